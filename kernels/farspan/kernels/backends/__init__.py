@@ -1,0 +1,32 @@
+"""The implementations of `Ops`, and the choice between them."""
+
+import torch
+
+from farspan.kernels.interface import Ops
+from farspan.kernels.specs import UnsupportedError
+
+
+def resolve_device(name: str) -> torch.device:
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (name == "cuda" or number.isdecimal()):
+        raise UnsupportedError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    index, count = int(number or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UnsupportedError(f"device {name} is absent: torch {torch.__version__} finds {count} GPUs")
+    return torch.device("cuda", index)
+
+
+def load_backend(device: torch.device, dtype: torch.dtype) -> Ops:
+    """The tuned kernels for `device`. Each back end's compiler is imported only when it is chosen."""
+    if device.type == "cuda":
+        from farspan.kernels.backends.triton import TritonOps
+
+        return TritonOps(device, dtype)
+    from farspan.kernels.backends.cpu import CpuOps
+
+    return CpuOps(dtype)

@@ -1,0 +1,1 @@
+"""Matrix products with packed weights, gated MLPs and embedding lookup."""

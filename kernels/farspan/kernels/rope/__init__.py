@@ -1,0 +1,1 @@
+"""Per-head norm, rotary embedding and the write into the paged cache."""

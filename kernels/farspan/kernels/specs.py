@@ -1,0 +1,127 @@
+"""Plain descriptions of what an op computes and of the data it runs on, the same for every back end."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+PAGE_SIZE = 128
+"""Tokens in a cache page, which is also one MSA block."""
+
+
+class UnsupportedError(ValueError):
+    """A device or a model geometry that a back end cannot run. The message names it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """The gate of an MLP: `g * sigmoid(alpha * g) * (u + up_offset)`. The defaults give SwiGLU.
+
+    `g` is the gate projection capped at `limit`, and `u` the up projection clamped to [-limit, limit].
+    """
+
+    alpha: float = 1.0
+    limit: float = float("inf")
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How router logits become experts and weights.
+
+    The `top_k` experts with the highest score plus bias are chosen, ties going to the lowest id. Their weights are
+    the scores without bias, divided by their sum if `normalize`, times `scale`. Every token also takes the
+    `num_shared` experts that are stored after the routed ones, with weight 1.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    num_shared: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerSpec:
+    """MSA's indexer: one query head for each KV head, and one key head that they share."""
+
+    head_dim: int
+    top_k: int  # blocks that a query attends to, the forced ones included
+    local_blocks: int = 1  # forced: the query's own block and those just before it
+    initial_blocks: int = 0  # forced: the sequence's first blocks
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """One layer's attention geometry. With an `indexer` the layer is sparse."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rotary_dim: int  # leading channels that rotate; channel i pairs with i + rotary_dim / 2
+    scale: float
+    indexer: IndexerSpec | None = None
+
+    @property
+    def group_size(self) -> int:
+        """Query heads that share a KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def projection_widths(self) -> tuple[int, ...]:
+        """Column counts of the fused projection: q, k and v, then index q and index k in a sparse layer."""
+        kv_width = self.num_kv_heads * self.head_dim
+        widths = (self.num_heads * self.head_dim, kv_width, kv_width)
+        if self.indexer is None:
+            return widths
+        return (*widths, self.num_kv_heads * self.indexer.head_dim, self.indexer.head_dim)
+
+    @property
+    def cached_values_per_token(self) -> int:
+        return 2 * self.num_kv_heads * self.head_dim + (self.indexer.head_dim if self.indexer else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """Float32 RMSNorm weights applied to each head before it rotates. A sparse layer has all four."""
+
+    eps: float
+    query: Tensor  # [head_dim]
+    key: Tensor  # [head_dim]
+    index_query: Tensor | None = None  # [indexer.head_dim]
+    index_key: Tensor | None = None  # [indexer.head_dim]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's pages. The first dimension is the page; the layout inside one belongs to the back end.
+
+    Slots that a sequence has not written may hold anything, NaN included, and never affect a result.
+    """
+
+    keys: Tensor
+    values: Tensor
+    index_keys: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenPlacement:
+    """Where each token of a step sits, in its sequence and in the cache."""
+
+    slots: Tensor  # [tokens] int64: page * PAGE_SIZE + offset, or -1 for padding, which is not cached
+    cos_sin: Tensor  # [tokens, rotary_dim] float32: the cosines of the token's angles, then the sines
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionBatch:
+    """The sequences of a step. A sequence's queries are its last tokens, and it may have none.
+
+    The two maxima are upper bounds that size grids and workspaces without reading the device. Results do not depend
+    on them.
+    """
+
+    query_starts: Tensor  # [sequences + 1] int32, from 0 to the number of query rows
+    seq_lens: Tensor  # [sequences] int32, this step's tokens included; at least the number of queries
+    block_tables: Tensor  # [sequences, width] int32 page ids, with any row stride
+    max_query_len: int
+    max_seq_len: int
