@@ -1,0 +1,1 @@
+"""The model worker: token ids in, token ids out."""
