@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from farspan.kernels.specs import Activation, Routing
+from tests.support.kernels import assert_close, randn, random_experts
+
+ROUTINGS = {
+    "granite": Routing(8),
+    "unnormalized": Routing(3, normalize=False),
+    "m3": Routing(4, "sigmoid", scale=2.0, num_shared=1),
+}
+
+
+@pytest.mark.parametrize(("rows", "num_experts"), [(0, 8), (1, 32), (37, 12), (5, 128)])
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_route_matches_the_reference(ops, reference, routing, rows, num_experts):
+    x, router = randn(ops, rows, 1100), torch.randn(num_experts, 1100) * 0.03
+    bias = torch.randn(num_experts, device=ops.device) * 0.3 if routing.scoring == "sigmoid" else None
+    packed = ops.pack_linear(router, torch.float32)
+    ids, weights = ops.route(x, packed, bias, routing)
+    want_ids, want_weights = reference.route(x, reference.pack_linear(router, torch.float32), bias, routing)
+    torch.testing.assert_close(ids, want_ids)
+    torch.testing.assert_close(weights, want_weights, rtol=2e-5, atol=1e-6)
+    assert torch.equal(ops.route(x[-1:].clone(), packed, bias, routing)[1], weights[-1:])
+
+
+def test_tied_experts_go_to_the_lowest_id(ops):
+    router = torch.zeros(40, 16)
+    router[[38, 3, 17, 20, 33]] = 0.1
+    x = torch.ones(1, 16, dtype=ops.activation_dtype, device=ops.device)
+    ids, _ = ops.route(x, ops.pack_linear(router, torch.float32), None, Routing(7))
+    assert ids.tolist() == [[3, 17, 20, 33, 38, 0, 1]]
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_a_row_of_nan_still_gets_distinct_experts(ops, routing):
+    x = randn(ops, 1, 16).fill_(torch.nan)
+    ids, _ = ops.route(x, ops.pack_linear(torch.randn(12, 16), torch.float32), None, routing)
+    chosen = set(ids[0, : routing.top_k].tolist())
+    assert len(chosen) == routing.top_k and chosen <= set(range(12))
+
+
+def random_choice(ops, rows, count, top_k):
+    """Expert 0 is never chosen and the last always is."""
+    ids = torch.rand(rows, count - 2).argsort(dim=1)[:, : top_k - 1] + 1
+    ids = torch.cat([ids, torch.full((rows, 1), count - 1)], dim=1)
+    return ids.int().to(ops.device), torch.rand(rows, top_k, device=ops.device)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 16, 17, 150])
+def test_moe_matches_the_reference(ops, reference, rows):
+    ours, theirs = random_experts([ops, reference], 7, 136, 72)
+    x, choice, activation = randn(ops, rows, 136), random_choice(ops, rows, 7, 3), Activation(1.702, 1.5, 1.0)
+    assert_close(ops, ops.moe(x, ours, *choice, activation), reference.moe(x, theirs, *choice, activation))
+
+
+def test_moe_gives_a_row_the_same_bits_in_any_batch(ops):
+    (experts,) = random_experts([ops], 6, 128, 64)
+    x, (ids, weights) = randn(ops, 290, 128), random_choice(ops, 290, 6, 4)
+    whole = ops.moe(x, experts, ids, weights, Activation())
+    for rows in [slice(0, 1), slice(289, 290), slice(3, 19), slice(100, 165)]:
+        part = ops.moe(x[rows].clone(), experts, ids[rows].clone(), weights[rows].clone(), Activation())
+        assert torch.equal(part, whole[rows])
