@@ -1,0 +1,1 @@
+"""The protobuf package `farspan.v1`."""

@@ -1,0 +1,82 @@
+"""Finds the local folder of a checkpoint, downloading from the Hugging Face hub what is missing."""
+
+import json
+import logging
+from pathlib import Path
+
+from farspan.rpc.startup import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX)
+_OTHER_COPIES = ("*/*", "consolidated*")  # the same weights for other runtimes
+
+
+def resolve_checkpoint(model: str, *, weights: bool) -> Path:
+    """The folder for `model`, a folder or a hub name: its config and tokenizer, and its weights if asked.
+
+    A complete copy in the hub's cache is used without touching the network.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise StartupError(f"{model} is a file; name the folder that holds config.json")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"no such folder: {model}")
+    return _from_hub(model, weights)
+
+
+def _from_hub(name: str, weights: bool) -> Path:
+    import huggingface_hub as hub  # slow and large, and a folder does not need it
+    from huggingface_hub import errors
+
+    def snapshot(local_only: bool) -> Path:
+        wanted = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+        others = list(_OTHER_COPIES)
+        return Path(
+            hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=others, local_files_only=local_only)
+        )
+
+    try:
+        folder = snapshot(local_only=True)
+        if _is_usable(folder, weights):
+            return folder
+    except errors.HFValidationError:
+        raise StartupError(f"{name!r} is neither a folder nor a valid hub name") from None
+    except OSError:
+        pass  # not cached, or only in part
+    logger.info("downloading %s of %s", "the weights" if weights else "the config and tokenizer", name)
+    try:
+        return snapshot(local_only=False)
+    except errors.GatedRepoError:
+        raise StartupError(f"{name} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise StartupError(f"{name} is not a folder, and the hub has no such model (or it needs HF_TOKEN)") from None
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        config = hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and _is_usable(Path(config).parent, weights):
+            return Path(config).parent
+        raise StartupError(f"{name} is not a folder, and cannot be downloaded: {one_line(error)}") from None
+
+
+def _is_usable(folder: Path, weights: bool) -> bool:
+    needed = {"config.json", "tokenizer.json"}
+    if weights and (folder / _WEIGHT_INDEX).exists():
+        try:
+            needed |= set(json.loads((folder / _WEIGHT_INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return True  # the loader says what is wrong with it
+    elif weights:
+        needed.add("model.safetensors")
+    return all((folder / file).exists() for file in needed)

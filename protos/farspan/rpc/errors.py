@@ -1,0 +1,67 @@
+"""The error of one request, and its mapping to and from a gRPC status."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from urllib.parse import quote, unquote
+
+import grpc
+
+from farspan.protos.v1 import common_pb2
+
+logger = logging.getLogger(__name__)
+
+_PARAM_KEY = "farspan-param"
+_REASON_KEY = "farspan-reason"
+# A status travels in HTTP/2 headers, percent-encoded, and clients refuse more than 8 KiB of those.
+_MAX_MESSAGE_BYTES = 1500
+_MAX_PARAM_CHARS = 200
+_STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
+
+
+class RequestError(Exception):
+    """One request failed. `param` names the field at fault; `reason` is a code that programs can match."""
+
+    def __init__(self, status: grpc.StatusCode, message: str, param: str | None = None, reason: str | None = None):
+        self.message = message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+        super().__init__(self.message)
+        self.status = status
+        self.param = param and param[:_MAX_PARAM_CHARS].encode(errors="replace").decode()
+        self.reason = reason
+
+    @classmethod
+    def from_rpc(cls, error: grpc.RpcError) -> Self:
+        call: Any = error  # both the blocking and the asyncio errors have these methods
+        metadata = {key: value for key, value in call.trailing_metadata() or ()}  # noqa: C416
+        param = metadata.get(_PARAM_KEY)
+        return cls(call.code(), call.details() or "", param and unquote(param), metadata.get(_REASON_KEY))
+
+    @classmethod
+    def from_failure(cls, failure: common_pb2.Failure) -> Self:
+        return cls(_STATUS_BY_NUMBER.get(failure.code, grpc.StatusCode.INTERNAL), failure.message)
+
+
+def invalid(param: str, problem: str) -> RequestError:
+    """The error for a bad field, worded as `invalid("top_p", "must be at most 1")`."""
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param)
+
+
+def failure(status: grpc.StatusCode, message: str) -> common_pb2.Failure:
+    """The failure of one item on a multiplexed stream."""
+    return common_pb2.Failure(code=status.value[0], message=message)
+
+
+@asynccontextmanager
+async def report_errors(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
+    """Wraps a handler's body: a RequestError becomes its status, and anything else is logged and becomes INTERNAL."""
+    try:
+        yield
+    except RequestError as error:
+        pairs = ((_PARAM_KEY, error.param and quote(error.param, safe="[]")), (_REASON_KEY, error.reason))
+        await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
+    except (grpc.aio.AbortError, grpc.aio.InternalError):
+        raise  # the call is already over
+    except Exception:
+        logger.exception("a call failed")
+        await context.abort(grpc.StatusCode.INTERNAL, "internal error; the server's log has the details")

@@ -1,0 +1,87 @@
+"""The server end: a gRPC server with health and reflection, run until the process is told to stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from farspan.rpc.addresses import require_free
+from farspan.rpc.channels import MAX_MESSAGE_BYTES
+from farspan.rpc.startup import StartupError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),  # or two servers share a port unnoticed
+    # Let clients ping as they like; by default they are cut off for it.
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+)
+
+
+class Server:
+    """One service at one address. `register` adds the servicer; `name` is its full name, as `farspan.v1.Worker`."""
+
+    def __init__(self, address: str, name: str, register: Callable[[grpc.aio.Server], None]) -> None:
+        require_free(address)
+        self._name = name
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
+        register(self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection((name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
+        try:
+            self.port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}") from None
+
+    async def start(self, serving: bool = True) -> None:
+        await self.set_serving(serving)
+        await self._server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
+        for name in ("", self._name):
+            await self._health.set(name, status)
+
+    async def stop(self, grace_s: float | None = None) -> None:
+        """Turn NOT_SERVING, then cancel the calls that are still open after `grace_s`."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_s)
+
+
+def stop_on_signals() -> asyncio.Event:
+    """An event that SIGINT and SIGTERM set. Call it on the main thread's loop."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def serve(
+    address: str, name: str, register: Callable[[grpc.aio.Server], None], stop: asyncio.Event | None = None
+) -> None:
+    """Serve until `stop` is set, which by default is at SIGINT or SIGTERM."""
+    stop = stop or stop_on_signals()
+    server = Server(address, name, register)
+    await server.start()
+    logger.debug("%s is listening on %s", name, address)
+    try:
+        await stop.wait()
+    finally:
+        await server.stop()
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run a process's one event loop."""
+    return uvloop.run(main)
