@@ -1,0 +1,51 @@
+"""The contract of the sampling kernels.
+
+All implementations reduce a row's filters to one *cut*: a logit, and the id of the last token kept among those that
+have exactly that logit. They find it by narrowing a range of logits while adding fixed-point integer masses, so no
+sum depends on how the row is split. A row that holds NaN or +inf, or only -inf, has no distribution and *fails*.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.sampling.settings import Settings
+from farspan.kernels.specs import UnsupportedError
+
+
+class SamplingKernels(Protocol):
+    """`logits` are contiguous float32 [rows, vocabulary], with at least one row, and are never written to."""
+
+    def keep_mask(self, logits: Tensor, settings: Settings) -> Tensor:
+        """Which tokens pass the filters. A failed row keeps none. Takes 16-bit logits too; no row may be greedy."""
+
+    def draw(self, logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+        """Token ids (int64) and which rows failed; those get token 0.
+
+        A row draws the kept token with the largest mass / -log(1 - u), which is the Gumbel-max rule. The uniform
+        number u is a hash of the row's key and the token's id.
+        """
+
+    def logprobs(
+        self, logits: Tensor, settings: Settings, token_ids: Tensor, width: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """At temperature 1: the logprobs of `token_ids`, then the ids (int32) and logprobs of the likeliest tokens.
+
+        The last two are [rows, width]. Entries that a row did not ask for, and all of a failed row's, are 0.
+        """
+
+    def penalize(self, logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:
+        """New logits, with the repetition penalty and then the other two applied. Finite logits stay finite.
+
+        `counts` is int32 [slots, vocabulary]: twice a token's uses in the output, plus 1 if the prompt has it.
+        """
+
+
+def load_kernels(device: torch.device, backend: str | None = None) -> SamplingKernels:
+    """The kernels named by `backend`, or the fastest for `device`."""
+    from farspan.kernels.sampling import reference
+
+    if backend not in (None, "reference", "cpu", "triton"):
+        raise UnsupportedError(f"there are no {backend!r} sampling kernels")
+    return reference

@@ -1,0 +1,81 @@
+"""The public face of the filters."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from farspan.kernels.sampling import settings as columns
+from farspan.kernels.sampling.interface import load_kernels
+from farspan.kernels.sampling.settings import Settings, settings_row
+
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def keep_mask(
+    logits: Tensor,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+) -> Tensor:
+    """Which tokens of `logits` [rows, vocabulary] pass the filters: a bool tensor of the same shape.
+
+    Tokens are ordered by probability, then by id. Top-k keeps exactly the first k (0 means off). Top-p then keeps
+    the shortest prefix whose share of what is left reaches p. Min-p then drops tokens less than `min_p` times as
+    likely as the first. At least one token stays, except in a row that has no distribution, because it holds NaN or
+    +inf or only -inf: that row keeps none.
+
+    Each option is a number or a tensor [rows]. Checking the values of a tensor on a GPU waits for the GPU.
+    """
+    if not isinstance(logits, Tensor) or not logits.is_floating_point():
+        raise TypeError(
+            f"logits must be a floating-point tensor, got {getattr(logits, 'dtype', type(logits).__name__)}"
+        )
+    if logits.ndim != 2 or logits.shape[1] == 0:
+        raise ValueError(f"logits must be [rows, vocabulary] with at least one token, got {list(logits.shape)}")
+    if logits.device.type not in ("cpu", "cuda"):
+        return keep_mask(logits.cpu(), top_k, top_p, min_p).to(logits.device)
+    settings = filter_settings(logits, top_k, top_p, min_p)
+    if logits.shape[0] == 0:
+        return torch.empty_like(logits, dtype=torch.bool)
+    logits = logits.detach().contiguous()
+    if logits.dtype == torch.float64:  # rounding these to float32 would make ties
+        return load_kernels(logits.device, "reference").keep_mask(logits, settings)
+    return load_kernels(logits.device).keep_mask(logits if logits.dtype in _KERNEL_DTYPES else logits.float(), settings)
+
+
+def filter_settings(logits: Tensor, top_k: object = None, top_p: object = None, min_p: object = None) -> Settings:
+    """The checked options of `keep_mask`."""
+    rows, vocab_size = logits.shape
+    table = np.empty((rows, columns.NUM_COLUMNS))
+    table[:] = settings_row()
+    if top_k is not None:
+        table[:, columns.TOP_K] = np.minimum(_values("top_k", top_k, rows, whole=True), vocab_size)
+    if top_p is not None:
+        table[:, columns.TOP_P] = _values("top_p", top_p, rows)
+    if min_p is not None:
+        with np.errstate(divide="ignore"):
+            table[:, columns.LOG_MIN_P] = np.log(_values("min_p", min_p, rows))
+    return Settings.from_host(table, vocab_size, logits.device)
+
+
+def _values(name: str, option: object, rows: int, whole: bool = False) -> list[float]:
+    """One value or `rows` of them: whole numbers from 0 up, or else fractions."""
+    if isinstance(option, Tensor):
+        if option.shape not in ((), (rows,)):
+            raise ValueError(f"{name} must be a number or have one entry a row, [{rows}], got {list(option.shape)}")
+        values = option.reshape(-1).tolist()
+    else:
+        values = [option]
+    for value in values[:1]:
+        if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+            raise TypeError(
+                f"{name} must be {'an integer' if whole else 'a number'} or a tensor of them, got {value!r}"
+            )
+    highest = math.inf if whole else 1
+    for value in values:
+        if not 0 <= value <= highest:
+            raise ValueError(f"{name} must be {'at least 0' if whole else 'between 0 and 1'}, got {value}")
+    return values

@@ -1,0 +1,66 @@
+"""Each row's settings, in one float64 table so that a step uploads once, and the constants all kernels share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+TEMPERATURE = 0  # 0: greedy, whatever the filters
+TOP_K = 1  # off at 0 and from the size of the vocabulary up
+TOP_P = 2  # off at 1
+LOG_MIN_P = 3  # off at -inf
+KEY = 4  # two 32-bit words, the key of the row's random numbers
+NUM_LOGPROBS = 6  # -1: none
+HISTORY_SLOT = 7  # the row of token counts that the penalties read; 0: no penalties
+REPETITION = 8
+PRESENCE = 9
+FREQUENCY = 10
+NUM_COLUMNS = 11
+
+LOWEST_LOGPROB = -9999.0
+"""Stands in for anything lower, -inf included, which JSON cannot carry."""
+
+MIX_FIRST = 0x7FEB352D
+MIX_SECOND = 0x846CA68B
+"""Multipliers of the 32-bit mixer behind the random numbers."""
+
+
+def mass_bits(vocab_size: int) -> int:
+    """A row's likeliest token weighs 2**mass_bits, the most that keeps the row's sum inside an int64."""
+    return min(62 - vocab_size.bit_length(), 50)
+
+
+def settings_row(
+    temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> NDArray[np.float64]:
+    """A row without penalties or logprobs."""
+    return np.array(
+        [temperature, top_k, top_p, math.log(min_p) if min_p else -math.inf, 0, 0, -1, 0, 1, 0, 0], np.float64
+    )
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy without waiting. Torch holds on to a pinned buffer until the copy out of it is done."""
+    host = torch.from_numpy(array)
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The two flags only spare launches: True is always right."""
+
+    table: Tensor  # [rows, NUM_COLUMNS] float64, on the logits' device
+    any_random: bool = True  # some row is not greedy
+    any_ranked: bool = True  # one of those has top-k or top-p
+
+    @staticmethod
+    def from_host(table: NDArray[np.float64], vocab_size: int, device: torch.device) -> "Settings":
+        random = table[:, TEMPERATURE] > 0
+        ranked = (table[:, TOP_P] < 1) | ((table[:, TOP_K] > 0) & (table[:, TOP_K] < vocab_size))
+        return Settings(upload(table, device), bool(random.any()), bool((random & ranked).any()))

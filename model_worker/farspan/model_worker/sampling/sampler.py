@@ -1,0 +1,123 @@
+"""The sampler: one call a step, which never waits for the device."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from farspan.kernels.sampling import settings as columns
+from farspan.kernels.sampling.interface import load_kernels
+from farspan.kernels.sampling.settings import Settings, settings_row
+from farspan.model_worker.sampling.logit_bias import Bias, add_biases, bias_of
+from farspan.model_worker.sampling.min_tokens import StopBan, stop_ban_of
+from farspan.model_worker.sampling.params import SamplingParams
+from farspan.model_worker.sampling.penalties import TokenHistory, effective_repetition_penalty, has_penalties
+from farspan.model_worker.sampling.seeds import draw_keys
+from farspan.model_worker.sampling.temperature import effective_temperature
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class SamplingState:
+    """One request's part of the sampler. Dropping the last reference frees what it holds on the device."""
+
+    row: bytes  # its row of the settings table, less the key of the draw
+    seed: int
+    bias: Bias | None
+    stop_ban: StopBan | None
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """A step's results, on the device. The last three are None unless some row asked for logprobs.
+
+    Logprobs are finite and those of the model's own distribution. Only what a row asked for is meaningful: its
+    entry of `logprobs`, and its first `num_logprobs` top entries, likeliest first, ties going to the lowest id.
+    """
+
+    token_ids: Tensor  # [rows] int64, in the vocabulary even where the row failed
+    failed: Tensor  # [rows] bool: the logits held NaN or +inf, or every token was masked
+    logprobs: Tensor | None = None  # [rows] float32
+    top_token_ids: Tensor | None = None  # [rows, the largest num_logprobs] int32
+    top_logprobs: Tensor | None = None  # [rows, the largest num_logprobs] float32
+
+
+class Sampler:
+    """A row's result depends on its logits, state and position, and on nothing else in the batch."""
+
+    def __init__(self, vocab_size: int, device: torch.device | str, backend: str | None = None) -> None:
+        """`backend` is "reference", "cpu" or "triton"; by default, the fastest for the device."""
+        self._vocab_size = vocab_size
+        self._device = torch.device(device)
+        self._kernels = load_kernels(self._device, backend)
+        self._history = TokenHistory(vocab_size, self._device)
+
+    def start(self, params: SamplingParams, prompt_ids: ArrayLike, output_ids: ArrayLike = ()) -> SamplingState:
+        """The state of a request that has produced `output_ids` so far. Raises `ValueError` for bad settings."""
+        params.check(self._vocab_size)
+        prompt, output = np.asarray(prompt_ids, np.int64), np.asarray(output_ids, np.int64)
+        row = settings_row(
+            effective_temperature(params.temperature), min(params.top_k, self._vocab_size), params.top_p, params.min_p
+        )
+        if params.num_logprobs is not None:
+            row[columns.NUM_LOGPROBS] = min(params.num_logprobs, self._vocab_size)
+        slot = 0
+        if has_penalties(params):
+            slot = self._history.acquire(self._in_vocabulary(prompt), self._in_vocabulary(output))
+            row[columns.HISTORY_SLOT] = slot
+            row[columns.REPETITION] = effective_repetition_penalty(params.repetition_penalty)
+            row[columns.PRESENCE] = params.presence_penalty
+            row[columns.FREQUENCY] = params.frequency_penalty
+        state = SamplingState(
+            row.tobytes(), params.seed % 2**64, bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
+        )
+        if slot:
+            weakref.finalize(state, self._history.release, slot)
+        return state
+
+    def sample(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Sampled:
+        """Draw a token from each row of float32 `logits` [rows, vocabulary], which are left as they are.
+
+        `positions` are where the drawn tokens will stand in their sequences: the prompt's length, for a request's
+        first. Each token joins its state's history, so a request that discards one needs a new state.
+        """
+        assert logits.shape == (len(states), self._vocab_size) and logits.dtype == torch.float32
+        if not states:
+            return Sampled(logits.new_empty(0, dtype=torch.int64), logits.new_empty(0, dtype=torch.bool))
+        logits = logits.contiguous()
+        table = np.frombuffer(bytearray().join([state.row for state in states])).reshape(len(states), -1)
+        table[:, columns.KEY : columns.KEY + 2] = draw_keys([state.seed for state in states], positions)
+        settings = Settings.from_host(table, self._vocab_size, self._device)
+        penalized = bool(table[:, columns.HISTORY_SLOT].any())
+
+        biases = _biases(states, positions)
+        edited = logits
+        if biases:
+            edited = logits.clone()
+            add_biases(edited, biases)
+        if penalized:
+            edited = self._kernels.penalize(edited, settings, self._history.counts)
+        token_ids, failed = self._kernels.draw(edited, settings)
+        if penalized:
+            self._history.record(settings, token_ids)
+
+        width = int(table[:, columns.NUM_LOGPROBS].max())
+        if width < 0:
+            return Sampled(token_ids, failed)
+        return Sampled(token_ids, failed, *self._kernels.logprobs(logits, settings, token_ids, width))
+
+    def _in_vocabulary(self, token_ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        if len(token_ids) and not 0 <= token_ids.min() <= token_ids.max() < self._vocab_size:
+            raise ValueError(f"token ids must be in the vocabulary of {self._vocab_size}")
+        return token_ids
+
+
+def _biases(states: Sequence[SamplingState], positions: Sequence[int]) -> list[tuple[int, Bias]]:
+    biases = [(row, state.bias) for row, state in enumerate(states) if state.bias]
+    for row, state in enumerate(states):
+        if state.stop_ban and positions[row] < state.stop_ban.end_position:
+            biases.append((row, state.stop_ban.bias))
+    return biases
