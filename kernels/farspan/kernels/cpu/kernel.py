@@ -1,0 +1,132 @@
+"""The Python side of the thread pool, and the kernels that Python calls on it."""
+
+import ctypes
+import functools
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import torch
+from llvmlite import ir
+from numba import types
+
+from farspan.kernels.cpu import compiler, pool
+from farspan.kernels.cpu.memory import allocate
+from farspan.kernels.cpu.native import native, record_type
+
+Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # calls through it release the GIL
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, and that its container's quota pays for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((cgroup / file).read_text() for file in files).split())
+        except (OSError, ValueError):  # no such controller, or "max"
+            continue
+        if quota > 0:
+            cores = min(cores, math.ceil(quota / period))
+    return min(cores, pool.MAX_THREADS)
+
+
+class _Context(threading.local):
+    """A calling thread's view of a pool, with a workspace that grows to the largest call's need."""
+
+    def __init__(self, state: int, threads: int, wake_fd: int) -> None:
+        self.words = (ctypes.c_int64 * pool.CONTEXT_WORDS)()
+        self.words[pool.POOL], self.words[pool.THREADS], self.words[pool.WAKE_FD] = state, threads, wake_fd
+        self.address = ctypes.addressof(self.words)
+
+    def grow(self) -> None:
+        size = 2 * self.words[pool.RESERVED_BYTES]  # the spare half costs nothing until it is used
+        self.workspace = allocate((size,), torch.uint8)
+        self.words[pool.WORKSPACE], self.words[pool.WORKSPACE_BYTES] = self.workspace.data_ptr(), size
+
+
+class ThreadPool:
+    """`threads - 1` threads that help whoever calls a kernel. They last as long as the process: use `shared_pool`."""
+
+    def __init__(self, threads: int) -> None:
+        if not 1 <= threads <= pool.MAX_THREADS:
+            raise ValueError(f"the thread count must be between 1 and {pool.MAX_THREADS}, got {threads}")
+        self.threads = threads
+        calloc = ctypes.CDLL(None).calloc
+        calloc.restype = ctypes.c_void_p
+        state = (calloc(2, pool.POOL_BYTES) + 127) & -128  # never freed, as the threads outlive the interpreter
+        read_fd, write_fd = os.pipe()
+        self.context = _Context(state, threads, write_fd)
+        for thread in range(1, threads):
+            arguments = struct.pack("3q", state, read_fd, thread)
+            threading.Thread(target=_serve_entry(), args=(arguments,), name=f"kernels-{thread}", daemon=True).start()
+
+
+def shared_pool(threads: int | None = None) -> ThreadPool:
+    """The process's pool of that size, by default one thread for each usable core."""
+    return _pool_of(_default_threads() if threads is None else threads)
+
+
+_pool_of = functools.cache(ThreadPool)
+_default_threads = functools.cache(usable_cores)
+
+
+class Kernel(Generic[Arguments]):
+    """Decorates `function(context: int, arguments: Record) -> int`, where `Record` is a NamedTuple of ints and floats.
+
+    The function is compiled as `native` code at its first call, or read from the cache on disk. It passes `context`
+    to `reserve` and `parallel`, and Python gets what it returns.
+    """
+
+    def __init__(self, function: Callable[[int, Arguments], int]) -> None:
+        self._function = function
+
+    def __call__(self, threads: ThreadPool, arguments: Arguments) -> int:
+        entry, pack = self._loaded
+        context = threads.context
+        words = context.words
+        while True:
+            words[pool.RESERVED_BYTES] = 0
+            result: int = entry(pack(context.address, *arguments))
+            if words[pool.RESERVED_BYTES] <= words[pool.WORKSPACE_BYTES]:
+                return result
+            context.grow()
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Any, Callable[..., bytes]]:
+        record = list(get_type_hints(self._function).values())[1]
+        codes = "q" + "".join("d" if field is float else "q" for field in get_type_hints(record).values())
+        return _load(native(self._function), (types.int64, record_type(record)), codes), struct.Struct(codes).pack
+
+
+@functools.cache
+def _serve_entry() -> Any:
+    return _load(pool.serve, (types.int64,) * 3, "qqq")
+
+
+def _load(dispatcher: Any, argument_types: tuple[Any, ...], codes: str) -> Any:
+    """Wrap a Numba function as a C function of one buffer, which holds its arguments as `struct` packs `codes`."""
+    function = dispatcher.py_func
+    name = function.__name__.strip("_")
+    export = f"farspan_{name}"
+
+    def make_ir() -> list[str]:
+        dispatcher.compile(argument_types)
+        word, module = ir.IntType(64), ir.Module()
+        kinds = [ir.DoubleType() if code == "d" else word for code in codes]
+        # Numba passes places for the result and for an exception, then every field of every argument.
+        inner_type = ir.FunctionType(ir.IntType(32), [word.as_pointer(), word.as_pointer(), *kinds])
+        inner = ir.Function(module, inner_type, dispatcher.overloads[argument_types].fndesc.mangled_name)
+        entry = ir.Function(module, ir.FunctionType(word, [ir.LiteralStructType(kinds).as_pointer()]), export)
+        builder = ir.IRBuilder(entry.append_basic_block())
+        result, exception, fields = builder.alloca(word), builder.alloca(word), builder.load(entry.args[0], align=1)
+        builder.call(inner, [result, exception, *(builder.extract_value(fields, i) for i in range(len(kinds)))])
+        builder.ret(builder.load(result))
+        return [dispatcher.inspect_llvm(argument_types), str(module)]
+
+    return _Entry(compiler.load(function.__module__, function.__qualname__, [export], make_ir)[0])

@@ -1,0 +1,45 @@
+"""Memory for weights, caches and results, and the checked addresses that kernels are given."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True) -> Tensor:
+    """Zeros that take up memory only once they are written.
+
+    Huge pages spare a streaming kernel a page walk every 4 KiB, which is dear in a virtual machine.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE_BYTES // 32:
+        return torch.zeros(shape, dtype=dtype)
+    try:
+        region = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE_BYTES
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
+    return whole[start : start + size].view(dtype).view(shape)
+
+
+def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    """Where `tensor` starts, once it is known to be what the kernel will take it for."""
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
+        raise ValueError(
+            f"expected a contiguous {dtype} CPU tensor of shape {tuple(shape)}, got {tensor.dtype} on {tensor.device} "
+            f"of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()
+
+
+def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An op's output, uninitialized."""
+    return torch.empty(shape, dtype=dtype)
