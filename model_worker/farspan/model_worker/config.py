@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
+from farspan.rpc.startup import StartupError
+
 DTYPES = ("bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
-
-
-class StartupError(ValueError):
-    """The worker cannot start. The message is one line that names the cause."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,81 @@
+"""Who holds each page of the KV cache, and which block it contains."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from farspan.kv_store.block_hash import BLOCK_SIZE
+
+
+class BlockPool:
+    """Reference-counted pages. A page that holds a published block outlives its users, until its room is needed.
+
+    Allocation takes an empty page that was used before, then one that never was, and only then evicts the least
+    recently released block. Memory that the cache has no use for therefore stays untouched.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._num_touched = 0
+        self._empty: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # next victim first
+        self._num_holders: dict[int, int] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        """Pages that nobody holds, whether they contain a block or not."""
+        return self.num_pages - len(self._num_holders)
+
+    def allocate(self) -> int:
+        """Hold a page to write into. One must be free."""
+        if self._empty:
+            page = self._empty.pop()
+        elif self._num_touched < self.num_pages:
+            page = self._num_touched
+            self._num_touched += 1
+        else:
+            page, _ = self._evictable.popitem(last=False)
+            del self._page_of[self._hash_of.pop(page)]
+        self._num_holders[page] = 1
+        return page
+
+    def acquire(self, block_hash: bytes) -> int | None:
+        """Hold the page that contains a block, if there is one."""
+        page = self._page_of.get(block_hash)
+        if page is not None:
+            self._evictable.pop(page, None)
+            self._num_holders[page] = self._num_holders.get(page, 0) + 1
+        return page
+
+    def is_held(self, block_hash: bytes) -> bool:
+        """Whether acquiring the block would succeed without using up a free page."""
+        return self._page_of.get(block_hash) in self._num_holders
+
+    def publish(self, page: int, block_hash: bytes) -> None:
+        """Record that a held page now contains a whole block. It must not be written again."""
+        earlier = self._page_of.get(block_hash)
+        if earlier in self._num_holders:
+            return
+        if earlier is not None:  # Keep the copy that is in use, so that the block stays as long as its successors.
+            del self._evictable[earlier], self._hash_of[earlier]
+            self._empty.append(earlier)
+        self._page_of[block_hash] = page
+        self._hash_of[page] = block_hash
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Let go of one sequence's pages. The tail is evicted first, since a block is useless without its prefix."""
+        for page in reversed(pages):
+            self._num_holders[page] -= 1
+            if self._num_holders[page] > 0:
+                continue
+            del self._num_holders[page]
+            if page in self._hash_of:
+                self._evictable[page] = None
+            else:
+                self._empty.append(page)
+
+
+def blocks_for(num_tokens: int) -> int:
+    """The pages that `num_tokens` tokens occupy."""
+    return -(-num_tokens // BLOCK_SIZE)

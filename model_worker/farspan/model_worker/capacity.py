@@ -1,0 +1,65 @@
+"""The sums that size the cache and the context, and that refuse a model which cannot fit."""
+
+from dataclasses import dataclass
+
+from farspan.kernels.specs import PAGE_SIZE
+from farspan.kv_store.block_pool import blocks_for
+from farspan.model_worker.config import WorkerConfig
+from farspan.rpc.startup import StartupError
+
+GIB = 1 << 30
+
+_USUAL_HOST_CACHE_BYTES = 4 * GIB  # cached prefixes fill whatever they are given, and the machine has other uses
+_SPARE_PAGES = 512  # beside a sequence of the greatest length, so that short requests are still served
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    num_pages: int
+    max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a model needs of its device."""
+
+    weight_bytes: int
+    page_bytes: int  # over all layers
+    max_positions: int
+
+    def check_fits(self, config: WorkerConfig, available_bytes: int, place: str) -> None:
+        """Refuse, before any weight is read, what cannot fit in `available_bytes`."""
+        cache_bytes = config.kv_cache_memory_bytes or blocks_for(config.max_model_len or 1) * self.page_bytes
+        if self.weight_bytes + cache_bytes > available_bytes:
+            flag = "--kv-cache-memory-bytes" if config.kv_cache_memory_bytes else "--max-model-len"
+            asked = config.kv_cache_memory_bytes or config.max_model_len
+            cache = f" and the KV cache {format_bytes(cache_bytes)} ({flag})" if asked else ""
+            raise StartupError(
+                f"too little memory: the weights need {format_bytes(self.weight_bytes)}{cache}, "
+                f"but {place} has {format_bytes(available_bytes)} available"
+            )
+
+    def host_cache_bytes(self, config: WorkerConfig, room_bytes: int) -> int:
+        """The default on a CPU: at most half of the room that the weights leave, unless the context needs more."""
+        wanted = (blocks_for(config.max_model_len or self.max_positions) + _SPARE_PAGES) * self.page_bytes
+        size = min(max(wanted, _USUAL_HOST_CACHE_BYTES), room_bytes // 2)
+        return max(size, min(wanted, room_bytes)) if config.max_model_len else size
+
+    def capacity(self, config: WorkerConfig, cache_bytes: int) -> Capacity:
+        num_pages = max(0, cache_bytes) // self.page_bytes
+        needed = blocks_for(config.max_model_len or 1)
+        if num_pages < needed:
+            what = f"--max-model-len {config.max_model_len}" if config.max_model_len else "a single page"
+            source = "--kv-cache-memory-bytes gives" if config.kv_cache_memory_bytes else "there is room for"
+            raise StartupError(
+                f"too little memory for the KV cache: {what} needs {format_bytes(needed * self.page_bytes)}, "
+                f"but {source} {format_bytes(cache_bytes)}, which holds {num_pages * PAGE_SIZE} tokens"
+            )
+        return Capacity(num_pages, config.max_model_len or min(self.max_positions, num_pages * PAGE_SIZE))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{max(0, count)} bytes"

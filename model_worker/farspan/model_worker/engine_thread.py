@@ -1,0 +1,104 @@
+"""Runs an engine on a thread of its own, so that an event loop can serve while a step computes."""
+
+import queue
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from farspan.model_worker import host_memory
+from farspan.model_worker.engine import Engine
+from farspan.model_worker.request import Output, Request
+
+_IDLE_BEFORE_TRIM_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    request_id: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    request_id: Hashable
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    num_running: int
+    num_waiting: int
+    num_blocks: int
+    num_free_blocks: int
+    num_preemptions: int
+
+
+class EngineThread:
+    """Commands apply between steps, in the order sent. Both callbacks run on the engine's thread."""
+
+    def __init__(
+        self, engine: Engine, deliver: Callable[[Sequence[Output | Refusal]], None], on_exit: Callable[[], None]
+    ) -> None:
+        self._engine = engine
+        self._deliver = deliver
+        self._on_exit = on_exit
+        self._commands: queue.SimpleQueue[list[Request | Cancel] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine")
+        self._error: BaseException | None = None
+        self.load = self._measure_load()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def send(self, commands: list[Request | Cancel]) -> None:
+        self._commands.put(commands)
+
+    def stop(self) -> None:
+        """Wait for the current step to end. Raises what killed the engine, if anything did."""
+        self._commands.put(None)
+        self._thread.join()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            while (commands := self._next_commands()) is not None:
+                if refusals := [refusal for command in commands if (refusal := self._apply(command))]:
+                    self._deliver(refusals)
+                outputs = self._engine.step()
+                self.load = self._measure_load()
+                if outputs:
+                    self._deliver(outputs)
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._on_exit()
+
+    def _next_commands(self) -> list[Request | Cancel] | None:
+        """All that have been sent, waiting for one if the engine is idle. None means stop."""
+        batches = [] if self._engine.has_work else [self._wait()]
+        while not self._commands.empty():
+            batches.append(self._commands.get())
+        return None if None in batches else [command for batch in batches for command in batch or ()]
+
+    def _wait(self) -> list[Request | Cancel] | None:
+        try:
+            return self._commands.get(timeout=_IDLE_BEFORE_TRIM_S)
+        except queue.Empty:
+            host_memory.release_free_heap()
+            return self._commands.get()
+
+    def _apply(self, command: Request | Cancel) -> Refusal | None:
+        if isinstance(command, Cancel):
+            self._engine.cancel(command.request_id)
+            return None
+        try:
+            self._engine.add(command)
+        except ValueError as error:
+            return Refusal(command.id, str(error))
+        return None
+
+    def _measure_load(self) -> Load:
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        return Load(
+            len(scheduler.running), len(scheduler.waiting), pool.num_pages, pool.num_free, scheduler.num_preemptions
+        )

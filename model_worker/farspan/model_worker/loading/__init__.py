@@ -1,0 +1,1 @@
+"""From a checkpoint's files, or from nothing, to a decoder on the device."""

@@ -1,0 +1,109 @@
+"""The tensors that a model's checkpoint must hold."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
+from farspan.rpc.startup import StartupError
+
+Shape = tuple[int, ...]
+
+
+class Role(Enum):
+    MATRIX = auto()
+    EMBEDDING = auto()  # one that is not also the output head
+    ROUTER = auto()
+    BIAS = auto()
+    NORM = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    shape: Shape
+    role: Role = Role.MATRIX
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def keeps_float32(self) -> bool:
+        return self.role in (Role.ROUTER, Role.BIAS, Role.NORM)
+
+
+def tensor_table(spec: ModelSpec) -> dict[str, TensorEntry]:
+    names, vocabulary = spec.names, (spec.vocab_size, spec.hidden_size)
+    table = {names.final_norm: TensorEntry((spec.hidden_size,), Role.NORM)}
+    if spec.tied_embeddings:
+        table[names.embedding] = TensorEntry(vocabulary)
+    else:
+        table[names.embedding] = TensorEntry(vocabulary, Role.EMBEDDING)
+        table[names.head] = TensorEntry(vocabulary)
+    for number, layer in enumerate(spec.layers):
+        for name, entry in (*_attention_tensors(spec, layer), *_mlp_tensors(spec, layer)):
+            table[names.layer.format(number) + name] = entry
+    return table
+
+
+def weight_bytes(spec: ModelSpec, bytes_per_value: int) -> int:
+    return sum(entry.size * (4 if entry.keeps_float32 else bytes_per_value) for entry in tensor_table(spec).values())
+
+
+def check_shapes(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[str]:
+    """Account for every tensor of a checkpoint. Returns the names of those that are known and not needed."""
+    table = tensor_table(spec)
+    missing = [name for name in table if name not in shapes]
+    if missing:
+        raise StartupError(f"the checkpoint lacks tensor {missing[0]}{_and_more(missing)}")
+    for name, entry in table.items():
+        if shapes[name] != entry.shape:
+            raise StartupError(f"tensor {name} has shape {list(shapes[name])}; config.json implies {list(entry.shape)}")
+    extra = [name for name in shapes if name not in table]
+    unknown = [name for name in extra if name != spec.names.head and not spec.names.unused.fullmatch(name)]
+    if unknown:
+        raise StartupError(
+            f"config.json leaves no place for the checkpoint's tensor {unknown[0]!r}{_and_more(unknown)}"
+        )
+    return extra
+
+
+def _and_more(names: list[str]) -> str:
+    return f" and {len(names) - 1} more" if len(names) > 1 else ""
+
+
+def _attention_tensors(spec: ModelSpec, layer: LayerSpec) -> Iterator[tuple[str, TensorEntry]]:
+    names, hidden, attention = spec.names, spec.hidden_size, layer.attention
+    yield names.attention_norm, TensorEntry((hidden,), Role.NORM)
+    for name, width in zip(names.projections, attention.projection_widths, strict=False):
+        yield name, TensorEntry((width, hidden))
+    if spec.head_norms:
+        widths = [attention.head_dim] * 2 + ([attention.indexer.head_dim] * 2 if attention.indexer else [])
+        for name, width in zip(names.head_norms, widths, strict=False):
+            yield name, TensorEntry((width,), Role.NORM)
+    yield names.output, TensorEntry((hidden, attention.num_heads * attention.head_dim))
+
+
+def _mlp_tensors(spec: ModelSpec, layer: LayerSpec) -> Iterator[tuple[str, TensorEntry]]:
+    names, hidden, mlp = spec.names, spec.hidden_size, layer.mlp
+
+    def gated(gate_up_down: tuple[str, ...], width: int, expert: int = 0) -> Iterator[tuple[str, TensorEntry]]:
+        for name, shape in zip(gate_up_down, [(width, hidden), (width, hidden), (hidden, width)], strict=True):
+            yield name.format(expert), TensorEntry(shape)
+
+    yield names.mlp_norm, TensorEntry((hidden,), Role.NORM)
+    if isinstance(mlp, MlpSpec):
+        yield from gated(names.mlp, mlp.width)
+        return
+    yield names.router, TensorEntry((mlp.num_routed, hidden), Role.ROUTER)
+    if names.router_bias:
+        yield names.router_bias, TensorEntry((mlp.num_routed,), Role.BIAS)
+    if names.stacked_experts:
+        yield names.stacked_experts[0], TensorEntry((mlp.num_routed, 2 * mlp.width, hidden))
+        yield names.stacked_experts[1], TensorEntry((mlp.num_routed, hidden, mlp.width))
+    else:
+        for expert in range(mlp.num_routed):
+            yield from gated(names.expert, mlp.width, expert)
+    if mlp.shared_width:
+        yield from gated(names.shared_expert, mlp.shared_width)

@@ -1,0 +1,127 @@
+"""The pre-norm decoder that every architecture runs on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.interface import Ops, PackedExperts, PackedLinear
+from farspan.kernels.specs import (
+    Activation,
+    AttentionBatch,
+    AttentionSpec,
+    HeadNorms,
+    LayerCache,
+    Routing,
+    TokenPlacement,
+)
+from farspan.model_worker.models.rotary import Rotary
+from farspan.model_worker.models.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class OutputRows:
+    """The tokens whose hidden states are wanted. They are the last ones of their sequences."""
+
+    rows: Tensor  # [outputs] int64, ascending
+    attention: AttentionBatch  # the same sequences, with only those tokens as queries
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardBatch:
+    token_ids: Tensor  # [tokens] int64
+    positions: Tensor  # [tokens] int64
+    slots: Tensor  # [tokens] int64, as in `TokenPlacement`
+    attention: AttentionBatch
+    outputs: OutputRows | None = None  # None asks for every token
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    ops: Ops
+    spec: AttentionSpec
+    projection: PackedLinear  # q, k and v, then the indexer's q and k
+    norms: HeadNorms | None
+    output: PackedLinear
+
+    def project(self, x: Tensor, placement: TokenPlacement, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
+        """Cache the tokens' keys and values; return their queries and index queries."""
+        return self.ops.rope_and_cache(self.ops.linear(x, self.projection), self.spec, self.norms, placement, cache)
+
+    def attend(self, queries: Tensor, index_queries: Tensor | None, batch: AttentionBatch, cache: LayerCache) -> Tensor:
+        if index_queries is None:
+            mixed = self.ops.attention(queries, self.spec, batch, cache)
+        else:
+            blocks = self.ops.select_blocks(index_queries, self.spec, batch, cache)
+            mixed = self.ops.sparse_attention(queries, blocks, self.spec, batch, cache)
+        return self.ops.linear(mixed, self.output)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    ops: Ops
+    weights: PackedExperts
+    activation: Activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.mlp(x, self.weights, self.activation)
+
+
+@dataclass(frozen=True, slots=True)
+class Moe:
+    ops: Ops
+    router: PackedLinear
+    bias: Tensor | None
+    routing: Routing
+    experts: PackedExperts
+    activation: Activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        expert_ids, expert_weights = self.ops.route(x, self.router, self.bias, self.routing)
+        return self.ops.moe(x, self.experts, expert_ids, expert_weights, self.activation)
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    attention: Attention
+    mlp_norm: Tensor
+    mlp: Mlp | Moe
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    ops: Ops
+    spec: ModelSpec
+    rotary: Rotary
+    embedding: PackedLinear
+    layers: tuple[Layer, ...]
+    final_norm: Tensor  # times the logit scale
+    head: PackedLinear
+
+    def new_caches(self, num_pages: int) -> list[LayerCache]:
+        return [self.ops.new_cache(layer.attention.spec, num_pages) for layer in self.layers]
+
+    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> Tensor:
+        """Cache every token, and return the final hidden states of those that the batch asks for."""
+        norm, eps, scale = self.ops.rms_norm, self.spec.norm_eps, self.spec.branch_scale
+        placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
+        residual = self.ops.embed(batch.token_ids, self.embedding, self.spec.embedding_scale)
+        attention, branch = batch.attention, None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = norm(residual, layer.attention_norm, eps, branch, scale)
+            queries, index_queries = layer.attention.project(x, placement, cache)
+            if batch.outputs is not None and layer is self.layers[-1]:
+                # Later tokens need only this layer's keys and values, so the rest of it runs for the outputs alone.
+                rows, attention = batch.outputs.rows, batch.outputs.attention
+                if len(rows) == 0:
+                    return x[:0]
+                residual, queries = residual.index_select(0, rows), queries.index_select(0, rows)
+                index_queries = None if index_queries is None else index_queries.index_select(0, rows)
+            branch = layer.attention.attend(queries, index_queries, attention, cache)
+            branch = layer.mlp(norm(residual, layer.mlp_norm, eps, branch, scale))
+        return norm(residual, self.final_norm, eps, branch, scale)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] float32."""
+        return self.ops.linear(hidden, self.head, torch.float32)

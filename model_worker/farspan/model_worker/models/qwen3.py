@@ -1,0 +1,30 @@
+"""Qwen3, which is Llama with a norm on each query and key head, and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.llama import dense_decoder, top_k_routing
+from farspan.model_worker.models.spec import ModelSpec, MoeSpec
+
+
+def qwen3(config: ConfigFile, head_dim: int | None = 128) -> ModelSpec:
+    config.require("hidden_act", "silu", "swish")
+    base = dense_decoder(config, head_dim)
+    if "layer_types" in config:
+        config.per_layer("layer_types", len(base.layers), ("full_attention",))
+    return replace(base, architecture="qwen3", head_norms=True)
+
+
+def qwen3_moe(config: ConfigFile) -> ModelSpec:
+    base = qwen3(config, head_dim=None)
+    num_experts = config.integer("num_local_experts" if "num_local_experts" in config else "num_experts")
+    routing = replace(top_k_routing(config, num_experts), normalize=config.flag("norm_topk_prob", False))
+    moe = MoeSpec(config.integer("moe_intermediate_size"), num_experts, routing)
+    period, dense_layers = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(dense_layers, list):
+        config.refuse("mlp_only_layers", "it must be a list of layer numbers")
+    layers = tuple(
+        layer if number in dense_layers or (number + 1) % period else replace(layer, mlp=moe)
+        for number, layer in enumerate(base.layers)
+    )
+    return replace(base, architecture="qwen3_moe", layers=layers)

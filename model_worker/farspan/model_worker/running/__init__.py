@@ -1,0 +1,1 @@
+"""Runs a planned step on the device without ever waiting for it."""

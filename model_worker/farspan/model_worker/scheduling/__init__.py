@@ -1,0 +1,1 @@
+"""What each step computes. Plain Python: no tensors, no model and no clock."""

@@ -1,0 +1,66 @@
+"""A request as the scheduler sees it, and the pieces of work that it is cut into."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from farspan.kv_store.block_hash import BLOCK_SIZE, hash_blocks
+from farspan.kv_store.block_pool import blocks_for
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """There are no phases: steps close the gap between the tokens that are known and those that are computed."""
+
+    token_ids: "array[int]"  # the prompt, then the output
+    num_prompt_tokens: int
+    max_len: int  # of `token_ids`
+    root_hash: bytes
+    block_hashes: list[bytes]  # of the leading full blocks of `token_ids`
+
+    arrival: int = 0
+    row: int = -1  # while running, its place in the device's tables
+    pages: list[int] = field(default_factory=list)
+    num_pages_planned: int = 0  # leading pages that chunks have announced
+    num_published: int = 0  # leading pages that the pool knows by hash
+    num_computed: int = 0  # tokens that are in the cache, or will be once the planned steps have run
+    num_pending: int = 0  # tokens that planned steps will sample
+    num_cached_tokens: int = 0  # prompt tokens that the cache supplied before any preemption
+    num_preemptions: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        """Tokens that are known, at least to the device."""
+        return len(self.token_ids) + self.num_pending
+
+    @property
+    def num_uncomputed(self) -> int:
+        return self.num_tokens - self.num_computed
+
+    @property
+    def num_missing_pages(self) -> int:
+        return blocks_for(self.num_tokens) - len(self.pages)
+
+    @property
+    def num_reusable_blocks(self) -> int:
+        """Blocks that may come from the cache. The last token is always computed, for its logits."""
+        return min(len(self.block_hashes), (self.num_tokens - 1) // BLOCK_SIZE)
+
+    def extend_hashes(self) -> None:
+        """Carry the chain over every full block."""
+        start = len(self.block_hashes) * BLOCK_SIZE
+        if len(self.token_ids) - start >= BLOCK_SIZE:
+            parent = self.block_hashes[-1] if self.block_hashes else self.root_hash
+            self.block_hashes += hash_blocks(parent, self.token_ids[start:])
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    row: int
+    start: int
+    end: int
+    samples: bool  # whether the chunk reaches the last known token, so that the step draws the next
+    pages: list[int]  # the part of the block table that the chunk writes to or that is new to the row
+    first_block: int  # where `pages` begins in the block table
