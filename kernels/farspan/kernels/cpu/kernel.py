@@ -77,10 +77,10 @@ _default_threads = functools.cache(usable_cores)
 
 
 class Kernel(Generic[Arguments]):
-    """Decorates `function(context: int, arguments: Record) -> int`, where `Record` is a NamedTuple of ints and floats.
+    """Decorates `function(context: int, arguments: Record) -> int`, where `Record` is a NamedTuple.
 
-    The function is compiled as `native` code at its first call, or read from the cache on disk. It passes `context`
-    to `reserve` and `parallel`, and Python gets what it returns.
+    Its fields are ints, floats and NamedTuples of those two. The function is compiled as `native` code at its first
+    call, or read from the cache on disk. It passes `context` to `reserve` and `parallel`, and Python gets its result.
     """
 
     def __init__(self, function: Callable[[int, Arguments], int]) -> None:
@@ -100,8 +100,27 @@ class Kernel(Generic[Arguments]):
     @functools.cached_property
     def _loaded(self) -> tuple[Any, Callable[..., bytes]]:
         record = list(get_type_hints(self._function).values())[1]
-        codes = "q" + "".join("d" if field is float else "q" for field in get_type_hints(record).values())
-        return _load(native(self._function), (types.int64, record_type(record)), codes), struct.Struct(codes).pack
+        codes = "q" + _struct_codes(record)
+        entry, pack = (
+            _load(native(self._function), (types.int64, record_type(record)), codes),
+            struct.Struct(codes).pack,
+        )
+        if len(codes) == 1 + len(record._fields):
+            return entry, pack
+        return entry, lambda *fields: pack(*_flatten(fields))
+
+
+def _struct_codes(kind: Any) -> str:
+    if kind in (int, float):
+        return "q" if kind is int else "d"
+    return "".join(map(_struct_codes, get_type_hints(kind).values()))
+
+
+def _flatten(fields: tuple[Any, ...]) -> list[Any]:
+    flat: list[Any] = []
+    for field in fields:
+        flat += field if isinstance(field, tuple) else (field,)
+    return flat
 
 
 @functools.cache

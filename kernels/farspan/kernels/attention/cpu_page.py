@@ -1,0 +1,198 @@
+"""Attention over one page, the step from which dense and sparse attention are both built."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from numpy import float32
+from torch import Tensor
+
+from farspan.kernels.attention.cpu_batch import Run
+from farspan.kernels.attention.cpu_cache import pages_address
+from farspan.kernels.attention.cpu_routines import PageRoutines
+from farspan.kernels.cpu.memory import address
+from farspan.kernels.cpu.native import ceil_div, float32s, int32s, invoke, native, read_record
+from farspan.kernels.linear.cpu_routines import (
+    LOG2_E,
+    Operand,
+    panel_bytes,
+    read_matmul,
+    stage,
+    staged_stride,
+    tile_routine,
+    tile_span,
+)
+from farspan.kernels.linear.cpu_tiles import BLEND, CACHE_LINE, OVERWRITE, TILE_ROWS
+from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
+
+SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE
+_SCORE_BYTES = TILE_ROWS * SCORE_STRIDE + CACHE_LINE  # a tile's scores, then its blending factors
+
+
+class Layer(NamedTuple):
+    routines: int
+    queries: int
+    out: int
+    keys: int
+    values: int
+    kv_heads: int
+    group: int
+    head_dim: int
+    scale: float
+
+
+class Rows(NamedTuple):
+    """The staged queries of one KV head, `group` rows a token, with their states and room for a tile's scores."""
+
+    scores: int
+    queries: Operand
+    states: Operand
+
+
+def describe_layer(
+    routines: int, queries: Tensor, out: Tensor, spec: AttentionSpec, cache: LayerCache, dtype: torch.dtype
+) -> Layer:
+    kv_heads, head_dim = spec.num_kv_heads, spec.head_dim
+    start = address(queries, (queries.shape[0], spec.num_heads, head_dim))
+    keys = pages_address(cache.keys, kv_heads, head_dim, dtype)
+    values = pages_address(cache.values, kv_heads, head_dim, dtype)
+    return Layer(routines, start, out.data_ptr(), keys, values, kv_heads, spec.group_size, head_dim, spec.scale)
+
+
+@native
+def read_routines(address: int) -> PageRoutines:
+    routines: PageRoutines = read_record(PageRoutines, address)
+    return routines
+
+
+@native
+def state_stride(layer: Layer) -> int:
+    return 4 * layer.head_dim + CACHE_LINE
+
+
+@native
+def rows_bytes(layer: Layer, tokens: int) -> int:
+    """The memory that `stage_queries` needs."""
+    return _SCORE_BYTES + tokens * layer.group * 2 * state_stride(layer)
+
+
+@native
+def stage_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
+    """The run's rows for KV head `head`, with empty states."""
+    matmul, count = read_matmul(read_routines(layer.routines).key_matmul), run.queries * layer.group
+    states = Operand(memory + _SCORE_BYTES, state_stride(layer))
+    queries = Operand(states.start + count * states.stride, staged_stride(matmul, layer.head_dim))
+    for row in range(count):
+        source = layer.queries + _offset(layer, run, head, row)
+        stage(matmul, queries.start + row * queries.stride, source, layer.head_dim, layer.scale * LOG2_E)
+    clear_states(layer, states.start, count)
+    return Rows(memory, queries, states)
+
+
+@native
+def clear_states(layer: Layer, states: int, count: int) -> None:
+    for row in range(count):
+        state = float32s(states + row * state_stride(layer))
+        for i in range(layer.head_dim + 2):
+            state[i] = 0.0
+        state[layer.head_dim] = -math.inf
+
+
+@native
+def merge_states(layer: Layer, states: int, partials: int, count: int) -> None:
+    merge, stride = read_routines(layer.routines).merge, state_stride(layer)
+    for row in range(count):
+        invoke(merge, (states + row * stride, partials + row * stride, layer.head_dim))
+
+
+@native
+def write_output(layer: Layer, run: Run, head: int, states: int) -> None:
+    for row in range(run.queries * layer.group):
+        state, out = float32s(states + row * state_stride(layer)), float32s(layer.out + _offset(layer, run, head, row))
+        factor = float32(1.0) / state[layer.head_dim + 1]
+        for i in range(layer.head_dim):
+            out[i] = state[i] * factor
+
+
+@native
+def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
+    """Bytes from the start of the queries, or of the output, to this row."""
+    token = run.token + row // layer.group
+    return ((token * layer.kv_heads + head) * layer.group + row % layer.group) * layer.head_dim * 4
+
+
+@native
+def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, block: int, then: int) -> None:
+    """Fold block `block` into the states of `count` of the run's queries, starting at its `first`.
+
+    Meanwhile the keys of block `then` are prefetched.
+    """
+    routines = read_routines(layer.routines)
+    key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
+    head_dim, table = layer.head_dim, int32s(run.table)
+    head_bytes = PAGE_SIZE * head_dim * key_matmul.weight_bytes
+    place = (table[block] * layer.kv_heads + head) * head_bytes
+    keys, values = layer.keys + place, layer.values + place
+    next_keys = layer.keys + (table[then] * layer.kv_heads + head) * head_bytes
+    key_panel, value_panel = panel_bytes(key_matmul, head_dim), panel_bytes(value_matmul, PAGE_SIZE)
+    seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this page, before capping
+    scores, factors = rows.scores, rows.scores + TILE_ROWS * SCORE_STRIDE
+
+    tiles = ceil_div(count * layer.group, TILE_ROWS)
+    pace = ceil_div(CACHE_LINE, tiles)
+    for tile in range(tiles):
+        start, height = tile_span(count * layer.group, tile)
+        start += first * layer.group
+        queries, states = (
+            rows.queries.start + start * rows.queries.stride,
+            rows.states.start + start * rows.states.stride,
+        )
+        seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
+
+        panels, ahead = ceil_div(seen, key_matmul.width), values - keys + key_panel * tile // tiles
+        invoke(
+            tile_routine(key_matmul, height),
+            (
+                queries,
+                rows.queries.stride,
+                keys,
+                key_panel,
+                panels,
+                head_dim,
+                scores,
+                SCORE_STRIDE,
+                OVERWRITE,
+                0,
+                ahead,
+                pace,
+            ),
+        )
+        for row in range(height):
+            if seen_by_first < PAGE_SIZE:
+                hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
+            totals = states + row * rows.states.stride + 4 * head_dim
+            invoke(routines.weigh, (scores + row * SCORE_STRIDE, totals, factors + 8 * row))
+        panels, ahead = head_dim // value_matmul.width, next_keys - values + value_panel * tile // tiles
+        invoke(
+            tile_routine(value_matmul, height),
+            (
+                scores,
+                SCORE_STRIDE,
+                values,
+                value_panel,
+                panels,
+                seen,
+                states,
+                rows.states.stride,
+                BLEND,
+                factors,
+                ahead,
+                pace,
+            ),
+        )
+
+
+@native
+def hide_scores(row: int, seen: int) -> None:
+    for token in range(seen, PAGE_SIZE):
+        float32s(row)[token] = -math.inf

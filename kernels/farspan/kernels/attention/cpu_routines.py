@@ -1,0 +1,93 @@
+"""Vector routines for the softmax over one page, and the table through which drivers reach them.
+
+A row's state is `head_dim` weighted sums of values, then the largest score so far, then the sum of the weights. Scores
+are in units of log 2.
+"""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from farspan.kernels.attention.cpu_cache import value_width
+from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Value, load_routines
+from farspan.kernels.linear.cpu_routines import matmul_address
+from farspan.kernels.linear.cpu_tiles import TileFormat
+from farspan.kernels.specs import PAGE_SIZE
+
+
+class PageRoutines(NamedTuple):
+    key_matmul: int
+    value_matmul: int
+    weigh: int
+    merge: int
+    maximum: int
+
+
+@functools.cache
+def _table(form: TileFormat, width: int) -> "ctypes.Array[ctypes.c_int64]":
+    weigh = functools.partial(_weigh, bfloat16=form.bfloat16_rows)
+    code = load_routines(__name__, form.bfloat16_rows, form.isa, {"weigh": weigh, "merge": _merge, "maximum": _maximum})
+    record = PageRoutines(matmul_address(form), matmul_address(TileFormat(form.isa, form.bfloat16, width)), *code)
+    return (ctypes.c_int64 * len(record))(*record)
+
+
+def page_routines_address(form: TileFormat, head_dim: int) -> int:
+    """Where the `PageRoutines` record lies for keys in `form`."""
+    return ctypes.addressof(_table(form, value_width(form.width, head_dim)))
+
+
+def _page_vectors(e: Emitter, scores: Value) -> list[Value]:
+    return [e.load(scores + offset) for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes)]
+
+
+def _reduce(e: Emitter, vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    while len(vectors) > 1:
+        vectors = [combine(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return e.across_lanes(vectors[0], combine)
+
+
+def _absorb(e: Emitter, totals: Value, largest: Value, weight: Value) -> tuple[Value, Value]:
+    """Fold a partial result's largest score and weight into `totals`. Returns the factors for the old and new sums."""
+    old_largest, old_weight = (e.spread(e.load(totals + offset, F32)) for offset in (0, 4))
+    new_largest = old_largest.at_least(largest)
+    old, new = e.exp2(old_largest - new_largest), e.exp2(largest - new_largest)
+    e.store(totals, e.first_lane(new_largest))
+    e.store(totals + 4, e.first_lane(e.fma(weight, new, old_weight * old)))
+    return old, new
+
+
+def _weigh(e: Emitter, bfloat16: bool) -> None:
+    """Turn a row of scores into staged weights in place, and leave the `factors` with which a tile blends them in."""
+    scores, totals, factors = e.parameters(POINTER, POINTER, POINTER)
+    largest = _reduce(e, _page_vectors(e, scores), Value.at_least)
+    e.fence()
+    total = e.constant(0.0)
+    for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes):
+        weights = e.exp2(e.load(scores + offset) - largest)
+        if bfloat16:
+            weights = e.store_bfloat16(scores + offset // 2, weights)
+        else:
+            e.store(scores + offset, weights)
+        total += weights
+    old, new = _absorb(e, totals, largest, e.across_lanes(total, operator.add))
+    e.store(factors, e.first_lane(old))
+    e.store(factors + 4, e.first_lane(new))
+
+
+def _merge(e: Emitter) -> None:
+    """Fold one row's `partial` state into `state`, with the very arithmetic of `_weigh` and a blending tile."""
+    state, partial, head_dim = e.parameters(POINTER, POINTER, I64)
+    largest, weight = (e.spread(e.load(partial + head_dim * 4 + offset, F32)) for offset in (0, 4))
+    old, new = _absorb(e, state + head_dim * 4, largest, weight)
+    for vector in e.loop(head_dim / e.isa.lanes):
+        offset = vector * e.vector_bytes
+        e.store(state + offset, e.fma(e.load(partial + offset), new, e.load(state + offset) * old))
+
+
+def _maximum(e: Emitter) -> None:
+    """The largest of each of `rows` rows of scores."""
+    scores, stride, rows, out = e.parameters(POINTER, I64, I64, POINTER)
+    for row in e.loop(rows):
+        e.store(out + row * 4, e.first_lane(_reduce(e, _page_vectors(e, scores + row * stride), Value.at_least)))

@@ -1,0 +1,114 @@
+"""Weights into panels, and embedding rows back out of them."""
+
+from typing import NamedTuple
+
+import torch
+from numpy import float32
+from torch import Tensor
+from torch.nn.functional import pad
+
+from farspan.kernels.cpu.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.memory import address, allocate, new_result
+from farspan.kernels.cpu.native import ceil_div, float32s, from_bfloat16, int32s, int64s, native, uint16s
+from farspan.kernels.cpu.pool import parallel
+from farspan.kernels.interface import PackedLinear
+
+_TOKENS_PER_TASK = 8
+_STEPS_AT_ONCE = 64  # keeps the part of a panel being written in the level 1 cache
+
+
+def new_panels(stack: tuple[int, ...], columns: int, depth: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Zeros of shape [*stack, panels, steps, width, values in a word]."""
+    per_word = 4 // dtype.itemsize
+    return allocate((*stack, -(-columns // width), -(-depth // per_word), width, per_word), dtype)
+
+
+class _Pack(NamedTuple):
+    source: int
+    columns: int
+    steps: int
+    panels: int
+    panel_stride: int
+    width: int
+
+
+def pack(threads: ThreadPool, panels: Tensor, weight: Tensor) -> None:
+    """Copy `weight` [columns, depth] into `panels`, which may have gaps between them."""
+    count, steps, width, per_word = panels.shape
+    source = weight.to("cpu", panels.dtype)
+    if missing := -source.shape[1] % per_word:
+        source = pad(source, (0, missing))
+    source = source.contiguous()
+    assert -(-len(source) // width) == count
+    start = address(source, (len(source), steps * per_word), panels.dtype)
+    _pack(threads, _Pack(start, len(source), steps, panels.data_ptr(), panels.stride(0) * panels.itemsize, width))
+
+
+@Kernel
+def _pack(context: int, a: _Pack) -> int:
+    parallel(context, _pack_panel, ceil_div(a.columns, a.width), (a,))
+    return 0
+
+
+@native
+def _pack_panel(panel: int, _: int, a: _Pack) -> None:
+    target = int32s(a.panels + panel * a.panel_stride)
+    for first in range(0, a.steps, _STEPS_AT_ONCE):
+        for column in range(min(a.width, a.columns - panel * a.width)):
+            source = int32s(a.source + (panel * a.width + column) * a.steps * 4)
+            for step in range(first, min(a.steps, first + _STEPS_AT_ONCE)):
+                target[step * a.width + column] = source[step]
+
+
+class _Embed(NamedTuple):
+    token_ids: int
+    tokens: int
+    panels: int
+    panel_stride: int
+    width: int
+    value_bytes: int
+    vocabulary: int
+    hidden: int
+    scale: float
+    out: int
+
+
+def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
+    tokens, (_, steps, width, _) = len(token_ids), table.data.shape
+    out = new_result(tokens, table.in_features)
+    arguments = _Embed(
+        token_ids=address(token_ids, (tokens,), torch.int64),
+        tokens=tokens,
+        panels=table.data.data_ptr(),
+        panel_stride=4 * steps * width,
+        width=width,
+        value_bytes=table.data.itemsize,
+        vocabulary=table.out_features,
+        hidden=table.in_features,
+        scale=scale,
+        out=out.data_ptr(),
+    )
+    if _embed(threads, arguments):
+        raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
+    return out
+
+
+@Kernel
+def _embed(context: int, a: _Embed) -> int:
+    for token in range(a.tokens):
+        if not 0 <= int64s(a.token_ids)[token] < a.vocabulary:
+            return 1
+    parallel(context, _embed_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a,))
+    return 0
+
+
+@native
+def _embed_tokens(task: int, _: int, a: _Embed) -> None:
+    for token in range(task * _TOKENS_PER_TASK, min(a.tokens, (task + 1) * _TOKENS_PER_TASK)):
+        token_id, out = int64s(a.token_ids)[token], float32s(a.out + token * a.hidden * 4)
+        column = a.panels + token_id // a.width * a.panel_stride + token_id % a.width * 4
+        for i in range(a.hidden):
+            if a.value_bytes == 4:
+                out[i] = float32s(column)[i * a.width] * float32(a.scale)
+            else:
+                out[i] = from_bfloat16(uint16s(column)[(i >> 1) * 2 * a.width + (i & 1)]) * float32(a.scale)

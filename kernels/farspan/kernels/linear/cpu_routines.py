@@ -1,0 +1,121 @@
+"""The table of vector routines for one instruction set and weight type, and how drivers call them."""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+from numpy import float32
+
+from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, load_routines
+from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, native, read_record, to_bfloat16, uint16s
+from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TILE_ROWS, TileFormat, tile_routines
+
+LOG2_E = math.log2(math.e)
+NEAR_AHEAD = 1024  # bytes by which prefetching leads a panel that is read from memory
+
+
+class Matmul(NamedTuple):
+    """A `TileFormat` as drivers see it."""
+
+    width: int  # columns in a panel
+    weight_bytes: int  # of one value in a panel
+    row_bytes: int  # of one value in a staged row
+    tiles: int  # the address of the tiles' addresses, by row count minus one
+    activate: int
+
+
+class Operand(NamedTuple):
+    """Rows or panels in memory."""
+
+    start: int
+    stride: int  # bytes
+
+
+@functools.cache
+def _table(form: TileFormat) -> "ctypes.Array[ctypes.c_int64]":
+    *tiles, activate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": _activate})
+    table = (ctypes.c_int64 * (len(Matmul._fields) + TILE_ROWS))()
+    after_record = ctypes.addressof(table) + 8 * len(Matmul._fields)
+    table[:] = [*Matmul(form.width, 4 >> form.bfloat16, 4 >> form.bfloat16_rows, after_record, activate), *tiles]
+    return table
+
+
+def matmul_address(form: TileFormat) -> int:
+    """Where the `Matmul` record for `form` lies, for `read_matmul`."""
+    return ctypes.addressof(_table(form))
+
+
+@native
+def read_matmul(address: int) -> Matmul:
+    record: Matmul = read_record(Matmul, address)
+    return record
+
+
+@native
+def panel_bytes(matmul: Matmul, depth: int) -> int:
+    return ceil_div(depth * matmul.weight_bytes, 4) * 4 * matmul.width
+
+
+@native
+def staged_stride(matmul: Matmul, depth: int) -> int:
+    """An odd number of cache lines, so that a tile's rows fall into different cache sets."""
+    return (ceil_div(depth * matmul.row_bytes, CACHE_LINE) | 1) * CACHE_LINE
+
+
+@native
+def stage(matmul: Matmul, target: int, source: int, count: int, scale: float) -> None:
+    """Copy float32 values times `scale` into the form in which tiles read their rows."""
+    values, factor = float32s(source), float32(scale)
+    if matmul.row_bytes == 4:
+        for i in range(count):
+            float32s(target)[i] = values[i] * factor
+    else:
+        for i in range(count):
+            uint16s(target)[i] = to_bfloat16(values[i] * factor)
+
+
+@native
+def tile_routine(matmul: Matmul, rows: int) -> int:
+    routine: int = int64s(matmul.tiles)[rows - 1]
+    return routine
+
+
+@native
+def tile_span(rows: int, tile: int) -> tuple[int, int]:
+    """The first row and row count of a tile. Rows are shared out evenly, since short tiles are slow."""
+    tiles = ceil_div(rows, TILE_ROWS)
+    first = rows * tile // tiles
+    return first, rows * (tile + 1) // tiles - first
+
+
+@native
+def multiply(
+    matmul: Matmul, a: Operand, rows: int, b: Operand, panels: int, depth: int, out: Operand, mode: int, following: int
+) -> None:
+    """`out = a @ b`. The tiles share the work of prefetching the panels at `following`, which are laid out like `b`."""
+    tiles, length = ceil_div(rows, TILE_ROWS), panel_bytes(matmul, depth)
+    for tile in range(tiles):
+        first, count = tile_span(rows, tile)
+        if tiles == 1:
+            ahead, pace = NEAR_AHEAD, CACHE_LINE
+        else:
+            ahead, pace = following - b.start + length * tile // tiles, ceil_div(CACHE_LINE, tiles)
+        a_rows, out_rows = a.start + first * a.stride, out.start + first * out.stride
+        invoke(
+            tile_routine(matmul, count),
+            (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, 0, ahead, pace),
+        )
+
+
+def _activate(e: Emitter) -> None:
+    """Gate `pairs` pairs of a gate panel's and an up panel's outputs, each `width` wide, into the front of `row`."""
+    row, pairs, width, alpha, limit, up_offset = e.parameters(POINTER, I64, I64, F32, F32, F32)
+    slope, limit, up_offset = e.spread(alpha * -LOG2_E), e.spread(limit), e.spread(up_offset)
+    for pair in e.loop(pairs):
+        for vector in e.loop(width / e.isa.lanes):
+            offset = vector * e.vector_bytes
+            gate = e.load(row + pair * width * 8 + offset).at_most(limit)
+            up = e.load(row + pair * width * 8 + width * 4 + offset).at_most(limit).at_least(limit * -1.0)
+            gated = gate / (e.exp2(gate * slope, may_be_positive=True) + 1.0) * (up + up_offset)
+            e.store(row + pair * width * 4 + offset, gated)

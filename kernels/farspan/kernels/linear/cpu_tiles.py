@@ -1,0 +1,127 @@
+"""The register tile behind every CPU matrix product: a few rows times a run of packed panels.
+
+A panel holds `width` columns as [step][column] 32-bit words. A word is one float32, or the BF16 values of two
+consecutive depths. Each output is one chain of multiply-adds in order of depth, whatever the tile's shape.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from farspan.kernels.cpu.emitter import F32, I32, I64, POINTER, Emitter, Routines, Value, Variable
+from farspan.kernels.cpu.isa import InstructionSet
+
+TILE_ROWS = 6
+CACHE_LINE = 64
+
+# What a tile does with the output that is already there.
+OVERWRITE = 0
+RESUME = 1  # continue its sums
+BLEND = 2  # out = out * factors[row, 0] + product * factors[row, 1]
+
+
+@dataclass(frozen=True, slots=True)
+class TileFormat:
+    isa: InstructionSet
+    bfloat16: bool  # of the panels
+    width: int
+
+    @property
+    def bfloat16_rows(self) -> bool:
+        """Whether the left operand is BF16 too."""
+        return self.bfloat16 and self.isa.bf16_dot is not None
+
+    def panels_at_once(self, rows: int) -> int:
+        """Short tiles take several panels, so that there are enough sums to hide the latency of each."""
+        return max(1, 8 // (rows * self.width // self.isa.lanes))
+
+
+def tile_routines(form: TileFormat) -> Routines:
+    """The routines for 1 to `TILE_ROWS` rows."""
+    return {f"tile{rows}": functools.partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)}
+
+
+def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
+    """Strides are in bytes. For each cache line that it reads of a panel, the tile prefetches from an address that
+    starts `ahead` bytes past the panel and moves on by `pace` bytes.
+    """
+    kinds = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, I64, I64)
+    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(*kinds)
+    a_rows = [a + a_stride * row for row in range(rows)]
+    vectors = form.width // e.isa.lanes
+
+    def multiply(first_panel: Value, count: int) -> None:
+        starts = [b + (first_panel + panel) * panel_stride for panel in range(count)]
+        corner = out + first_panel * (4 * form.width)
+        sums = [[Variable(e.constant(0.0)) for _ in range(count * vectors)] for _ in range(rows)]
+
+        def outputs() -> list[tuple[int, Variable, Value]]:
+            return [
+                (row, total, corner + out_stride * row + column * e.vector_bytes)
+                for row in range(rows)
+                for column, total in enumerate(sums[row])
+            ]
+
+        def advance(step: Value, half: bool) -> None:
+            places = [start + step * (4 * form.width) + v * e.vector_bytes for start in starts for v in range(vectors)]
+            _step(e, form, sums, a_rows, places, step, half)
+
+        with e.when(mode.compare("==", RESUME)):
+            for _, total, place in outputs():
+                total.value = e.load(place)
+        lines = -(-4 * form.width // CACHE_LINE)
+        for step in e.loop(depth >> 1 if form.bfloat16 else depth):
+            for start in starts:
+                for line in range(lines):
+                    e.prefetch(start + ahead + step * (pace * lines) + line * CACHE_LINE)
+            advance(step, half=False)
+        if form.bfloat16:
+            with e.when((depth & 1).compare("==", 1)):
+                advance(depth >> 1, half=True)
+        with e.when(mode.compare("==", BLEND)):
+            for row, total, place in outputs():
+                old, new = (e.spread(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
+                total.value = e.fma(total.value, new, e.load(place) * old)
+        for _, total, place in outputs():
+            e.store(place, total.value)
+
+    at_once = form.panels_at_once(rows)
+    groups = panels / at_once
+    for group in e.loop(groups):
+        multiply(group * at_once, at_once)
+    if at_once > 1:
+        for panel in e.loop(panels - groups * at_once):
+            multiply(groups * at_once + panel, 1)
+
+
+def _step(
+    e: Emitter,
+    form: TileFormat,
+    sums: list[list[Variable]],
+    a_rows: list[Value],
+    places: list[Value],
+    step: Value,
+    half: bool,
+) -> None:
+    """Add one word of each column to the sums. With `half`, the word's second value may be anything and is ignored."""
+    if form.bfloat16_rows:
+        mask = 0xFFFF if half else -1
+        columns = [e.load(place, e.words) & mask for place in places]
+        for a_row, totals in zip(a_rows, sums, strict=True):
+            pair = e.spread(e.load(a_row + step * 4, I32) & mask)
+            for total, column in zip(totals, columns, strict=True):
+                total.value = e.dot_pairs(total.value, column, pair)
+        return
+
+    def add(columns: list[Value], offset: Value) -> None:
+        for a_row, totals in zip(a_rows, sums, strict=True):
+            factor = e.spread(e.load(a_row + offset, F32))
+            for total, column in zip(totals, columns, strict=True):
+                total.value = e.fma(column, factor, total.value)
+
+    if not form.bfloat16:
+        add([e.load(place) for place in places], step * 4)
+        return
+    add([e.low_halves(e.load(place, e.words)) for place in places], step * 8)
+    if not half:
+        e.fence()  # keeps the words from staying in registers, of which there are none to spare
+        add([e.high_halves(e.load(place, e.words)) for place in places], step * 8 + 4)

@@ -1,0 +1,161 @@
+"""Experts on the CPU: rows are sorted by expert, so that each expert's weights are read once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.memory import address, new_result
+from farspan.kernels.cpu.native import ceil_div, float32s, int32s, int64s, native
+from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.interface import PackedExperts
+from farspan.kernels.linear.cpu_gemm import (
+    BLOCK_BYTES,
+    BLOCK_ROWS,
+    SCRATCH_BYTES,
+    Gate,
+    Product,
+    add_blocks,
+    run_product,
+    stage_rows,
+)
+from farspan.kernels.linear.cpu_routines import Operand, read_matmul, staged_stride
+from farspan.kernels.specs import Activation
+
+_WORKSPACE_BYTES = 32 << 20  # more tokens than fit are done in rounds
+_ROWS_PER_EXPERT = 64  # but a round is never so short that reading the weights takes most of its time
+_TOKENS_PER_TASK = 8
+
+
+class _Experts(NamedTuple):
+    matmul: int
+    x: int
+    tokens: int
+    gate_up: int
+    down: int
+    count: int
+    hidden: int
+    width: int
+    ids: int  # or 0 for a dense MLP
+    weights: int
+    choices: int  # experts for each token
+    alpha: float
+    limit: float
+    up_offset: float
+    out: int
+
+
+def run_experts(
+    threads: ThreadPool,
+    matmul: int,
+    x: Tensor,
+    experts: PackedExperts,
+    routed: tuple[Tensor, Tensor] | None,
+    activation: Activation,
+) -> Tensor:
+    """`routed` holds expert ids and weights. Without it every row takes the first expert."""
+    tokens, ids, weights, choices = x.shape[0], 0, 0, 1
+    if routed is not None:
+        choices = routed[0].shape[1]
+        ids, weights = address(routed[0], (tokens, choices), torch.int32), address(routed[1], (tokens, choices))
+    out = new_result(tokens, experts.hidden_size)
+    arguments = _Experts(
+        matmul=matmul,
+        x=address(x, (tokens, experts.hidden_size)),
+        tokens=tokens,
+        gate_up=experts.gate_up.data_ptr(),
+        down=experts.down.data_ptr(),
+        count=experts.count,
+        hidden=experts.hidden_size,
+        width=experts.width,
+        ids=ids,
+        weights=weights,
+        choices=choices,
+        alpha=activation.alpha,
+        limit=activation.limit,
+        up_offset=activation.up_offset,
+        out=out.data_ptr(),
+    )
+    if _experts(threads, arguments):
+        raise IndexError(f"an expert id lies outside the stack of {experts.count}")
+    return out
+
+
+@Kernel
+def _experts(context: int, a: _Experts) -> int:
+    if a.tokens == 0:
+        return 0
+    for pair in range(a.tokens * a.choices if a.ids else 0):
+        if not 0 <= int32s(a.ids)[pair] < a.count:
+            return 1
+    matmul = read_matmul(a.matmul)
+    input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
+    output_stride = (ceil_div(a.hidden * 4, 64) | 1) * 64
+    most_pairs = max(_WORKSPACE_BYTES // (output_stride + gated_stride), _ROWS_PER_EXPERT * a.count)
+    per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
+    pairs = per_round * a.choices
+
+    scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
+    inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
+    gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
+    blocks = reserve(context, (a.count + pairs // BLOCK_ROWS) * BLOCK_BYTES)
+    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.count * 8)
+    if out_of_room(context):
+        return 0
+
+    gate = Gate(a.alpha, a.limit, a.up_offset)
+    for first in range(0, a.tokens, per_round):
+        tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
+        if a.ids:
+            count = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
+            outputs = Operand(inputs.start, output_stride)
+        else:
+            count = add_blocks(blocks, 0, 0, 0, tokens)
+            outputs = Operand(a.out + offset, a.hidden * 4)
+        stage_rows(context, matmul, inputs, a.x + offset, tokens * a.choices, a.hidden, order if a.ids else 0)
+        run_product(
+            context, matmul, Product(inputs, a.gate_up, a.hidden, a.width, gated, 1, gate), blocks, count, scratch
+        )
+        run_product(
+            context, matmul, Product(gated, a.down, a.width, a.hidden, outputs, 0, gate), blocks, count, scratch
+        )
+        if a.ids:
+            parallel(context, _combine, ceil_div(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
+    return 0
+
+
+@native
+def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> int:
+    """Give each (token, choice) pair a row, with an expert's rows together. Returns the number of blocks.
+
+    `order` gets each row's token, and `places` each pair's row.
+    """
+    cursor = int64s(cursors)
+    for expert in range(a.count):
+        cursor[expert] = 0
+    for pair in range(tokens * a.choices):
+        cursor[int32s(ids)[pair]] += 1
+    first_row = count = 0
+    for expert in range(a.count):
+        count = add_blocks(blocks, count, expert, first_row, cursor[expert])
+        cursor[expert], first_row = first_row, first_row + cursor[expert]
+    for pair in range(tokens * a.choices):
+        row = cursor[int32s(ids)[pair]]
+        cursor[int32s(ids)[pair]] += 1
+        int64s(order)[row], int64s(places)[pair] = pair // a.choices, row
+    return count
+
+
+@native
+def _combine(task: int, _: int, a: _Experts, first: int, tokens: int, outputs: Operand, places: int) -> None:
+    """Add each token's expert outputs in the order in which they were chosen."""
+    for token in range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK)):
+        out = float32s(a.out + (first + token) * a.hidden * 4)
+        for i in range(a.hidden):
+            out[i] = 0.0
+        for pair in range(token * a.choices, (token + 1) * a.choices):
+            weight = float32s(a.weights)[first * a.choices + pair]
+            output = float32s(outputs.start + int64s(places)[pair] * outputs.stride)
+            for i in range(a.hidden):
+                out[i] += weight * output[i]

@@ -1,0 +1,154 @@
+"""Attention over selected blocks on the CPU. Each query folds in its blocks in ascending order.
+
+With many queries, a task walks the blocks that a run of them chose and reads each once, for all that chose it. With
+few, every selected block is a task of its own, and the partial states are merged afterwards.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.attention.cpu_batch import (
+    BAD_BATCH,
+    RUN_BYTES,
+    Batch,
+    Run,
+    cut_runs,
+    describe_batch,
+    is_sound,
+    read_run,
+)
+from farspan.kernels.attention.cpu_page import (
+    Layer,
+    Rows,
+    attend_page,
+    clear_states,
+    describe_layer,
+    merge_states,
+    rows_bytes,
+    stage_queries,
+    state_stride,
+    write_output,
+)
+from farspan.kernels.cpu.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.memory import address, new_result
+from farspan.kernels.cpu.native import int32s, native
+from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.linear.cpu_routines import Operand
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+
+_TASKS_PER_THREAD = 16
+_SPLIT_BELOW_TASKS_PER_THREAD = 2
+_RUN_ROWS = 1024  # at most, so that their states stay in cache
+_NO_BLOCK = 1 << 31
+
+
+class _Sparse(NamedTuple):
+    layer: Layer
+    batch: Batch
+    blocks: int
+    top_k: int
+
+
+def sparse_attention(
+    threads: ThreadPool,
+    routines: int,
+    dtype: torch.dtype,
+    queries: Tensor,
+    blocks: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+) -> Tensor:
+    tokens, top_k = queries.shape[0], blocks.shape[-1]
+    out = new_result(tokens, spec.num_heads * spec.head_dim)
+    layer = describe_layer(routines, queries, out, spec, cache, dtype)
+    chosen = address(blocks, (tokens, spec.num_kv_heads, top_k), torch.int32)
+    if _sparse_attention(threads, _Sparse(layer, describe_batch(batch, tokens, cache.keys.shape[0]), chosen, top_k)):
+        raise IndexError(BAD_BATCH)
+    return out
+
+
+@Kernel
+def _sparse_attention(context: int, a: _Sparse) -> int:
+    if not is_sound(a.batch):
+        return 1
+    layer, threads = a.layer, thread_count(context)
+    pairs = a.batch.tokens * layer.kv_heads
+    split = threads > 1 and pairs < _SPLIT_BELOW_TASKS_PER_THREAD * threads
+    most_queries = max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // layer.group, PAGE_SIZE))
+    scratch_bytes = 4 * PAGE_SIZE + rows_bytes(layer, most_queries)
+    scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
+    state_bytes = layer.group * state_stride(layer)
+    partials = Operand(reserve(context, pairs * a.top_k * state_bytes if split else 0), state_bytes)
+    runs = reserve(context, a.batch.tokens * RUN_BYTES)
+    if out_of_room(context):
+        return 0
+    count = cut_runs(a.batch, most_queries, runs)
+    if split:
+        parallel(context, _block_task, pairs * a.top_k, (a, runs, partials, scratch))
+        parallel(context, _merge_task, pairs, (a, runs, partials, scratch))
+    else:
+        parallel(context, _run_task, count * layer.kv_heads, (a, runs, count, scratch))
+    return 0
+
+
+@native
+def _chosen(a: _Sparse, run: Run, query: int, head: int, rank: int) -> int:
+    """The query's block of that rank, or `_NO_BLOCK` past its last."""
+    if rank >= a.top_k:
+        return _NO_BLOCK
+    block: int = int32s(a.blocks)[((run.token + query) * a.layer.kv_heads + head) * a.top_k + rank]
+    return block if 0 <= block <= run.position // PAGE_SIZE else _NO_BLOCK
+
+
+@native
+def _run_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch: Operand) -> None:
+    """Invert the selection by merging the queries' sorted lists."""
+    run, head, memory = read_run(runs, task % count), task // count, scratch.start + thread * scratch.stride
+    ranks, rows = int32s(memory), stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+    block = _NO_BLOCK
+    for query in range(run.queries):
+        ranks[query] = 0
+        block = min(block, _chosen(a, run, query, head, 0))
+    while block != _NO_BLOCK:
+        following = _NO_BLOCK
+        for query in range(run.queries):
+            rank = ranks[query] + (_chosen(a, run, query, head, ranks[query]) == block)
+            following = min(following, _chosen(a, run, query, head, rank))
+        then = block if following == _NO_BLOCK else following
+        first = 0  # of the neighbours that chose this block, which share tiles
+        for query in range(run.queries + 1):
+            if query < run.queries and _chosen(a, run, query, head, ranks[query]) == block:
+                ranks[query] += 1
+                continue
+            if first < query:
+                attend_page(a.layer, run, head, rows, first, query - first, block, then)
+            first = query + 1
+        block = following
+    write_output(a.layer, run, head, rows.states.start)
+
+
+@native
+def _block_task(task: int, thread: int, a: _Sparse, runs: int, partials: Operand, scratch: Operand) -> None:
+    layer, pair = a.layer, task // a.top_k
+    run, head = read_run(runs, pair // layer.kv_heads), pair % layer.kv_heads
+    block = _chosen(a, run, 0, head, task % a.top_k)
+    if block != _NO_BLOCK:
+        rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
+        states = Operand(partials.start + task * partials.stride, rows.states.stride)
+        clear_states(layer, states.start, layer.group)
+        attend_page(layer, run, head, Rows(rows.scores, rows.queries, states), 0, 1, block, block)
+
+
+@native
+def _merge_task(pair: int, thread: int, a: _Sparse, runs: int, partials: Operand, scratch: Operand) -> None:
+    layer, states = a.layer, scratch.start + thread * scratch.stride
+    run, head = read_run(runs, pair // layer.kv_heads), pair % layer.kv_heads
+    clear_states(layer, states, layer.group)
+    for rank in range(a.top_k):
+        if _chosen(a, run, 0, head, rank) == _NO_BLOCK:
+            break
+        merge_states(layer, states, partials.start + (pair * a.top_k + rank) * partials.stride, layer.group)
+    write_output(layer, run, head, states)
