@@ -5,6 +5,7 @@ have exactly that logit. They find it by narrowing a range of logits while addin
 sum depends on how the row is split. A row that holds NaN or +inf, or only -inf, has no distribution and *fails*.
 """
 
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -42,10 +43,16 @@ class SamplingKernels(Protocol):
         """
 
 
+@cache
 def load_kernels(device: torch.device, backend: str | None = None) -> SamplingKernels:
     """The kernels named by `backend`, or the fastest for `device`."""
-    from farspan.kernels.sampling import reference
+    backend = backend or ("triton" if device.type == "cuda" else "reference")
+    if backend == "reference":
+        from farspan.kernels.sampling import reference
 
-    if backend not in (None, "reference", "cpu", "triton"):
-        raise UnsupportedError(f"there are no {backend!r} sampling kernels")
-    return reference
+        return reference
+    if backend == "triton":
+        from farspan.kernels.sampling.triton import TritonSampling
+
+        return TritonSampling()
+    raise UnsupportedError(f"there are no {backend!r} sampling kernels for {device.type}")

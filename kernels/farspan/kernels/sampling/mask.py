@@ -1,6 +1,7 @@
 """The public face of the filters."""
 
 import math
+from functools import lru_cache
 from numbers import Integral, Real
 
 import numpy as np
@@ -41,24 +42,44 @@ def keep_mask(
     if logits.shape[0] == 0:
         return torch.empty_like(logits, dtype=torch.bool)
     logits = logits.detach().contiguous()
-    if logits.dtype == torch.float64:  # rounding these to float32 would make ties
+    if logits.dtype == torch.float64 or logits.shape[1] > columns.MAX_VOCAB_SIZE:  # more than float32 can tell apart
         return load_kernels(logits.device, "reference").keep_mask(logits, settings)
-    return load_kernels(logits.device).keep_mask(logits if logits.dtype in _KERNEL_DTYPES else logits.float(), settings)
+    if logits.dtype not in _KERNEL_DTYPES:
+        logits = logits.float()
+    with torch.cuda.device_of(logits):
+        return load_kernels(logits.device).keep_mask(logits, settings)
 
 
 def filter_settings(logits: Tensor, top_k: object = None, top_p: object = None, min_p: object = None) -> Settings:
     """The checked options of `keep_mask`."""
     rows, vocab_size = logits.shape
+    options = (top_k, top_p, min_p)
+    if all(option is None or type(option) in (int, float) for option in options):
+        return _cached_settings(rows, vocab_size, logits.device, *options)
+    return _settings(rows, vocab_size, logits.device, *options)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _cached_settings(rows: int, vocab_size: int, device: torch.device, *options: float | None) -> Settings:
+    """On a GPU, building and uploading the table would take about as long as the kernels."""
+    settings = _settings(rows, vocab_size, device, *options)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # later calls may be on another stream
+    return settings
+
+
+def _settings(
+    rows: int, vocab_size: int, device: torch.device, top_k: object, top_p: object, min_p: object
+) -> Settings:
     table = np.empty((rows, columns.NUM_COLUMNS))
     table[:] = settings_row()
     if top_k is not None:
-        table[:, columns.TOP_K] = np.minimum(_values("top_k", top_k, rows, whole=True), vocab_size)
+        table[:, columns.TOP_K] = [min(k, vocab_size) for k in _values("top_k", top_k, rows, whole=True)]
     if top_p is not None:
         table[:, columns.TOP_P] = _values("top_p", top_p, rows)
     if min_p is not None:
-        with np.errstate(divide="ignore"):
-            table[:, columns.LOG_MIN_P] = np.log(_values("min_p", min_p, rows))
-    return Settings.from_host(table, vocab_size, logits.device)
+        table[:, columns.LOG_MIN_P] = [math.log(p) if p else -math.inf for p in _values("min_p", min_p, rows)]
+    return Settings.from_host(table, vocab_size, device)
 
 
 def _values(name: str, option: object, rows: int, whole: bool = False) -> list[float]:

@@ -21,6 +21,9 @@ PRESENCE = 9
 FREQUENCY = 10
 NUM_COLUMNS = 11
 
+MAX_VOCAB_SIZE = 2**24
+"""Token ids are exact in float32 up to here."""
+
 LOWEST_LOGPROB = -9999.0
 """Stands in for anything lower, -inf included, which JSON cannot carry."""
 

@@ -1,0 +1,97 @@
+"""The second pass over the logits: exact tallies, and a list of the tokens inside the bracket."""
+
+import triton
+import triton.language as tl
+
+from farspan.kernels.sampling.triton_rows import (
+    COUNT_ABOVE,
+    COUNT_INSIDE,
+    CUT,
+    HIGH,
+    INF,
+    LOW,
+    MASS_ABOVE,
+    NUM_MARKS,
+    NUM_TALLIES,
+    PEAK,
+    TOTAL_MASS,
+    exponent_scale,
+    mass_of,
+    read_filters,
+)
+
+DEPTH = tl.constexpr(4)
+"""A block is DEPTH lines of LANES tokens."""
+
+_LINES = tl.constexpr(32)  # bits in a lane's record of its hits
+
+
+@triton.jit(do_not_specialize=["blocks_per_split"])
+def collect_kernel(
+    logits,
+    table,
+    marks,
+    tallies,
+    candidates,
+    vocab_size,
+    blocks_per_split,
+    LOGPROBS: tl.constexpr,
+    MASS_BITS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """A program takes one split of a row. Splits meet only in integer atomics, so their order changes no result."""
+    row = tl.program_id(0).to(tl.int64)
+    temperature, top_k, top_p = read_filters(table, row, vocab_size, LOGPROBS)
+    row_marks, row_tallies = marks + row * NUM_MARKS, tallies + row * NUM_TALLIES
+    floor, peak = tl.load(row_marks + CUT), tl.load(row_marks + PEAK)
+    low, high = tl.load(row_marks + LOW), tl.load(row_marks + HIGH)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1)) & (floor == floor):
+        scale = exponent_scale(temperature)
+        row_logits = logits + row * vocab_size
+        lines, lanes = tl.arange(0, DEPTH)[:, None], tl.arange(0, LANES)[None, :]
+        total_mass, mass_above = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
+        count_above = tl.zeros((LANES,), tl.int32)
+        begin = tl.program_id(1) * blocks_per_split * (DEPTH * LANES)
+        end = tl.minimum(begin + blocks_per_split * (DEPTH * LANES), vocab_size)
+        for start in range(begin, end, _LINES * LANES):
+            # One bit a token keeps stores and prefix sums out of the loop over the logits.
+            hits = tl.zeros((LANES,), tl.uint32)
+            for line in range(0, tl.minimum(tl.cdiv(end - start, LANES), _LINES), DEPTH):
+                token_ids = start + (line + lines) * LANES + lanes
+                valid = token_ids < vocab_size
+                x = tl.load(row_logits + token_ids, valid, -INF).to(tl.float32)
+                masses = mass_of(x, peak, scale, MASS_BITS)
+                above = x > high
+                total_mass += tl.sum(masses, 0)
+                mass_above += tl.sum(tl.where(above, masses, 0), 0)
+                count_above += tl.sum(above.to(tl.int32), 0)
+                inside = valid & (x >= low) & (x <= high)
+                hits |= (tl.sum(inside.to(tl.int32) << lines, 0) << line).to(tl.uint32)
+            _append(hits, start, candidates + row * CAPACITY, row_tallies + COUNT_INSIDE, CAPACITY, LANES)
+        tl.atomic_add(row_tallies + TOTAL_MASS, tl.sum(total_mass), sem="relaxed")
+        tl.atomic_add(row_tallies + MASS_ABOVE, tl.sum(mass_above), sem="relaxed")
+        tl.atomic_add(row_tallies + COUNT_ABOVE, tl.sum(count_above).to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _append(hits, start, row_candidates, length, CAPACITY: tl.constexpr, LANES: tl.constexpr):
+    """List the tokens whose bits are set. If they do not fit, `length` still counts them."""
+    counts = _count_bits(hits)
+    count = tl.sum(counts)
+    if count > 0:
+        first = tl.atomic_add(length, count.to(tl.int64), sem="relaxed").to(tl.int32)
+        if first + count <= CAPACITY:
+            slots = first + tl.cumsum(counts, 0) - counts
+            for index in range(tl.max(counts)):
+                rest = hits & (hits - 1)
+                line = ((hits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # the lowest bit's
+                tl.store(row_candidates + slots + index, start + line * LANES + tl.arange(0, LANES), hits != 0)
+                hits = rest
+
+
+@triton.jit
+def _count_bits(x):
+    x -= (x >> 1) & 0x55555555
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
