@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from farspan.rpc.startup import StartupError, one_line
 
@@ -37,6 +38,19 @@ def resolve_checkpoint(model: str, *, weights: bool) -> Path:
     return _from_hub(model, weights)
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, or an empty object if it has no such file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"cannot read {path}: it is not a JSON object")
+    return value
+
+
 def _from_hub(name: str, weights: bool) -> Path:
     import huggingface_hub as hub  # slow and large, and a folder does not need it
     from huggingface_hub import errors
@@ -56,7 +70,7 @@ def _from_hub(name: str, weights: bool) -> Path:
         raise StartupError(f"{name!r} is neither a folder nor a valid hub name") from None
     except OSError:
         pass  # not cached, or only in part
-    logger.info("downloading %s of %s", "the weights" if weights else "the config and tokenizer", name)
+    logger.log(logging.INFO if weights else logging.DEBUG, "fetching %s from the Hugging Face hub", name)
     try:
         return snapshot(local_only=False)
     except errors.GatedRepoError:

@@ -1,0 +1,1 @@
+"""Turns a model's output into text as it arrives."""

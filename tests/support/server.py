@@ -1,0 +1,83 @@
+"""Starts `farspan serve` for a test, on free loopback ports."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import psutil
+
+from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FARSPAN = (sys.executable, "-m", "farspan")
+
+_READY = re.compile(r"ready: .* at (http://\S+)/v1 and gRPC (\S+)")
+
+
+def clean_env():
+    return {name: value for name, value in os.environ.items() if not name.startswith("FARSPAN_")}
+
+
+def wait_until(condition, timeout_s=60):
+    """The first true value of `condition()`. The timeout only keeps a failing test from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+        self.http_url = self.grpc_address = None
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_until_ready(self, timeout_s=600):
+        def ready():
+            assert self.process.poll() is None, f"the server ended:\n{self.log}"
+            return _READY.search(self.log)
+
+        self.http_url, self.grpc_address = wait_until(ready, timeout_s).groups()
+
+    def services(self):
+        """The child processes, by the name that they show in ps."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            if match := re.search(r"farspan (gateway|preprocessor|worker|parser)\b", " ".join(child.cmdline())):
+                found[match[1]] = child
+        return found
+
+    def worker_address(self):
+        return next(word for word in self.services()["worker"].cmdline() if "--listen=" in word).partition("=")[2]
+
+    def worker_stats(self):
+        with grpc.insecure_channel(self.worker_address()) as channel:
+            return worker_pb2_grpc.WorkerStub(channel).GetStats(worker_pb2.GetWorkerStatsRequest(), timeout=60)
+
+
+@contextmanager
+def serve(model, *flags, command=FARSPAN, env=None, cwd=None, wait=True):
+    with tempfile.TemporaryDirectory() as folder:
+        log_path = Path(folder) / "log"
+        with log_path.open("wb") as log:
+            argv = [*command, "serve", str(model), "--port=0", "--grpc-port=0", *map(str, flags)]
+            process = subprocess.Popen(argv, stdout=log, stderr=log, env=clean_env() | (env or {}), cwd=cwd)
+        server = Server(process, log_path)
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            process.terminate()
+            process.wait(60)
