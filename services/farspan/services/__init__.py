@@ -1,0 +1,1 @@
+"""The gateway, the preprocessor, the command line and the Python client."""

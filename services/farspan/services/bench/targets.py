@@ -1,0 +1,120 @@
+"""The servers that a load can be aimed at."""
+
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Protocol
+
+import aiohttp
+import orjson
+
+from farspan.rpc.startup import one_line
+from farspan.services.bench.results import Timing
+from farspan.services.client import AsyncClient, RequestError
+
+_SAFE_VOCAB_SIZE = 30_000  # for a server that does not tell its own
+
+
+class BenchError(Exception):
+    """A run or one of its requests failed. The message is one line."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    name: str
+    vocab_size: int
+
+
+class Target(Protocol):
+    async def find_model(self, name: str | None) -> ServedModel: ...
+
+    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing: ...
+
+    async def aclose(self) -> None: ...
+
+
+def open_target(url: str) -> Target:
+    if url.startswith("grpc://"):
+        return GrpcTarget(url.removeprefix("grpc://").rstrip("/"))
+    if url.startswith(("http://", "https://")):
+        return OpenAITarget(url.rstrip("/").removesuffix("/v1") + "/v1")
+    raise BenchError(f"--base-url must begin with grpc://, http:// or https://, not {url!r}")
+
+
+class GrpcTarget:
+    def __init__(self, address: str) -> None:
+        self._client = AsyncClient(address)
+
+    async def find_model(self, name: str | None) -> ServedModel:
+        try:
+            info = await self._client.model_info()
+        except RequestError as error:
+            raise BenchError(f"no server is ready: {error}") from None
+        return ServedModel(name or info.name, info.vocab_size)
+
+    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing:
+        start, arrivals = perf_counter(), []
+        try:
+            async for reply in self._client.generate_stream(prompt, **options):
+                if reply.choices:
+                    arrivals.append(perf_counter() - start)
+        except RequestError as error:
+            raise BenchError(error.message) from None
+        usage = reply.usage
+        return Timing(arrivals[0], arrivals[-1], usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+
+    async def aclose(self) -> None:
+        await self._client.close()
+
+
+class OpenAITarget:
+    def __init__(self, base_url: str) -> None:
+        self._base_url = base_url
+        self._session = aiohttp.ClientSession(
+            # llama.cpp's server closes a connection after a stream, racing the next request on it.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=3600),
+            read_bufsize=1 << 24,  # the longest line: some servers echo the prompt
+            headers={"Content-Type": "application/json"},
+        )
+
+    async def find_model(self, name: str | None) -> ServedModel:
+        try:
+            async with self._session.get(f"{self._base_url}/models") as response:
+                await _require_success(response)
+                cards = orjson.loads(await response.read())["data"]
+            card = next((card for card in cards if card["id"] == name), cards[0])
+            vocab_size = card.get("vocab_size") or (card.get("meta") or {}).get("n_vocab") or _SAFE_VOCAB_SIZE
+            return ServedModel(name or card["id"], vocab_size)
+        except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
+            raise BenchError(f"no model list at {self._base_url}/models: {one_line(error)}") from None
+
+    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing:
+        body = orjson.dumps({"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}, **options})
+        start, arrivals, usage = perf_counter(), [], None
+        try:
+            async with self._session.post(f"{self._base_url}/completions", data=body) as response:
+                await _require_success(response)
+                async for line in response.content:
+                    if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                        continue
+                    chunk = orjson.loads(line[5:])
+                    if chunk.get("error"):
+                        raise BenchError(f"the stream failed: {chunk['error']}")
+                    if chunk.get("choices"):
+                        arrivals.append(perf_counter() - start)
+                    usage = chunk.get("usage") or usage
+        except (aiohttp.ClientError, ValueError) as error:
+            raise BenchError(one_line(error)) from None
+        if not arrivals or not usage:
+            raise BenchError("the stream ended without tokens or without usage")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"], cached, usage["completion_tokens"])
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+async def _require_success(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = " ".join((await response.text(errors="replace")).split())
+        raise BenchError(f"HTTP {response.status} from {response.url}: {text[:300]}")

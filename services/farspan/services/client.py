@@ -1,0 +1,173 @@
+"""Python clients for the gRPC API.
+
+Messages and tools are dicts, as OpenAI's API has them. Replies are the `Reply` messages of inference.proto. Options are
+the fields of its `SamplingParams`, and `model`, `cache_salt` and `return_token_ids`; a chat also takes `tools` and
+`chat_template_kwargs`. Failures raise `RequestError`.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import grpc
+
+from farspan.protos.v1 import inference_pb2 as pb
+from farspan.protos.v1.inference_pb2_grpc import InferenceStub
+from farspan.rpc.channels import CHANNEL_OPTIONS, open_channel
+from farspan.rpc.errors import RequestError
+from farspan.services import json_requests
+from farspan.services.json_fields import Fields
+from farspan.services.replies import ReplyJoiner
+
+__all__ = ["AsyncClient", "Client", "RequestError"]
+
+Messages = Sequence[Mapping[str, Any]]
+
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+_TEMPLATE_OPTIONS = frozenset({"tools", "chat_template_kwargs"})
+_OPTIONS = frozenset({*pb.SamplingParams.DESCRIPTOR.fields_by_name, "model", "cache_salt", "return_token_ids"})
+
+
+class Client:
+    """A blocking client, which threads may share. `timeout_s` limits each call, a whole stream included."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+        self._timeout_s = timeout_s
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def chat(self, messages: Messages, **options: Any) -> pb.Reply:
+        """The whole reply, with one entry in `choices` for each choice."""
+        return _join(self.chat_stream(messages, **options))
+
+    def chat_stream(self, messages: Messages, **options: Any) -> Generator[pb.Reply, None, None]:
+        """The reply's messages as they come. Closing the generator stops the generation."""
+        return self._stream(self._stub.Chat, _chat_request(messages, options))
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> pb.Reply:
+        return _join(self.generate_stream(prompt, **options))
+
+    def generate_stream(self, prompt: str | Sequence[int], **options: Any) -> Generator[pb.Reply, None, None]:
+        return self._stream(self._stub.Generate, _generate_request(prompt, options))
+
+    def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
+        with _request_errors():
+            return self._stub.Tokenize(_tokenize_request(prompt, options), timeout=self._timeout_s).token_ids[:]
+
+    def model_info(self) -> pb.ModelInfo:
+        with _request_errors():
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+
+    def _stream(self, method: Any, request: pb.ChatRequest | pb.GenerateRequest) -> Generator[pb.Reply, None, None]:
+        call = method(request, timeout=self._timeout_s)
+        try:
+            with _request_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it on the loop that uses it."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
+        self._channel = open_channel(address)
+        self._stub = InferenceStub(self._channel)
+        self._timeout_s = timeout_s
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def chat(self, messages: Messages, **options: Any) -> pb.Reply:
+        return await _join_async(self.chat_stream(messages, **options))
+
+    def chat_stream(self, messages: Messages, **options: Any) -> AsyncGenerator[pb.Reply, None]:
+        return self._stream(self._stub.Chat, _chat_request(messages, options))
+
+    async def generate(self, prompt: str | Sequence[int], **options: Any) -> pb.Reply:
+        return await _join_async(self.generate_stream(prompt, **options))
+
+    def generate_stream(self, prompt: str | Sequence[int], **options: Any) -> AsyncGenerator[pb.Reply, None]:
+        return self._stream(self._stub.Generate, _generate_request(prompt, options))
+
+    async def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
+        with _request_errors():
+            response = await self._stub.Tokenize(_tokenize_request(prompt, options), timeout=self._timeout_s)
+        return response.token_ids[:]
+
+    async def model_info(self) -> pb.ModelInfo:
+        with _request_errors():
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+
+    async def _stream(
+        self, method: Any, request: pb.ChatRequest | pb.GenerateRequest
+    ) -> AsyncGenerator[pb.Reply, None]:
+        call = method(request, timeout=self._timeout_s)
+        try:
+            with _request_errors():
+                async for message in call:
+                    yield message
+        finally:
+            call.cancel()
+
+
+@contextmanager
+def _request_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RequestError.from_rpc(error) from None
+
+
+def _fields(options: dict[str, Any], allowed: frozenset[str], **more: Any) -> Fields:
+    if unknown := options.keys() - allowed:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    return Fields(
+        {name: list(value) if isinstance(value, tuple) else value for name, value in (options | more).items()}
+    )
+
+
+def _chat_request(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
+    return json_requests.chat_request(_fields(options, _OPTIONS | _TEMPLATE_OPTIONS, messages=messages))
+
+
+def _generate_request(prompt: str | Sequence[int], options: dict[str, Any]) -> pb.GenerateRequest:
+    prompt = prompt if isinstance(prompt, str) else list(prompt)
+    return json_requests.generate_request(_fields(options, _OPTIONS, prompt=prompt))
+
+
+def _tokenize_request(prompt: str | Messages, options: dict[str, Any]) -> pb.TokenizeRequest:
+    if isinstance(prompt, str):
+        _fields(options, frozenset())
+        return pb.TokenizeRequest(text=prompt)
+    conversation = json_requests.conversation(_fields(options, _TEMPLATE_OPTIONS, messages=prompt))
+    return pb.TokenizeRequest(conversation=conversation)
+
+
+def _join(stream: Iterator[pb.Reply]) -> pb.Reply:
+    joiner = ReplyJoiner()
+    for message in stream:
+        joiner.add(message)
+    return joiner.whole()
+
+
+async def _join_async(stream: AsyncIterator[pb.Reply]) -> pb.Reply:
+    joiner = ReplyJoiner()
+    async for message in stream:
+        joiner.add(message)
+    return joiner.whole()

@@ -1,0 +1,1 @@
+"""The front door: one request pipeline, reached over gRPC and HTTP."""

@@ -1,0 +1,136 @@
+"""Replies in the JSON of OpenAI's chat and text completions, with vLLM's token ids and our seed."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, TokenLogprob, Usage
+
+Json = dict[str, Any]
+
+_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+
+
+class ReplyFormat(ABC):
+    """Formats one reply, whole or chunk by chunk."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, header: Reply, num_choices: int, with_logprobs: bool) -> None:
+        self._num_choices = num_choices
+        self._with_logprobs = with_logprobs
+        self._prompt_token_ids = header.prompt_token_ids[:]  # empty unless token ids were asked for
+        self._envelope = {
+            "id": self.id_prefix + header.id,
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": header.model,
+            "seed": header.seed,
+        }
+
+    def whole(self, reply: Reply) -> Json:
+        choices = [self._choice(choice, streaming=False) for choice in reply.choices]
+        return self._envelope | {"object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, delta: ChoiceDelta) -> Json:
+        return self._envelope | {"choices": [self._choice(delta, streaming=True)]}
+
+    def usage_chunk(self, usage: Usage) -> Json:
+        return self._envelope | {"choices": [], "usage": _usage(usage)}
+
+    def _choice(self, delta: ChoiceDelta, streaming: bool) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._text(delta, streaming),
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "finish_reason": _FINISH_REASONS.get(delta.finish_reason),
+        }
+        if self._prompt_token_ids:
+            choice["token_ids"] = delta.token_ids[:]
+        return choice
+
+    @abstractmethod
+    def _text(self, delta: ChoiceDelta, streaming: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: ChoiceDelta) -> Json: ...
+
+
+class ChatFormat(ReplyFormat):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self, reply: Reply) -> Json:
+        return self._with_prompt(super().whole(reply))
+
+    def opening_chunks(self) -> list[Json]:
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        first, *others = (self._envelope | {"choices": [{"index": i, **role}]} for i in range(self._num_choices))
+        return [self._with_prompt(first), *others]
+
+    def _with_prompt(self, body: Json) -> Json:
+        return body | {"prompt_token_ids": self._prompt_token_ids} if self._prompt_token_ids else body
+
+    def _text(self, delta: ChoiceDelta, streaming: bool) -> Json:
+        if streaming:
+            return {"delta": {"content": delta.content}}
+        return {"message": {"role": "assistant", "content": delta.content}}
+
+    def _logprobs(self, delta: ChoiceDelta) -> Json:
+        def entry(token: TokenLogprob) -> Json:
+            return {"token": _token_name(token), "logprob": token.logprob, "bytes": list(token.token_bytes)}
+
+        return {"content": [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in delta.logprobs]}
+
+
+class TextFormat(ReplyFormat):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, header: Reply, num_choices: int, with_logprobs: bool) -> None:
+        super().__init__(header, num_choices, with_logprobs)
+        self._begun: set[int] = set()
+        self._num_chars: Counter[int] = Counter()
+
+    def _text(self, delta: ChoiceDelta, streaming: bool) -> Json:
+        if self._prompt_token_ids and delta.index not in self._begun:
+            self._begun.add(delta.index)
+            return {"text": delta.content, "prompt_token_ids": self._prompt_token_ids}
+        return {"text": delta.content}
+
+    def _logprobs(self, delta: ChoiceDelta) -> Json:
+        offsets = []
+        for token in delta.logprobs:
+            offsets.append(self._num_chars[delta.index])
+            self._num_chars[delta.index] += sum(byte & 0xC0 != 0x80 for byte in token.token_bytes)  # UTF-8 lead bytes
+        return {
+            "tokens": [_token_name(token) for token in delta.logprobs],
+            "token_logprobs": [token.logprob for token in delta.logprobs],
+            "top_logprobs": [{_token_name(t): t.logprob for t in (*token.top, token)} for token in delta.logprobs],
+            "text_offset": offsets,
+        }
+
+
+def _token_name(token: TokenLogprob) -> str:
+    """A name that no other token has, even when the token is not whole characters."""
+    try:
+        return token.token_bytes.decode() or f"token_id:{token.token_id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,92 @@
+"""The gateway process: its two listeners and its links to the other services."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import Self
+
+from aiohttp import web
+
+from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from farspan.rpc import serving
+from farspan.rpc.addresses import join_address, require_free
+from farspan.rpc.startup import StartupError
+from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
+from farspan.services.gateway.http_api import HttpApi
+from farspan.services.gateway.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+_SHUTDOWN_GRACE_S = 1.0  # for open streams to deliver their error
+
+
+class Gateway:
+    """Listens at once, and reports healthy whenever all the inner services answer. Use it in `async with`."""
+
+    def __init__(self, config: GatewayConfig) -> None:
+        self._config = config
+        self.pipeline = Pipeline(config)
+        register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline))
+        self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register)
+        self._http = web.AppRunner(
+            HttpApi(self.pipeline, config.sse_keep_alive_s).application(),
+            handler_cancellation=True,  # a disconnect stops the generation
+            access_log=None,
+            shutdown_timeout=_SHUTDOWN_GRACE_S,
+        )
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def grpc_address(self) -> str:
+        return join_address(self._config.host, self._grpc.port)
+
+    @property
+    def http_url(self) -> str:
+        return "http://" + join_address(self._config.host, self._http.addresses[0][1])
+
+    async def __aenter__(self) -> Self:
+        host, port = self._config.host, self._config.port
+        await self._grpc.start(serving=False)
+        await self._http.setup()
+        try:
+            require_free(join_address(host, port))
+            await web.TCPSite(self._http, host, port, backlog=1024).start()
+        except (OSError, StartupError) as error:
+            await self.__aexit__()
+            if isinstance(error, OSError):
+                raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+            raise
+        self._tasks = [asyncio.create_task(link.maintain()) for link in self.pipeline.links]
+        self._tasks.append(asyncio.create_task(self._publish_readiness()))
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.pipeline.close()
+        await asyncio.gather(self._grpc.stop(_SHUTDOWN_GRACE_S), self._http.cleanup())
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _publish_readiness(self) -> None:
+        was_ready = False
+        while await self.pipeline.readiness_changed.wait():
+            self.pipeline.readiness_changed.clear()
+            if self.pipeline.is_ready == was_ready:
+                continue
+            was_ready = not was_ready
+            if was_ready:
+                name = self.pipeline.model_info().name
+                logger.info("ready: %s at %s/v1 and gRPC %s", name, self.http_url, self.grpc_address)
+            await self._grpc.set_serving(was_ready)
+
+
+def run_gateway(config: GatewayConfig) -> None:
+    """Serve until the process is told to stop."""
+
+    async def serve() -> None:
+        stop = serving.stop_on_signals()
+        async with Gateway(config):
+            await stop.wait()
+
+    serving.run(serve())

@@ -1,0 +1,129 @@
+"""OpenAI-style JSON to protobuf, for the HTTP API and the Python client. Types are checked here, values further on."""
+
+from typing import Any
+
+from farspan.protos.v1 import inference_pb2 as pb
+from farspan.rpc.errors import invalid
+from farspan.services.json_fields import Fields, token_ids, typed
+
+SCALAR_SAMPLING_FIELDS: dict[str, type] = {
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "repetition_penalty": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "seed": int,
+    "min_tokens": int,
+    "max_tokens": int,
+    "ignore_eos": bool,
+    "n": int,
+    "logprobs": int,
+}
+
+
+def chat_request(body: Fields) -> pb.ChatRequest:
+    """`logprobs` is a count here, as in SamplingParams."""
+    return pb.ChatRequest(conversation=conversation(body), **_shared_fields(body))
+
+
+def generate_request(body: Fields) -> pb.GenerateRequest:
+    request = pb.GenerateRequest(**_shared_fields(body))
+    prompt = body.values.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise invalid("prompt", "must be one prompt; send several as concurrent requests")
+        prompt = prompt[0]
+    if isinstance(prompt, list):
+        request.token_ids.SetInParent()
+        request.token_ids.ids.extend(token_ids(prompt, "prompt"))
+    elif isinstance(prompt, str):
+        request.text = prompt
+    else:
+        raise invalid("prompt", "is required, as a string or an array of token ids")
+    return request
+
+
+def conversation(body: Fields) -> pb.Conversation:
+    body.require("messages", list)
+    return pb.Conversation(
+        messages=[_message(message) for message in body.children("messages")],
+        tools=[_tool(tool) for tool in body.children("tools")],
+        template_kwargs_json=body.object_as_text("chat_template_kwargs"),
+    )
+
+
+def _shared_fields(body: Fields) -> dict[str, Any]:
+    return {
+        "model": body.get("model", str),
+        "sampling": _sampling(body),
+        "cache_salt": body.get("cache_salt", str),
+        "return_token_ids": body.get("return_token_ids", bool),
+    }
+
+
+def _sampling(body: Fields) -> pb.SamplingParams:
+    scalars: dict[str, Any] = {name: body.get(name, kind) for name, kind in SCALAR_SAMPLING_FIELDS.items()}
+    params = pb.SamplingParams(**scalars)
+    stop = body.values.get("stop")
+    if isinstance(stop, list):
+        params.stop.extend(typed(item, str, "stop") for item in stop)
+    elif stop := body.get("stop", str):
+        params.stop.append(stop)
+    params.stop_token_ids.extend(token_ids(body.get("stop_token_ids", list) or [], "stop_token_ids"))
+    for key, bias in (body.get("logit_bias", dict) or {}).items():
+        text = str(key)
+        if not (text.isascii() and text.isdecimal() and len(text) <= 9):
+            raise invalid("logit_bias", f"keys must be token ids, not {text[:40]!r}")
+        params.logit_bias[int(text)] = typed(bias, float, "logit_bias")
+    return params
+
+
+def _message(fields: Fields) -> pb.Message:
+    fields.refuse("function_call")
+    message = pb.Message(
+        role=fields.require("role", str),
+        name=fields.get("name", str) or "",
+        reasoning=fields.get("reasoning_content", str) or fields.get("reasoning", str) or "",
+        tool_call_id=fields.get("tool_call_id", str) or "",
+        tool_calls=[_tool_call(call) for call in fields.children("tool_calls")],
+    )
+    content = fields.values.get("content")
+    if isinstance(content, list):
+        for index, part in enumerate(content):
+            message.parts.add(text=_text_part(part, f"{fields.param('content')}[{index}]"))
+    elif content is not None or message.role != "assistant":
+        message.content = fields.require("content", str)
+    return message
+
+
+def _text_part(part: Any, param: str) -> str:
+    if isinstance(part, str):
+        return part
+    fields = Fields(part, param)
+    kind = fields.require("type", str)
+    if kind not in ("text", "refusal"):
+        raise invalid(fields.param("type"), f"must be text: this server cannot read {kind[:40]!r} parts")
+    return fields.require(kind, str)
+
+
+def _tool(fields: Fields) -> pb.Tool:
+    fields.refuse("type", "function")
+    function = fields.child("function")
+    function.refuse("strict", False)
+    return pb.Tool(
+        name=function.require("name", str),
+        description=function.get("description", str) or "",
+        parameters_json=function.object_as_text("parameters"),
+    )
+
+
+def _tool_call(fields: Fields) -> pb.ToolCall:
+    fields.refuse("type", "function")
+    function = fields.child("function")
+    is_object = isinstance(function.values.get("arguments"), dict)
+    arguments = function.object_as_text("arguments") if is_object else function.get("arguments", str)
+    return pb.ToolCall(
+        id=fields.get("id", str) or "", name=function.require("name", str), arguments_json=arguments or ""
+    )

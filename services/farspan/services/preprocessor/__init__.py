@@ -1,0 +1,1 @@
+"""Turns conversations and text into token ids and block hashes."""

@@ -1,0 +1,143 @@
+"""Checks a conversation and shapes it for one chat template, so that nothing in it is silently left out."""
+
+import json
+from itertools import groupby
+
+from farspan.protos.v1.inference_pb2 import Conversation, Message, Tool, ToolCall
+from farspan.rpc.errors import invalid
+from farspan.rpc.startup import one_line
+from farspan.services.preprocessor.template import ChatTemplate, JsonObject, TemplateRefusal
+from farspan.services.preprocessor.template_traits import TemplateTraits
+
+_INSTRUCTION_ROLES = ("system", "developer", "root")
+_ROLES = (*_INSTRUCTION_ROLES, "user", "assistant", "tool")
+
+
+def render_conversation(conversation: Conversation, template: ChatTemplate, traits: TemplateTraits) -> str:
+    if not conversation.messages:
+        raise invalid("messages", "must have at least one message")
+    if conversation.tools and not traits.shows_tools:
+        raise invalid("tools", "cannot be used: this model's chat template has no place for them")
+    variables = _json_object(conversation.template_kwargs_json, "chat_template_kwargs")
+    if reserved := variables.keys() & template.reserved_names:
+        raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)]
+    messages = [_message(message, f"messages[{index}]", traits) for index, message in enumerate(conversation.messages)]
+    messages = _place_instructions(_place_tool_history(messages, traits), traits)
+    try:
+        return template.render(messages, tools, variables)
+    except TemplateRefusal as refusal:
+        raise invalid("messages", f"were refused by the model's chat template: {refusal}") from None
+
+
+def _message(message: Message, param: str, traits: TemplateTraits) -> JsonObject:
+    role = message.role
+    if role not in _ROLES:
+        raise invalid(f"{param}.role", f"must be system, developer, user, assistant or tool, not {role[:40]!r}")
+    if message.content and message.parts:
+        raise invalid(f"{param}.parts", "cannot be set together with content")
+    for index, part in enumerate(message.parts):
+        if part.WhichOneof("kind") != "text":
+            raise invalid(f"{param}.parts[{index}]", "must be text")
+    for field in ("tool_calls", "reasoning"):
+        if role != "assistant" and getattr(message, field):
+            raise invalid(f"{param}.{field}", "belongs in an assistant message")
+    if (role == "developer" and not traits.knows_developer) or (role == "root" and not traits.knows_root):
+        role = "system"
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "reasoning": message.reasoning,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls)],
+    }
+    content = message.content or traits.part_separator.join(part.text for part in message.parts)
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall, param: str) -> JsonObject:
+    if not call.name:
+        raise invalid(f"{param}.name", "must not be empty")
+    function = {"name": call.name, "arguments": _json_object(call.arguments_json, f"{param}.arguments")}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tool(tool: Tool, param: str) -> JsonObject:
+    if not tool.name:
+        raise invalid(f"{param}.name", "must not be empty")
+    function: JsonObject = {"name": tool.name}
+    if tool.description:
+        function["description"] = tool.description
+    if tool.parameters_json:
+        function["parameters"] = _json_object(tool.parameters_json, f"{param}.parameters")
+    return {"type": "function", "function": function}
+
+
+def _json_object(text: str, param: str) -> JsonObject:
+    try:
+        value = json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise invalid(param, f"is not valid JSON: {one_line(error)}") from None
+    if not isinstance(value, dict):
+        raise invalid(param, "must be a JSON object")
+    return value
+
+
+def _place_tool_history(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
+    """Calls and results that the template would skip become ordinary text."""
+    if not traits.shows_call_ids:
+        messages = _results_in_call_order(messages)
+    for message in messages:
+        if "tool_calls" in message and not traits.shows_tool_calls:
+            calls = json.dumps([call["function"] for call in message.pop("tool_calls")], ensure_ascii=False)
+            message["content"] = _paragraphs(message["content"], calls)
+        if message["role"] == "tool" and not traits.shows_tool_results:
+            message["role"] = "user"
+    return messages
+
+
+def _results_in_call_order(messages: list[JsonObject]) -> list[JsonObject]:
+    """Without ids, the model can pair a result with its call only by position."""
+    ordered: list[JsonObject] = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            rank = {call["id"]: index for index, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            if all(result.get("tool_call_id") in rank for result in run):
+                run.sort(key=lambda result, rank=rank: rank[result["tool_call_id"]])  # type: ignore[misc]
+        ordered += run
+    return ordered
+
+
+def _place_instructions(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
+    """For a template that shows only one system message: join the leading ones, and make later ones user text.
+
+    A later one stays where it is, since moving it to the top would change the prefix that the cache holds.
+    """
+    if traits.shows_first_system and traits.shows_later_system:
+        return messages
+    placed = messages[:1] if messages[0]["role"] == "root" else []
+    end = len(placed)
+    if traits.shows_first_system:
+        end = next(
+            (i for i, message in enumerate(messages) if message["role"] not in _INSTRUCTION_ROLES), len(messages)
+        )
+        if leading := messages[len(placed) : end]:
+            role = "system" if leading[0]["role"] == "root" else leading[0]["role"]
+            placed.append({"role": role, "content": _paragraphs(*(message["content"] for message in leading))})
+    waiting: list[str] = []
+    for message in messages[end:]:
+        if message["role"] in _INSTRUCTION_ROLES:
+            waiting.append(message["content"])
+            continue
+        if waiting and message["role"] == "user":  # one turn, since some templates insist that roles alternate
+            message["content"] = _paragraphs(*waiting, message["content"])
+        elif waiting:
+            placed.append({"role": "user", "content": _paragraphs(*waiting)})
+        waiting = []
+        placed.append(message)
+    return [*placed, {"role": "user", "content": _paragraphs(*waiting)}] if waiting else placed
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,61 @@
+"""The Preprocessor gRPC service."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import grpc
+import numpy as np
+
+from farspan.parser_service.vocabulary import Vocabulary
+from farspan.protos.v1 import preprocessor_pb2 as pb
+from farspan.protos.v1 import preprocessor_pb2_grpc
+from farspan.rpc import serving
+from farspan.rpc.checkpoint import resolve_checkpoint
+from farspan.rpc.errors import report_errors
+from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
+from farspan.services.preprocessor.prompts import PromptBuilder
+
+SERVICE_NAME = "farspan.v1.Preprocessor"
+_LONG_REQUEST_BYTES = 256 << 10
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
+    def __init__(self, model: str, tokenizer: str | None = None, chat_template_path: str | None = None) -> None:
+        folder = resolve_checkpoint(model, weights=False)
+        self._tokenizer_folder = resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder
+        self._builder = PromptBuilder(self._tokenizer_folder, read_eos_ids(folder), chat_template_path)
+        self._info = pb.PreprocessorInfo(
+            model=model,
+            defaults=read_defaults(folder),
+            eos_token_ids=sorted(self._builder.eos_ids),
+            has_tokenizer=self._builder.tokenizer is not None,
+        )
+        # Long prompts take turns, which bounds their memory and keeps short ones from waiting behind them.
+        self._short_lane = ThreadPoolExecutor(2, "short-prompts")
+        self._long_lane = ThreadPoolExecutor(1, "long-prompts")
+
+    async def GetInfo(self, request: pb.GetPreprocessorInfoRequest, context: Context) -> pb.PreprocessorInfo:
+        return self._info
+
+    async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> pb.Vocabulary:
+        async with report_errors(context):
+            token_bytes = (await asyncio.to_thread(Vocabulary.load, self._tokenizer_folder)).token_bytes
+            offsets = np.fromiter(accumulate(map(len, token_bytes), initial=0), dtype="<i4")
+            return pb.Vocabulary(data=b"".join(token_bytes), offsets=offsets.tobytes())
+
+    async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PreparedPrompt:
+        lane = self._long_lane if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_lane
+        async with report_errors(context):
+            return await asyncio.get_running_loop().run_in_executor(lane, self._builder.prepare, request)
+
+
+def run_preprocessor(model: str, tokenizer: str | None, chat_template_path: str | None, listen_address: str) -> None:
+    """Serve until the process is told to stop."""
+    servicer = PreprocessorServicer(model, tokenizer, chat_template_path)
+    register = partial(preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, servicer)
+    serving.run(serving.serve(listen_address, SERVICE_NAME, register))

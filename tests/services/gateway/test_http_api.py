@@ -1,0 +1,214 @@
+import asyncio
+import copy
+import json
+import random
+
+import openai
+import pytest
+
+from farspan.services.bench import BenchConfig, run_benchmark
+from tests.support.byte_tokenizer import END
+from tests.support.scripted import FAIL, until
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture
+async def sdk(stack):
+    async with openai.AsyncOpenAI(base_url=f"{stack.gateway.http_url}/v1", api_key="none", max_retries=0) as sdk:
+        yield sdk
+
+
+async def post(stack, path, body):
+    async with stack.http.post(path, data=body if isinstance(body, bytes) else json.dumps(body)) as response:
+        return response.status, await response.text()
+
+
+async def test_streamed_and_whole_chats_agree(stack, sdk):
+    stack.worker.script, stack.worker.num_cached_tokens = [*"é!".encode(), END], 2
+    options = {"model": "tiny", "messages": HELLO, "n": 2, "logprobs": True, "top_logprobs": 2, "seed": 9}
+    options["extra_body"] = {"return_token_ids": True}
+    whole = await sdk.chat.completions.create(**options)
+    stream = await sdk.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    *chunks, last = [chunk async for chunk in stream]
+
+    assert last.choices == [] and last.usage == whole.usage and whole.usage.prompt_tokens_details.cached_tokens == 2
+    assert {(chunk.id, chunk.seed) for chunk in chunks} == {(last.id, whole.seed)} and whole.seed == 9
+    assert chunks[0].prompt_token_ids == whole.prompt_token_ids and whole.usage.completion_tokens == 8
+    assert [choice.index for choice in whole.choices] == [0, 1]
+    for choice in whole.choices:
+        opening, *deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert opening.delta.role == choice.message.role == "assistant"
+        assert "".join(delta.delta.content for delta in deltas) == choice.message.content == "é!"
+        assert [token for delta in deltas for token in delta.token_ids] == choice.token_ids == stack.worker.script
+        assert [entry for delta in deltas for entry in delta.logprobs.content] == choice.logprobs.content
+        assert deltas[-1].finish_reason == choice.finish_reason == "stop"
+    entry = whole.choices[0].logprobs.content[0]
+    assert (entry.token, entry.bytes, entry.logprob) == ("bytes:\\xc3", [0xC3], -0xC3)
+    assert [rival.logprob for rival in entry.top_logprobs] == [-9999, -9999]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client calls this route legacy
+async def test_text_completions(stack, sdk):
+    stack.worker.script = [*"aé".encode() * 10]
+    reply = await sdk.completions.create(
+        model="tiny", prompt=[[1, 2]], logprobs=1, extra_body={"return_token_ids": True}
+    )
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason, choice.prompt_token_ids) == ("aé" * 5 + "a", "length", [1, 2])
+    assert choice.logprobs.text_offset[:5] == [0, 1, 2, 2, 3]
+    assert choice.logprobs.top_logprobs[0] == {"\0": -9999, "a": -97}
+    stream = await sdk.completions.create(model="tiny", prompt="q", stream=True, max_tokens=3)
+    assert "".join([chunk.choices[0].text async for chunk in stream]) == "aé"
+
+
+async def test_models(sdk):
+    assert [model.id async for model in sdk.models.list()] == [(await sdk.models.retrieve("tiny")).id] == ["tiny"]
+    with pytest.raises(openai.NotFoundError) as caught:
+        await sdk.chat.completions.create(model="other", messages=HELLO)
+    assert caught.value.code == "model_not_found"
+
+
+async def test_an_overlong_prompt_has_the_wording_that_agents_look_for(sdk):
+    with pytest.raises(openai.BadRequestError) as caught:
+        await sdk.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "a" * 5000}], stream=True)
+    assert caught.value.body["message"].startswith("This model's maximum context length is 4096 tokens.")
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
+
+
+async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    cases = [
+        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": ["hi"]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+        (CHAT, {"messages": image}, "messages[0].content[0].type"),
+        (CHAT, {"temperature": float("nan")}, "temperature"),
+        (CHAT, {"temperature": "hot"}, "temperature"),
+        (CHAT, {"n": True}, "n"),
+        (CHAT, {"seed": 2**63}, "seed"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
+        (CHAT, {"stop": [1]}, "stop"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        (TEXT, {"prompt": [1, -1]}, "prompt"),
+        (TEXT, {"prompt": [1, 1.5]}, "prompt"),
+        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
+        (TEXT, {"echo": True}, "echo"),
+    ]
+    for path, change, param in cases:
+        status, text = await post(stack, path, {"messages": HELLO, "prompt": "q", "stream": True} | change)
+        error = json.loads(text)["error"]
+        assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
+        assert error["message"].startswith(param)
+    for body in (b"", b"[]", b"{", b"\xff\xff\xff", b"[" * 100_000):
+        status, text = await post(stack, CHAT, body)
+        assert (status, json.loads(text)["error"]["param"]) == (400, "body")
+    for path, body, expected in (("/v1/nothing", b"", 404), ("/health", b"", 405)):
+        status, text = await post(stack, path, body)
+        assert status == expected and json.loads(text)["error"]["message"]
+    assert not stack.worker.requests
+
+
+async def test_a_body_over_the_limit_is_refused_from_its_header(stack):
+    host, port = stack.gateway.http_url.removeprefix("http://").split(":")
+    reader, writer = await asyncio.open_connection(host, port)
+    writer.write(f"POST {CHAT} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {65 << 20}\r\n\r\n".encode())
+    assert b" 413 " in await reader.readline()
+    writer.close()
+
+
+async def test_bodies_as_people_write_them(stack):
+    stack.worker.script = [65]
+    messages = [{"role": "user", "content": "cut \ud83d", "name": None}]
+    body = {"messages": messages, "stop": None, "tools": None, "max_tokens": 5.0, "user": "me", "store": False}
+    status, _ = await post(stack, CHAT, b"\xef\xbb\xbf" + json.dumps(body, indent=1).replace("\n", "\r\n").encode())
+    assert status == 200
+    assert "cut \ufffd".encode() in stack.worker.requests[0].prompt_token_ids[::4]
+
+
+async def test_no_mutation_of_a_request_gives_a_server_error(stack):
+    stack.worker.script = [65]
+    function = {"name": "f", "arguments": "{}", "description": "d", "parameters": {"type": "object"}}
+    calling = {"role": "assistant", "reasoning": "r", "tool_calls": [{"id": "1", "function": function}]}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "q"}]}, calling, {"role": "tool", "content": "r"}]
+    valid = {"messages": messages, "prompt": [1], "tools": [{"function": dict(function)}], "logit_bias": {"1": 1}}
+    valid |= {"stop": ["x"], "stop_token_ids": [1], "chat_template_kwargs": {"a": 1}, "stream_options": {}, "model": ""}
+    valid |= dict.fromkeys(["n", "seed", "top_k", "top_p", "min_tokens", "max_tokens", "temperature"], 1)
+    valid |= dict.fromkeys(["logprobs", "top_logprobs", "stream", "cache_salt", "tool_choice", "ignore_eos"])
+    junk = [
+        None,
+        True,
+        -1,
+        0,
+        2,
+        2**32,
+        10**30,
+        1e308,
+        float("nan"),
+        "",
+        "\0",
+        "\ud800",
+        [],
+        [[]],
+        [None],
+        {},
+        {"": {}},
+    ]
+    rng, statuses = random.Random(0), set()
+    for _ in range(600):
+        body = node = copy.deepcopy(valid)
+        while True:
+            key = rng.choice(list(node) + ["messages"] * 10 * (node is body)) if isinstance(node, dict) else None
+            key = rng.randrange(len(node)) if key is None else key
+            if not (node[key] and isinstance(node[key], dict | list) and rng.random() < 0.8):
+                break
+            node = node[key]
+        node[key] = rng.choice(junk)
+        status, text = await post(stack, rng.choice([CHAT, CHAT, TEXT]), body)
+        assert status in (200, 400, 404), (body, text)
+        statuses.add(status)
+    assert statuses >= {200, 400}
+
+
+async def test_a_late_failure_is_an_error_event_or_a_500(stack):
+    stack.worker.script = [65, FAIL]
+    status, text = await post(stack, TEXT, {"prompt": "q", "stream": True})
+    *_, error, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
+    assert (status, json.loads(error)["error"]["message"], done) == (200, "the logits were NaN", "[DONE]")
+    assert (await post(stack, TEXT, {"prompt": "q"}))[0] == 500
+
+
+async def test_a_silent_stream_has_keep_alives_and_leaving_cancels_it(stack):
+    async with stack.http.post(TEXT, json={"prompt": "q", "stream": True}) as response:
+        assert await response.content.readline() == b": keep-alive\n"
+        await until(lambda: stack.worker.running)
+    await until(lambda: not stack.worker.running)
+
+
+async def test_leaving_a_whole_reply_cancels_it(stack):
+    waiting = asyncio.create_task(post(stack, CHAT, {"messages": HELLO}))
+    await until(lambda: stack.worker.running)
+    waiting.cancel()
+    await until(lambda: not stack.worker.running)
+
+
+@pytest.mark.parametrize("scheme", ["grpc", "http"])
+async def test_bench_counts_what_was_served(stack, scheme):
+    stack.worker.script = [65, END, *b"abcdef"]
+    url = stack.gateway.http_url if scheme == "http" else f"grpc://{stack.gateway.grpc_address}"
+    config = BenchConfig(url, num_prompts=40, max_concurrency=8, random_input_len=30, random_output_len=5)
+    result = await asyncio.to_thread(run_benchmark, config)
+    assert (result.completed, result.errors, result.input_tokens, result.output_tokens) == (40, [], 1200, 200)
+    assert result.ttft_ms.p50 <= result.ttft_ms.p99 <= result.latency_ms.p99 <= 1000 * result.duration_s
+    assert len({request.prompt_token_ids[:4] for request in stack.worker.requests}) == 41
+
+    stack.worker.script = [65, FAIL]
+    failed = await asyncio.to_thread(run_benchmark, BenchConfig(url, num_prompts=2, num_warmups=0))
+    assert (failed.completed, len(failed.errors), failed.ttft_ms) == (0, 2, None) and "NaN" in failed.errors[0]
