@@ -111,9 +111,8 @@ def main() -> None:
         inputs = batches(kind, rows)
         ours, theirs = microseconds(our_top_p, inputs, budget_s), microseconds(sorted_top_p, inputs, budget_s)
         kept = int(our_top_p(inputs[0]).sum()) // rows
-        print(
-            f"{kind:<10} {kept:>10,} {theirs:>10,.0f} {ours:>8,.0f} {theirs / ours:>5.1f}x{breakdown(our_top_p, inputs)}"
-        )
+        line = f"{kind:<10} {kept:>10,} {theirs:>10,.0f} {ours:>8,.0f} {theirs / ours:>5.1f}x"
+        print(line + breakdown(our_top_p, inputs))
 
     print(f"\n{'batch':>5} {'time':>8} {'a row':>8}")
     inputs = batches("bfloat16", max(BATCH_SIZES))

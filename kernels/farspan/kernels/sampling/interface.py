@@ -46,11 +46,15 @@ class SamplingKernels(Protocol):
 @cache
 def load_kernels(device: torch.device, backend: str | None = None) -> SamplingKernels:
     """The kernels named by `backend`, or the fastest for `device`."""
-    backend = backend or ("triton" if device.type == "cuda" else "reference")
+    backend = backend or ("triton" if device.type == "cuda" else "cpu")
     if backend == "reference":
         from farspan.kernels.sampling import reference
 
         return reference
+    if backend == "cpu" and device.type == "cpu":
+        from farspan.kernels.sampling.cpu import CpuSampling
+
+        return CpuSampling()
     if backend == "triton":
         from farspan.kernels.sampling.triton import TritonSampling
 

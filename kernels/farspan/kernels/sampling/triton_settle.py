@@ -1,4 +1,4 @@
-"""The exact search for a row's cut: among its candidates in registers or, if the guess was wrong, over the whole row."""
+"""The exact search for a row's cut: among its candidates in registers or, after a wrong guess, over the whole row."""
 
 import triton
 import triton.language as tl

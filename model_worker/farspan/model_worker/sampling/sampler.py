@@ -109,6 +109,13 @@ class Sampler:
             return Sampled(token_ids, failed)
         return Sampled(token_ids, failed, *self._kernels.logprobs(logits, settings, token_ids, width))
 
+    def warm_up(self, max_rows: int) -> None:
+        """Compile or load every kernel, so that no request waits for one. GPU tiles differ for few rows and many."""
+        params = SamplingParams(top_p=0.5, repetition_penalty=1.1, num_logprobs=1)
+        state = self.start(params, [0])
+        for rows in {1, max_rows if self._device.type == "cuda" else 1}:
+            self.sample(torch.zeros(rows, self._vocab_size, device=self._device), [state] * rows, [1] * rows)
+
     def _in_vocabulary(self, token_ids: NDArray[np.int64]) -> NDArray[np.int64]:
         if len(token_ids) and not 0 <= token_ids.min() <= token_ids.max() < self._vocab_size:
             raise ValueError(f"token ids must be in the vocabulary of {self._vocab_size}")
