@@ -22,8 +22,8 @@ class StepBudget:
     max_tokens: int
     doubling_depth: float = math.inf  # the position at which a token costs 2; cost grows linearly with position
 
-    def cost(self, start: int, end: int) -> float:
-        return (end - start) * (1 + (start + end) / 2 / self.doubling_depth)
+    def cost(self, start: int, count: int) -> float:
+        return count * (1 + (start + count / 2) / self.doubling_depth)
 
     def share(self, prefills: list[Sequence], num_streams: int) -> dict[Sequence, int]:
         """Tokens for each of `prefills`, given oldest first, in a step where `num_streams` others take one each.
@@ -35,20 +35,22 @@ class StepBudget:
         multiple = _AMONG_STREAMS if num_streams else _AMONG_PREFILLS if len(prefills) > 1 else _ALONE
         cost_left = max(_MIN_COST, multiple * self.max_tokens)
         tokens_left = self.max_tokens - num_streams
-        grants: dict[Sequence, int] = {}
-        by_work_left = sorted(prefills, key=lambda sequence: self.cost(sequence.num_computed, sequence.num_tokens))
-        for sequence, fraction in [(prefills[0], _OLDEST_SHARE), *((sequence, 1.0) for sequence in by_work_left)]:
-            if tokens_left <= 0 or cost_left <= 0:
-                break
-            start = sequence.num_computed + grants.get(sequence, 0)
-            affordable = max(self._affordable(start, cost_left * fraction), _MIN_CHUNK_TOKENS)
-            count = min(sequence.num_tokens - start, affordable, math.ceil(tokens_left * fraction))
-            grants[sequence] = grants.get(sequence, 0) + count
-            tokens_left -= count
-            cost_left -= self.cost(start, start + count)
+        oldest = prefills[0]
+        kept_tokens = self._fit(oldest, math.ceil(tokens_left * _OLDEST_SHARE), cost_left * _OLDEST_SHARE)
+        kept_cost = min(self.cost(oldest.num_computed, kept_tokens), cost_left * _OLDEST_SHARE)
+        tokens_left, cost_left = tokens_left - kept_tokens, cost_left - kept_cost
+        grants = {}
+        for sequence in sorted(prefills, key=lambda it: self.cost(it.num_computed, it.num_uncomputed)):
+            if sequence is oldest:
+                tokens_left, cost_left = tokens_left + kept_tokens, max(cost_left, 0) + kept_cost
+            if tokens_left > 0 and cost_left > 0:
+                grants[sequence] = count = self._fit(sequence, tokens_left, cost_left)
+                tokens_left -= count
+                cost_left -= self.cost(sequence.num_computed, count)
         return grants
 
-    def _affordable(self, start: int, cost: float) -> int:
-        """Solve `self.cost(start, start + count) == cost` for count, rounding up."""
-        first = 1 + start / self.doubling_depth
-        return math.ceil(2 * cost / (first + math.sqrt(first**2 + 2 * cost / self.doubling_depth)))
+    def _fit(self, sequence: Sequence, max_tokens: int, max_cost: float) -> int:
+        """The length of the sequence's next chunk."""
+        first = 1 + sequence.num_computed / self.doubling_depth
+        affordable = 2 * max_cost / (first + math.sqrt(first**2 + 2 * max_cost / self.doubling_depth))  # inverts `cost`
+        return min(sequence.num_uncomputed, max_tokens, max(math.ceil(affordable), _MIN_CHUNK_TOKENS))

@@ -1,0 +1,56 @@
+from farspan.kv_store.block_pool import BlockPool
+
+
+def fill(pool, *hashes):
+    pages = [pool.allocate() for _ in hashes]
+    for page, block_hash in zip(pages, hashes, strict=True):
+        pool.publish(page, block_hash)
+    return pages
+
+
+def test_used_pages_are_taken_before_untouched_ones():
+    pool = BlockPool(100)
+    seen = set()
+    for _ in range(20):
+        pages = [pool.allocate() for _ in range(3)]
+        seen.update(pages)
+        pool.release(pages)
+    assert seen == {0, 1, 2}
+
+
+def test_nothing_is_evicted_while_a_page_is_empty():
+    pool = BlockPool(3)
+    cached = fill(pool, b"a", b"b")
+    pool.release(cached)
+    assert pool.allocate() not in cached
+    assert [pool.acquire(b"a"), pool.acquire(b"b")] == cached
+    assert pool.num_free == 0
+
+
+def test_eviction_takes_the_least_recent_sequence_tail_first():
+    pool = BlockPool(4)
+    first, second = fill(pool, b"a", b"b"), fill(pool, b"c", b"d")
+    pool.release(first)
+    pool.release(second)
+    pool.release([pool.acquire(b"a"), pool.acquire(b"b")])
+    assert [pool.allocate() for _ in range(3)] == [second[1], second[0], first[1]]
+    assert [pool.acquire(name) for name in (b"a", b"b", b"c", b"d")] == [first[0], None, None, None]
+
+
+def test_a_shared_page_is_free_only_after_its_last_holder():
+    pool = BlockPool(1)
+    pages = fill(pool, b"a")
+    pool.acquire(b"a")
+    pool.release(pages)
+    assert (pool.num_free, pool.is_held(b"a")) == (0, True)
+    pool.release(pages)
+    assert (pool.num_free, pool.is_held(b"a")) == (1, False)
+
+
+def test_a_block_that_was_computed_twice_is_kept_once():
+    pool = BlockPool(2)
+    held, copy = fill(pool, b"a", b"a")
+    pool.release([copy, held])
+    assert fill(pool, b"a") == [copy]
+    assert pool.allocate() == held
+    assert pool.acquire(b"a") == copy

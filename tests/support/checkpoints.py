@@ -1,0 +1,155 @@
+"""Small configs for every architecture, and random checkpoints of them as transformers saves them."""
+
+import copy
+import json
+
+import torch
+
+_COMMON = {
+    "vocab_size": 515,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+
+
+def m3_config(sparse=None, **text):
+    """M3 as it is published: a dense layer with full attention, then two sparse MoE layers."""
+    layers = [0, 1, 1]
+    return {
+        "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+        "model_type": "minimax_m3_vl",
+        "image_token_index": 513,
+        "video_token_index": 514,
+        "projector_hidden_size": 32,
+        "vision_config": {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+        "text_config": {
+            **_COMMON,
+            "num_hidden_layers": 3,
+            "head_dim": 128,
+            "max_position_embeddings": 1048576,
+            "use_gemma_norm": True,
+            "use_qk_norm": True,
+            "qk_norm_type": "per_head",
+            "attention_output_gate": False,
+            "rope_theta": 5000000,
+            "rotary_dim": 64,
+            "partial_rotary_factor": 0.5,
+            "hidden_act": "swigluoai",
+            "swiglu_alpha": 1.702,
+            "swiglu_limit": 1.5,  # low enough for activations of unit size to reach
+            "dense_intermediate_size": 192,
+            "intermediate_size": 64,
+            "shared_intermediate_size": 64,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "n_shared_experts": 1,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+            "routed_scaling_factor": 2.0,
+            "moe_layer_freq": layers,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "sparse_attention_config": {
+                "use_sparse_attention": True,
+                "sparse_num_index_heads": 2,
+                "sparse_index_dim": 128,
+                "sparse_block_size": 128,
+                "sparse_topk_blocks": 16,
+                "sparse_init_block": 0,
+                "sparse_local_block": 1,
+                "sparse_score_type": "max",
+                "sparse_attention_freq": layers,
+                "sparse_disable_index_value": layers,
+                **(sparse or {}),
+            },
+            **text,
+        },
+    }
+
+
+CONFIGS = {
+    "llama3": {
+        **_COMMON,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
+    "granitemoe": {
+        **_COMMON,
+        "architectures": ["GraniteMoeForCausalLM"],
+        "model_type": "granitemoe",
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.09,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+        "tie_word_embeddings": True,
+    },
+    "qwen3": {**_COMMON, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3_moe": {
+        **_COMMON,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+    "m3": m3_config(),
+    # Selection starts after 384 tokens, and the shared expert is one and a half routed ones wide.
+    "m3_short": m3_config({"sparse_topk_blocks": 3, "sparse_local_block": 2}, shared_intermediate_size=96),
+}
+CONFIGS["qwen3_moe_unnormalized"] = {**CONFIGS["qwen3_moe"], "norm_topk_prob": False}
+
+
+def write_config(folder, config):
+    """All that `--load-format dummy` needs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_random_checkpoint(folder, config, *, seed=0, max_shard_size="1GB"):
+    """Save BF16 weights under their published names, and return the transformers model that has them in float32.
+
+    `config` is written as given. transformers' own spelling of it is left in `saved_config.json`.
+    """
+    import transformers
+
+    settings = copy.deepcopy(config)
+    model_class = getattr(transformers, config["architectures"][0])
+    model = model_class(transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)).eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        values = torch.randn(tensor.shape, generator=generator)
+        if "norm" in name:
+            values = 0.2 * values + (0 if "text_config" in config else 1)
+        elif tensor.ndim == 1:
+            values *= 0.1
+        elif "embed_tokens" not in name:
+            values *= tensor.shape[-1] ** -0.5
+        tensor.copy_(values.bfloat16())
+    copy.deepcopy(model).bfloat16().save_pretrained(folder, max_shard_size=max_shard_size)
+    (folder / "config.json").rename(folder / "saved_config.json")
+    write_config(folder, config)
+    return model
