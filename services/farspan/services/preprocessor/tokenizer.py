@@ -77,7 +77,8 @@ class PromptTokenizer:
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Whether a very long `text` is over the limit, found without tokenizing much more than the limit."""
-        if len(text) < max(6 * max_tokens, 2 * _SLICE_CHARS):
+        # Prose has about four bytes a token, so a prompt that fits is seldom tokenized twice.
+        if len(text.encode(errors="replace")) < max(6 * max_tokens, 2 * _SLICE_CHARS):
             return False
         at_least = 0
         for start in range(0, len(text), _SLICE_CHARS):

@@ -1,0 +1,129 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from farspan.services.client import Client, RequestError
+from tests.support.server import FARSPAN, clean_env, serve, wait_until
+
+ROOT = Path(__file__).parents[3]
+DUMMY = ("--load-format=dummy", "--kv-cache-memory-bytes=16M")
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+}
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    return tmp_path
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def started_services(server):
+    wait_until(lambda: len(server.services()) == 4)
+    return server.services(), Path(server.worker_address().removeprefix("unix:")).parent
+
+
+def test_ctrl_c_ends_open_streams_and_leaves_nothing(config_only):
+    with serve(config_only, *DUMMY) as server, Client(server.grpc_address) as client:
+        services, sockets = started_services(server)
+        assert sockets.stat().st_mode & 0o777 == 0o700
+        if sys.platform == "linux":
+            processes = services | {"serve": psutil.Process(server.process.pid)}
+            with_torch = [name for name, p in processes.items() if any("libtorch" in m.path for m in p.memory_maps())]
+            assert with_torch == ["worker"]
+        stream = client.generate_stream([1], n=64, ignore_eos=True)
+        next(stream)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(RequestError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0
+        assert all(map(is_gone, services.values())) and not sockets.exists()
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_supervisor_that_ends_during_start_up_leaves_nothing(config_only, number):
+    with serve(config_only, *DUMMY, wait=False) as server:
+        services, sockets = started_services(server)
+        server.process.send_signal(number)
+        wait_until(lambda: all(map(is_gone, services.values())) and not sockets.exists())
+        assert "Traceback" not in server.log
+
+
+def test_a_service_that_dies_takes_the_server_down_by_name(config_only):
+    with serve(config_only, *DUMMY, wait=False) as server:
+        services, _ = started_services(server)
+        services["parser"].kill()
+        assert server.process.wait(60) == 1
+        assert server.log.startswith("farspan: the parser was killed") and all(map(is_gone, services.values()))
+
+
+def only_line_of_failure(*argv):
+    result = subprocess.run([*FARSPAN, *map(str, argv)], capture_output=True, text=True, env=clean_env(), timeout=120)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+@pytest.mark.parametrize("command", ["serve", "gateway"])
+def test_a_port_in_use_is_one_line(config_only, command, flag):
+    unused = [f"--{name}-address=unix:{config_only}/none" for name in ("worker", "preprocessor", "parser")]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        more = [config_only] if command == "serve" else unused
+        line = only_line_of_failure(command, *more, "--port=0", "--grpc-port=0", f"{flag}={port}")
+    assert line == f"farspan: cannot listen on 127.0.0.1:{port}: Address already in use"
+
+
+def test_a_failure_that_several_services_meet_is_one_line(tmp_path):
+    assert "no such folder" in only_line_of_failure("serve", tmp_path / "absent", "--port=0", "--grpc-port=0")
+
+
+def test_the_workers_failure_is_one_line(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"architectures": ["Odd"], "model_type": "odd"}))
+    assert "odd" in only_line_of_failure("serve", tmp_path, "--port=0", "--grpc-port=0").lower()
+
+
+def test_a_wheel_serves_from_outside_the_checkout(config_only, tmp_path_factory):
+    work = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", work / "env"], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", work / "env/bin/python"]
+    subprocess.run([*pip, "install", "-q", "--no-deps", "--no-index", *work.glob("*.whl")], check=True)
+    # This lends our dependencies, but not the .pth file that puts the checkout on the path.
+    (site,) = work.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    env = {"PYTHONPATH": ""}
+
+    where = [work / "env/bin/python", "-c", "import farspan; print(*farspan.__path__)"]
+    assert str(ROOT / "services") not in subprocess.check_output(where, cwd=work, env=clean_env() | env, text=True)
+    command = [work / "env/bin/farspan"]
+    with (
+        serve(config_only, *DUMMY, command=command, env=env, cwd=work) as server,
+        Client(server.grpc_address) as client,
+    ):
+        assert client.generate([1, 2, 3], max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
