@@ -1,4 +1,4 @@
-"""Finds a row's cut on the CPU: a histogram of integer weights picks one narrow bucket, then its logits are bisected."""
+"""Finds a row's cut on the CPU: a histogram of integer weights picks one narrow bucket, which is then bisected."""
 
 import math
 from typing import Any
