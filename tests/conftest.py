@@ -1,14 +1,15 @@
 import importlib.util
-import os
 
 import pytest
 import torch
 
+from tests.support import interpreter
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it is set before any is imported
+if HAS_TRITON and not HAS_GPU:
+    interpreter.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -9,12 +9,12 @@ from farspan.kernels.backends.reference import ReferenceOps
     params=[
         "cpu-float32",
         "cpu-bfloat16",
-        pytest.param("triton-float32", marks=pytest.mark.triton),
+        pytest.param("triton-float32", marks=pytest.mark.gpu),
         pytest.param("triton-bfloat16", marks=pytest.mark.triton),
     ]
 )
 def ops(request, triton_device):
-    """Each tuned back end in each precision."""
+    """Each tuned back end in each precision. The slow interpreter meets float32 in the whole-model test instead."""
     backend, dtype_name = request.param.split("-")
     dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)

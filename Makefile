@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := kernels:kv_store:model_worker:parser_service:protos:services
+
+.PHONY: setup serve test lint triton-check gpu-check protos
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# make serve ARGS='HuggingFaceTB/SmolLM2-135M-Instruct --port 8080'
+serve: setup
+	exec $(BIN)/farspan serve $(ARGS)
+
+test: setup
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# The part of `make test` that interprets the Triton kernels and compiles them for each chip. It needs no GPU.
+triton-check: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m triton $(ARGS)
+
+# Uses .venv if there is one, and otherwise whatever $(PYTHON) has.
+gpu-check:
+	PYTHONPATH=$(PACKAGES) $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu.check $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	$(BIN)/python protos/generate.py --check
+
+protos: setup
+	$(BIN)/python protos/generate.py

@@ -1,0 +1,63 @@
+"""M3's MoE layer against the card's ceilings, and its projections against torch's."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.timing import Ceilings, Result, random, replayed_s
+from farspan.kernels.interface import Ops
+from farspan.kernels.specs import Activation, Routing
+
+HIDDEN, WIDTH, EXPERTS, PROJECTED = 6144, 3072, 128, 9856
+ROUTING = Routing(4, "sigmoid", scale=2.0, num_shared=1)
+_EXPERT_VALUES = 3 * HIDDEN * WIDTH
+
+
+class MoeLayer:
+    """The router, 128 routed experts and the shared one."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.router = ops.pack_linear(random(EXPERTS, HIDDEN, scale=HIDDEN**-0.5), torch.float32)
+        self.experts = ops.new_experts(EXPERTS + ROUTING.num_shared, HIDDEN, WIDTH)
+        self.experts.gate_up.normal_(std=HIDDEN**-0.5)
+        self.experts.down.normal_(std=WIDTH**-0.5)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ops.route(x, self.router, None, ROUTING)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.moe(x, self.experts, *self.route(x), Activation(1.702, 7.0, 1.0))
+
+
+def moe(ops: Ops, ceilings: Ceilings) -> Iterator[Result]:
+    layer = MoeLayer(ops)
+    for tokens, target in ((1, None), (16, 75), (256, None)):
+        inputs = [random(tokens, HIDDEN) for _ in range(8)]
+        seconds = replayed_s([partial(layer, x) for x in inputs])
+        experts_read = sum(len(layer.route(x)[0].unique()) for x in inputs) / len(inputs)
+        rate = experts_read * _EXPERT_VALUES * 2 / seconds
+        detail = f"{seconds * 1e6:.0f} us, {experts_read:.0f} experts, {rate / 1e12:.2f} TB/s"
+        yield Result(f"MoE, batch {tokens}", detail, 100 * rate / ceilings.bytes_per_s, "%", target)
+    seconds = replayed_s([partial(layer, random(8192, HIDDEN)) for _ in range(2)])
+    rate = 8192 * (ROUTING.top_k + ROUTING.num_shared) * _EXPERT_VALUES * 2 / seconds
+    detail = f"{seconds * 1e3:.2f} ms, {rate / 1e12:.0f} TFLOP/s"
+    yield Result("MoE, batch 8192", detail, 100 * rate / ceilings.flops, "%", 60)
+
+
+def projections(ops: Ops) -> Iterator[Result]:
+    weights = [random(PROJECTED, HIDDEN, scale=HIDDEN**-0.5) for _ in range(4)]
+    packed = [ops.pack_linear(weight) for weight in weights]
+    for tokens in (1, 64, 256, 8192):
+        x = random(tokens, HIDDEN)
+        ours_s = replayed_s([partial(ops.linear, x, weight) for weight in packed])
+        torch_s = replayed_s([partial(torch.nn.functional.linear, x, weight) for weight in weights])
+        detail = f"{ours_s * 1e6:.0f} us, torch {torch_s * 1e6:.0f} us"
+        yield Result(f"QKV projection, batch {tokens}", detail, torch_s / ours_s, "x")
+
+
+def measure(ops: Ops, ceilings: Ceilings) -> Iterator[Result]:
+    yield from moe(ops, ceilings)
+    yield from projections(ops)

@@ -1,0 +1,83 @@
+"""The GPU back end."""
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.attention.triton import attention
+from farspan.kernels.backends.row_major import RowMajorStorage
+from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.linear.triton import embed, linear
+from farspan.kernels.moe.triton import moe
+from farspan.kernels.moe.triton_routing import route
+from farspan.kernels.msa.triton_attention import sparse_attention
+from farspan.kernels.msa.triton_selection import select_blocks
+from farspan.kernels.norm.triton import rms_norm
+from farspan.kernels.rope.triton import rope_and_cache
+from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
+from farspan.kernels.triton.chip import Chip, chip_of
+
+_HEAD_DIMS = range(16, 129, 16)
+_MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
+_MAX_TOP_K = 64
+
+
+class TritonOps(RowMajorStorage):
+    """Triton kernels. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
+
+    rope_and_cache = staticmethod(rope_and_cache)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
+        super().__init__(device, dtype)
+        self.chip = chip or chip_of(device)
+        self.name = f"triton ({self.chip.arch})"
+        self.activation_dtype = dtype
+
+    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
+        head_dims = {"head_dim": spec.head_dim}
+        if spec.indexer:
+            head_dims["index head_dim"] = spec.indexer.head_dim
+            if spec.indexer.top_k > _MAX_TOP_K:
+                raise UnsupportedError(f"the GPU kernels select up to {_MAX_TOP_K} blocks, not {spec.indexer.top_k}")
+        for name, size in head_dims.items():
+            if size not in _HEAD_DIMS:
+                raise UnsupportedError(f"the GPU kernels need a {name} that is a multiple of 16 up to 128, not {size}")
+        if spec.group_size > _MAX_GROUP_SIZE:
+            raise UnsupportedError(
+                f"the GPU kernels take up to {_MAX_GROUP_SIZE} query heads for each KV head, not {spec.group_size}"
+            )
+        return super().new_cache(spec, num_pages)
+
+    def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
+        return embed(token_ids, table.data, scale)
+
+    def rms_norm(
+        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+    ) -> Tensor:
+        return rms_norm(residual, weight, eps, branch, branch_scale, self.dtype)
+
+    def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
+        return linear(self.chip, x, weight.data, out_dtype)
+
+    def mlp(self, x: Tensor, weights: PackedExperts, activation: Activation) -> Tensor:
+        return linear(self.chip, linear(self.chip, x, weights.gate_up[0], activation=activation), weights.down[0])
+
+    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(self.chip, x, router.data, bias, routing)
+
+    def moe(
+        self, x: Tensor, experts: PackedExperts, expert_ids: Tensor, expert_weights: Tensor, activation: Activation
+    ) -> Tensor:
+        return moe(self.chip, x, experts, expert_ids, expert_weights, activation)
+
+    def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
+        return attention(self.chip, queries, spec, batch, cache)
+
+    def select_blocks(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return select_blocks(self.chip, index_queries, spec, batch, cache)
+
+    def sparse_attention(
+        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return sparse_attention(self.chip, queries, blocks, spec, batch, cache)

@@ -1,0 +1,108 @@
+"""Batch-invariant matrix products, gated MLPs and embedding lookup on a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
+from farspan.kernels.specs import Activation
+from farspan.kernels.triton import tiles
+from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.work import cdiv, padded
+
+
+def gate_constants(activation: Activation | None) -> tuple[float, float, float] | None:
+    if activation is None:
+        return None
+    return float(activation.alpha), min(float(activation.limit), torch.finfo().max), float(activation.up_offset)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _linear_kernel(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PART: tl.constexpr,
+    GATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    row_tile, column_tile = tile_coordinates(tl.program_id(0), tl.cdiv(num_tokens, ROWS), tl.cdiv(N, COLUMNS))
+    token = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    part = tl.program_id(1)
+    x_rows = x + tl.minimum(token, num_tokens - 1) * K + part * PART
+    channels = K if PART == K else tl.minimum(PART, K - part * PART)
+    total = product_tile(x_rows, weights + part * PART, column, channels, N, K, DEPTH, GATE)
+    target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
+
+
+def _launch(
+    chip: Chip, tile: tiles.Tile, x: Tensor, weight: Tensor, out: Tensor, part: int, activation: Activation | None
+) -> Tensor:
+    (num_tokens, in_features), out_features = x.shape, out.shape[-1]
+    grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
+    _linear_kernel[grid](
+        x, weight, out, num_tokens,
+        N=out_features, K=in_features, PART=part, GATE=gate_constants(activation),
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
+    )  # fmt: skip
+    return out
+
+
+def linear(
+    chip: Chip, x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None, activation: Activation | None = None
+) -> Tensor:
+    """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide."""
+    gated = activation is not None
+    out_features = len(weight) // 2 if gated else len(weight)
+    if weight.dtype == x.dtype:
+        tile = tiles.product_tile(chip, x.dtype, len(x), out_features, gated)
+    else:
+        tile = tiles.router_tile(chip, x.dtype)
+    return _launch(chip, tile, x, weight, x.new_empty(len(x), out_features, dtype=out_dtype), x.shape[1], activation)
+
+
+def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
+    """Float32 [parts, tokens, out] that sum to `x @ weight.T`, for weights with too few rows to fill the chip.
+
+    The cuts depend on the weight alone, so the sum is still batch-invariant.
+    """
+    in_features = x.shape[1]
+    part = min(512, in_features)
+    out = x.new_empty(cdiv(in_features, part), len(x), len(weight), dtype=torch.float32)
+    return _launch(chip, tiles.router_tile(chip, x.dtype), x, weight, out, part, None)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _embed_kernel(
+    token_ids: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    num_tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (token < num_tokens) & (column < WIDTH)
+    rows = tl.load(table + tl.load(token_ids + token, token < num_tokens, 0) * WIDTH + column, inside)
+    tl.store(out + token * WIDTH + column, rows.to(tl.float32) * scale, inside)
+
+
+def embed(token_ids: Tensor, table: Tensor, scale: float) -> Tensor:
+    num_tokens, width = len(token_ids), table.shape[1]
+    out = table.new_empty(num_tokens, width, dtype=torch.float32)
+    rows, columns = tiles.rows_per_program(table, 1), min(1024, padded(width))
+    _embed_kernel[cdiv(num_tokens, rows), cdiv(width, columns)](
+        token_ids, table, out, float(scale), num_tokens, WIDTH=width, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False
+    )
+    return out

@@ -1,0 +1,130 @@
+"""Experts on a GPU: group the tokens, run two grouped products, and add each token's results in slot order.
+
+A choice is one (token, slot) pair, numbered `token * slots + slot`. Intermediate rows are stored by that number.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from farspan.kernels.interface import PackedExperts
+from farspan.kernels.linear.triton import gate_constants
+from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
+from farspan.kernels.specs import Activation
+from farspan.kernels.triton import tiles
+from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.work import cdiv, locate, padded
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _group_kernel(
+    ids: tl.tensor,
+    groups: tl.tensor,
+    counts: tl.tensor,
+    num_tokens: tl.tensor,
+    SLOTS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """List one expert's choices in its row of `groups` [experts, tokens]."""
+    expert = tl.program_id(0)
+    count = 0
+    for first in range(0, num_tokens * SLOTS, LANES):
+        choice = first + tl.arange(0, LANES)
+        mine = (tl.load(ids + choice, choice < num_tokens * SLOTS, -1) == expert).to(tl.int32)
+        tl.store(groups + expert * num_tokens + count + tl.cumsum(mine, 0) - 1, choice, mine != 0)
+        count += tl.sum(mine, 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_product_kernel(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    groups: tl.tensor,
+    counts: tl.tensor,
+    num_tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATE: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    COLUMN_TILES: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    EXPERT_SIZE: tl.constexpr = N * K if GATE is None else 2 * N * K
+    lane = tl.arange(0, LANES)
+    work = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS) * COLUMN_TILES
+    expert, index = locate(work, tl.cumsum(work, 0), tl.program_id(0))
+    if expert >= EXPERTS:
+        return
+    count = tl.load(counts + expert)
+    row_tile, column_tile = tile_coordinates(index, tl.cdiv(count, ROWS), COLUMN_TILES)
+    member = row_tile * ROWS + tl.arange(0, ROWS)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
+    x_rows = x + (choice // CHOICES_PER_ROW).to(tl.int64) * K
+    total = product_tile(x_rows, weights + expert.to(tl.int64) * EXPERT_SIZE, column, K, N, K, DEPTH, GATE)
+    target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), (member < count)[None, :] & (column < N)[:, None])
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _combine_kernel(
+    results: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (token < num_tokens) & (column < WIDTH)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        choice = token * SLOTS + slot
+        result = tl.load(results + choice * WIDTH + column, inside, 0.0).to(tl.float32)
+        total += result * tl.load(weights + choice, token < num_tokens, 0.0)
+    tl.store(out + token * WIDTH + column, total.to(out.dtype.element_ty), inside)
+
+
+def moe(chip: Chip, x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+    num_tokens, num_slots = ids.shape
+    out = torch.empty_like(x)
+    if not num_tokens:
+        return out
+    num_choices = num_tokens * num_slots
+    most_active = min(experts.count, num_choices)
+    groups, counts = ids.new_empty(experts.count, num_tokens), ids.new_empty(experts.count)
+    _group_kernel[(experts.count,)](
+        ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
+    )
+
+    def product(rows: Tensor, stack: Tensor, out_features: int, gate: Activation | None) -> Tensor:
+        # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
+        busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
+        tile = tiles.product_tile(chip, x.dtype, busy_count, out_features, gate is not None, most_active)
+        row_tiles = most_active + (num_choices - most_active) // tile.rows
+        result = x.new_empty(num_choices, out_features)
+        _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
+            rows, stack, result, groups, counts, num_tokens,
+            EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), N=out_features, K=rows.shape[1],
+            GATE=gate_constants(gate), LANES=padded(experts.count),
+            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
+        )  # fmt: skip
+        return result
+
+    results = product(product(x, experts.gate_up, experts.width, activation), experts.down, experts.hidden_size, None)
+    rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
+    _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
+        results, weights, out, num_tokens,
+        SLOTS=num_slots, WIDTH=experts.hidden_size, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out

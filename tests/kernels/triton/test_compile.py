@@ -1,0 +1,51 @@
+"""Every kernel compiles for every supported chip, with the settings that M3 launches it with."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import farspan.kernels
+from farspan.kernels.triton.chip import TARGETS
+
+pytestmark = [pytest.mark.triton, pytest.mark.cross_compile]
+
+MATRIX_KERNELS = {
+    "_linear_kernel",
+    "_grouped_product_kernel",
+    "_prefill_kernel",
+    "_decode_kernel",
+    "_scan_kernel",
+    "_block_major_kernel",
+    "_pick_major_kernel",
+}
+INSTRUCTIONS = {
+    "sm_90": "wgmma.mma_async",
+    "sm_100": "tcgen05.mma",
+    "sm_103": "tcgen05.mma",
+    "gfx942": "v_mfma_f32_16x16x16_bf16",
+    "gfx950": "v_mfma_f32_16x16x32_bf16",
+}
+
+
+def kernels_in_the_source():
+    sources = (path.read_text() for path in Path(farspan.kernels.__file__).parent.rglob("triton*.py"))
+    return {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
+
+
+@pytest.mark.parametrize("chip", TARGETS, ids=lambda chip: chip.arch)
+def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "tests.support.triton_compile", chip.arch]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr[-4000:]
+    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() >= MATRIX_KERNELS
+    for kernel in kernels:
+        assert kernel["shared_memory_bytes"] <= chip.shared_memory_bytes, kernel
+        # One instruction throughout, since two kinds may sum in different orders and break batch invariance.
+        assert kernel["matrix_instructions"] == [INSTRUCTIONS[chip.arch]] * (kernel["name"] in MATRIX_KERNELS), kernel

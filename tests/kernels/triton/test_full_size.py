@@ -1,0 +1,69 @@
+"""M3's real sizes, where other tiles are chosen and offsets pass 32 bits."""
+
+import pytest
+import torch
+
+from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, TokenPlacement
+from tests.support.kernels import assert_close, randn
+
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
+
+SPEC = AttentionSpec(64, 4, 128, 64, 128**-0.5, IndexerSpec(128, 16))
+ACTIVATION = Activation(1.702, 7.0, 1.0)
+CONTEXT = 2**20
+FIRST_PAGE = 2**31 // (PAGE_SIZE * 128)  # from here on even the index keys lie past 2^31 values
+
+
+def test_products_give_the_same_bits_under_every_tile(ops, reference):
+    x, weight = randn(ops, 8192, 6144), ops.pack_linear(randn(ops, 9856, 6144, scale=0.02))
+    whole = ops.linear(x, weight, torch.float32)
+    assert_close(ops, whole[-64:], reference.linear(x[-64:], weight))
+    for count in (1, 16, 17, 64, 100, 256, 1000):
+        assert torch.equal(ops.linear(x[-count:], weight, torch.float32), whole[-count:])
+
+
+def test_experts_give_the_same_bits_under_every_tile(ops, reference):
+    experts = ops.new_experts(129, 6144, 3072)
+    experts.gate_up.normal_(std=0.02)
+    experts.down.normal_(std=0.02)
+    x, weights = randn(ops, 8192, 6144), torch.rand(8192, 5, device=ops.device)
+    ids = torch.rand(8192, 128, device=ops.device).argsort(dim=1)[:, :5].int()
+    ids[:, -1] = 128
+    whole = ops.moe(x, experts, ids, weights, ACTIVATION)
+    assert_close(ops, whole[-8:], reference.moe(x[-8:], experts, ids[-8:], weights[-8:], ACTIVATION))
+    for count in (1, 16, 400, 1000, 3000):
+        assert torch.equal(ops.moe(x[:count], experts, ids[:count], weights[:count], ACTIVATION), whole[:count])
+
+
+def test_a_million_tokens_far_into_the_cache(ops, reference):
+    cache = ops.new_cache(SPEC, FIRST_PAGE + CONTEXT // PAGE_SIZE)
+    for pages in (cache.keys, cache.values, cache.index_keys):
+        pages[FIRST_PAGE:].normal_()
+    table = FIRST_PAGE + torch.randperm(CONTEXT // PAGE_SIZE, dtype=torch.int32, device=ops.device)
+
+    def last(count):
+        starts, lengths = table.new_tensor([0, count]), table.new_tensor([CONTEXT])
+        return AttentionBatch(starts, lengths, table[None], count, CONTEXT)
+
+    # Keys that match the first index head of every query, written through the kernel at the seams of the scan.
+    planted = table.new_tensor([0, 127, 128, 2047, 2048, 524_287, 524_288, 777_777, CONTEXT - 9000]).long()
+    projected = randn(ops, len(planted), sum(SPEC.projection_widths))
+    projected[:, -128:] = 2
+    slots = table[planted // PAGE_SIZE].long() * PAGE_SIZE + planted % PAGE_SIZE
+    unrotated = (torch.arange(64, device=ops.device) < 32).float().repeat(len(planted), 1)
+    ops.rope_and_cache(projected, SPEC, None, TokenPlacement(slots, unrotated), cache)
+    queries, index_queries = randn(ops, 8500, 64, 128, scale=3), randn(ops, 8500, 4, 128)
+    index_queries[:, 0] = 1
+
+    blocks = ops.select_blocks(index_queries, SPEC, last(8500), cache)
+    assert (blocks[:, 0, :, None] == planted // PAGE_SIZE).any(dim=1).all()
+    assert torch.equal(blocks[-1:], ops.select_blocks(index_queries[-1:], SPEC, last(1), cache))
+    assert torch.equal(blocks[-2:], reference.select_blocks(index_queries[-2:], SPEC, last(2), cache))
+
+    sparse = ops.sparse_attention(queries, blocks, SPEC, last(8500), cache)
+    assert torch.equal(sparse[-1:], ops.sparse_attention(queries[-1:], blocks[-1:].clone(), SPEC, last(1), cache))
+    assert_close(ops, sparse[-2:], reference.sparse_attention(queries[-2:], blocks[-2:], SPEC, last(2), cache))
+
+    dense = ops.attention(queries[-300:], SPEC, last(300), cache)
+    assert torch.equal(dense[-1:], ops.attention(queries[-1:], SPEC, last(1), cache))
+    assert_close(ops, dense[-2:], reference.attention(queries[-2:], SPEC, last(2), cache))

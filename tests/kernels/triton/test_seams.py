@@ -1,0 +1,67 @@
+"""The cuts that only the Triton back end makes: workspaces, jobs, shared-out items and chunks of a scan."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, UnsupportedError
+from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
+
+pytestmark = pytest.mark.triton
+
+SPEC = AttentionSpec(3, 1, 16, 16, 0.25, IndexerSpec(16, 3))
+
+
+def test_a_small_workspace_changes_nothing(ops, monkeypatch):
+    paged = PagedSequences(ops, SPEC, random_projections(ops, SPEC, [520, 400, 9, 700]))
+    runs = [(0, 507, 520), (1, 399, 400), (2, 9, 9), (3, 695, 700)]
+    blocks, out = paged.select_blocks(runs), paged.sparse_attention(runs)
+    monkeypatch.setattr("farspan.kernels.msa.triton_selection.WORKSPACE_BYTES", 6 * 68)  # six tokens
+    monkeypatch.setattr("farspan.kernels.msa.triton_attention.WORKSPACE_BYTES", 7 * 324)  # seven
+    assert torch.equal(paged.select_blocks(runs), blocks)
+    assert torch.equal(paged.sparse_attention(runs), out)
+
+
+def test_a_block_that_many_queries_pick_is_cut_into_jobs(ops, reference):
+    projections, runs = random_projections(ops, SPEC, [600]), [(0, 330, 600)]
+    got = PagedSequences(ops, SPEC, projections).sparse_attention(runs)
+    assert_close(ops, got, PagedSequences(reference, SPEC, projections).sparse_attention(runs))
+
+
+def test_selection_crosses_segments_within_a_tile(ops, reference):
+    projections, runs = random_projections(ops, SPEC, [4110]), [(0, 4085, 4110), (0, 2040, 2050), (0, 2047, 2048)]
+    got = PagedSequences(ops, SPEC, projections).select_blocks(runs)
+    assert torch.equal(got, PagedSequences(reference, SPEC, projections).select_blocks(runs))
+
+
+def test_programs_that_take_several_items_give_the_same_bits(ops):
+    paged = PagedSequences(ops, SPEC, random_projections(ops, SPEC, [2100]))
+    runs = [(0, end - 1, end) for end in (2100, 1, 2049, 1153, 2050, 2048, 513)]
+    dense, blocks = paged.attention(runs), paged.select_blocks(runs)
+    ops.chip = replace(ops.chip, num_sms=1)
+    assert torch.equal(paged.attention(runs), dense)
+    assert torch.equal(paged.select_blocks(runs), blocks)
+
+
+def test_grouping_carries_its_count_across_chunks(ops, reference):
+    ours, theirs = random_experts([ops, reference], 2, 16, 16)
+    x, weights = randn(ops, 2100, 16), torch.rand(2100, 2, device=ops.device)
+    ids = torch.rand(2100, 2, device=ops.device).argsort(dim=1).int()
+    assert_close(
+        ops, ops.moe(x, ours, ids, weights, Activation()), reference.moe(x, theirs, ids, weights, Activation())
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (replace(SPEC, head_dim=256), "head_dim.*256"),
+        (replace(SPEC, num_heads=65), "query heads.*65"),
+        (replace(SPEC, indexer=IndexerSpec(24, 3)), "index head_dim.*24"),
+        (replace(SPEC, indexer=IndexerSpec(16, 65)), "blocks.*65"),
+    ],
+)
+def test_a_geometry_that_cannot_run_is_refused_by_name(ops, spec, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        ops.new_cache(spec, 1)
