@@ -80,7 +80,7 @@ def _kept(x: Tensor, row: Sequence[float]) -> Tensor:
 
 
 def _masses(x: Tensor, temperature: float) -> Tensor:
-    return (torch.exp((x - x.max()) / temperature) * 2 ** mass_bits(len(x))).round().long()
+    return torch.round(torch.exp((x - x.max()) / temperature) * 2 ** mass_bits(len(x))).long()
 
 
 def _shortest_prefix(x: Tensor, weights: Tensor, target: int) -> Tensor:

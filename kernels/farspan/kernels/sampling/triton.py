@@ -30,6 +30,7 @@ from farspan.kernels.triton.chip import chip_of
 
 _PROGRAMS_PER_SM = 8
 _MAX_SPLITS = 256
+_OPTIONS = {"enable_fp_fusion": False}  # a token's mass must round alike in every kernel
 
 
 class _Search(NamedTuple):
@@ -51,7 +52,9 @@ class TritonSampling:
         rows, vocab_size = logits.shape
         marks, tallies, _ = self._find_cuts(logits, settings)
         mask = torch.empty_like(logits, dtype=torch.bool)
-        mask_kernel[rows, -(-vocab_size // self.block)](logits, marks, tallies, mask, vocab_size, self.block)
+        mask_kernel[rows, -(-vocab_size // self.block)](
+            logits, marks, tallies, mask, vocab_size, self.block, **_OPTIONS
+        )
         return mask
 
     def draw(self, logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -71,10 +74,13 @@ class TritonSampling:
             blocks_per_split,
             self.block,
             num_warps=8,
+            **_OPTIONS,
         )
         token_ids = logits.new_empty(rows, dtype=torch.int64)
         failed = logits.new_empty(rows, dtype=torch.bool)
-        winner_kernel[rows,](scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1)
+        winner_kernel[rows,](
+            scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1, **_OPTIONS
+        )
         return token_ids, failed
 
     def logprobs(
@@ -88,13 +94,15 @@ class TritonSampling:
         top_ids = logits.new_empty((rows, width), dtype=torch.int32)
         top = logits.new_empty((rows, width))
         sizes = (vocab_size, width, mass_bits(vocab_size), self.capacity, self.block // 2)
-        logprobs_kernel[rows,](logits, settings.table, *search, token_ids, drawn, top_ids, top, *sizes)
+        logprobs_kernel[rows,](logits, settings.table, *search, token_ids, drawn, top_ids, top, *sizes, **_OPTIONS)
         return drawn, top_ids, top
 
     def penalize(self, logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:
         rows, vocab_size = logits.shape
         out = torch.empty_like(logits)
-        penalize_kernel[rows, -(-vocab_size // self.block)](logits, settings.table, counts, out, vocab_size, self.block)
+        penalize_kernel[rows, -(-vocab_size // self.block)](
+            logits, settings.table, counts, out, vocab_size, self.block, **_OPTIONS
+        )
         return out
 
     def split(self, logits: Tensor) -> tuple[int, int]:
@@ -116,7 +124,7 @@ class TritonSampling:
         if settings.any_ranked:
             self._collect(logits, settings, search, logprobs=False)
             sizes = (vocab_size, mass_bits(vocab_size), self.capacity, 4 * self.block)
-            settle_kernel[rows,](logits, settings.table, *search, *sizes, num_warps=16)
+            settle_kernel[rows,](logits, settings.table, *search, *sizes, num_warps=16, **_OPTIONS)
         return search
 
     def _new_search(self, logits: Tensor) -> _Search:
@@ -134,14 +142,24 @@ class TritonSampling:
         depth = min(32, 4096 // min(width, 512))
         sketches = logits.new_empty((rows, 3, self.groups), dtype=torch.float32)
         sketch_kernel[rows, self.groups // width](
-            logits, settings.table, sketches, vocab_size, logprobs, self.groups, depth, width
+            logits, settings.table, sketches, vocab_size, logprobs, self.groups, depth, width, **_OPTIONS
         )
         bracket_kernel[rows,](
-            settings.table, sketches, search.marks, search.tallies, vocab_size, logprobs, self.groups, num_warps=8
+            settings.table,
+            sketches,
+            search.marks,
+            search.tallies,
+            vocab_size,
+            logprobs,
+            self.groups,
+            num_warps=8,
+            **_OPTIONS,
         )
 
     def _collect(self, logits: Tensor, settings: Settings, search: _Search, logprobs: bool) -> None:
         rows, vocab_size = logits.shape
         splits, blocks_per_split = self.split(logits)
         constants = (logprobs, mass_bits(vocab_size), self.capacity, self.block // DEPTH.value)
-        collect_kernel[rows, splits](logits, settings.table, *search, vocab_size, blocks_per_split, *constants)
+        collect_kernel[rows, splits](
+            logits, settings.table, *search, vocab_size, blocks_per_split, *constants, **_OPTIONS
+        )
