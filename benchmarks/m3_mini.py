@@ -1,0 +1,52 @@
+"""m3-mini's prefill of a long prompt, and its decode at that depth, beside llama.cpp.
+
+python -m benchmarks.m3_mini --model FOLDER --llama-cpp FOLDER --gguf FILE
+
+Farspan is timed through HTTP, and llama.cpp by its own tool. The GGUF is converted from the same checkpoint.
+"""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.servers import decode_rate, farspan_command, load, note, prefill_rate, running
+
+CONFIG = Path(__file__).parent / "models" / "m3-mini"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", metavar="FOLDER", help="a checkpoint with a tokenizer; by default, dummy weights")
+    parser.add_argument("--farspan-flags", default="", metavar="FLAGS")
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-batched-bench")
+    parser.add_argument("--gguf", type=Path, help="the model in BF16, for llama.cpp")
+    parser.add_argument("--llama-flags", default="", metavar="FLAGS")
+    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--decode-tokens", type=int, default=256)
+    parser.add_argument("--repeats", type=int, default=3, help="of Farspan's run; the median counts")
+    args = parser.parse_args()
+    if bool(args.llama_cpp) != bool(args.gguf):
+        parser.error("--llama-cpp and --gguf go together")
+
+    model = [args.model] if args.model else [str(CONFIG), "--load-format=dummy", f"--tokenizer={TOKENIZER}"]
+    context = f"--max-model-len={max(args.tokens, 256) + args.decode_tokens}"
+    note("Farspan")
+    with running(farspan_command(*model, context, *shlex.split(args.farspan_flags))) as server:
+        load(server.url, 1, 256, 2)
+        result = load(server.url, args.repeats, args.tokens, args.decode_tokens)
+    prefill, decode = prefill_rate(result), decode_rate(result)
+    print(f"| Tokens a second | Prefill, {args.tokens:,} tokens | Decode at that depth |\n|---|--:|--:|")
+    print(f"| Farspan | {prefill:.1f} | {decode:.1f} |", flush=True)
+    if args.llama_cpp:
+        note("llama.cpp, which takes minutes at full size")
+        # Without flash attention llama.cpp runs this model with dense attention, which is another computation.
+        llama = LlamaCpp(args.llama_cpp, args.gguf, ("--flash-attn", "on", *shlex.split(args.llama_flags)))
+        [peer] = llama.bench(args.tokens, args.decode_tokens)
+        print(f"| llama.cpp | {peer.prefill_rate:.1f} | {peer.decode_rate:.1f} |")
+        print(f"| Ratio | {prefill / peer.prefill_rate:.2f}x | {decode / peer.decode_rate:.2f}x |")
+
+
+if __name__ == "__main__":
+    main()
