@@ -14,6 +14,7 @@ from farspan.kernels.attention.cpu_batch import (
     RUN_BYTES,
     Batch,
     Run,
+    block_count,
     cut_runs,
     describe_batch,
     is_sound,
@@ -36,7 +37,7 @@ from farspan.kernels.cpu.memory import new_result
 from farspan.kernels.cpu.native import ceil_div, native
 from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.linear.cpu_routines import Operand
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
 
 SPAN_PAGES = 16
 _RUN_ROWS = 96
@@ -79,13 +80,13 @@ def _attention(context: int, a: _Attention) -> int:
         return 0
     count, pages = cut_runs(a.batch, most_queries, runs), 0
     for index in range(count):
-        pages += _page_count(read_run(runs, index))
+        pages += block_count(read_run(runs, index))
 
     # A run is split if one of its heads is too large a part of a thread's share of the work.
     split_above = max(SPAN_PAGES, pages * layer.kv_heads // (4 * threads)) if threads > 1 else pages
     split_rows = 0
     for index in range(count):
-        if _page_count(read_run(runs, index)) > split_above:
+        if block_count(read_run(runs, index)) > split_above:
             split_rows = max(split_rows, read_run(runs, index).queries * layer.group)
     head_bytes = (_SPANS_AT_ONCE + 1) * split_rows * state_stride(layer)
     partials = Operand(reserve(context, layer.kv_heads * head_bytes), head_bytes)
@@ -95,7 +96,7 @@ def _attention(context: int, a: _Attention) -> int:
     parallel(context, _whole_task, count * layer.kv_heads, (layer, runs, split_above, scratch, state_bytes))
     for index in range(count):
         run = read_run(runs, index)
-        for first in range(0, _span_count(run) if _page_count(run) > split_above else 0, _SPANS_AT_ONCE):
+        for first in range(0, _span_count(run) if block_count(run) > split_above else 0, _SPANS_AT_ONCE):
             spans = min(_SPANS_AT_ONCE, _span_count(run) - first)
             parallel(context, _span_task, spans * layer.kv_heads, (layer, run, first, partials, scratch))
             parallel(context, _merge_task, layer.kv_heads, (layer, run, first, spans, partials))
@@ -103,20 +104,15 @@ def _attention(context: int, a: _Attention) -> int:
 
 
 @native
-def _page_count(run: Run) -> int:
-    return run.position // PAGE_SIZE + 1
-
-
-@native
 def _span_count(run: Run) -> int:
-    return ceil_div(_page_count(run), SPAN_PAGES)
+    return ceil_div(block_count(run), SPAN_PAGES)
 
 
 @native
 def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, states: int) -> None:
     """Leave the span's partial states at `states`."""
     clear_states(layer, states, run.queries * layer.group)
-    rows, pages = Rows(rows.scores, rows.queries, Operand(states, rows.states.stride)), _page_count(run)
+    rows, pages = Rows(rows.scores, rows.queries, Operand(states, rows.states.stride)), block_count(run)
     for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
         attend_page(layer, run, head, rows, 0, run.queries, block, min(block + 1, pages - 1))
 
@@ -126,7 +122,7 @@ def _whole_task(
     task: int, thread: int, layer: Layer, runs: int, split_above: int, scratch: Operand, state_bytes: int
 ) -> None:
     run, head = read_run(runs, task // layer.kv_heads), task % layer.kv_heads
-    if _page_count(run) > split_above:
+    if block_count(run) > split_above:
         return
     partial = scratch.start + thread * scratch.stride
     rows = stage_queries(layer, run, head, partial + state_bytes)

@@ -84,3 +84,9 @@ def cut_runs(batch: Batch, most_queries: int, out: int) -> int:
 def read_run(runs: int, index: int) -> Run:
     run: Run = read_record(Run, runs + index * RUN_BYTES)
     return run
+
+
+@native
+def block_count(run: Run) -> int:
+    """The blocks that the run's queries see, their own included."""
+    return run.position // PAGE_SIZE + 1

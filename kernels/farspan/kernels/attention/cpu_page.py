@@ -9,13 +9,14 @@ from torch import Tensor
 
 from farspan.kernels.attention.cpu_batch import Run
 from farspan.kernels.attention.cpu_cache import pages_address
-from farspan.kernels.attention.cpu_routines import PageRoutines
+from farspan.kernels.attention.cpu_routines import SCORE_STRIDE, PageRoutines
 from farspan.kernels.cpu.memory import address
 from farspan.kernels.cpu.native import ceil_div, float32s, int32s, invoke, native, read_record
 from farspan.kernels.linear.cpu_routines import (
     LOG2_E,
     Operand,
     panel_bytes,
+    prefetch_share,
     read_matmul,
     stage,
     staged_stride,
@@ -25,7 +26,6 @@ from farspan.kernels.linear.cpu_routines import (
 from farspan.kernels.linear.cpu_tiles import BLEND, CACHE_LINE, OVERWRITE, TILE_ROWS
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
 
-SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE
 _SCORE_BYTES = TILE_ROWS * SCORE_STRIDE + CACHE_LINE  # a tile's scores, then its blending factors
 
 
@@ -139,57 +139,22 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
     scores, factors = rows.scores, rows.scores + TILE_ROWS * SCORE_STRIDE
 
     tiles = ceil_div(count * layer.group, TILE_ROWS)
-    pace = ceil_div(CACHE_LINE, tiles)
+    query_stride, stride = rows.queries.stride, rows.states.stride
     for tile in range(tiles):
         start, height = tile_span(count * layer.group, tile)
         start += first * layer.group
-        queries, states = (
-            rows.queries.start + start * rows.queries.stride,
-            rows.states.start + start * rows.states.stride,
-        )
+        queries, states = rows.queries.start + start * query_stride, rows.states.start + start * stride
         seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
 
-        panels, ahead = ceil_div(seen, key_matmul.width), values - keys + key_panel * tile // tiles
-        invoke(
-            tile_routine(key_matmul, height),
-            (
-                queries,
-                rows.queries.stride,
-                keys,
-                key_panel,
-                panels,
-                head_dim,
-                scores,
-                SCORE_STRIDE,
-                OVERWRITE,
-                0,
-                ahead,
-                pace,
-            ),
-        )
-        for row in range(height):
-            if seen_by_first < PAGE_SIZE:
-                hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
-            totals = states + row * rows.states.stride + 4 * head_dim
-            invoke(routines.weigh, (scores + row * SCORE_STRIDE, totals, factors + 8 * row))
-        panels, ahead = head_dim // value_matmul.width, next_keys - values + value_panel * tile // tiles
-        invoke(
-            tile_routine(value_matmul, height),
-            (
-                scores,
-                SCORE_STRIDE,
-                values,
-                value_panel,
-                panels,
-                seen,
-                states,
-                rows.states.stride,
-                BLEND,
-                factors,
-                ahead,
-                pace,
-            ),
-        )
+        panels = ceil_div(seen, key_matmul.width)
+        product = (queries, query_stride, keys, key_panel, panels, head_dim, scores, SCORE_STRIDE, OVERWRITE, 0)
+        invoke(tile_routine(key_matmul, height), product + prefetch_share(values, head_bytes, tile, tiles))
+        for row in range(height if seen_by_first < PAGE_SIZE else 0):
+            hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
+        invoke(routines.weigh, (scores, height, states + 4 * head_dim, stride, factors))
+        panels = head_dim // value_matmul.width
+        product = (scores, SCORE_STRIDE, values, value_panel, panels, seen, states, stride, BLEND, factors)
+        invoke(tile_routine(value_matmul, height), product + prefetch_share(next_keys, head_bytes, tile, tiles))
 
 
 @native

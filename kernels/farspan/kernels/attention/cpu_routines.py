@@ -13,8 +13,10 @@ from typing import NamedTuple
 from farspan.kernels.attention.cpu_cache import value_width
 from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Value, load_routines
 from farspan.kernels.linear.cpu_routines import matmul_address
-from farspan.kernels.linear.cpu_tiles import TileFormat
+from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TileFormat
 from farspan.kernels.specs import PAGE_SIZE
+
+SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE  # bytes between the rows of a tile's scores
 
 
 class PageRoutines(NamedTuple):
@@ -59,21 +61,28 @@ def _absorb(e: Emitter, totals: Value, largest: Value, weight: Value) -> tuple[V
 
 
 def _weigh(e: Emitter, bfloat16: bool) -> None:
-    """Turn a row of scores into staged weights in place, and leave the `factors` with which a tile blends them in."""
-    scores, totals, factors = e.parameters(POINTER, POINTER, POINTER)
-    largest = _reduce(e, _page_vectors(e, scores), Value.at_least)
-    e.fence()
-    total = e.constant(0.0)
-    for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes):
-        weights = e.exp2(e.load(scores + offset) - largest)
-        if bfloat16:
-            weights = e.store_bfloat16(scores + offset // 2, weights)
-        else:
-            e.store(scores + offset, weights)
-        total += weights
-    old, new = _absorb(e, totals, largest, e.across_lanes(total, operator.add))
-    e.store(factors, e.first_lane(old))
-    e.store(factors + 4, e.first_lane(new))
+    """Turn rows of scores into staged weights in place, and leave the `factors` with which a tile blends them in.
+
+    Each stage passes over all rows before the next begins, so that one row's latency hides behind another's.
+    """
+    scores, rows, totals, totals_stride, factors = e.parameters(POINTER, I64, POINTER, I64, POINTER)
+    for row in e.loop(rows):
+        largest = _reduce(e, _page_vectors(e, scores + row * SCORE_STRIDE), Value.at_least)
+        e.store(factors + row * 8, e.first_lane(largest))
+    for row in e.loop(rows):
+        start, largest, total = scores + row * SCORE_STRIDE, e.spread(e.load(factors + row * 8, F32)), e.constant(0.0)
+        for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes):
+            weights = e.exp2(e.load(start + offset) - largest)
+            if bfloat16:
+                weights = e.store_bfloat16(start + offset // 2, weights)
+            else:
+                e.store(start + offset, weights)
+            total += weights
+        e.store(factors + row * 8 + 4, e.first_lane(e.across_lanes(total, operator.add)))
+    for row in e.loop(rows):
+        largest, weight = (e.spread(e.load(factors + row * 8 + offset, F32)) for offset in (0, 4))
+        for offset, factor in zip((0, 4), _absorb(e, totals + row * totals_stride, largest, weight), strict=True):
+            e.store(factors + row * 8 + offset, e.first_lane(factor))
 
 
 def _merge(e: Emitter) -> None:
@@ -88,6 +97,6 @@ def _merge(e: Emitter) -> None:
 
 def _maximum(e: Emitter) -> None:
     """The largest of each of `rows` rows of scores."""
-    scores, stride, rows, out = e.parameters(POINTER, I64, I64, POINTER)
+    scores, rows, out = e.parameters(POINTER, I64, POINTER)
     for row in e.loop(rows):
-        e.store(out + row * 4, e.first_lane(_reduce(e, _page_vectors(e, scores + row * stride), Value.at_least)))
+        e.store(out + row * 4, e.first_lane(_reduce(e, _page_vectors(e, scores + row * SCORE_STRIDE), Value.at_least)))

@@ -16,6 +16,7 @@ from farspan.kernels.linear.cpu_tiles import TileFormat
 from farspan.kernels.moe.cpu import run_experts
 from farspan.kernels.moe.cpu_routing import route
 from farspan.kernels.msa.cpu_attention import sparse_attention
+from farspan.kernels.msa.cpu_screen import screen_address
 from farspan.kernels.msa.cpu_selection import select_blocks
 from farspan.kernels.norm.cpu import rms_norm
 from farspan.kernels.rope.cpu import rope_and_cache
@@ -118,7 +119,8 @@ class CpuOps:
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        return select_blocks(self._threads, self._routines(spec), self.dtype, index_queries, spec, batch, cache)
+        routines, screen = self._routines(spec), screen_address(self._form)
+        return select_blocks(self._threads, routines, screen, self.dtype, index_queries, spec, batch, cache)
 
     def sparse_attention(
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache

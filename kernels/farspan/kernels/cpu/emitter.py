@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -17,7 +17,7 @@ POINTER = ir.IntType(8).as_pointer()
 # 2 ** x on [-0.5, 0.5], highest power first: Taylor's series, whose error at this degree is below one rounding.
 _EXP2_COEFFICIENTS = [0.6931471805599453**n / factorial for n, factorial in enumerate([1, 1, 2, 6, 24, 120, 720])][::-1]
 _EXP2_FLOOR, _EXP2_CEILING = -100.0, 126.0  # below the floor the result is 0, well clear of slow subnormal values
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class BFloat(ir.Type):  # type: ignore[misc]
@@ -76,7 +76,7 @@ class Value:
 
     def compare(self, operator: str, other: "Value | float") -> "Value":
         """False if either side is NaN."""
-        is_integer = isinstance(self.raw.type, ir.IntType)
+        is_integer = isinstance(getattr(self.raw.type, "element", self.raw.type), ir.IntType)
         comparison = self.builder.icmp_signed if is_integer else self.builder.fcmp_ordered
         return Value(self.builder, comparison(operator, self.raw, self.like(other).raw))
 
@@ -125,12 +125,6 @@ class Emitter:
         self.builder = b = ir.IRBuilder(function.append_basic_block())
         return [Value(b, b.fptrunc(arg, F32) if arg.type == F64 else arg) for arg in function.args]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.builder.ret_void()
-
     def constant(self, number: float, kind: Any = None) -> Value:
         """A float vector unless `kind` says otherwise."""
         return Value(self.builder, ir.Constant(kind or self.floats, ir.Undefined)).like(number)
@@ -141,12 +135,23 @@ class Emitter:
     def store(self, pointer: Value, value: Value) -> None:
         self.builder.store(value.raw, pointer.bits_as(value.raw.type.as_pointer()).raw, align=2)
 
+    def stack(self, size: int) -> Value:
+        """A pointer to `size` bytes that stay in memory, for values that must not take up registers."""
+        slot = cgutils.alloca_once(self.builder, POINTER.pointee, size=size)
+        slot.align = self.vector_bytes
+        return self.opaque(Value(self.builder, slot))
+
     def prefetch(self, pointer: Value) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *(self.constant(n, I32) for n in (0, 3, 1)))
 
     def fence(self) -> None:
         """Stop the compiler from moving or merging memory accesses across this point. It costs no instruction."""
         self.builder.fence("seq_cst", "singlethread")
+
+    def opaque(self, value: Value) -> Value:
+        """`value` in a register of its own: the compiler can no longer derive it from others inside a loop."""
+        signature = ir.FunctionType(value.raw.type, [value.raw.type])
+        return Value(self.builder, self.builder.asm(signature, "", "=r,0", [value.raw], side_effect=False))
 
     def call(self, name: str, result: Any, *args: Value) -> Value:
         signature = ir.FunctionType(result, [arg.raw.type for arg in args])
@@ -187,8 +192,8 @@ class Emitter:
         """`2 ** x`: exactly 1 at 0 and exactly 0 at -inf."""
         if may_be_positive:
             x = x.at_most(_EXP2_CEILING)
-        rounded = x + _ROUNDER
-        fraction = x - (rounded - _ROUNDER)
+        rounded = x + ROUNDER
+        fraction = x - (rounded - ROUNDER)
         power = x.like(_EXP2_COEFFICIENTS[0])
         for coefficient in _EXP2_COEFFICIENTS[1:]:
             power = self.fma(power, fraction, coefficient)
@@ -227,8 +232,9 @@ Routines = Mapping[str, Callable[[Emitter], None]]
 def routines_ir(isa: InstructionSet, routines: Routines) -> str:
     module = ir.Module()
     for name, emit in routines.items():
-        with Emitter(module, name, isa) as emitter:
-            emit(emitter)
+        emitter = Emitter(module, name, isa)
+        emit(emitter)
+        emitter.builder.ret_void()
     return str(module)
 
 

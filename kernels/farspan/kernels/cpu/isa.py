@@ -16,6 +16,7 @@ class InstructionSet:
     registers: int
     features: tuple[str, ...] = ()  # LLVM's names for what the processor must have
     bf16_dot: Literal["native", "emulated"] | None = None  # multiplies pairs of BF16 values, as vdpbf16ps does
+    byte_dot: bool = False  # multiplies pairs of bytes, with AVX2's vpmaddubsw
 
     @property
     def panel_width(self) -> int:
@@ -27,7 +28,7 @@ class InstructionSet:
 INSTRUCTION_SETS = (
     InstructionSet("avx512-bf16", 16, 32, ("avx512f", "avx512bw", "avx512bf16"), "native"),
     InstructionSet("avx512", 16, 32, ("avx512f",)),
-    InstructionSet("avx2", 8, 16, ("avx2", "fma")),
+    InstructionSet("avx2", 8, 16, ("avx2", "fma"), byte_dot=True),
     InstructionSet("neon", 4, 32, ("neon",)),
     InstructionSet("portable", 4, 16),
     InstructionSet("avx512-bf16-emulated", 16, 32, (), "emulated"),

@@ -106,11 +106,10 @@ def _product_task(
         direct = columns == count * matmul.width
         sums = Operand(out + 4 * first_column, product.out.stride) if direct else spare
         b = product.weights + (matrix * panels + first_panel) * panel_stride
+        following = b + count * panel_stride if product.depth <= _CHUNK_DEPTH else 0
 
         for start in range(0, product.depth, _CHUNK_DEPTH):
             depth = min(_CHUNK_DEPTH, product.depth - start)
-            more = start + depth < product.depth
-            following = b + (panel_bytes(matmul, start + depth) if more else count * panel_stride)
             a_part = Operand(a + start * matmul.row_bytes, product.rows.stride)
             b_part = Operand(b + panel_bytes(matmul, start), panel_stride)
             multiply(matmul, a_part, rows, b_part, count, depth, sums, RESUME if start else OVERWRITE, following)

@@ -12,7 +12,6 @@ from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, nativ
 from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TILE_ROWS, TileFormat, tile_routines
 
 LOG2_E = math.log2(math.e)
-NEAR_AHEAD = 1024  # bytes by which prefetching leads a panel that is read from memory
 
 
 class Matmul(NamedTuple):
@@ -90,22 +89,23 @@ def tile_span(rows: int, tile: int) -> tuple[int, int]:
 
 
 @native
+def prefetch_share(start: int, size: int, tile: int, tiles: int) -> tuple[int, int]:
+    """A tile's `following` and `pace`, such that tiles which each read `size` bytes prefetch as many at `start`."""
+    return start + size * tile // tiles, ceil_div(CACHE_LINE, tiles)
+
+
+@native
 def multiply(
     matmul: Matmul, a: Operand, rows: int, b: Operand, panels: int, depth: int, out: Operand, mode: int, following: int
 ) -> None:
-    """`out = a @ b`. The tiles share the work of prefetching the panels at `following`, which are laid out like `b`."""
-    tiles, length = ceil_div(rows, TILE_ROWS), panel_bytes(matmul, depth)
+    """`out = a @ b`. Several tiles prefetch the panels at `following` between them, unless that is 0."""
+    tiles = ceil_div(rows, TILE_ROWS)
     for tile in range(tiles):
         first, count = tile_span(rows, tile)
-        if tiles == 1:
-            ahead, pace = NEAR_AHEAD, CACHE_LINE
-        else:
-            ahead, pace = following - b.start + length * tile // tiles, ceil_div(CACHE_LINE, tiles)
+        prefetch = prefetch_share(following, panels * b.stride, tile, tiles) if following and tiles > 1 else (0, 0)
         a_rows, out_rows = a.start + first * a.stride, out.start + first * out.stride
-        invoke(
-            tile_routine(matmul, count),
-            (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, 0, ahead, pace),
-        )
+        arguments = (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, 0)
+        invoke(tile_routine(matmul, count), arguments + prefetch)
 
 
 def _activate(e: Emitter) -> None:

@@ -12,6 +12,7 @@ from farspan.kernels.cpu.isa import InstructionSet
 
 TILE_ROWS = 6
 CACHE_LINE = 64
+_NEAR_AHEAD = 1024  # bytes
 
 # What a tile does with the output that is already there.
 OVERWRITE = 0
@@ -41,13 +42,16 @@ def tile_routines(form: TileFormat) -> Routines:
 
 
 def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
-    """Strides are in bytes. For each cache line that it reads of a panel, the tile prefetches from an address that
-    starts `ahead` bytes past the panel and moves on by `pace` bytes.
+    """Strides are in bytes.
+
+    For each cache line of panels that it reads, the tile prefetches at `following` and moves that on by `pace` bytes.
+    With a `pace` of 0 it prefetches its own panels instead, a little ahead.
     """
-    kinds = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, I64, I64)
-    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(*kinds)
-    a_rows = [a + a_stride * row for row in range(rows)]
-    vectors = form.width // e.isa.lanes
+    kinds = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, POINTER, I64)
+    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, following, pace = e.parameters(*kinds)
+    a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
+    vectors, lines = form.width // e.isa.lanes, -(-4 * form.width // CACHE_LINE)  # in a step of one panel
+    steps, own_panels = depth >> 1 if form.bfloat16 else depth, pace.compare("==", 0)
 
     def multiply(first_panel: Value, count: int) -> None:
         starts = [b + (first_panel + panel) * panel_stride for panel in range(count)]
@@ -68,11 +72,15 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
         with e.when(mode.compare("==", RESUME)):
             for _, total, place in outputs():
                 total.value = e.load(place)
-        lines = -(-4 * form.width // CACHE_LINE)
-        for step in e.loop(depth >> 1 if form.bfloat16 else depth):
-            for start in starts:
+        cursors = [
+            (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + _NEAR_AHEAD)
+            for panel, start in enumerate(starts)
+        ]
+        cursor_step = (pace * (count * lines)).unless(own_panels, 4 * form.width)
+        for step in e.loop(steps):
+            for cursor in cursors:
                 for line in range(lines):
-                    e.prefetch(start + ahead + step * (pace * lines) + line * CACHE_LINE)
+                    e.prefetch(cursor + step * cursor_step + line * CACHE_LINE)
             advance(step, half=False)
         if form.bfloat16:
             with e.when((depth & 1).compare("==", 1)):

@@ -34,7 +34,7 @@ class _Experts(NamedTuple):
     tokens: int
     gate_up: int
     down: int
-    count: int
+    stacked: int  # experts in the stack
     hidden: int
     width: int
     ids: int  # or 0 for a dense MLP
@@ -66,7 +66,7 @@ def run_experts(
         tokens=tokens,
         gate_up=experts.gate_up.data_ptr(),
         down=experts.down.data_ptr(),
-        count=experts.count,
+        stacked=experts.count,
         hidden=experts.hidden_size,
         width=experts.width,
         ids=ids,
@@ -87,20 +87,20 @@ def _experts(context: int, a: _Experts) -> int:
     if a.tokens == 0:
         return 0
     for pair in range(a.tokens * a.choices if a.ids else 0):
-        if not 0 <= int32s(a.ids)[pair] < a.count:
+        if not 0 <= int32s(a.ids)[pair] < a.stacked:
             return 1
     matmul = read_matmul(a.matmul)
     input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
     output_stride = (ceil_div(a.hidden * 4, 64) | 1) * 64
-    most_pairs = max(_WORKSPACE_BYTES // (output_stride + gated_stride), _ROWS_PER_EXPERT * a.count)
+    most_pairs = max(_WORKSPACE_BYTES // (output_stride + gated_stride), _ROWS_PER_EXPERT * a.stacked)
     per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
     pairs = per_round * a.choices
 
     scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
-    blocks = reserve(context, (a.count + pairs // BLOCK_ROWS) * BLOCK_BYTES)
-    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.count * 8)
+    blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
+    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
     if out_of_room(context):
         return 0
 
@@ -132,12 +132,12 @@ def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: i
     `order` gets each row's token, and `places` each pair's row.
     """
     cursor = int64s(cursors)
-    for expert in range(a.count):
+    for expert in range(a.stacked):
         cursor[expert] = 0
     for pair in range(tokens * a.choices):
         cursor[int32s(ids)[pair]] += 1
     first_row = count = 0
-    for expert in range(a.count):
+    for expert in range(a.stacked):
         count = add_blocks(blocks, count, expert, first_row, cursor[expert])
         cursor[expert], first_row = first_row, first_row + cursor[expert]
     for pair in range(tokens * a.choices):

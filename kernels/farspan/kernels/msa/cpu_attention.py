@@ -14,6 +14,7 @@ from farspan.kernels.attention.cpu_batch import (
     RUN_BYTES,
     Batch,
     Run,
+    block_count,
     cut_runs,
     describe_batch,
     is_sound,
@@ -100,7 +101,7 @@ def _chosen(a: _Sparse, run: Run, query: int, head: int, rank: int) -> int:
     if rank >= a.top_k:
         return _NO_BLOCK
     block: int = int32s(a.blocks)[((run.token + query) * a.layer.kv_heads + head) * a.top_k + rank]
-    return block if 0 <= block <= run.position // PAGE_SIZE else _NO_BLOCK
+    return block if 0 <= block < block_count(run) else _NO_BLOCK
 
 
 @native

@@ -1,0 +1,104 @@
+"""What this machine's cores and memory can do at best, measured on the kernels' own threads."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from farspan.kernels.cpu.emitter import I64, POINTER, Emitter, Routines, Variable, load_routines
+from farspan.kernels.cpu.isa import choose_instruction_set
+from farspan.kernels.cpu.kernel import Kernel, shared_pool
+from farspan.kernels.cpu.memory import allocate
+from farspan.kernels.cpu.native import invoke, native
+from farspan.kernels.cpu.pool import parallel
+
+_TASK_BYTES = 1 << 20
+_STREAMS = 4  # read side by side, which keeps more misses in flight than one does
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    flops: float  # a second
+    bytes: float  # read from memory a second
+
+    def seconds(self, flop: float, size: float) -> float:
+        """The least time for that arithmetic and that many bytes, if the two overlap perfectly."""
+        return max(flop / self.flops, size / self.bytes)
+
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.1f} GB/s"
+
+
+def best_seconds(run: Callable[[], object], budget_s: float) -> float:
+    """The fastest of as many runs as fit in the budget: other work on the machine can only slow one."""
+    best, deadline = float("inf"), time.perf_counter() + budget_s
+    while True:
+        start = time.perf_counter()
+        run()
+        end = time.perf_counter()
+        best = min(best, end - start)
+        if end > deadline:
+            return best
+
+
+def measure_limits(dtype: torch.dtype, isa_name: str | None = None, threads: int | None = None) -> Limits:
+    isa, pool = choose_instruction_set(isa_name), shared_pool(threads)
+    pairs = dtype is torch.bfloat16 and isa.bf16_dot is not None
+    routines: Routines = {"multiply": functools.partial(_multiply, pairs=pairs), "stream": _stream}
+    multiply, stream = load_routines(__name__, pairs, isa, routines)
+    memory = allocate((1024, _TASK_BYTES), torch.uint8).fill_(0)
+
+    def seconds(routine: int, tasks: int, steps: int) -> float:
+        return best_seconds(lambda: _repeat(pool, _Repeat(routine, memory.data_ptr(), tasks, steps)), 1.0)
+
+    tasks, steps = min(32 * pool.threads, len(memory)), 20_000
+    flop = tasks * steps * _sums(isa.registers) * isa.lanes * (4 if pairs else 2)
+    lines = _TASK_BYTES // _STREAMS // 64
+    return Limits(flop / seconds(multiply, tasks, steps), memory.numel() / seconds(stream, len(memory), lines))
+
+
+def _sums(registers: int) -> int:
+    return registers * 3 // 4
+
+
+def _multiply(e: Emitter, pairs: bool) -> None:
+    memory, steps = e.parameters(POINTER, I64)
+    places = [memory + index * e.vector_bytes for index in range(_sums(e.isa.registers))]
+    factor, sums = e.load(memory, e.words if pairs else e.floats), [Variable(e.load(place)) for place in places]
+    for _ in e.loop(steps):
+        for total in sums:
+            total.value = e.dot_pairs(total.value, factor, factor) if pairs else e.fma(factor, factor, total.value)
+    for place, total in zip(places, sums, strict=True):
+        e.store(place, total.value)
+
+
+def _stream(e: Emitter) -> None:
+    memory, lines = e.parameters(POINTER, I64)
+    total = Variable(e.load(memory, I64))
+    for line in e.loop(lines):
+        for stream in range(_STREAMS):
+            place = memory + (lines * stream + line) * 64
+            e.prefetch(place + 1024)
+            total.value += e.load(place, I64)
+    e.store(memory, total.value)
+
+
+class _Repeat(NamedTuple):
+    routine: int
+    memory: int
+    tasks: int
+    steps: int
+
+
+@Kernel
+def _repeat(context: int, a: _Repeat) -> int:
+    parallel(context, _task, a.tasks, (a,))
+    return 0
+
+
+@native
+def _task(task: int, _: int, a: _Repeat) -> None:
+    invoke(a.routine, (a.memory + task * _TASK_BYTES, a.steps))

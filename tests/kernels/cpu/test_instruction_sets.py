@@ -1,0 +1,99 @@
+"""Every instruction set that runs here, at the edges of its tiles. Those that do not run are at least compiled."""
+
+import pytest
+import torch
+
+from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu import compiler
+from farspan.kernels.cpu.emitter import routines_ir
+from farspan.kernels.cpu.isa import INSTRUCTION_SETS, Processor
+from farspan.kernels.linear.cpu_tiles import TileFormat, tile_routines
+from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, UnsupportedError
+from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
+
+
+@pytest.fixture(
+    params=[(isa, dtype) for isa in available_instruction_sets() for dtype in ("float32", "bfloat16")], ids="-".join
+)
+def ops(request):
+    isa, dtype = request.param
+    torch.manual_seed(0)
+    return CpuOps(getattr(torch, dtype), isa)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (33, 129), (1024, 64), (1025, 200), (2050, 520)])
+def test_linear_is_the_same_in_every_tile_shape(ops, reference, depth, columns):
+    x, weight = randn(ops, 200, depth), randn(ops, columns, depth)
+    packed = ops.pack_linear(weight)
+    whole = ops.linear(x, packed)
+    assert_close(ops, whole, reference.linear(x, reference.pack_linear(weight)))
+    for rows in (*range(1, 14), 192, 193):
+        assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
+    assert torch.equal(ops.embed(torch.arange(columns), packed), weight)
+
+
+def test_a_row_of_nan_spoils_no_other(ops):
+    packed = ops.pack_linear(randn(ops, 20, 33))
+    x = randn(ops, 7, 33)
+    clean = ops.linear(x, packed)
+    ops.linear(torch.full((7, 64), torch.nan), ops.pack_linear(randn(ops, 20, 64)))  # stays in the workspace
+    x[3] = torch.nan
+    got = ops.linear(x, packed)
+    assert got[3].isnan().all()
+    assert torch.equal(got[:3], clean[:3]) and torch.equal(got[4:], clean[4:])
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(37, 71), (1030, 160)])
+def test_experts_are_the_same_alone_as_in_a_batch(ops, reference, hidden, width):
+    experts, plain = random_experts([ops, reference], 3, hidden, width)
+    x, weights, activation = randn(ops, 300, hidden), torch.rand(300, 2), Activation(1.702, 7.0, 1.0)
+    ids = torch.rand(300, 3).topk(2).indices.int()
+    whole = ops.moe(x, experts, ids, weights, activation)
+    assert_close(ops, whole, reference.moe(x, plain, ids, weights, activation))
+    for rows in (slice(0, 1), slice(5, 12), slice(299, 300)):
+        assert torch.equal(ops.moe(x[rows], experts, ids[rows], weights[rows], activation), whole[rows])
+
+
+@pytest.mark.parametrize(("group", "head_dim"), [(3, 48), (16, 128)])
+def test_attention_is_the_same_in_decode_as_in_prefill(ops, reference, group, head_dim):
+    spec = AttentionSpec(group, 1, head_dim, 16, head_dim**-0.5, IndexerSpec(32, 3))
+    projections = random_projections(ops, spec, [2201])
+    got, want = PagedSequences(ops, spec, projections), PagedSequences(reference, spec, projections)
+    prefill = [(0, 2040, 2201)]
+    assert torch.equal(got.select_blocks(prefill), want.select_blocks(prefill))
+    for op in (PagedSequences.attention, PagedSequences.sparse_attention):
+        whole = op(got, prefill)
+        assert_close(ops, whole, op(want, prefill))
+        for position in (2047, 2048, 2049, 2175, 2176, 2200):
+            assert torch.equal(op(got, [(0, position, position + 1)])[0], whole[position - 2040])
+
+
+@pytest.mark.skipif("avx512-bf16" not in available_instruction_sets(), reason="needs AVX-512 BF16")
+def test_the_emulation_stands_for_the_real_instruction():
+    x, weight = torch.randn(7, 301), torch.randn(130, 301)
+    real, emulated = (CpuOps(torch.bfloat16, isa) for isa in ("avx512-bf16", "avx512-bf16-emulated"))
+    got, want = (ops.linear(x, ops.pack_linear(weight)) for ops in (emulated, real))
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "processor", "instruction"),
+    [
+        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "znver4", ""), "vdpbf16ps\t%zmm"),
+        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "sapphirerapids", ""), "vdpbf16ps\t%zmm"),
+        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "ps\t%zmm"),
+        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fmla\tv"),
+    ],
+)
+def test_tiles_compile_to_the_instructions_of_other_processors(name, processor, instruction):
+    isa = next(isa for isa in INSTRUCTION_SETS if isa.name == name)
+    tile = tile_routines(TileFormat(isa, True, isa.panel_width))["tile6"]
+    machine = compiler.target_machine(processor)
+    assembly = machine.emit_assembly(compiler.optimize([routines_ir(isa, {"tile": tile})], ["tile"], machine))
+    assert assembly.count(instruction) >= 24
+
+
+def test_an_instruction_set_that_does_not_run_here_is_refused():
+    absent = next(isa.name for isa in INSTRUCTION_SETS if isa.name not in available_instruction_sets())
+    with pytest.raises(UnsupportedError, match=absent):
+        CpuOps(torch.float32, absent)
