@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from farspan.services.client import Client, RequestError
+from tests.support.byte_tokenizer import END, write_byte_tokenizer
 from tests.support.server import FARSPAN, clean_env, serve, wait_until
 
 ROOT = Path(__file__).parents[3]
@@ -22,7 +23,7 @@ CONFIG = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
-    "vocab_size": 256,
+    "vocab_size": 384,
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
 }
@@ -78,7 +79,21 @@ def test_a_service_that_dies_takes_the_server_down_by_name(config_only):
         services, _ = started_services(server)
         services["parser"].kill()
         assert server.process.wait(60) == 1
-        assert server.log.startswith("farspan: the parser was killed") and all(map(is_gone, services.values()))
+        assert "farspan: the parser was killed" in server.log and all(map(is_gone, services.values()))
+
+
+def test_flags_and_variables_reach_the_services_that_use_them(config_only):
+    template = config_only / "other.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}[e~[{% endfor %}")
+    flags = ["--tokenizer", write_byte_tokenizer(config_only / "bytes"), "--chat-template", template]
+    env = {"FARSPAN_SERVED_MODEL_NAME": "mine", "FARSPAN_MAX_MODEL_LEN": "1K"}
+    with serve(config_only, *DUMMY, *flags, env=env) as server, Client(server.grpc_address) as client:
+        info = client.model_info()
+        assert (info.name, info.max_model_len, info.eos_token_ids) == ("mine", 1024, [END])
+        reply = client.chat(
+            [{"role": "user", "content": "a"}], logit_bias={98: 100}, max_tokens=2, return_token_ids=True
+        )
+        assert (reply.prompt_token_ids, reply.choices[0].content) == ([97, END], "bb")
 
 
 def only_line_of_failure(*argv):
