@@ -144,6 +144,14 @@ def test_overlap_and_padded_decodes_give_the_answers_of_the_plain_loop(folder, s
     assert engine.scheduler.num_preemptions > 0 and is_empty(engine)
 
 
+def test_prefill_steps_are_timed_and_decode_steps_are_not(engine):
+    engine.scheduler.budget.cost_per_second = 0.0
+    engine.generate([seeded(0, [5])])
+    assert engine.scheduler.budget.cost_per_second == 0
+    engine.generate([seeded(0, random_tokens(600))])
+    assert engine.scheduler.budget.cost_per_second > 0
+
+
 def test_the_largest_step_can_be_rehearsed_in_one_page(folder):
     engine, requests = small_engine(folder, num_pages=1), [seeded(0, random_tokens(100))]
     expected = answers(engine.generate(requests))

@@ -71,9 +71,10 @@ def test_logits_agree_with_the_reference_ops(name, tmp_path):
     assert errors.median() < 0.03  # rounding flips a close choice of expert or block at a few positions
 
 
+@pytest.mark.whole_gpu
 def test_the_cache_is_sized_from_the_memory_utilization(tmp_path):
     total = torch.cuda.mem_get_info()[1]
     folder, share = write_config(tmp_path, CONFIGS["m3_short"]), 0.5
     engine = start_engine(WorkerConfig(str(folder), "cuda", load_format="dummy", gpu_memory_utilization=share))
     assert len(engine.generate([seeded(0, random_tokens(20_000))])[0].token_ids) == 6
-    assert share * total - (6 << 30) < torch.cuda.memory_reserved() <= share * total
+    assert share * total - (4 << 30) < torch.cuda.memory_reserved() <= share * total

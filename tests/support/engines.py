@@ -1,5 +1,6 @@
 """Small engines, and a view of the logits that they sample from."""
 
+import math
 import random
 
 import torch
@@ -21,7 +22,9 @@ def small_engine(folder, ops=None, *, num_pages=64, overlap=None, **settings):
     config = WorkerConfig(
         str(folder), load_format=load_format, kv_cache_memory_bytes=num_pages * page_bytes, **settings
     )
-    return start_engine(config, ops, overlap=overlap, warm_up=False)
+    engine = start_engine(config, ops, overlap=overlap, warm_up=False)
+    engine.scheduler.budget.cost_per_second = math.inf  # so that the clock has no say in where chunks are cut
+    return engine
 
 
 def random_tokens(count, seed=0):

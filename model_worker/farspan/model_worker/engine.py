@@ -1,5 +1,6 @@
 """The step loop: plan, launch, and turn what comes back into outputs."""
 
+import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ class Engine:
         self._jobs: dict[Sequence, _Job] = {}
         self._ended_on_arrival: dict[Hashable, Ending] = {}
         self._in_flight: LaunchedStep | None = None
+        self._busy_since = 0.0  # when the device began the oldest step that has not been collected
 
     @property
     def has_work(self) -> bool:
@@ -73,6 +75,8 @@ class Engine:
     def step(self) -> list[Output]:
         outputs = [Output(request_id, ending=ending) for request_id, ending in self._ended_on_arrival.items()]
         self._ended_on_arrival.clear()
+        if self._in_flight is None:
+            self._busy_since = time.monotonic()
         launched = self._launch(self.scheduler.plan())
         if self._overlap:
             launched, self._in_flight = self._in_flight, launched
@@ -130,6 +134,8 @@ class Engine:
     def _collect(self, step: LaunchedStep) -> list[Output]:
         outputs = []
         draws = iter(step.draws.wait())
+        began, self._busy_since = self._busy_since, time.monotonic()
+        self.scheduler.budget.record(step.chunks, self._busy_since - began)
         for chunk in step.chunks:
             draw = next(draws) if chunk.samples else None
             if chunk.sequence not in self._jobs:

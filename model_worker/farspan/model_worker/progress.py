@@ -15,8 +15,8 @@ _LOG_INTERVAL_S = 10.0
 
 
 @contextmanager
-def progress(task: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount of work done. Without a `total`, only the time is shown."""
+def progress(task: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each amount of work done."""
     logger.info("%s", task)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     if sys.stderr.isatty():
@@ -29,7 +29,7 @@ def progress(task: str, total: int | None = None) -> Iterator[Callable[[int], No
     def advance(amount: int) -> None:
         nonlocal done, logged_at
         done += amount
-        if total and time.monotonic() - logged_at >= _LOG_INTERVAL_S:
+        if time.monotonic() - logged_at >= _LOG_INTERVAL_S:
             logger.info("%s: %d%%", task, 100 * done // total)
             logged_at = time.monotonic()
 

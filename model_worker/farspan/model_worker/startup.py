@@ -36,11 +36,8 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 2048, "cuda": 8192}
-# Kernels choose their tiles by the number of rows, and each choice is compiled when first used.
-_WARM_UP_CHUNK_LENS = {"cpu": [40], "cuda": [16, 40, 100, 300, 1000, 4000]}
 _HOST_WORKING_BYTES = GIB // 2  # compiled kernels, activations and workspaces
-_GPU_WORKSPACE_BYTES = 3 * GIB  # attention's, which reach this bound only at depths that are too slow to rehearse
-_GPU_GRAPH_BYTES = GIB
+_GPU_MARGIN_BYTES = GIB // 2  # kernels loaded later, graphs, and the allocator's fragments
 
 
 def start_engine(
@@ -81,20 +78,20 @@ def _start(config: WorkerConfig, ops: Ops, overlap: bool, warm_up: bool) -> Engi
     max_tokens = config.max_num_batched_tokens or _DEFAULT_MAX_NUM_BATCHED_TOKENS[kind]
     max_num_seqs = min(config.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[kind], max_tokens)
     sampler = Sampler(spec.vocab_size, ops.device)
-    with progress(f"Preparing kernels for {ops.name} (compiled on first use, then cached)"):
-        if config.kv_cache_memory_bytes:
-            cache_bytes = config.kv_cache_memory_bytes
-        elif kind == "cuda":
-            trial = Runner(decoder, sampler, 1, max_num_seqs, config.max_model_len or spec.max_positions)
-            cache_bytes = _gpu_cache_bytes(config, trial, max_tokens)
-        else:
-            cache_bytes = footprint.host_cache_bytes(config, available - footprint.weight_bytes)
-        capacity = footprint.capacity(config, cache_bytes)
-        runner = Runner(decoder, sampler, capacity.num_pages, max_num_seqs, capacity.max_model_len)
-        if warm_up:
-            rehearsal.warm_up(runner, sorted({min(count, max_tokens) for count in _WARM_UP_CHUNK_LENS[kind]}))
-        if kind == "cuda" and not config.enforce_eager:
-            runner.record_graphs(CudaRecorder())
+    logger.info("Preparing the kernels for %s; the first start compiles them", ops.name)
+    if config.kv_cache_memory_bytes:
+        cache_bytes = config.kv_cache_memory_bytes
+    elif kind == "cuda":
+        trial = Runner(decoder, sampler, 1, max_num_seqs, config.max_model_len or spec.max_positions)
+        cache_bytes = _gpu_cache_bytes(config, trial, max_tokens)
+    else:
+        cache_bytes = footprint.host_cache_bytes(config, available - footprint.weight_bytes)
+    capacity = footprint.capacity(config, cache_bytes)
+    runner = Runner(decoder, sampler, capacity.num_pages, max_num_seqs, capacity.max_model_len)
+    if warm_up:
+        rehearsal.warm_up(runner, max_tokens)
+    if kind == "cuda" and not config.enforce_eager:
+        runner.record_graphs(CudaRecorder())
     host_memory.release_free_heap()
 
     _log_capacity(spec, capacity.max_model_len, capacity.num_pages, page_bytes)
@@ -131,14 +128,20 @@ def _available_bytes(config: WorkerConfig, device: torch.device) -> int:
 
 
 def _gpu_cache_bytes(config: WorkerConfig, trial: Runner, max_num_batched_tokens: int) -> int:
+    """What is left beside the largest step, and beside the largest decode step, whose memory the graphs keep."""
+    reserve = _GPU_MARGIN_BYTES + _peak_step_bytes(trial, max_num_batched_tokens)
+    if not config.enforce_eager:
+        reserve += _peak_step_bytes(trial, trial.max_num_seqs)
+    return _available_bytes(config, trial.decoder.ops.device) - reserve
+
+
+def _peak_step_bytes(trial: Runner, num_tokens: int) -> int:
     device = trial.decoder.ops.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     at_rest = torch.cuda.memory_reserved(device)
-    rehearsal.rehearse_largest_step(trial, max_num_batched_tokens)
-    step_bytes = torch.cuda.max_memory_reserved(device) - at_rest
-    reserve = step_bytes + _GPU_WORKSPACE_BYTES + (0 if config.enforce_eager else _GPU_GRAPH_BYTES)
-    return _available_bytes(config, device) - reserve
+    rehearsal.rehearse_largest_step(trial, num_tokens)
+    return torch.cuda.max_memory_reserved(device) - at_rest
 
 
 def _log_capacity(spec: ModelSpec, max_model_len: int, num_pages: int, page_bytes: int) -> None:

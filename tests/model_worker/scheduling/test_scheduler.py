@@ -1,3 +1,4 @@
+import math
 import random
 import subprocess
 import sys
@@ -36,7 +37,7 @@ class FakeWorker:
     """A slot holds a digest of its token and of all before it, so a wrong page anywhere shows in a later answer."""
 
     def __init__(self, num_pages, max_tokens=512, max_num_seqs=8, overlap=False, doubling_depth=1e9, caching=True):
-        self.budget = StepBudget(max_tokens, doubling_depth)
+        self.budget = StepBudget(max_tokens, doubling_depth, cost_per_second=math.inf)
         self.scheduler = Scheduler(BlockPool(num_pages), self.budget, max_num_seqs, caching)
         self.overlap, self.in_flight = overlap, []
         self.slots, self.tables, self.last_drawn = {}, {}, {}
@@ -225,6 +226,24 @@ def test_a_lone_prefill_gets_large_chunks_that_shrink_with_depth():
     assert sizes[:3] == [2048] * 3 and 500 < sizes[-2] < 600
 
 
+@pytest.mark.parametrize(("tokens_per_second", "alone", "beside_a_stream"), [(50, 512, 256), (1600, 3200, 400)])
+def test_chunks_follow_the_speed_of_the_device(tokens_per_second, alone, beside_a_stream):
+    budget = StepBudget(8192)
+    scheduler, long = Scheduler(BlockPool(400), budget, 4), sequence_of(tokens(30_000))
+
+    def step():
+        chunks = scheduler.plan()
+        for chunk in chunks:
+            scheduler.commit(chunk, 1 if chunk.samples else None)
+        budget.record(chunks, sum(chunk.end - chunk.start for chunk in chunks) / tokens_per_second)
+        return chunks[0].end - chunks[0].start
+
+    scheduler.add(long)
+    assert [step() for _ in range(3)] == pytest.approx([512, alone, alone], abs=1)
+    scheduler.add(sequence_of([5], 100))
+    assert [step() for _ in range(3)] == pytest.approx([beside_a_stream] * 3, abs=1)
+
+
 def test_a_flood_of_short_requests_does_not_starve_a_long_one():
     worker = FakeWorker(400, max_num_seqs=64)
     long = worker.add(tokens(2048))
@@ -248,7 +267,7 @@ def test_a_request_that_does_not_fit_is_overtaken_but_not_for_ever():
 
 def test_a_decode_step_allocates_no_more_at_a_million_tokens():
     def peak_bytes(length):
-        scheduler = Scheduler(BlockPool(9000), StepBudget(1 << 21), 4)
+        scheduler = Scheduler(BlockPool(9000), StepBudget(1 << 21, cost_per_second=math.inf), 4)
         prompt = sequence_of(array("i", [7]) * length, 300)
         for sequence in (prompt, sequence_of(array("i", [8]) * (9000 * 128 - 1))):  # the second has to wait
             scheduler.add(sequence)

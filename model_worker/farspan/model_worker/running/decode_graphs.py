@@ -64,7 +64,7 @@ class DecodeGraphs:
         self._sizes = batch_sizes(padding_row)
         self.max_batch_size = self._sizes[-1]
         self._padding = torch.tensor([[0], [0], [-1], [padding_row]], device=device)
-        self._inputs = self._padding.repeat(1, self.max_batch_size + self.max_batch_size % 2)  # rows stay aligned
+        self._inputs = self._padding.repeat(1, self.max_batch_size)
         self._query_starts = torch.arange(self.max_batch_size + 1, dtype=torch.int32, device=device)
         # Largest first, so that the others fit in the memory that it leaves.
         self._replays = {size: record(partial(self._forward, size)) for size in reversed(self._sizes)}

@@ -6,6 +6,7 @@ Every block table names page 0 throughout, so a rehearsal at any depth touches o
 from array import array
 
 from farspan.kv_store.block_pool import blocks_for
+from farspan.model_worker.running.decode_graphs import batch_sizes
 from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.sampling.params import MAX_TOP_LOGPROBS
@@ -17,26 +18,32 @@ _EVERY_OPTION = SamplingParams(
 )
 
 
-def warm_up(runner: Runner, chunk_lens: list[int]) -> None:
-    """Decode and prefill each of `chunk_lens`, at the start of a sequence and deep in one."""
-    for depth, params in ((0, SamplingParams(temperature=0)), (_DEEP, _EVERY_OPTION)):
-        for chunk_len in (1, *chunk_lens):
-            _rehearse(runner, [chunk_len], depth, params)
+def warm_up(runner: Runner, max_num_batched_tokens: int) -> None:
+    """Run every kernel. A GPU kernel's tile follows the number of rows, and each tile is compiled apart."""
+    on_gpu = runner.decoder.ops.device.type == "cuda"
+    runner.sampler.warm_up(runner.max_num_seqs)
+    for count in batch_sizes(runner.max_num_seqs) if on_gpu else [1]:
+        _rehearse(runner, [(_DEEP, 1)] * count, _EVERY_OPTION)
+    chunk_lens = [base << shift for shift in range(12) for base in (16, 24)] if on_gpu else [24]
+    for chunk_len in {min(chunk_len, max_num_batched_tokens) for chunk_len in chunk_lens}:
+        _rehearse(runner, [(_DEEP, chunk_len)], SamplingParams(temperature=0))
 
 
-def rehearse_largest_step(runner: Runner, max_num_batched_tokens: int) -> None:
-    """The most tokens and the most draws at once."""
+def rehearse_largest_step(runner: Runner, num_tokens: int) -> None:
+    """The most draws at once, with one sequence at full length: workspaces are sized by the longest in a step."""
     count = runner.max_num_seqs
-    chunk_lens = [(max_num_batched_tokens + row) // count for row in range(count)]
-    _rehearse(runner, chunk_lens, _DEEP, _EVERY_OPTION)
+    spans = [(_DEEP if row else runner.max_model_len, (num_tokens + row) // count) for row in range(count)]
+    _rehearse(runner, spans, _EVERY_OPTION)
 
 
-def _rehearse(runner: Runner, chunk_lens: list[int], depth: int, params: SamplingParams) -> None:
+def _rehearse(runner: Runner, spans: list[tuple[int, int]], params: SamplingParams) -> None:
+    """One step with a chunk for each (depth, length), moved back where it would pass the end of the context."""
     vocab_size = runner.decoder.spec.vocab_size
     chunks = []
-    for row, chunk_len in enumerate(chunk_lens):
+    for row, (depth, chunk_len) in enumerate(spans):
         end = min(depth + chunk_len, runner.max_model_len)
-        token_ids = array("i", ((row + position) % vocab_size for position in range(end)))
+        start = max(0, end - chunk_len)
+        token_ids = array("i", [0]) * start + array("i", ((row + it) % vocab_size for it in range(start, end)))
         sequence = Sequence(token_ids, end, end + 1, b"", [])
-        chunks.append(Chunk(sequence, row, max(0, end - chunk_len), end, True, [0] * blocks_for(end), 0))
+        chunks.append(Chunk(sequence, row, start, end, True, [0] * blocks_for(end), 0))
     runner.launch(chunks, [runner.sampler.start(params, [0]) for _ in chunks]).draws.wait()

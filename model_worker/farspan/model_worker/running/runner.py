@@ -32,7 +32,7 @@ class Runner:
         self.max_model_len = max_model_len
         self._device = decoder.ops.device
         self._caches = decoder.new_caches(num_pages)
-        shape = (max_num_seqs + 1, _table_width(max_model_len))  # the extra row is for padding
+        shape = (max_num_seqs + 1, blocks_for(max_model_len))  # the extra row is for padding
         self._block_tables = torch.zeros(shape, dtype=torch.int32, device=self._device)
         self._last_drawn = torch.zeros(max_num_seqs, dtype=torch.int64, device=self._device)
         self._graphs: DecodeGraphs | None = None
@@ -65,7 +65,7 @@ class Runner:
     def _batch(self, chunks: list[Chunk], inputs: StepInputs[Tensor], only_decodes: bool) -> ForwardBatch:
         max_query_len = max(chunk.end - chunk.start for chunk in chunks)
         max_seq_len = max(chunk.end for chunk in chunks)
-        tables = self._block_tables[:, : _table_width(max_seq_len)].index_select(0, inputs.rows)
+        tables = self._block_tables[:, : blocks_for(max_seq_len)].index_select(0, inputs.rows)
         seq_lens = inputs.seq_lens.int()
         attention = AttentionBatch(inputs.query_starts.int(), seq_lens, tables, max_query_len, max_seq_len)
         outputs = None
@@ -73,8 +73,3 @@ class Runner:
             last_tokens = AttentionBatch(inputs.output_starts.int(), seq_lens, tables, 1, max_seq_len)
             outputs = OutputRows(inputs.output_tokens, last_tokens)
         return ForwardBatch(inputs.token_ids, inputs.positions, inputs.slots, attention, outputs)
-
-
-def _table_width(num_tokens: int) -> int:
-    """A multiple of 16, since Triton compiles again for a stride that is not."""
-    return -(-blocks_for(num_tokens) // 16) * 16

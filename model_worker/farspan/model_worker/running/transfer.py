@@ -14,17 +14,15 @@ from farspan.model_worker.request import TokenLogprobs
 from farspan.model_worker.sampling import Sampled
 
 
-def upload(columns: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
+def upload(columns: list[list[int]], device: torch.device) -> Sequence[Tensor]:
     """Each column as an int64 tensor, all in one copy."""
-    packed, bounds = array("q"), []
+    packed = array("q")
     for column in columns:
-        bounds.append((len(packed), len(packed) + len(column)))
-        packed.fromlist(list(column))
-        packed.extend([0] * (len(packed) % 2))  # Triton compiles again for a pointer that is not 16-byte aligned.
+        packed.fromlist(column)
     tensor = torch.frombuffer(packed, dtype=torch.int64)
     if device.type == "cuda":
         tensor = tensor.pin_memory().to(device, non_blocking=True)
-    return [tensor[start:end] for start, end in bounds]
+    return tensor.split_with_sizes([len(column) for column in columns])
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,27 +3,44 @@
 import math
 from dataclasses import dataclass
 
-from farspan.model_worker.scheduling.sequence import Sequence
+from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 
-# What prefills may cost in one step, as a multiple of the token budget.
-_ALONE = 4.0  # only a request that has yet to arrive can be kept waiting
-_AMONG_PREFILLS = 1.0
-_AMONG_STREAMS = 0.25  # each stream waits this long for its next token
-_MIN_COST = 256.0  # below this, a step's fixed costs dominate
 
+@dataclass(frozen=True, slots=True)
+class _Allowance:
+    """What a step may spend on prefills: the lower of two limits, but enough to outweigh reading the weights."""
+
+    token_budgets: float
+    seconds: float
+    min_cost: float
+
+
+_ALONE = _Allowance(4.0, 2.0, 512)  # only a request that has yet to arrive can be kept waiting
+_AMONG_PREFILLS = _Allowance(1.0, 1.0, 512)
+_AMONG_STREAMS = _Allowance(0.25, 0.25, 256)  # each stream waits this long for its next token
+
+_MIN_TIMED_COST = 200  # a smaller step says more about fixed costs than about the rate
 _OLDEST_SHARE = 0.25
 _MIN_CHUNK_TOKENS = 16  # shorter chunks take no less time: they are bound by reading the cache
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepBudget:
     """A step is bounded in tokens, for memory, and in cost, for time. The unit of cost is one token at depth 0."""
 
     max_tokens: int
     doubling_depth: float = math.inf  # the position at which a token costs 2; cost grows linearly with position
+    cost_per_second: float = 0.0  # follows the steps that are timed; until the first, chunks are small
 
     def cost(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) / self.doubling_depth)
+
+    def record(self, chunks: list[Chunk], duration_s: float) -> None:
+        """Learn the device's speed from a step that has run."""
+        cost = sum(self.cost(chunk.start, chunk.end - chunk.start) for chunk in chunks if chunk.end - chunk.start > 1)
+        if cost >= _MIN_TIMED_COST and duration_s > 0:
+            rate = cost / duration_s
+            self.cost_per_second = (self.cost_per_second + rate) / 2 if self.cost_per_second else rate
 
     def share(self, prefills: list[Sequence], num_streams: int) -> dict[Sequence, int]:
         """Tokens for each of `prefills`, given oldest first, in a step where `num_streams` others take one each.
@@ -32,8 +49,9 @@ class StepBudget:
         """
         if not prefills:
             return {}
-        multiple = _AMONG_STREAMS if num_streams else _AMONG_PREFILLS if len(prefills) > 1 else _ALONE
-        cost_left = max(_MIN_COST, multiple * self.max_tokens)
+        allowance = _AMONG_STREAMS if num_streams else _AMONG_PREFILLS if len(prefills) > 1 else _ALONE
+        limit = min(allowance.token_budgets * self.max_tokens, allowance.seconds * self.cost_per_second)
+        cost_left = max(limit, allowance.min_cost)
         tokens_left = self.max_tokens - num_streams
         oldest = prefills[0]
         kept_tokens = self._fit(oldest, math.ceil(tokens_left * _OLDEST_SHARE), cost_left * _OLDEST_SHARE)

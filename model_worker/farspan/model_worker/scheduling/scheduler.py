@@ -23,7 +23,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: list[Sequence] = []  # oldest first
         self.num_preemptions = 0
-        self._budget = budget
+        self.budget = budget
         self._prefix_caching = prefix_caching
         self._free_rows = list(reversed(range(min(max_num_seqs, budget.max_tokens))))
         self._arrivals = count()
@@ -59,7 +59,7 @@ class Scheduler:
                 streams.append(sequence)
             if sequence.num_published < len(sequence.block_hashes):
                 publishers.append(sequence)
-        grants = dict.fromkeys(streams, 1) | self._budget.share(prefills, len(streams))
+        grants = dict.fromkeys(streams, 1) | self.budget.share(prefills, len(streams))
         chunks = []
         for sequence in [sequence for sequence in self.running if sequence in grants]:
             end = sequence.num_computed + grants[sequence]

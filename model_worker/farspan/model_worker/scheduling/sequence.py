@@ -7,7 +7,7 @@ from farspan.kv_store.block_hash import BLOCK_SIZE, hash_blocks
 from farspan.kv_store.block_pool import blocks_for
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Sequence:
     """There are no phases: steps close the gap between the tokens that are known and those that are computed."""
 
