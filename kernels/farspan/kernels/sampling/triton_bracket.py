@@ -32,15 +32,15 @@ _UNSEEN = tl.constexpr(3.0)  # samples' worth of room for tokens too rare to hav
 
 @triton.jit
 def sketch_kernel(
-    logits,
-    table,
-    sketches,
-    vocab_size,
+    logits: tl.tensor,
+    table: tl.tensor,
+    sketches: tl.tensor,
+    vocab_size: tl.tensor,
     LOGPROBS: tl.constexpr,
     GROUPS: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     """A program sketches WIDTH groups of a row."""
     row = tl.program_id(0).to(tl.int64)
     temperature, _, _ = read_filters(table, row, vocab_size, LOGPROBS)
@@ -70,7 +70,15 @@ def sketch_kernel(
 
 
 @triton.jit
-def bracket_kernel(table, sketches, marks, tallies, vocab_size, LOGPROBS: tl.constexpr, GROUPS: tl.constexpr):
+def bracket_kernel(
+    table: tl.tensor,
+    sketches: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
+    vocab_size: tl.tensor,
+    LOGPROBS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
     """A program a row: its peak, the cut of min-p alone, the bracket, and tallies ready for the second pass."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, LOGPROBS)
@@ -96,7 +104,17 @@ def bracket_kernel(table, sketches, marks, tallies, vocab_size, LOGPROBS: tl.con
 
 
 @triton.jit
-def _estimate(peaks, samples, peak, total, scale, top_k, top_p, vocab_size, GROUPS: tl.constexpr):
+def _estimate(
+    peaks: tl.tensor,
+    samples: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    vocab_size: tl.tensor,
+    GROUPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Bisect for two logits with surely less, and surely more, weight under them than the filter drops.
 
     Weight is a count under top-k and a probability under top-p alone. It is the weight *under* a logit that is
@@ -138,23 +156,25 @@ def _estimate(peaks, samples, peak, total, scale, top_k, top_p, vocab_size, GROU
 
 
 @triton.jit
-def _weight_under(pivot, peaks, peak_weights, samples, sample_weights):
+def _weight_under(
+    pivot: tl.tensor, peaks: tl.tensor, peak_weights: tl.tensor, samples: tl.tensor, sample_weights: tl.tensor
+) -> tl.tensor:
     return tl.sum(tl.where(peaks < pivot, peak_weights, 0.0) + tl.where(samples < pivot, sample_weights, 0.0))
 
 
 @triton.jit
-def _error_bound(grain, weight):
+def _error_bound(grain: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """How far off an estimate of `weight` may be, when no sample adds more than `grain` to it."""
     return _SIGMAS * tl.sqrt(grain * weight) + _UNSEEN * grain
 
 
 @triton.jit
-def _group_sizes(groups, vocab_size, GROUPS: tl.constexpr):
+def _group_sizes(groups: tl.tensor, vocab_size: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
     return (vocab_size - groups + GROUPS - 1) // GROUPS
 
 
 @triton.jit
-def _round_up(x):
+def _round_up(x: tl.tensor) -> tl.tensor:
     """The least float32 that is no less than the float64 `x`."""
     rounded = x.to(tl.float32)
     bits = rounded.to(tl.int32, bitcast=True)

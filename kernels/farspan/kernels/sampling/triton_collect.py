@@ -28,18 +28,18 @@ _LINES = tl.constexpr(32)  # bits in a lane's record of its hits
 
 @triton.jit(do_not_specialize=["blocks_per_split"])
 def collect_kernel(
-    logits,
-    table,
-    marks,
-    tallies,
-    candidates,
-    vocab_size,
-    blocks_per_split,
+    logits: tl.tensor,
+    table: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
+    candidates: tl.tensor,
+    vocab_size: tl.tensor,
+    blocks_per_split: tl.tensor,
     LOGPROBS: tl.constexpr,
     MASS_BITS: tl.constexpr,
     CAPACITY: tl.constexpr,
     LANES: tl.constexpr,
-):
+) -> None:
     """A program takes one split of a row. Splits meet only in integer atomics, so their order changes no result."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, LOGPROBS)
@@ -75,7 +75,14 @@ def collect_kernel(
 
 
 @triton.jit
-def _append(hits, start, row_candidates, length, CAPACITY: tl.constexpr, LANES: tl.constexpr):
+def _append(
+    hits: tl.tensor,
+    start: tl.tensor,
+    row_candidates: tl.tensor,
+    length: tl.tensor,
+    CAPACITY: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
     """List the tokens whose bits are set. If they do not fit, `length` still counts them."""
     counts = _count_bits(hits)
     count = tl.sum(counts)
@@ -91,7 +98,7 @@ def _append(hits, start, row_candidates, length, CAPACITY: tl.constexpr, LANES: 
 
 
 @triton.jit
-def _count_bits(x):
+def _count_bits(x: tl.tensor) -> tl.tensor:
     x -= (x >> 1) & 0x55555555
     x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
     return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)

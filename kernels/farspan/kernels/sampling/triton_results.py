@@ -34,7 +34,9 @@ _MIX_SECOND = tl.constexpr(settings.MIX_SECOND)
 
 
 @triton.jit
-def mask_kernel(logits, marks, tallies, mask, vocab_size, BLOCK: tl.constexpr):
+def mask_kernel(
+    logits: tl.tensor, marks: tl.tensor, tallies: tl.tensor, mask: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     token_ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     valid = token_ids < vocab_size
@@ -44,7 +46,17 @@ def mask_kernel(logits, marks, tallies, mask, vocab_size, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["blocks_per_split"])
-def race_kernel(logits, table, marks, tallies, scores, winners, vocab_size, blocks_per_split, BLOCK: tl.constexpr):
+def race_kernel(
+    logits: tl.tensor,
+    table: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
+    scores: tl.tensor,
+    winners: tl.tensor,
+    vocab_size: tl.tensor,
+    blocks_per_split: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """The best score in one split of a row, and its token. It is +inf or -inf in a failed row."""
     row = tl.program_id(0).to(tl.int64)
     row_logits, entry = logits + row * vocab_size, table + row * NUM_COLUMNS
@@ -79,7 +91,15 @@ def race_kernel(logits, table, marks, tallies, scores, winners, vocab_size, bloc
 
 
 @triton.jit(do_not_specialize=["splits"])
-def winner_kernel(scores, winners, token_ids, failed, vocab_size, splits, MAX_SPLITS: tl.constexpr):
+def winner_kernel(
+    scores: tl.tensor,
+    winners: tl.tensor,
+    token_ids: tl.tensor,
+    failed: tl.tensor,
+    vocab_size: tl.tensor,
+    splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
     row = tl.program_id(0)
     split = tl.arange(0, MAX_SPLITS)
     best = tl.load(scores + row * splits + split, split < splits, -INF)
@@ -91,21 +111,21 @@ def winner_kernel(scores, winners, token_ids, failed, vocab_size, splits, MAX_SP
 
 @triton.jit(do_not_specialize=["width"])
 def logprobs_kernel(
-    logits,
-    table,
-    marks,
-    tallies,
-    candidates,
-    token_ids,
-    drawn,
-    top_ids,
-    top,
-    vocab_size,
-    width,
+    logits: tl.tensor,
+    table: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
+    candidates: tl.tensor,
+    token_ids: tl.tensor,
+    drawn: tl.tensor,
+    top_ids: tl.tensor,
+    top: tl.tensor,
+    vocab_size: tl.tensor,
+    width: tl.tensor,
     MASS_BITS: tl.constexpr,
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """A program a row. It picks the likeliest candidates one by one, or tokens of the row if the list overflowed."""
     row = tl.program_id(0).to(tl.int64)
     row_logits, row_tallies = logits + row * vocab_size, tallies + row * NUM_TALLIES
@@ -138,7 +158,9 @@ def logprobs_kernel(
 
 
 @triton.jit
-def penalize_kernel(logits, table, counts, out, vocab_size, BLOCK: tl.constexpr):
+def penalize_kernel(
+    logits: tl.tensor, table: tl.tensor, counts: tl.tensor, out: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     token_ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     valid = token_ids < vocab_size
@@ -156,13 +178,13 @@ def penalize_kernel(logits, table, counts, out, vocab_size, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def _first_best(scores, token_ids, vocab_size):
+def _first_best(scores: tl.tensor, token_ids: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     score = tl.max(scores)
     return score, tl.min(tl.where(scores == score, token_ids, vocab_size))
 
 
 @triton.jit
-def _exponential(token_ids, first_key, second_key):
+def _exponential(token_ids: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
     """-log(1 - u). Small values win the race, and 1 - u would round them away, so they come from a series."""
     bits = _mix(_mix(token_ids.to(tl.uint32) ^ first_key) ^ second_key)
     u = (bits.to(tl.float32) + 0.5) * (0.5**32)
@@ -171,7 +193,7 @@ def _exponential(token_ids, first_key, second_key):
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * _MIX_FIRST
     x = (x ^ (x >> 15)) * _MIX_SECOND
     return x ^ (x >> 16)

@@ -37,7 +37,9 @@ FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
-def read_filters(table, row, vocab_size, LOGPROBS: tl.constexpr):
+def read_filters(
+    table: tl.tensor, row: tl.tensor, vocab_size: tl.tensor, LOGPROBS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Temperature, top-k (0 if off) and top-p. A temperature of 0 means that there is nothing to search for.
 
     With `LOGPROBS`, the filters that find the row's top logprobs.
@@ -57,32 +59,32 @@ def read_filters(table, row, vocab_size, LOGPROBS: tl.constexpr):
 
 
 @triton.jit
-def exponent_scale(temperature):
+def exponent_scale(temperature: tl.tensor) -> tl.tensor:
     """log2(e) / temperature, rounded once."""
     return (1.4426950408889634 / temperature).to(tl.float32)
 
 
 @triton.jit
-def relative_probability(x, peak, scale):
+def relative_probability(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.exp2((x - peak) * scale)
 
 
 @triton.jit
-def mass_of(x, peak, scale, MASS_BITS: tl.constexpr):
+def mass_of(x: tl.tensor, peak: tl.tensor, scale: tl.tensor, MASS_BITS: tl.constexpr) -> tl.tensor:
     return (relative_probability(x, peak, scale) * (2.0**MASS_BITS)).to(tl.int64)
 
 
 @triton.jit
-def not_a_number():
+def not_a_number() -> tl.tensor:
     return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def load_logits(row_logits, token_ids, valid):
+def load_logits(row_logits: tl.tensor, token_ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """Entries that are not `valid` are NaN, which is neither above, at nor below any logit."""
     return tl.where(valid, tl.load(row_logits + token_ids, valid).to(tl.float32), not_a_number())
 
 
 @triton.jit
-def is_kept(x, token_ids, cut, last_tie):
+def is_kept(x: tl.tensor, token_ids: tl.tensor, cut: tl.tensor, last_tie: tl.tensor) -> tl.tensor:
     return (x > cut) | ((x == cut) & (token_ids <= last_tie))

@@ -24,16 +24,16 @@ from farspan.kernels.sampling.triton_rows import (
 
 @triton.jit
 def settle_kernel(
-    logits,
-    table,
-    marks,
-    tallies,
-    candidates,
-    vocab_size,
+    logits: tl.tensor,
+    table: tl.tensor,
+    marks: tl.tensor,
+    tallies: tl.tensor,
+    candidates: tl.tensor,
+    vocab_size: tl.tensor,
     MASS_BITS: tl.constexpr,
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """A program a row."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, False)
@@ -73,8 +73,17 @@ def settle_kernel(
 
 @triton.jit
 def _search_list(
-    row_logits, listed, count, lacking, top_k, top_p, peak, scale, MASS_BITS: tl.constexpr, SIZE: tl.constexpr
-):
+    row_logits: tl.tensor,
+    listed: tl.tensor,
+    count: tl.tensor,
+    lacking: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASS_BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The cut and the last tie; NaN if the cut is under the bracket."""
     slots = tl.arange(0, SIZE)
     valid = slots < count
@@ -104,7 +113,7 @@ def _search_list(
 
 
 @triton.jit
-def _narrow(x, weights, target):
+def _narrow(x: tl.tensor, weights: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The highest of `x` with at least `target` weight at or above it, and the weight strictly above it."""
     low, high = tl.min(tl.where(x == x, x, INF)), tl.max(tl.where(x == x, x, -INF))
     weight_above = target * 0
@@ -121,8 +130,16 @@ def _narrow(x, weights, target):
 
 @triton.jit
 def _search_row(
-    row_logits, vocab_size, total_mass, top_k, top_p, peak, scale, MASS_BITS: tl.constexpr, BLOCK: tl.constexpr
-):
+    row_logits: tl.tensor,
+    vocab_size: tl.tensor,
+    total_mass: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASS_BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     cut, ties = not_a_number(), tl.zeros((), tl.int32)
     if top_k > 0:
         cut, count_above = _narrow_row(row_logits, vocab_size, top_k.to(tl.int64), -INF, peak, scale, 0, BLOCK)
@@ -148,7 +165,16 @@ def _search_row(
 
 
 @triton.jit
-def _narrow_row(row_logits, vocab_size, target, floor, peak, scale, MASS_BITS: tl.constexpr, BLOCK: tl.constexpr):
+def _narrow_row(
+    row_logits: tl.tensor,
+    vocab_size: tl.tensor,
+    target: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASS_BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """`_narrow`, reading the row at every step. With MASS_BITS 0 every token weighs 1."""
     low, high = tl.zeros((), tl.float32) + floor, peak
     weight_above = target * 0
@@ -162,7 +188,15 @@ def _narrow_row(row_logits, vocab_size, target, floor, peak, scale, MASS_BITS: t
 
 
 @triton.jit
-def _probe_row(row_logits, vocab_size, pivot, peak, scale, MASS_BITS: tl.constexpr, BLOCK: tl.constexpr):
+def _probe_row(
+    row_logits: tl.tensor,
+    vocab_size: tl.tensor,
+    pivot: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASS_BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weight above `pivot`, the lowest logit above it, and the highest that is not."""
     weights = tl.zeros((BLOCK,), tl.int64)
     next_up, next_down = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
@@ -180,17 +214,17 @@ def _probe_row(row_logits, vocab_size, pivot, peak, scale, MASS_BITS: tl.constex
 
 
 @triton.jit
-def _between(low, high):
+def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     middle = low * 0.5 + high * 0.5
     return tl.where((middle > low) & (middle < high), middle, low)
 
 
 @triton.jit
-def _share(mass, fraction):
+def _share(mass: tl.tensor, fraction: tl.tensor) -> tl.tensor:
     """The least mass that reaches `fraction` of `mass`, and is not nothing."""
     return tl.maximum(tl.minimum(tl.ceil(fraction * mass.to(tl.float64)).to(tl.int64), mass), 1)
 
 
 @triton.jit
-def _ties_to_reach(lacking, tie_mass):
+def _ties_to_reach(lacking: tl.tensor, tie_mass: tl.tensor) -> tl.tensor:
     return tl.cdiv(lacking, tl.maximum(tie_mass, 1)).to(tl.int32)
