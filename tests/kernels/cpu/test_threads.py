@@ -97,12 +97,15 @@ def test_a_process_exits_cleanly_while_pool_threads_spin():
         ({"cpu.max": "max 100000\n"}, 8),
         ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({"cpu.max": "max 100000\n", "job/cpu.max": "400000 100000\n"}, 4),
         ({"cpu.max": "6400000 100000\n"}, 8),
     ],
 )
 def test_the_thread_count_follows_affinity_and_quota(tmp_path, monkeypatch, files, limit):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     (tmp_path / "cpu").mkdir()
+    (tmp_path / "job").mkdir()
+    (tmp_path / "membership").write_text("2:memory:/job\n1:cpu,cpuacct:/job\n0::/job\n")
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == limit
+    assert usable_cores(tmp_path / "membership", tmp_path) == limit

@@ -4,7 +4,6 @@ A row's state is `head_dim` weighted sums of values, then the largest score so f
 are in units of log 2.
 """
 
-import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from farspan.kernels.attention.cpu_cache import value_width
 from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Value, load_routines
+from farspan.kernels.cpu.memory import permanent_words
 from farspan.kernels.linear.cpu_routines import matmul_address
 from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TileFormat
 from farspan.kernels.specs import PAGE_SIZE
@@ -28,16 +28,12 @@ class PageRoutines(NamedTuple):
 
 
 @functools.cache
-def _table(form: TileFormat, width: int) -> "ctypes.Array[ctypes.c_int64]":
-    weigh = functools.partial(_weigh, bfloat16=form.bfloat16_rows)
-    code = load_routines(__name__, form.bfloat16_rows, form.isa, {"weigh": weigh, "merge": _merge, "maximum": _maximum})
-    record = PageRoutines(matmul_address(form), matmul_address(TileFormat(form.isa, form.bfloat16, width)), *code)
-    return (ctypes.c_int64 * len(record))(*record)
-
-
 def page_routines_address(form: TileFormat, head_dim: int) -> int:
     """Where the `PageRoutines` record lies for keys in `form`."""
-    return ctypes.addressof(_table(form, value_width(form.width, head_dim)))
+    weigh = functools.partial(_weigh, bfloat16=form.bfloat16_rows)
+    code = load_routines(__name__, form.bfloat16_rows, form.isa, {"weigh": weigh, "merge": _merge, "maximum": _maximum})
+    value_form = TileFormat(form.isa, form.bfloat16, value_width(form.width, head_dim))
+    return permanent_words(PageRoutines(matmul_address(form), matmul_address(value_form), *code))
 
 
 def _page_vectors(e: Emitter, scores: Value) -> list[Value]:

@@ -1,5 +1,6 @@
 """The Python side of the thread pool, and the kernels that Python calls on it."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -15,7 +16,7 @@ from llvmlite import ir
 from numba import types
 
 from farspan.kernels.cpu import compiler, pool
-from farspan.kernels.cpu.memory import allocate
+from farspan.kernels.cpu.memory import allocate, permanent_words
 from farspan.kernels.cpu.native import native, record_type
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
@@ -23,16 +24,21 @@ Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # calls through it release the GIL
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, and that its container's quota pays for."""
+def usable_cores(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, and that the quotas of its cgroup and those above it pay for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / file).read_text() for file in files).split())
-        except (OSError, ValueError):  # no such controller, or "max"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
             continue
-        if quota > 0:
-            cores = min(cores, math.ceil(quota / period))
+        root, files = (
+            (mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (mount, ["cpu.max"])
+        )
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such controller, or a quota of "max"
+                quota, period = map(int, " ".join((root / folder / file).read_text() for file in files).split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return min(cores, pool.MAX_THREADS)
 
 
@@ -57,9 +63,7 @@ class ThreadPool:
         if not 1 <= threads <= pool.MAX_THREADS:
             raise ValueError(f"the thread count must be between 1 and {pool.MAX_THREADS}, got {threads}")
         self.threads = threads
-        calloc = ctypes.CDLL(None).calloc
-        calloc.restype = ctypes.c_void_p
-        state = (calloc(2, pool.POOL_BYTES) + 127) & -128  # never freed, as the threads outlive the interpreter
+        state = permanent_words([0] * (pool.POOL_BYTES // 8))
         read_fd, write_fd = os.pipe()
         self.context = _Context(state, threads, write_fd)
         for thread in range(1, threads):

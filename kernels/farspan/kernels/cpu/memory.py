@@ -1,13 +1,16 @@
 """Memory for weights, caches and results, and the checked addresses that kernels are given."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MALLOC_REUSES_BELOW = 32 << 20  # glibc maps larger blocks afresh each time, to be faulted in 4 KiB at a time
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True) -> Tensor:
@@ -42,4 +45,15 @@ def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.f
 
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
+    if math.prod(shape) * 4 >= _MALLOC_REUSES_BELOW:
+        return allocate(shape, dtype)
     return torch.empty(shape, dtype=dtype)
+
+
+def permanent_words(words: Sequence[int]) -> int:
+    """The address of these 64-bit words in cache lines of their own. They are never freed, not even at exit."""
+    calloc = ctypes.CDLL(None).calloc
+    calloc.restype = ctypes.c_void_p
+    start: int = (calloc(len(words) + 32, 8) + 127) & -128
+    (ctypes.c_int64 * len(words)).from_address(start)[:] = words
+    return start

@@ -1,6 +1,5 @@
 """The table of vector routines for one instruction set and weight type, and how drivers call them."""
 
-import ctypes
 import functools
 import math
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from numpy import float32
 
 from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, load_routines
+from farspan.kernels.cpu.memory import permanent_words
 from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, native, read_record, to_bfloat16, uint16s
 from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TILE_ROWS, TileFormat, tile_routines
 
@@ -32,17 +32,11 @@ class Operand(NamedTuple):
 
 
 @functools.cache
-def _table(form: TileFormat) -> "ctypes.Array[ctypes.c_int64]":
-    *tiles, activate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": _activate})
-    table = (ctypes.c_int64 * (len(Matmul._fields) + TILE_ROWS))()
-    after_record = ctypes.addressof(table) + 8 * len(Matmul._fields)
-    table[:] = [*Matmul(form.width, 4 >> form.bfloat16, 4 >> form.bfloat16_rows, after_record, activate), *tiles]
-    return table
-
-
 def matmul_address(form: TileFormat) -> int:
     """Where the `Matmul` record for `form` lies, for `read_matmul`."""
-    return ctypes.addressof(_table(form))
+    *tiles, activate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": _activate})
+    matmul = Matmul(form.width, 4 >> form.bfloat16, 4 >> form.bfloat16_rows, permanent_words(tiles), activate)
+    return permanent_words(matmul)
 
 
 @native

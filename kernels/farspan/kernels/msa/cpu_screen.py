@@ -7,7 +7,6 @@ A row is dropped only when that bound is below its lowest score, so the selectio
 `r` keeps `Q.K` within 16 bits. Partial sums may wrap around, which leaves the total right.
 """
 
-import ctypes
 import functools
 import math
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from farspan.kernels.cpu.emitter import F32, I16, I32, I64, POINTER, ROUNDER, Emitter, Value, Variable, load_routines
+from farspan.kernels.cpu.memory import permanent_words
 from farspan.kernels.cpu.native import ceil_div, float32s, float64s, int32s, int64s, invoke, native, uint8s
 from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TILE_ROWS, TileFormat
 from farspan.kernels.msa.cpu_ranking import lowest_score, ranking_bytes
@@ -44,15 +44,13 @@ class Screen(NamedTuple):
 
 
 @functools.cache
-def _table(form: TileFormat) -> "ctypes.Array[ctypes.c_int64]":
-    emitters = {"measure": _measure, "quantize": _quantize, "estimate": _estimate}
-    routines = {name: functools.partial(emit, form=form) for name, emit in emitters.items()}
-    return (ctypes.c_int64 * len(routines))(*load_routines(__name__, form, form.isa, routines))
-
-
 def screen_address(form: TileFormat) -> int:
     """Where the routines' addresses lie for keys in `form`, or 0 if the instruction set has no screen."""
-    return ctypes.addressof(_table(form)) if form.isa.byte_dot else 0
+    if not form.isa.byte_dot:
+        return 0
+    emitters = {"measure": _measure, "quantize": _quantize, "estimate": _estimate}
+    routines = {name: functools.partial(emit, form=form) for name, emit in emitters.items()}
+    return permanent_words(load_routines(__name__, form, form.isa, routines))
 
 
 @native
