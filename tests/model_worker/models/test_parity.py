@@ -21,9 +21,9 @@ TEXT = (
 ) * 3
 
 
-def run(engine, prompts, max_tokens=8):
+def run(engine, prompts, max_tokens=8, **sampling):
     """For each prompt, the tokens that the model saw, and our logits for the last `max_tokens` of them."""
-    requests = [seeded(number, prompt, max_tokens=max_tokens) for number, prompt in enumerate(prompts)]
+    requests = [seeded(number, prompt, max_tokens=max_tokens, **sampling) for number, prompt in enumerate(prompts)]
     outputs, logits = generate_with_logits(engine, requests)
     return [((*prompt, *outputs[number].token_ids[:-1]), logits[number]) for number, prompt in enumerate(prompts)]
 
@@ -90,8 +90,9 @@ def test_real_models_match_transformers(name):
     folder = resolve_checkpoint(name, weights=True)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
     assert len(prompt) > 128
-    results = {
-        dtype: run(small_engine(folder, num_pages=2, dtype=dtype), [prompt]) for dtype in ("float32", "bfloat16")
+    results = {  # Greedy, so that both precisions go on alike and the oracle runs once.
+        dtype: run(small_engine(folder, num_pages=2, dtype=dtype), [prompt], temperature=0)
+        for dtype in ("float32", "bfloat16")
     }
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert worst_error(model, results["float32"]) < FLOAT32_TOLERANCE
