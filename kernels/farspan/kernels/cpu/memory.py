@@ -55,5 +55,5 @@ def permanent_words(words: Sequence[int]) -> int:
     calloc = ctypes.CDLL(None).calloc
     calloc.restype = ctypes.c_void_p
     start: int = (calloc(len(words) + 32, 8) + 127) & -128
-    (ctypes.c_int64 * len(words)).from_address(start)[:] = words
+    (ctypes.c_int64 * len(words)).from_address(start)[:] = list(words)
     return start
