@@ -160,6 +160,8 @@ class TritonSampling:
         rows, vocab_size = logits.shape
         splits, blocks_per_split = self.split(logits)
         constants = (logprobs, mass_bits(vocab_size), self.capacity, self.block // DEPTH.value)
+        # Left alone, the compiler takes so many registers that only five programs fit on an SM.
+        registers = {"maxnreg": 64} if logits.is_cuda and not chip_of(logits.device).is_amd else {}
         collect_kernel[rows, splits](
-            logits, settings.table, *search, vocab_size, blocks_per_split, *constants, **_OPTIONS
+            logits, settings.table, *search, vocab_size, blocks_per_split, *constants, **registers, **_OPTIONS
         )

@@ -7,6 +7,7 @@ from farspan.kernels.sampling.triton_rows import (
     COUNT_ABOVE,
     COUNT_INSIDE,
     CUT,
+    FLOAT_MAX,
     HIGH,
     INF,
     LOW,
@@ -49,29 +50,31 @@ def collect_kernel(
     if (temperature > 0) & ((top_k > 0) | (top_p < 1)) & (floor == floor):
         scale = exponent_scale(temperature)
         row_logits = logits + row * vocab_size
-        lines, lanes = tl.arange(0, DEPTH)[:, None], tl.arange(0, LANES)[None, :]
+        low = tl.maximum(low, -FLOAT_MAX)  # masked tokens are never listed, and so neither is padding
+        lines = tl.arange(0, DEPTH)[:, None]
+        offsets = lines * LANES + tl.arange(0, LANES)[None, :]
         total_mass, mass_above = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
-        count_above = tl.zeros((LANES,), tl.int32)
+        count_above = tl.zeros((), tl.int32)
         begin = tl.program_id(1) * blocks_per_split * (DEPTH * LANES)
         end = tl.minimum(begin + blocks_per_split * (DEPTH * LANES), vocab_size)
         for start in range(begin, end, _LINES * LANES):
             # One bit a token keeps stores and prefix sums out of the loop over the logits.
-            hits = tl.zeros((LANES,), tl.uint32)
+            from_low, over_high = tl.zeros((LANES,), tl.uint32), tl.zeros((LANES,), tl.uint32)
             for line in range(0, tl.minimum(tl.cdiv(end - start, LANES), _LINES), DEPTH):
-                token_ids = start + (line + lines) * LANES + lanes
-                valid = token_ids < vocab_size
-                x = tl.load(row_logits + token_ids, valid, -INF).to(tl.float32)
+                first = start + line * LANES
+                x = tl.load(row_logits + first + offsets, offsets < vocab_size - first, -INF).to(tl.float32)
                 masses = mass_of(x, peak, scale, MASS_BITS)
-                above = x > high
                 total_mass += tl.sum(masses, 0)
-                mass_above += tl.sum(tl.where(above, masses, 0), 0)
-                count_above += tl.sum(above.to(tl.int32), 0)
-                inside = valid & (x >= low) & (x <= high)
-                hits |= (tl.sum(inside.to(tl.int32) << lines, 0) << line).to(tl.uint32)
+                mass_above += tl.sum(tl.where(x > high, masses, 0), 0)
+                bits = (1 << (line + lines)).to(tl.uint32)
+                from_low += tl.sum(tl.where(x >= low, bits, 0), 0)
+                over_high += tl.sum(tl.where(x > high, bits, 0), 0)
+            count_above += tl.sum(_count_bits(over_high))
+            hits = from_low ^ (from_low & over_high)
             _append(hits, start, candidates + row * CAPACITY, row_tallies + COUNT_INSIDE, CAPACITY, LANES)
         tl.atomic_add(row_tallies + TOTAL_MASS, tl.sum(total_mass), sem="relaxed")
         tl.atomic_add(row_tallies + MASS_ABOVE, tl.sum(mass_above), sem="relaxed")
-        tl.atomic_add(row_tallies + COUNT_ABOVE, tl.sum(count_above).to(tl.int64), sem="relaxed")
+        tl.atomic_add(row_tallies + COUNT_ABOVE, count_above.to(tl.int64), sem="relaxed")
 
 
 @triton.jit
