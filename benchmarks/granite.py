@@ -38,7 +38,7 @@ class Rates(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Workload:
     prefill_tokens: int = 512
-    prefill_repeats: int = 5
+    prefill_repeats: int = 3
     decode_prompt: int = 16
     decode_tokens: int = 64
     decode_repeats: int = 3
@@ -71,7 +71,7 @@ def measure_server(command: list[str], work: Workload) -> Rates:
 
 
 def measure_llama_tool(llama: LlamaCpp, work: Workload) -> Rates:
-    prefill = llama.bench(work.prefill_tokens, 1, repeats=min(work.prefill_repeats, 3))
+    prefill = llama.bench(work.prefill_tokens, 1, repeats=work.prefill_repeats)
     decode = llama.bench(work.decode_prompt, work.decode_tokens, repeats=work.decode_repeats)
     [streams] = llama.bench(work.stream_prompt, work.stream_tokens, work.streams)
     return Rates(
@@ -90,6 +90,7 @@ def _generate(name: str, dtype: str, work: Workload) -> Rates:
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
 
     def seconds(streams: int, tokens_in: int, tokens_out: int) -> float:
@@ -100,7 +101,7 @@ def _generate(name: str, dtype: str, work: Workload) -> Rates:
         return time.perf_counter() - start
 
     seconds(1, work.prefill_tokens, 2)
-    prefill_s = statistics.median(seconds(1, work.prefill_tokens, 1) for _ in range(min(work.prefill_repeats, 3)))
+    prefill_s = statistics.median(seconds(1, work.prefill_tokens, 1) for _ in range(work.prefill_repeats))
     decode_s = seconds(1, work.decode_prompt, work.decode_tokens) - seconds(1, work.decode_prompt, 1)
     streams_s = seconds(work.streams, work.stream_prompt, work.stream_tokens)
     return Rates(
@@ -127,10 +128,10 @@ def peers_of(args: argparse.Namespace, work: Workload) -> dict[str, Callable[[],
     if args.llama_cpp:
         for flags in args.llama_flags or [""]:
             llama = LlamaCpp(args.llama_cpp, args.gguf, tuple(shlex.split(flags)))
-            peers[f"llama.cpp server {flags}"] = partial(
+            peers[f"llama.cpp server, {args.gguf.stem} {flags}"] = partial(
                 measure_server, llama.server_command(work.streams, CONTEXT), work
             )
-            peers[f"llama.cpp bench tool {flags}"] = partial(measure_llama_tool, llama, work)
+            peers[f"llama.cpp bench tool, {args.gguf.stem} {flags}"] = partial(measure_llama_tool, llama, work)
     for dtype in args.transformers:
         peers[f"transformers, {dtype}"] = partial(measure_transformers, args.model, dtype, work)
     for url in args.url:
@@ -147,7 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm-dtype", nargs="+", choices=dtypes, default=["bfloat16"], help="a row for each")
     parser.add_argument("--vllm-flags", default="", metavar="FLAGS")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-server and llama-batched-bench")
-    parser.add_argument("--gguf", type=Path, help="the model in BF16, for llama.cpp")
+    parser.add_argument("--gguf", type=Path, help="the model in BF16 or F16, whichever llama.cpp runs faster")
     parser.add_argument("--llama-flags", action="append", metavar="FLAGS", help="repeat it to try several settings")
     parser.add_argument("--transformers", nargs="+", choices=dtypes, default=[], help="a row for each")
     parser.add_argument("--url", action="append", default=[], help="a peer that is already running")

@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--model", metavar="FOLDER", help="a checkpoint with a tokenizer; by default, dummy weights")
     parser.add_argument("--farspan-flags", default="", metavar="FLAGS")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-batched-bench")
-    parser.add_argument("--gguf", type=Path, help="the model in BF16, for llama.cpp")
+    parser.add_argument("--gguf", type=Path, help="the model in BF16 or F16, whichever llama.cpp runs faster")
     parser.add_argument("--llama-flags", default="", metavar="FLAGS")
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--decode-tokens", type=int, default=256)
