@@ -4,11 +4,11 @@ import grpc
 import pytest
 
 from farspan.parser_service.service import SERVICE_NAME, ParserServicer
-from farspan.parser_service.vocabulary import Vocabulary
 from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseStream
 from farspan.protos.v1.parser_pb2_grpc import ParserStub, add_ParserServicer_to_server
 from farspan.rpc.channels import open_channel
 from farspan.rpc.serving import Server
+from farspan.rpc.vocabulary import Vocabulary
 
 
 @pytest.fixture

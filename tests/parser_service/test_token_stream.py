@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models
 
 from farspan.parser_service.stop_strings import StopMatcher
 from farspan.parser_service.token_stream import TokenStream
-from farspan.parser_service.vocabulary import Vocabulary
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.startup import StartupError
+from farspan.rpc.vocabulary import Vocabulary
 from tests.support.server import SMOL
 
 PIECES = ["a", "b", "c", "ab", "ba", "abc", "cab", "é", ""]

@@ -7,12 +7,12 @@ import grpc
 
 from farspan.parser_service.stop_strings import stop_problem
 from farspan.parser_service.token_stream import TokenStream
-from farspan.parser_service.vocabulary import Vocabulary
 from farspan.protos.v1 import parser_pb2_grpc
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse, ParseStream
 from farspan.rpc import serving
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import failure, invalid, report_errors
+from farspan.rpc.vocabulary import Vocabulary
 
 SERVICE_NAME = "farspan.v1.Parser"
 MAX_STREAMS_PER_CALL = 65_536

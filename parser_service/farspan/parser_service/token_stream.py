@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from farspan.parser_service.stop_strings import StopMatcher
-from farspan.parser_service.vocabulary import Vocabulary
+from farspan.rpc.vocabulary import Vocabulary
 
 
 class TokenStream:

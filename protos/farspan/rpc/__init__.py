@@ -1,1 +1,1 @@
-"""What every service shares: serving, channels, errors, and finding the checkpoint to serve."""
+"""What every service shares: serving, channels, errors, and the checkpoint to serve with its vocabulary."""

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.parser_service.tokenizer_config import TokenizerConfig
 from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
 from farspan.rpc.errors import RequestError, invalid
+from farspan.rpc.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.chat import render_conversation
 from farspan.services.preprocessor.template import ChatTemplate, read_template_sources
 from farspan.services.preprocessor.template_traits import TemplateTraits, probe_template

@@ -9,12 +9,12 @@ from typing import Any
 import grpc
 import numpy as np
 
-from farspan.parser_service.vocabulary import Vocabulary
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
 from farspan.rpc import serving
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import report_errors
+from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
 from farspan.services.preprocessor.prompts import PromptBuilder
 

@@ -13,9 +13,9 @@ import jinja2.parser
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from farspan.parser_service.tokenizer_config import TokenizerConfig
 from farspan.rpc.checkpoint import read_json
 from farspan.rpc.startup import StartupError, one_line
+from farspan.rpc.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.tokenizer import PromptTokenizer, any_of
 
 JsonObject = dict[str, Any]

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from farspan.parser_service.tokenizer_config import TokenizerConfig
 from farspan.rpc.startup import StartupError, one_line
+from farspan.rpc.tokenizer_config import TokenizerConfig
 
 _SLICE_CHARS = 1 << 16
 _MAX_EXTRA_TOKENS_PER_CUT = 64  # what cutting a word, a run of spaces or a stand-in can add to a count

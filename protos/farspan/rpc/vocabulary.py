@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from farspan.parser_service.tokenizer_config import TokenizerConfig
 from farspan.rpc.checkpoint import read_json
 from farspan.rpc.startup import StartupError
+from farspan.rpc.tokenizer_config import TokenizerConfig
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
