@@ -143,7 +143,7 @@ def _logprobs_task(index: int, thread: int, a: _Logprobs) -> None:
     _, peak = extremes(x, size)
     if not math.isfinite(peak):
         return
-    normalizer = log_normalizer(x, size, peak, np.float32(a.batch.unit))
+    normalizer = log_normalizer(x, size, peak)
     float32s(a.drawn)[index] = logprob_of(x[int64s(a.token_ids)[index]], peak, normalizer)
     top_ids, top = int32s(a.top_ids + 4 * index * a.width), float32s(a.top + 4 * index * a.width)
     if count:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from farspan.kernels.cpu.native import native
-from farspan.kernels.sampling.cpu_rows import count_between, exponent_scale, mass_of, relative_probability
+from farspan.kernels.sampling.cpu_rows import count_between, exponent_scale, relative_probability
 from farspan.kernels.sampling.settings import (
     FREQUENCY,
     KEY,
@@ -19,6 +19,7 @@ from farspan.kernels.sampling.settings import (
 )
 
 _RUN = 128  # logits that are tested together before any is looked at alone
+_DIGIT, _DIGIT_RUN = np.float32(2**22), 256  # a run of digits cannot overflow an int32
 _INFINITY = np.float32(np.inf)
 _LARGEST = np.finfo(np.float32).max
 
@@ -65,12 +66,18 @@ def _mix(x: Any) -> Any:
 
 
 @native
-def log_normalizer(x: Any, size: int, peak: Any, unit: Any) -> float:
-    """The log of the sum of the probabilities relative to the peak's."""
-    scale, total = exponent_scale(1.0), 0
-    for i in range(size):
-        total += mass_of(x[i], peak, scale, unit)
-    return math.log(total / np.float64(unit))
+def log_normalizer(x: Any, size: int, peak: Any) -> float:
+    """The log of the sum of the probabilities relative to the peak's. Masses are added as two 32-bit digits."""
+    scale, high_total, low_total = exponent_scale(1.0), 0, 0
+    for begin in range(0, size, _DIGIT_RUN):
+        high_sum, low_sum = np.int32(0), np.int32(0)
+        for i in range(begin, min(begin + _DIGIT_RUN, size)):
+            scaled = relative_probability(x[i], peak, scale) * _DIGIT
+            high = np.int32(scaled)
+            high_sum = np.int32(high_sum + high)
+            low_sum = np.int32(low_sum + np.int32((scaled - np.float32(high)) * _DIGIT))
+        high_total, low_total = high_total + int(high_sum), low_total + int(low_sum)
+    return math.log((high_total + low_total / np.float64(_DIGIT)) / np.float64(_DIGIT))
 
 
 @native

@@ -51,9 +51,7 @@ def relative_probability(logit: Any, peak: Any, scale: Any) -> Any:
 
 @native
 def mass_of(logit: Any, peak: Any, scale: Any, unit: Any) -> Any:
-    """The nearest integer to `unit` times the relative probability. AVX2 cannot convert to int64, but it can add."""
-    shifted = np.float64(np.float64(relative_probability(logit, peak, scale) * unit) + 2.0**52)
-    return shifted.view(np.int64) & (2**52 - 1)
+    return np.int64(relative_probability(logit, peak, scale) * unit)
 
 
 @native

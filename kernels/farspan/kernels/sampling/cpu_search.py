@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from farspan.kernels.cpu.native import float32s, int32s, int64s, native
-from farspan.kernels.sampling.cpu_rows import count_between, exponent_scale, mass_of, nth_tie
+from farspan.kernels.sampling.cpu_rows import count_between, exponent_scale, mass_of, nth_tie, relative_probability
 from farspan.kernels.sampling.settings import LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
 
 _BUCKETS = 2048
@@ -41,7 +41,7 @@ def find_cut(
     per_logit = np.float32(_BUCKETS / max(span, 1e-30))
     for bucket in range(_BUCKETS):
         histogram[bucket] = 0
-    buckets = int32s(words)
+    buckets, unrounded = int32s(words), float32s(scratch + 8 * _BUCKETS)
     for begin in range(0, size, block):
         length = min(block, size - begin)
         for i in range(length):
@@ -50,10 +50,11 @@ def find_cut(
             for i in range(length):
                 histogram[buckets[i]] += 1
         else:
+            # `mass_of` in two loops, since 64-bit values would halve the width of the first one's vectors.
             for i in range(length):
-                weights[i] = mass_of(x[begin + i], peak, scale, unit)
+                unrounded[i] = relative_probability(x[begin + i], peak, scale) * unit
             for i in range(length):
-                histogram[buckets[i]] += weights[i]
+                histogram[buckets[i]] += np.int64(unrounded[i])
 
     lacking = top_k if counted else _share(_sum(histogram, _BUCKETS), top_p)
     bucket = 0
