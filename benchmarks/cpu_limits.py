@@ -52,7 +52,9 @@ def measure_limits(dtype: torch.dtype, isa_name: str | None = None, threads: int
     memory = allocate((1024, _TASK_BYTES), torch.uint8).fill_(0)
 
     def seconds(routine: int, tasks: int, steps: int) -> float:
-        return best_seconds(lambda: _repeat(pool, _Repeat(routine, memory.data_ptr(), tasks, steps)), 1.0)
+        run = functools.partial(_repeat, pool, _Repeat(routine, memory.data_ptr(), tasks, steps))
+        run()  # may compile
+        return best_seconds(run, 2.0)
 
     tasks, steps = min(32 * pool.threads, len(memory)), 20_000
     flop = tasks * steps * _sums(isa.registers) * isa.lanes * (4 if pairs else 2)
