@@ -1,0 +1,55 @@
+"""Splits a model's output into reasoning, content and tool calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from farspan.parser_service.dialects import get_dialect
+from farspan.parser_service.events import Event
+from farspan.parser_service.reply import Reply
+from farspan.parser_service.scanner import Scanner
+from farspan.parser_service.schema import Toolbox
+
+
+class StreamParser:
+    """Parses one reply, in time linear in its length. How the text is cut into chunks never changes the result.
+
+    `tools` are OpenAI function tools, whose schemas type the arguments. `starts_in_reasoning` says that the prompt
+    ends by opening reasoning. With `calls=False` only reasoning is split off, and the markup of calls is text.
+    An unknown dialect or a bad schema raises `ValueError`; model output never raises.
+    """
+
+    def __init__(
+        self,
+        dialect: str,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        starts_in_reasoning: bool = False,
+        *,
+        calls: bool = True,
+    ) -> None:
+        grammar = get_dialect(dialect)
+        toolbox = Toolbox(tools)
+        self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer))
+        self._scanner = Scanner(
+            grammar.read(self._reply, toolbox) if calls else grammar.read_without_calls(self._reply)
+        )
+        self._finished = False
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the text so far ends inside reasoning."""
+        return self._reply.in_reasoning
+
+    def feed(self, text: str) -> list[Event]:
+        """The events that `text` settles. What may still be markup is held back."""
+        if self._finished:
+            raise ValueError("feed() was called after finish()")
+        self._scanner.feed(text)
+        return self._reply.take_events()
+
+    def finish(self) -> list[Event]:
+        """Ends the output: releases held text, and ends an open call with `complete=False`."""
+        if not self._finished:
+            self._finished = True
+            self._scanner.finish()
+            self._reply.end_call(complete=False)
+        return self._reply.take_events()
