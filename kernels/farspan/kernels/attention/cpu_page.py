@@ -125,7 +125,7 @@ def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
 def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, block: int, then: int) -> None:
     """Fold block `block` into the states of `count` of the run's queries, starting at its `first`.
 
-    Meanwhile the keys of block `then` are prefetched.
+    Meanwhile block `then` is prefetched, unless it is the same.
     """
     routines = read_routines(layer.routines)
     key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
@@ -133,7 +133,7 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
     head_bytes = PAGE_SIZE * head_dim * key_matmul.weight_bytes
     place = (table[block] * layer.kv_heads + head) * head_bytes
     keys, values = layer.keys + place, layer.values + place
-    next_keys = layer.keys + (table[then] * layer.kv_heads + head) * head_bytes
+    next_place = (table[then] * layer.kv_heads + head) * head_bytes
     key_panel, value_panel = panel_bytes(key_matmul, head_dim), panel_bytes(value_matmul, PAGE_SIZE)
     seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this page, before capping
     scores, factors = rows.scores, rows.scores + TILE_ROWS * SCORE_STRIDE
@@ -145,16 +145,20 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
         start += first * layer.group
         queries, states = rows.queries.start + start * query_stride, rows.states.start + start * stride
         seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
+        with_keys = prefetch_share(layer.keys + next_place, head_bytes, tile, tiles)
+        with_values = prefetch_share(layer.values + next_place, head_bytes, tile, tiles)
+        if tiles == 1 or (tile == 0 and then == block):  # each product fetches for the very next one
+            with_keys, with_values = prefetch_share(values, head_bytes, 0, 1), with_keys
 
         panels = ceil_div(seen, key_matmul.width)
         product = (queries, query_stride, keys, key_panel, panels, head_dim, scores, SCORE_STRIDE, OVERWRITE, 0)
-        invoke(tile_routine(key_matmul, height), product + prefetch_share(values, head_bytes, tile, tiles))
+        invoke(tile_routine(key_matmul, height), product + with_keys)
         for row in range(height if seen_by_first < PAGE_SIZE else 0):
             hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
         invoke(routines.weigh, (scores, height, states + 4 * head_dim, stride, factors))
         panels = head_dim // value_matmul.width
         product = (scores, SCORE_STRIDE, values, value_panel, panels, seen, states, stride, BLEND, factors)
-        invoke(tile_routine(value_matmul, height), product + prefetch_share(next_keys, head_bytes, tile, tiles))
+        invoke(tile_routine(value_matmul, height), product + with_values)
 
 
 @native
