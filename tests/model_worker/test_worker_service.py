@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from farspan.model_worker import service
+from farspan.model_worker.grammars.library import GrammarLibrary
 from farspan.protos.v1 import common_pb2, worker_pb2, worker_pb2_grpc
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engines import random_tokens, seeded, small_engine
@@ -24,7 +25,8 @@ def folder(tmp_path):
 async def worker(folder):
     with tempfile.TemporaryDirectory() as sockets:
         address, stop = f"unix:{sockets}/worker", asyncio.Event()
-        serving = asyncio.create_task(service.serve_engine(small_engine(folder, num_pages=512), address, stop))
+        engine, grammars = small_engine(folder, num_pages=512), GrammarLibrary(str(folder), 512)
+        serving = asyncio.create_task(service.serve_engine(engine, grammars, address, stop))
         await asyncio.sleep(0)
         async with grpc.aio.insecure_channel(address, [SMALL_WINDOW]) as channel:
             await channel.channel_ready()
@@ -151,7 +153,9 @@ async def test_a_dead_engine_stops_the_server(folder):
     engine = small_engine(folder)
     engine.runner.launch = None
     with tempfile.TemporaryDirectory() as sockets:
-        serving = asyncio.create_task(service.serve_engine(engine, f"unix:{sockets}/worker", asyncio.Event()))
+        serving = asyncio.create_task(
+            service.serve_engine(engine, GrammarLibrary(str(folder), 512), f"unix:{sockets}/worker", asyncio.Event())
+        )
         async with grpc.aio.insecure_channel(f"unix:{sockets}/worker") as channel:
             await channel.channel_ready()
             with pytest.raises(grpc.aio.AioRpcError):

@@ -19,7 +19,11 @@ async def parse():
 
     async def parse(*requests):
         async with open_channel(f"127.0.0.1:{server.port}") as channel:
-            return [list(response.deltas) async for response in ParserStub(channel).Parse(iter(requests))]
+            call, answers = ParserStub(channel).Parse(), []
+            for request in requests:
+                await call.write(request)
+                answers.append(list((await call.read()).deltas))
+            return answers
 
     yield parse
     await server.stop()

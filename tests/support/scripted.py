@@ -37,11 +37,16 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.tokens_per_step = 1
         self.num_cached_tokens = 0
         self.requests = []
+        self.grammars = []
         self.running = {}
         self.num_steps = 0
 
     async def GetInfo(self, request, context):
         return self.info
+
+    async def CompileGrammar(self, request, context):
+        self.grammars.append(request)
+        return worker_pb2.CompileGrammarResponse()
 
     async def Run(self, inputs, context):
         news = asyncio.Event()

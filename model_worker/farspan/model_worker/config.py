@@ -23,6 +23,7 @@ class WorkerConfig:
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
+    tokenizer: str | None = None  # where grammars find the vocabulary, if not in `model`
 
     def __post_init__(self) -> None:
         for name, choices in (("dtype", DTYPES), ("load_format", LOAD_FORMATS)):

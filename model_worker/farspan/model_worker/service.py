@@ -2,8 +2,9 @@
 
 import asyncio
 import gc
+import logging
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import grpc
@@ -13,11 +14,16 @@ from farspan.model_worker import wire
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.engine import Engine
 from farspan.model_worker.engine_thread import Cancel, EngineThread, Refusal
+from farspan.model_worker.grammars.errors import GrammarError
+from farspan.model_worker.grammars.library import GrammarLibrary
 from farspan.model_worker.request import Output, Request
 from farspan.model_worker.startup import start_engine
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import serving
 from farspan.rpc.addresses import require_free
+from farspan.rpc.errors import invalid, report_errors
+
+logger = logging.getLogger(__name__)
 
 MAX_REQUESTS_PER_CALL = 16_384
 MAX_UNREAD_MESSAGES = 65_536
@@ -49,7 +55,7 @@ class _Call:
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     """Lives on the event loop. `stop` is set if the engine dies."""
 
-    def __init__(self, engine: Engine, stop: asyncio.Event) -> None:
+    def __init__(self, engine: Engine, grammars: GrammarLibrary, stop: asyncio.Event) -> None:
         loop = asyncio.get_running_loop()
 
         def deliver(events: Sequence[Output | Refusal]) -> None:
@@ -59,6 +65,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             loop.call_soon_threadsafe(stop.set)
 
         self._info = worker_pb2.WorkerInfo(**asdict(engine.info))
+        self._grammars = grammars
+        self._awaiting_grammars: set[asyncio.Task[None]] = set()
         self.thread = EngineThread(engine, deliver, on_exit)
 
     async def GetInfo(self, request: worker_pb2.GetWorkerInfoRequest, context: Any) -> worker_pb2.WorkerInfo:
@@ -66,6 +74,14 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
 
     async def GetStats(self, request: worker_pb2.GetWorkerStatsRequest, context: Any) -> worker_pb2.WorkerStats:
         return worker_pb2.WorkerStats(**asdict(self.thread.load))
+
+    async def CompileGrammar(self, request: worker_pb2.Grammar, context: Any) -> worker_pb2.CompileGrammarResponse:
+        async with report_errors(context):
+            try:
+                await self._grammars.get(request.format_json, request.marker_token_ids)
+            except GrammarError as error:
+                raise invalid(error.source, error.problem) from None
+            return worker_pb2.CompileGrammarResponse()
 
     async def Run(
         self, request_iterator: AsyncIterator[worker_pb2.WorkerInput], context: Any
@@ -106,13 +122,31 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
                 continue
             ticket = _Ticket(call, request.id)
             try:
-                commands.append(wire.decode_request(request, ticket))
-                call.tickets[request.id] = ticket
+                decoded = wire.decode_request(request, ticket)
             except ValueError as error:
                 wire.encode_failure(refusals, request.id, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                continue
+            call.tickets[request.id] = ticket
+            if request.HasField("grammar"):
+                task = asyncio.create_task(self._add_with_grammar(ticket, decoded, request.grammar))
+                self._awaiting_grammars.add(task)
+                task.add_done_callback(self._awaiting_grammars.discard)
+            else:
+                commands.append(decoded)
         commands += [Cancel(call.tickets.pop(wire_id)) for wire_id in message.cancel if wire_id in call.tickets]
         self.thread.send(commands)
         self._post(call, refusals)
+
+    async def _add_with_grammar(self, ticket: _Ticket, request: Request, source: worker_pb2.Grammar) -> None:
+        try:
+            grammar = await self._grammars.get(source.format_json, source.marker_token_ids)
+        except Exception as error:  # whatever it is, the request must end
+            if not isinstance(error, GrammarError):
+                logger.exception("compiling a grammar failed")
+            self._dispatch([Refusal(ticket, str(error))])
+            return
+        if ticket.call.tickets.get(ticket.wire_id) is ticket:
+            self.thread.send([replace(request, params=replace(request.params, grammar=grammar))])
 
     def _dispatch(self, events: Sequence[Output | Refusal]) -> None:
         """Send one step's events, in one message to each gateway that has any."""
@@ -150,10 +184,12 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
         call.outbox.put_nowait((status, reason))
 
 
-async def serve_engine(engine: Engine, listen_address: str, stop: asyncio.Event | None = None) -> None:
+async def serve_engine(
+    engine: Engine, grammars: GrammarLibrary, listen_address: str, stop: asyncio.Event | None = None
+) -> None:
     """Serve until `stop` is set, which by default is at SIGINT or SIGTERM. Raises what kills the engine."""
     stop = stop or serving.stop_on_signals()
-    servicer = WorkerServicer(engine, stop)
+    servicer = WorkerServicer(engine, grammars, stop)
 
     def register(server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_WorkerServicer_to_server(servicer, server)
@@ -171,4 +207,5 @@ def run_worker(config: WorkerConfig, listen_address: str) -> None:
     torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
     engine = start_engine(config)
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
-    serving.run(serve_engine(engine, listen_address))
+    grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size)
+    serving.run(serve_engine(engine, grammars, listen_address))

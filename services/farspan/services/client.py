@@ -1,8 +1,9 @@
 """Python clients for the gRPC API.
 
 Messages and tools are dicts, as OpenAI's API has them. Replies are the `Reply` messages of inference.proto. Options are
-the fields of its `SamplingParams`, and `model`, `cache_salt` and `return_token_ids`; a chat also takes `tools` and
-`chat_template_kwargs`. Failures raise `RequestError`.
+the fields of its `SamplingParams`, and `model`, `cache_salt`, `return_token_ids` and `response_format`; a chat also
+takes `tools`, `tool_choice`, `parallel_tool_calls`, `thinking_mode`, `reasoning_effort` and `chat_template_kwargs`.
+Failures raise `RequestError`.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
@@ -24,8 +25,10 @@ __all__ = ["AsyncClient", "Client", "RequestError"]
 Messages = Sequence[Mapping[str, Any]]
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
-_TEMPLATE_OPTIONS = frozenset({"tools", "chat_template_kwargs"})
-_OPTIONS = frozenset({*pb.SamplingParams.DESCRIPTOR.fields_by_name, "model", "cache_salt", "return_token_ids"})
+_TEMPLATE_OPTIONS = frozenset({"tools", "tool_choice", "thinking_mode", "reasoning_effort", "chat_template_kwargs"})
+_OPTIONS = frozenset(
+    {*pb.SamplingParams.DESCRIPTOR.fields_by_name, "model", "cache_salt", "return_token_ids", "response_format"}
+)
 
 
 class Client:
@@ -143,7 +146,9 @@ def _fields(options: dict[str, Any], allowed: frozenset[str], **more: Any) -> Fi
 
 
 def _chat_request(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
-    return json_requests.chat_request(_fields(options, _OPTIONS | _TEMPLATE_OPTIONS, messages=messages))
+    return json_requests.chat_request(
+        _fields(options, _OPTIONS | _TEMPLATE_OPTIONS | {"parallel_tool_calls"}, messages=messages)
+    )
 
 
 def _generate_request(prompt: str | Sequence[int], options: dict[str, Any]) -> pb.GenerateRequest:

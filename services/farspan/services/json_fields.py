@@ -58,6 +58,12 @@ class Fields:
             raise invalid(self.param(name), "is required")
         return value
 
+    def one_of(self, name: str, meanings: Mapping[str, T]) -> T | None:
+        word = self.get(name, str)
+        if word is not None and word not in meanings:
+            raise invalid(self.param(name), f"must be one of {', '.join(meanings)}, not {word[:40]!r}")
+        return None if word is None else meanings[word]
+
     def child(self, name: str) -> "Fields":
         return Fields(self.get(name, dict) or {}, self.param(name))
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from farspan.protos.v1 import inference_pb2 as pb
+from farspan.protos.v1.common_pb2 import Tool
 from farspan.rpc.errors import invalid
 from farspan.services.json_fields import Fields, token_ids, typed
 
@@ -21,11 +22,21 @@ SCALAR_SAMPLING_FIELDS: dict[str, type] = {
     "n": int,
     "logprobs": int,
 }
+THINKING_MODES = {
+    "enabled": pb.THINKING_MODE_ENABLED,
+    "disabled": pb.THINKING_MODE_DISABLED,
+    "adaptive": pb.THINKING_MODE_ADAPTIVE,
+}
+_EFFORTS = {"none": pb.THINKING_MODE_DISABLED} | dict.fromkeys(
+    ("minimal", "low", "medium", "high", "xhigh", "max"), pb.THINKING_MODE_ENABLED
+)
+_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
 def chat_request(body: Fields) -> pb.ChatRequest:
     """`logprobs` is a count here, as in SamplingParams."""
-    return pb.ChatRequest(conversation=conversation(body), **_shared_fields(body))
+    parallel = body.get("parallel_tool_calls", bool)
+    return pb.ChatRequest(conversation=conversation(body), parallel_tool_calls=parallel, **_shared_fields(body))
 
 
 def generate_request(body: Fields) -> pb.GenerateRequest:
@@ -47,11 +58,35 @@ def generate_request(body: Fields) -> pb.GenerateRequest:
 
 def conversation(body: Fields) -> pb.Conversation:
     body.require("messages", list)
+    effort = body.one_of("reasoning_effort", _EFFORTS)
     return pb.Conversation(
         messages=[_message(message) for message in body.children("messages")],
         tools=[_tool(tool) for tool in body.children("tools")],
         template_kwargs_json=body.object_as_text("chat_template_kwargs"),
+        thinking_mode=body.one_of("thinking_mode", THINKING_MODES) or effort or pb.THINKING_MODE_UNSPECIFIED,
+        tool_choice=_tool_choice(body),
     )
+
+
+def _tool_choice(body: Fields) -> pb.ToolChoice | None:
+    if isinstance(body.values.get("tool_choice"), dict):
+        choice = body.child("tool_choice")
+        choice.refuse("type", "function")
+        return pb.ToolChoice(name=choice.child("function").require("name", str))
+    mode = body.one_of("tool_choice", _TOOL_MODES)
+    return None if mode is None else pb.ToolChoice(mode=mode)
+
+
+def _response_format(body: Fields) -> pb.ResponseFormat | None:
+    if body.get("response_format", dict) is None:
+        return None
+    fields = body.child("response_format")
+    kind = fields.require("type", str)
+    schema = fields.one_of("type", {"text": "", "json_object": '{"type": "object"}', "json_schema": ""})
+    if kind == "json_schema":
+        fields.child("json_schema").require("schema", dict)
+        schema = fields.child("json_schema").object_as_text("schema")
+    return pb.ResponseFormat(json_schema=schema) if schema else None
 
 
 def _shared_fields(body: Fields) -> dict[str, Any]:
@@ -60,6 +95,7 @@ def _shared_fields(body: Fields) -> dict[str, Any]:
         "sampling": _sampling(body),
         "cache_salt": body.get("cache_salt", str),
         "return_token_ids": body.get("return_token_ids", bool),
+        "response_format": _response_format(body),
     }
 
 
@@ -108,14 +144,14 @@ def _text_part(part: Any, param: str) -> str:
     return fields.require(kind, str)
 
 
-def _tool(fields: Fields) -> pb.Tool:
+def _tool(fields: Fields) -> Tool:
     fields.refuse("type", "function")
     function = fields.child("function")
-    function.refuse("strict", False)
-    return pb.Tool(
+    return Tool(
         name=function.require("name", str),
         description=function.get("description", str) or "",
         parameters_json=function.object_as_text("parameters"),
+        strict=bool(function.get("strict", bool)),
     )
 
 

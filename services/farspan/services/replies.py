@@ -1,21 +1,37 @@
-"""Joins the messages of a reply's stream into one."""
+"""Joins deltas: those that a slow reader has missed, or a whole reply's."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 
 from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply
+from farspan.protos.v1.parser_pb2 import ParseDelta
+
+
+def join_output(deltas: Sequence[ChoiceDelta] | Sequence[ParseDelta], joined: ChoiceDelta) -> None:
+    """Set the content, reasoning and tool calls of `joined`."""
+    joined.content = "".join([delta.content for delta in deltas])
+    joined.reasoning = "".join([delta.reasoning for delta in deltas])
+    for index, group in groupby((call for delta in deltas for call in delta.tool_calls), key=lambda call: call.index):
+        pieces = list(group)
+        joined.tool_calls.add(
+            index=index,
+            id=pieces[0].id,
+            name=pieces[0].name,
+            arguments_json="".join([piece.arguments_json for piece in pieces]),
+            complete=pieces[-1].complete if pieces[-1].HasField("complete") else None,
+        )
 
 
 class ReplyJoiner:
     def __init__(self) -> None:
         self._rest = Reply()
-        self._choices: defaultdict[int, ChoiceDelta] = defaultdict(ChoiceDelta)
-        self._texts: defaultdict[int, list[str]] = defaultdict(list)
+        self._deltas: defaultdict[int, list[ChoiceDelta]] = defaultdict(list)
 
     def add(self, message: Reply) -> None:
         """Takes `message` apart."""
         for delta in message.choices:
-            self._choices[delta.index].MergeFrom(delta)  # lists grow, but a string is replaced
-            self._texts[delta.index].append(delta.content)
+            self._deltas[delta.index].append(delta)
         message.ClearField("choices")
         self._rest.MergeFrom(message)
 
@@ -23,7 +39,10 @@ class ReplyJoiner:
         """A reply with one entry for each choice, in order."""
         reply = Reply()
         reply.CopyFrom(self._rest)
-        for index, choice in sorted(self._choices.items()):
-            choice.content = "".join(self._texts[index])
-            reply.choices.append(choice)
+        for index, deltas in sorted(self._deltas.items()):
+            choice = reply.choices.add(index=index, finish_reason=deltas[-1].finish_reason)
+            join_output(deltas, choice)
+            for delta in deltas:
+                choice.token_ids.extend(delta.token_ids)
+                choice.logprobs.extend(delta.logprobs)
         return reply

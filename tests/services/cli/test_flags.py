@@ -25,6 +25,7 @@ def test_sizes(text, value):
     [
         (["--port", "99999"], {}, "--port"),
         (["--max-model-len", "1.5"], {}, "--max-model-len"),
+        (["--tool-call-parser", "klingon"], {}, "klingon"),
         (["--prot", "1"], {}, "--prot"),
         ([], {"FARSPAN_ENFORCE_EAGER": "maybe"}, "FARSPAN_ENFORCE_EAGER"),
     ],

@@ -95,7 +95,7 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
         (CHAT, {"stop": [1]}, "stop"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
         (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         (TEXT, {"prompt": [1, -1]}, "prompt"),
         (TEXT, {"prompt": [1, 1.5]}, "prompt"),

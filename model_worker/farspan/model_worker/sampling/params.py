@@ -1,10 +1,29 @@
 """A request's sampling settings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 MAX_TOP_LOGPROBS = 20
+
+
+class Matcher(Protocol):
+    """Follows one output through a grammar."""
+
+    def accept(self, token_id: int) -> bool:
+        """Whether the output can go on after this token."""
+
+    def fill(self, bits: NDArray[np.int32]) -> None:
+        """Set bit `t % 32` of word `t // 32` for each token `t` that may come next."""
+
+
+class Grammar(Protocol):
+    def start(self, stop_token_ids: Sequence[int]) -> Matcher:
+        """A matcher that allows the stop tokens wherever the output may end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +43,7 @@ class SamplingParams:
     max_tokens: int = 16
     stop_token_ids: tuple[int, ...] = ()  # the model's end-of-sequence tokens included
     num_logprobs: int | None = None  # None: no logprobs; n: the drawn token's, and those of the n likeliest
+    grammar: Grammar | None = None  # what the whole output must match
 
     def check(self, vocab_size: int) -> None:
         """Raise `ValueError`, naming the field, for a setting that cannot be sampled with."""

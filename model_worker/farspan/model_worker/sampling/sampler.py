@@ -1,4 +1,4 @@
-"""The sampler: one call a step, which never waits for the device."""
+"""The sampler: one call a step, which waits for the device only to learn what a row with a grammar drew last."""
 
 import weakref
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 from farspan.kernels.sampling import settings as columns
 from farspan.kernels.sampling.interface import load_kernels
 from farspan.kernels.sampling.settings import Settings, settings_row
+from farspan.model_worker.sampling.constraint import Constraint, HostTokens, mask_rows
 from farspan.model_worker.sampling.logit_bias import Bias, add_biases, bias_of
 from farspan.model_worker.sampling.min_tokens import StopBan, stop_ban_of
 from farspan.model_worker.sampling.params import SamplingParams
@@ -28,6 +29,7 @@ class SamplingState:
     seed: int
     bias: Bias | None
     stop_ban: StopBan | None
+    constraint: Constraint | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +73,10 @@ class Sampler:
             row[columns.REPETITION] = effective_repetition_penalty(params.repetition_penalty)
             row[columns.PRESENCE] = params.presence_penalty
             row[columns.FREQUENCY] = params.frequency_penalty
+        grammar = params.grammar
+        constraint = Constraint(grammar.start(params.stop_token_ids), output.tolist()) if grammar else None
         state = SamplingState(
-            row.tobytes(), params.seed % 2**64, bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
+            row.tobytes(), params.seed % 2**64, bias_of(params.logit_bias), stop_ban_of(params, len(prompt)), constraint
         )
         if slot:
             weakref.finalize(state, self._history.release, slot)
@@ -94,15 +98,21 @@ class Sampler:
         penalized = bool(table[:, columns.HISTORY_SLOT].any())
 
         biases = _biases(states, positions)
-        edited = logits
+        constraints = [(row, state.constraint) for row, state in enumerate(states) if state.constraint]
+        edited = logits.clone() if biases or constraints else logits
         if biases:
-            edited = logits.clone()
             add_biases(edited, biases)
+        if constraints:
+            mask_rows(edited, constraints)
         if penalized:
             edited = self._kernels.penalize(edited, settings, self._history.counts)
         token_ids, failed = self._kernels.draw(edited, settings)
         if penalized:
             self._history.record(settings, token_ids)
+        if constraints:
+            drawn = HostTokens(token_ids)
+            for row, constraint in constraints:
+                constraint.record(drawn, row)
 
         width = int(table[:, columns.NUM_LOGPROBS].max())
         if width < 0:

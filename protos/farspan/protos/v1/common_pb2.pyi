@@ -28,7 +28,9 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """A stop token was generated, or a stop string was completed."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """It reached max_tokens or the end of the context window."""
+    """It reached max_tokens or the end of the context window, or its last tool call was cut off."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """It stopped after calling tools. A call that ToolChoice.name forced ends with STOP instead."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a choice ended."""
@@ -38,8 +40,84 @@ FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """A stop token was generated, or a stop string was completed."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""It reached max_tokens or the end of the context window."""
+"""It reached max_tokens or the end of the context window, or its last tool call was cut off."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""It stopped after calling tools. A call that ToolChoice.name forced ends with STOP instead."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
+
+@_typing.final
+class Tool(_message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What calls refer to it by."""
+    description: _builtins.str
+    """What it does."""
+    parameters_json: _builtins.str
+    """The JSON Schema of its arguments, or empty. Key order is kept."""
+    strict: _builtins.bool
+    """Inference only: the model can write only arguments that fit the schema."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        parameters_json: _builtins.str = ...,
+        strict: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tool: _TypeAlias = Tool  # noqa: Y015
+
+@_typing.final
+class ToolCallDelta(_message.Message):
+    """Progress on one tool call. A call's deltas all come before those of the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Which call of its choice or stream, from 0."""
+    id: _builtins.str
+    """First delta: unique to this call."""
+    name: _builtins.str
+    """First delta: the function, which need not be one of the tools."""
+    arguments_json: _builtins.str
+    """The next piece of the arguments. The pieces of a complete call join to a JSON object."""
+    complete: _builtins.bool
+    """Set in the last delta: true, or false if the call was cut off or is malformed and should not be run."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        complete: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_complete", b"_complete", "complete", b"complete"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_complete", b"_complete", "arguments_json", b"arguments_json", "complete", b"complete", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__complete: _TypeAlias = _typing.Literal["complete"]  # noqa: Y015
+    _WhichOneofArgType__complete: _TypeAlias = _typing.Literal["_complete", b"_complete"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__complete) -> _WhichOneofReturnType__complete | None: ...
+
+Global___ToolCallDelta: _TypeAlias = ToolCallDelta  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

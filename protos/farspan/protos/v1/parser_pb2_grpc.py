@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ParserStub:
-    """Detokenizes model output as it arrives, and watches it for stop strings.
+    """Splits model output, as text or token ids, into reasoning, content and tool calls, and watches for stop strings.
     """
 
     def __init__(self, channel):
@@ -43,12 +43,13 @@ class ParserStub:
 
 
 class ParserServicer:
-    """Detokenizes model output as it arrives, and watches it for stop strings.
+    """Splits model output, as text or token ids, into reasoning, content and tool calls, and watches for stop strings.
     """
 
     def Parse(self, request_iterator, context):
-        """Carries any number of streams of output at once. Each request gets exactly one response, in order. Streams end
-        with the call.
+        """Carries any number of streams of output at once. Streams take turns, so a long input is answered over several
+        responses, and holds up no other stream. Each stream's deltas are in order. Once the caller has no more to send,
+        what it sent is answered and the call ends; streams that it did not finish are forgotten.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -71,7 +72,7 @@ def add_ParserServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Parser:
-    """Detokenizes model output as it arrives, and watches it for stop strings.
+    """Splits model output, as text or token ids, into reasoning, content and tool calls, and watches for stop strings.
     """
 
     @staticmethod

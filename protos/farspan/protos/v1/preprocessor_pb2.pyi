@@ -7,6 +7,8 @@ Farspan's services.
 
 from collections import abc as _abc
 from farspan.protos.v1 import inference_pb2 as _inference_pb2
+from farspan.protos.v1 import parser_pb2 as _parser_pb2
+from farspan.protos.v1 import worker_pb2 as _worker_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -48,10 +50,13 @@ class PreprocessorInfo(_message.Message):
     DEFAULTS_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_TOKENIZER_FIELD_NUMBER: _builtins.int
+    DIALECT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the preprocessor was started with."""
     has_tokenizer: _builtins.bool
     """False for a checkpoint that can take token ids only."""
+    dialect: _builtins.str
+    """ModelInfo.dialect."""
     @_builtins.property
     def defaults(self) -> _inference_pb2.SamplingParams:
         """The sampling settings in generation_config.json."""
@@ -67,10 +72,11 @@ class PreprocessorInfo(_message.Message):
         defaults: _inference_pb2.SamplingParams | None = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_tokenizer: _builtins.bool = ...,
+        dialect: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "dialect", b"dialect", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -129,8 +135,12 @@ class PrepareRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
+    RESPONSE_FORMAT_FIELD_NUMBER: _builtins.int
+    SINGLE_TOOL_CALL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """To tokenize."""
+    single_tool_call: _builtins.bool
+    """ChatRequest.parallel_tool_calls is false."""
     @_builtins.property
     def conversation(self) -> _inference_pb2.Conversation:
         """To render and tokenize."""
@@ -143,6 +153,10 @@ class PrepareRequest(_message.Message):
     def target(self) -> Global___PromptTarget:
         """Unset: only tokenize, with no checks and no hashes."""
 
+    @_builtins.property
+    def response_format(self) -> _inference_pb2.ResponseFormat:
+        """The request's."""
+
     def __init__(
         self,
         *,
@@ -150,10 +164,12 @@ class PrepareRequest(_message.Message):
         text: _builtins.str = ...,
         token_ids: _inference_pb2.TokenIds | None = ...,
         target: Global___PromptTarget | None = ...,
+        response_format: _inference_pb2.ResponseFormat | None = ...,
+        single_tool_call: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["conversation", "text", "token_ids"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -197,25 +213,37 @@ Global___PromptTarget: _TypeAlias = PromptTarget  # noqa: Y015
 
 @_typing.final
 class PreparedPrompt(_message.Message):
-    """A prompt as WorkerRequest carries it."""
+    """A prompt as WorkerRequest carries it, and how to treat the output."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    PARSING_FIELD_NUMBER: _builtins.int
     token_ids: _builtins.bytes
     """Little-endian int32s."""
     block_hashes: _builtins.bytes
     """The hash of each full block, concatenated."""
+    @_builtins.property
+    def grammar(self) -> _worker_pb2.Grammar:
+        """Unset: the output is free."""
+
+    @_builtins.property
+    def parsing(self) -> _parser_pb2.ParseSettings:
+        """Unset: the output is all content."""
+
     def __init__(
         self,
         *,
         token_ids: _builtins.bytes = ...,
         block_hashes: _builtins.bytes = ...,
+        grammar: _worker_pb2.Grammar | None = ...,
+        parsing: _parser_pb2.ParseSettings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "grammar", b"grammar", "parsing", b"parsing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

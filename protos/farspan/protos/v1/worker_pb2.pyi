@@ -134,6 +134,51 @@ class WorkerStats(_message.Message):
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
 
 @_typing.final
+class Grammar(_message.Message):
+    """What a request's whole output must match. Stop tokens can be drawn only where it may end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_JSON_FIELD_NUMBER: _builtins.int
+    MARKER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    format_json: _builtins.str
+    """The "format" of an xgrammar structural tag, as JSON. Any part may have "source": the request field it came from."""
+    @_builtins.property
+    def marker_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Special tokens that count as their text. No other special token can be drawn."""
+
+    def __init__(
+        self,
+        *,
+        format_json: _builtins.str = ...,
+        marker_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_json", b"format_json", "marker_token_ids", b"marker_token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Grammar: _TypeAlias = Grammar  # noqa: Y015
+
+@_typing.final
+class CompileGrammarResponse(_message.Message):
+    """The grammar can be used."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompileGrammarResponse: _TypeAlias = CompileGrammarResponse  # noqa: Y015
+
+@_typing.final
 class WorkerInput(_message.Message):
     """Changes to the set of requests. Additions apply before cancellations."""
 
@@ -177,6 +222,7 @@ class WorkerRequest(_message.Message):
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -193,6 +239,10 @@ class WorkerRequest(_message.Message):
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
 
+    @_builtins.property
+    def grammar(self) -> Global___Grammar:
+        """Unset: any output. It covers generated_token_ids too. If it is not cached, this request alone waits for it."""
+
     def __init__(
         self,
         *,
@@ -202,10 +252,11 @@ class WorkerRequest(_message.Message):
         block_hashes: _builtins.bytes = ...,
         cache_salt: _builtins.str = ...,
         sampling: Global___WorkerSampling | None = ...,
+        grammar: Global___Grammar | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "generated_token_ids", b"generated_token_ids", "id", b"id", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.FromString,
                 _registered_method=True)
+        self.CompileGrammar = channel.unary_unary(
+                '/farspan.v1.Worker/CompileGrammar',
+                request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.Grammar.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.CompileGrammarResponse.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/farspan.v1.Worker/Run',
                 request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerInput.SerializeToString,
@@ -70,6 +75,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompileGrammar(self, request, context):
+        """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
+        compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
         with nothing to tell. When the call ends, the worker cancels every request that came in on it.
@@ -90,6 +103,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'CompileGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompileGrammar,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.Grammar.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.CompileGrammarResponse.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -152,6 +170,33 @@ class Worker:
             '/farspan.v1.Worker/GetStats',
             farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompileGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Worker/CompileGrammar',
+            farspan_dot_protos_dot_v1_dot_worker__pb2.Grammar.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_worker__pb2.CompileGrammarResponse.FromString,
             options,
             channel_credentials,
             insecure,

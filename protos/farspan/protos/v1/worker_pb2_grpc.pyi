@@ -37,6 +37,10 @@ class WorkerStub:
     """What the worker serves. Constant for the life of the process."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetWorkerStatsRequest, _worker_pb2.WorkerStats]
     """What the worker is doing."""
+    CompileGrammar: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.CompileGrammarResponse]
+    """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
+    compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
+    """
     Run: _grpc.StreamStreamMultiCallable[_worker_pb2.WorkerInput, _worker_pb2.WorkerOutput]
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
     with nothing to tell. When the call ends, the worker cancels every request that came in on it.
@@ -51,6 +55,10 @@ class WorkerAsyncStub(WorkerStub):
     """What the worker serves. Constant for the life of the process."""
     GetStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetWorkerStatsRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """What the worker is doing."""
+    CompileGrammar: _aio.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.CompileGrammarResponse]  # type: ignore[assignment]
+    """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
+    compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
+    """
     Run: _aio.StreamStreamMultiCallable[_worker_pb2.WorkerInput, _worker_pb2.WorkerOutput]  # type: ignore[assignment]
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
     with nothing to tell. When the call ends, the worker cancels every request that came in on it.
@@ -74,6 +82,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
         """What the worker is doing."""
+
+    @_abc_1.abstractmethod
+    def CompileGrammar(
+        self,
+        request: _worker_pb2.Grammar,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CompileGrammarResponse, _abc.Awaitable[_worker_pb2.CompileGrammarResponse]]:
+        """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
+        compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
+        """
 
     @_abc_1.abstractmethod
     def Run(

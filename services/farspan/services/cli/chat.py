@@ -40,23 +40,32 @@ def _converse(client: Client, opening: list[dict[str, str]], options: dict[str, 
         elif text.strip():
             asked = [*history, _turn("user", text)]
             try:
-                history = [*asked, _turn("assistant", _print_reply(client, asked, options))]
+                history = [*asked, _print_reply(client, asked, options)]
             except RequestError as error:
                 print(f"farspan: {error}", file=sys.stderr)
 
 
-def _print_reply(client: Client, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    pieces, was_cut = [], False
+def _print_reply(client: Client, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:
+    """The assistant's turn. Reasoning goes to stderr, so that a pipe gets only the answer."""
+    pieces: list[str] = []
+    thoughts, was_cut = [], False
+    dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"
     with suppress(KeyboardInterrupt), closing(client.chat_stream(messages, **options)) as stream:
         for reply in stream:
             for delta in reply.choices:
-                pieces.append(delta.content)
+                if delta.reasoning:
+                    thoughts.append(delta.reasoning)
+                    print(dim.format(delta.reasoning), end="", file=sys.stderr, flush=True)
+                if delta.content:
+                    if thoughts and not pieces:
+                        print(file=sys.stderr, flush=True)
+                    pieces.append(delta.content)
                 was_cut = delta.finish_reason == FINISH_REASON_LENGTH
                 print(delta.content, end="", flush=True)
     print(flush=True)
     if was_cut:
         print("[cut off at the token limit]", file=sys.stderr)
-    return "".join(pieces)
+    return _turn("assistant", "".join(pieces)) | {"reasoning": "".join(thoughts)}
 
 
 def _turn(role: str, text: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 from farspan.model_worker.config import DTYPES, LOAD_FORMATS, WorkerConfig
 from farspan.rpc.addresses import join_address, require_free
 from farspan.rpc.startup import StartupError
-from farspan.services.cli.flags import Command, Flag, port, size, switch, to_argv
+from farspan.services.cli.flags import Command, Flag, dialect, port, size, switch, to_argv
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -19,6 +19,11 @@ HOST = Flag("--host", "the server's address", default="127.0.0.1")
 GRPC_PORT = Flag("--grpc-port", "the gRPC port", port, 50051)
 TOKENIZER = Flag("--tokenizer", "a hub name or folder to take the tokenizer and chat template from, in place of MODEL")
 CHAT_TEMPLATE = Flag("--chat-template", "a Jinja file to use in place of the checkpoint's chat template")
+TOOL_CALL_PARSER = Flag(
+    "--tool-call-parser", "the dialect of reasoning and tool calls; unset finds it from the model", dialect
+)
+PROMPT_FLAGS = (TOKENIZER, CHAT_TEMPLATE, TOOL_CALL_PARSER)
+PARSER_MODEL = Flag("model", "a hub name or folder with the tokenizer for token ids; unset takes only text")
 
 GATEWAY_FLAGS = (
     HOST,
@@ -51,6 +56,7 @@ CHAT_FLAGS = (
     Flag("--system-prompt", "a system message to begin with"),
     Flag("--temperature", "0 is greedy; unset takes the model's default", float),
     Flag("--max-tokens", "the most tokens in a reply", size),
+    Flag("--thinking-mode", "enabled, disabled or adaptive; unset takes the model's default"),
     Flag("--seed", "makes the replies repeatable", int),
 )
 BENCH_FLAGS = (
@@ -94,7 +100,7 @@ def _serve(args: Namespace) -> None:
 
 
 def _worker(args: Namespace) -> None:
-    config = WorkerConfig(**_values((MODEL, *WORKER_FLAGS), args))
+    config = WorkerConfig(**_values((MODEL, *WORKER_FLAGS, TOKENIZER), args))
     require_free(args.listen)
     from farspan.model_worker.service import run_worker
 
@@ -104,7 +110,7 @@ def _worker(args: Namespace) -> None:
 def _preprocessor(args: Namespace) -> None:
     from farspan.services.preprocessor.service import run_preprocessor
 
-    run_preprocessor(args.model, args.tokenizer, args.chat_template, args.listen)
+    run_preprocessor(args.model, args.tokenizer, args.chat_template, args.tool_call_parser, args.listen)
 
 
 def _parser(args: Namespace) -> None:
@@ -123,7 +129,7 @@ def _gateway(args: Namespace) -> None:
 def _chat(args: Namespace) -> None:
     from farspan.services.cli.chat import run_chat
 
-    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed")}
+    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "thinking_mode")}
     run_chat(join_address(args.host, args.grpc_port), args.system_prompt, args.quick, options)
 
 
@@ -137,18 +143,18 @@ def _bench(args: Namespace) -> None:
 
 
 _SERVICES = (
-    Command("worker", "Run the model worker alone.", (MODEL, _listen("worker"), *WORKER_FLAGS), _worker),
+    Command("worker", "Run the model worker alone.", (MODEL, _listen("worker"), *WORKER_FLAGS, TOKENIZER), _worker),
     Command(
         "preprocessor",
         "Run the preprocessor alone.",
-        (MODEL, _listen("preprocessor"), TOKENIZER, CHAT_TEMPLATE),
+        (MODEL, _listen("preprocessor"), *PROMPT_FLAGS),
         _preprocessor,
     ),
-    Command("parser", "Run the parser alone.", (MODEL, _listen("parser"), TOKENIZER), _parser),
+    Command("parser", "Run the parser alone.", (PARSER_MODEL, _listen("parser"), TOKENIZER), _parser),
     Command("gateway", "Run the gateway alone.", (*GATEWAY_FLAGS, *ADDRESS_FLAGS), _gateway),
 )
 COMMANDS = (
-    Command("serve", "Serve a model.", (MODEL, *GATEWAY_FLAGS, *WORKER_FLAGS, TOKENIZER, CHAT_TEMPLATE), _serve),
+    Command("serve", "Serve a model.", (MODEL, *GATEWAY_FLAGS, *WORKER_FLAGS, *PROMPT_FLAGS), _serve),
     Command("chat", "Talk to a running server.", CHAT_FLAGS, _chat),
     Command("bench", "Measure a running server's throughput and latency.", BENCH_FLAGS, _bench),
     *_SERVICES,

@@ -47,6 +47,15 @@ def port(text: str) -> int:
     return int(text)
 
 
+def dialect(text: str) -> str:
+    from farspan.parser_service.dialects import get_dialect
+
+    try:
+        return get_dialect(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def size(text: str) -> int:
     """A count with an optional suffix: k, m, g and t are powers of 1000, and K, M, G and T of 1024."""
     match = _SIZE.fullmatch(text)

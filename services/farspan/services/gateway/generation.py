@@ -5,11 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from farspan.protos.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from farspan.protos.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+)
 from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, Usage
 from farspan.protos.v1.parser_pb2 import ParseDelta
 from farspan.protos.v1.worker_pb2 import RequestLogprobs
 from farspan.rpc.errors import RequestError
+from farspan.services.replies import join_output
 
 MIN_LOGPROB = -9999.0
 # With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
@@ -24,9 +31,11 @@ class Choice:
     index: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: deque[tuple[float, list[int], list[float]]] = field(default_factory=deque)  # of tokens not yet sent
-    unsent: deque[tuple[int, str]] = field(default_factory=deque)  # (tokens, text), as the parser read them
+    unsent: deque[ParseDelta] = field(default_factory=deque)
     num_sent_tokens: int = 0
     num_cached_tokens: int = 0
+    num_reasoning_tokens: int = 0
+    last_call_is_complete: bool | None = None  # None until there is a call
     worker_outcome: FinishReason.ValueType | RequestError | None = None
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
 
@@ -49,6 +58,7 @@ class Generation:
         return_token_ids: bool,
         token_bytes: list[bytes] | None,
         on_close: Callable[["Generation"], None],
+        names_its_tool: bool,
     ) -> None:
         self.header = header  # the first message: id, model and seed
         self.num_prompt_tokens = num_prompt_tokens
@@ -57,6 +67,7 @@ class Generation:
         self._return_token_ids = return_token_ids
         self._token_bytes = token_bytes
         self._on_close = on_close
+        self._reason_after_calls = FINISH_REASON_STOP if names_its_tool else FINISH_REASON_TOOL_CALLS
         self._num_open = num_choices
         self._with_news: dict[Choice, None] = {}
         self._error: RequestError | None = None
@@ -69,7 +80,10 @@ class Generation:
         self._on_close(self)
 
     def accept(self, choice: Choice, delta: ParseDelta) -> None:
-        choice.unsent.append((delta.num_tokens, delta.content))
+        choice.unsent.append(delta)
+        choice.num_reasoning_tokens += delta.num_reasoning_tokens
+        if delta.tool_calls:
+            choice.last_call_is_complete = delta.tool_calls[-1].complete
         self._with_news[choice] = None
         self._changed.set()
         if not delta.finished:
@@ -79,6 +93,8 @@ class Generation:
             self.fail(RequestError.from_failure(delta.failure))
         elif isinstance(outcome, RequestError):
             self.fail(outcome)
+        elif outcome == FINISH_REASON_STOP and choice.last_call_is_complete is not None:
+            choice.finish_reason = self._reason_after_calls if choice.last_call_is_complete else FINISH_REASON_LENGTH
         else:
             choice.finish_reason = outcome
 
@@ -104,17 +120,16 @@ class Generation:
         while self._with_news and budget > 0:
             choice = next(iter(self._with_news))
             del self._with_news[choice]
-            count, pieces = 0, []
+            count, deltas = 0, []
             while choice.unsent and count < budget:
-                num_tokens, text = choice.unsent.popleft()
-                count += num_tokens
-                pieces.append(text)
+                deltas.append(choice.unsent.popleft())
+                count += deltas[-1].num_tokens
             budget -= count
             ending = FINISH_REASON_UNSPECIFIED if choice.unsent else choice.finish_reason
-            if count or ending or any(pieces):
-                self._add_tokens(
-                    reply.choices.add(index=choice.index, content="".join(pieces), finish_reason=ending), count
-                )
+            if count or ending or deltas[-1].finished:
+                joined = reply.choices.add(index=choice.index, finish_reason=ending)
+                join_output(deltas, joined)
+                self._add_tokens(joined, count)
             if choice.unsent:
                 self._with_news[choice] = None
             self._num_open -= bool(ending)
@@ -145,6 +160,7 @@ class Generation:
             prompt_tokens=self.num_prompt_tokens,
             completion_tokens=sum(choice.num_sent_tokens for choice in self.choices),
             cached_tokens=min(choice.num_cached_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
         )
 
 

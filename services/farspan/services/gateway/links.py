@@ -69,6 +69,11 @@ class Link(ABC):
         self.is_up = is_up
         self._listener.link_changed(self)
 
+    def _translate(self, error: grpc.RpcError) -> RequestError:
+        failure = RequestError.from_rpc(error)
+        gone = failure.status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        return unavailable(f"the {self.name} is unavailable") if gone else failure
+
 
 class Outbox(Generic[Sent]):
     """Whatever is added while a write is under way leaves together in the next message.
@@ -123,14 +128,20 @@ class WorkerLink(Link):
         super().__init__(address, listener)
         self.info = worker_pb2.WorkerInfo()
         self.outbox = Outbox(worker_pb2.WorkerInput)
+        self._stub = WorkerStub(self._channel)
         self._receive = receive
 
+    async def compile_grammar(self, grammar: worker_pb2.Grammar) -> None:
+        try:
+            await self._stub.CompileGrammar(grammar)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+
     async def _session(self) -> None:
-        stub = WorkerStub(self._channel)
-        self.info = await stub.GetInfo(worker_pb2.GetWorkerInfoRequest())
+        self.info = await self._stub.GetInfo(worker_pb2.GetWorkerInfoRequest())
         self.outbox.clear()
         self._set_up(True)
-        await self.outbox.exchange(stub.Run(), self._receive)
+        await self.outbox.exchange(self._stub.Run(), self._receive)
 
 
 class ParserLink(Link):
@@ -183,8 +194,3 @@ class PreprocessorLink(Link):
         self._token_bytes = None
         async for answer in health_pb2_grpc.HealthStub(self._channel).Watch(health_pb2.HealthCheckRequest()):
             self._set_up(answer.status == health_pb2.HealthCheckResponse.SERVING)
-
-    def _translate(self, error: grpc.RpcError) -> RequestError:
-        failure = RequestError.from_rpc(error)
-        gone = failure.status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-        return unavailable("the preprocessor is unavailable") if gone else failure

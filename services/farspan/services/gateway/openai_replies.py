@@ -5,12 +5,17 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from farspan.protos.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    ToolCallDelta,
+)
 from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, TokenLogprob, Usage
 
 Json = dict[str, Any]
 
-_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
 
 
 class ReplyFormat(ABC):
@@ -80,9 +85,13 @@ class ChatFormat(ReplyFormat):
         return body | {"prompt_token_ids": self._prompt_token_ids} if self._prompt_token_ids else body
 
     def _text(self, delta: ChoiceDelta, streaming: bool) -> Json:
-        if streaming:
-            return {"delta": {"content": delta.content}}
-        return {"message": {"role": "assistant", "content": delta.content}}
+        calls = [_tool_call(call, streaming) for call in delta.tool_calls if call.id or call.arguments_json]
+        message: Json = {"content": delta.content or (None if calls or delta.reasoning else "")}
+        if delta.reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return {"delta": message} if streaming else {"message": {"role": "assistant", **message}}
 
     def _logprobs(self, delta: ChoiceDelta) -> Json:
         def entry(token: TokenLogprob) -> Json:
@@ -119,6 +128,17 @@ class TextFormat(ReplyFormat):
         }
 
 
+def _tool_call(call: ToolCallDelta, streaming: bool) -> Json:
+    place = {"index": call.index} if streaming else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments_json}}
+    return place | {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments_json},
+    }
+
+
 def _token_name(token: TokenLogprob) -> str:
     """A name that no other token has, even when the token is not whole characters."""
     try:
@@ -133,4 +153,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -18,7 +18,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Fields that other servers act on, with the values that ask for nothing. Ignoring one would give a wrong reply.
 _UNSERVED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
@@ -35,10 +34,8 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
 }
 _UNSERVED_IN_CHAT = _UNSERVED | {
-    "tool_choice": ("auto", "none"),
     "functions": ([],),
     "function_call": ("auto", "none"),
-    "reasoning_effort": (),
     "modalities": (["text"],),
     "audio": (),
     "documents": (),
@@ -74,8 +71,6 @@ def chat_request(body: Fields) -> pb.ChatRequest:
         changes["logprobs"] = top_logprobs
     elif top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    if body.values.get("tool_choice") == "none":
-        changes["tools"] = None
     return json_requests.chat_request(Fields({**body.values, **changes}))
 
 

@@ -13,7 +13,7 @@ from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.generation import Generation
 from farspan.services.gateway.links import Link, PreprocessorLink, unavailable
 from farspan.services.gateway.relay import Relay
-from farspan.services.gateway.sampling import check_sampling, pick_seed, resolve_sampling
+from farspan.services.gateway.sampling import check_can_stop, check_sampling, pick_seed, resolve_sampling
 
 MAX_OPEN_CHOICES = 4096  # from arrival until the client has read the reply
 MAX_OPEN_PROMPT_TOKENS = 1 << 27  # over those choices; 512 MiB of ids
@@ -67,6 +67,7 @@ class Pipeline:
             dtype=worker.dtype,
             backend=worker.backend,
             eos_token_ids=[index for index in checkpoint.eos_token_ids if index < worker.vocab_size],
+            dialect=checkpoint.dialect,
         )
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
@@ -99,6 +100,9 @@ class Pipeline:
             cache_salt=request.cache_salt,
         )
         prompt = await self._preprocessor.prepare(_prompt_of(request, target))
+        if prompt.HasField("grammar"):
+            check_can_stop(params, checkpoint)
+            await self._relay.worker.compile_grammar(prompt.grammar)
         token_bytes = await self._preprocessor.token_bytes() if params.HasField("logprobs") else None
 
         self.require_ready()
@@ -115,7 +119,10 @@ class Pipeline:
             seed=params.seed if params.HasField("seed") else pick_seed(),
             prompt_token_ids=_unpacked(token_ids) if request.return_token_ids else (),
         )
-        generation = Generation(header, num_tokens, num_choices, request.return_token_ids, token_bytes, self._release)
+        names_its_tool = isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name")
+        generation = Generation(
+            header, num_tokens, num_choices, request.return_token_ids, token_bytes, self._release, names_its_tool
+        )
         self._relay.start(generation, prompt, sampling, params.stop, request.cache_salt)
         self._num_open_prompt_tokens += num_tokens * num_choices
         return generation
@@ -130,12 +137,16 @@ class Pipeline:
 def _prompt_of(
     request: pb.ChatRequest | pb.GenerateRequest | pb.TokenizeRequest, target: PromptTarget | None = None
 ) -> PrepareRequest:
+    form = None if isinstance(request, pb.TokenizeRequest) else request.response_format
     if isinstance(request, pb.ChatRequest):
-        return PrepareRequest(conversation=request.conversation, target=target)
+        single = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
+        return PrepareRequest(
+            conversation=request.conversation, target=target, response_format=form, single_tool_call=single
+        )
     kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")
     if kind is None:
         raise invalid("prompt" if isinstance(request, pb.GenerateRequest) else "input", "is required")
-    return PrepareRequest(target=target, **{kind: getattr(request, kind)})
+    return PrepareRequest(target=target, response_format=form, **{kind: getattr(request, kind)})
 
 
 def _unpacked(token_ids: bytes) -> tuple[int, ...]:

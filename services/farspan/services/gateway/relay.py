@@ -26,17 +26,30 @@ class Relay:
         self, generation: Generation, prompt: PreparedPrompt, sampling: WorkerSampling, stop: Iterable[str], salt: str
     ) -> None:
         token_ids, block_hashes, stops = prompt.token_ids, prompt.block_hashes, list(stop)
+        parsing = prompt.parsing if prompt.HasField("parsing") else None
+        grammar = prompt.grammar if prompt.HasField("grammar") else None
+        parser_bytes = 4 * sum(map(len, stops)) + prompt.parsing.ByteSize()
+        worker_bytes = len(token_ids) + sampling.ByteSize() + prompt.grammar.ByteSize()
         self._ids[generation] = []
         for choice in generation.choices:
             choice_id = next(self._next_ids)
             self._choices[choice_id] = choice
             self._ids[generation].append(choice_id)
             sampling.seed = choice_seed(generation.header.seed, choice.index)
-            self.parser.outbox.next_message(4 * sum(map(len, stops))).open.add(
-                id=choice_id, stop=stops, min_tokens=sampling.min_tokens, hidden_token_ids=sampling.stop_token_ids
+            self.parser.outbox.next_message(parser_bytes).open.add(
+                id=choice_id,
+                stop=stops,
+                min_tokens=sampling.min_tokens,
+                hidden_token_ids=sampling.stop_token_ids,
+                parsing=parsing,
             )
-            self.worker.outbox.next_message(len(token_ids) + sampling.ByteSize()).add.add(
-                id=choice_id, prompt_token_ids=token_ids, block_hashes=block_hashes, cache_salt=salt, sampling=sampling
+            self.worker.outbox.next_message(worker_bytes).add.add(
+                id=choice_id,
+                prompt_token_ids=token_ids,
+                block_hashes=block_hashes,
+                cache_salt=salt,
+                sampling=sampling,
+                grammar=grammar,
             )
 
     def stop(self, generation: Generation) -> None:

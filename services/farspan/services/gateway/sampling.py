@@ -34,6 +34,15 @@ def check_sampling(params: SamplingParams, vocab_size: int, checkpoint: Preproce
         LOGIT_BIAS_RANGE.check("logit_bias", bias)
 
 
+def check_can_stop(params: SamplingParams, checkpoint: PreprocessorInfo) -> None:
+    """Where a grammar ends, a stop token is all that can be drawn."""
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(params, name):
+            raise invalid(name, "cannot be used when response_format or a rule for tool calls is enforced")
+    if not checkpoint.eos_token_ids and not params.stop_token_ids:
+        raise invalid("stop_token_ids", "are needed to end enforced output, as the model has no end-of-sequence token")
+
+
 def resolve_sampling(
     params: SamplingParams, vocab_size: int, checkpoint: PreprocessorInfo, room: int
 ) -> WorkerSampling:

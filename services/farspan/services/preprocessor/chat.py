@@ -1,33 +1,54 @@
 """Checks a conversation and shapes it for one chat template, so that nothing in it is silently left out."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 
-from farspan.protos.v1.inference_pb2 import Conversation, Message, Tool, ToolCall
-from farspan.rpc.errors import invalid
+import jiter
+
+from farspan.parser_service.dialects import Dialect
+from farspan.protos.v1.common_pb2 import Tool
+from farspan.protos.v1.inference_pb2 import TOOL_MODE_NONE, Conversation, Message, ToolCall
+from farspan.rpc.errors import RequestError, invalid
 from farspan.rpc.startup import one_line
 from farspan.services.preprocessor.template import ChatTemplate, JsonObject, TemplateRefusal
 from farspan.services.preprocessor.template_traits import TemplateTraits
+from farspan.services.preprocessor.thinking import with_thinking_mode
 
 _INSTRUCTION_ROLES = ("system", "developer", "root")
 _ROLES = (*_INSTRUCTION_ROLES, "user", "assistant", "tool")
 
 
-def render_conversation(conversation: Conversation, template: ChatTemplate, traits: TemplateTraits) -> str:
+def render_conversation(
+    conversation: Conversation, template: ChatTemplate, traits: TemplateTraits, dialect: Dialect | None
+) -> str:
     if not conversation.messages:
         raise invalid("messages", "must have at least one message")
-    if conversation.tools and not traits.shows_tools:
+    if shows_tools(conversation) and not traits.shows_tools:
         raise invalid("tools", "cannot be used: this model's chat template has no place for them")
-    variables = _json_object(conversation.template_kwargs_json, "chat_template_kwargs")
+    variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
     if reserved := variables.keys() & template.reserved_names:
         raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)]
     messages = [_message(message, f"messages[{index}]", traits) for index, message in enumerate(conversation.messages)]
-    messages = _place_instructions(_place_tool_history(messages, traits), traits)
+    variables = with_thinking_mode(variables, conversation.thinking_mode)
+    messages = _place_tool_history(messages, traits, lambda calls: _calls_as_text(calls, dialect, template))
+    messages = _place_instructions(messages, traits)
     try:
-        return template.render(messages, tools, variables)
+        prompt = template.render(messages, tools if shows_tools(conversation) else None, variables)
     except TemplateRefusal as refusal:
         raise invalid("messages", f"were refused by the model's chat template: {refusal}") from None
+    if dialect and variables.get("thinking_mode") == "disabled" and dialect.opens_reasoning(template.ending(prompt)):
+        prompt += template.trust(dialect.think_closer)  # the template has no switch
+    return prompt
+
+
+def shows_tools(conversation: Conversation) -> bool:
+    """Tools that may not be called only mislead, but taking them out of a running tool loop would spoil its cache."""
+    if conversation.tool_choice.mode == TOOL_MODE_NONE and not any(turn.tool_calls for turn in conversation.messages):
+        return False
+    return bool(conversation.tools)
 
 
 def _message(message: Message, param: str, traits: TemplateTraits) -> JsonObject:
@@ -58,8 +79,28 @@ def _message(message: Message, param: str, traits: TemplateTraits) -> JsonObject
 def _call(call: ToolCall, param: str) -> JsonObject:
     if not call.name:
         raise invalid(f"{param}.name", "must not be empty")
-    function = {"name": call.name, "arguments": _json_object(call.arguments_json, f"{param}.arguments")}
+    function = {"name": call.name, "arguments": _arguments(call.arguments_json, f"{param}.arguments")}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def _arguments(text: str, param: str) -> JsonObject:
+    """A call that was cut off keeps what it had."""
+    try:
+        return json_object(text, param)
+    except RequestError:
+        with suppress(ValueError):
+            if isinstance(start := jiter.from_json(text.encode(), partial_mode="trailing-strings"), dict):
+                return start
+        raise
+
+
+def _calls_as_text(calls: list[JsonObject], dialect: Dialect | None, template: ChatTemplate) -> str:
+    if dialect is None:
+        return json.dumps(calls, ensure_ascii=False)
+    # Only an opener at the very start is surely the dialect's own, and not text from the arguments.
+    text = dialect.write_calls([(call["name"], call["arguments"]) for call in calls])
+    opener = dialect.block_openers[0]
+    return template.trust(opener) + text.removeprefix(opener)
 
 
 def _tool(tool: Tool, param: str) -> JsonObject:
@@ -69,11 +110,11 @@ def _tool(tool: Tool, param: str) -> JsonObject:
     if tool.description:
         function["description"] = tool.description
     if tool.parameters_json:
-        function["parameters"] = _json_object(tool.parameters_json, f"{param}.parameters")
+        function["parameters"] = json_object(tool.parameters_json, f"{param}.parameters")
     return {"type": "function", "function": function}
 
 
-def _json_object(text: str, param: str) -> JsonObject:
+def json_object(text: str, param: str) -> JsonObject:
     try:
         value = json.loads(text) if text.strip() else {}
     except (ValueError, RecursionError) as error:
@@ -83,13 +124,15 @@ def _json_object(text: str, param: str) -> JsonObject:
     return value
 
 
-def _place_tool_history(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
+def _place_tool_history(
+    messages: list[JsonObject], traits: TemplateTraits, as_text: Callable[[list[JsonObject]], str]
+) -> list[JsonObject]:
     """Calls and results that the template would skip become ordinary text."""
     if not traits.shows_call_ids:
         messages = _results_in_call_order(messages)
     for message in messages:
         if "tool_calls" in message and not traits.shows_tool_calls:
-            calls = json.dumps([call["function"] for call in message.pop("tool_calls")], ensure_ascii=False)
+            calls = as_text([call["function"] for call in message.pop("tool_calls")])
             message["content"] = _paragraphs(message["content"], calls)
         if message["role"] == "tool" and not traits.shows_tool_results:
             message["role"] = "user"

@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from farspan.parser_service.dialects import Dialect, get_dialect
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
 from farspan.rpc import serving
@@ -25,15 +26,22 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
-    def __init__(self, model: str, tokenizer: str | None = None, chat_template_path: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        tokenizer: str | None = None,
+        chat_template_path: str | None = None,
+        dialect: Dialect | None = None,
+    ) -> None:
         folder = resolve_checkpoint(model, weights=False)
         self._tokenizer_folder = resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder
-        self._builder = PromptBuilder(self._tokenizer_folder, read_eos_ids(folder), chat_template_path)
+        self._builder = PromptBuilder(self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect)
         self._info = pb.PreprocessorInfo(
             model=model,
             defaults=read_defaults(folder),
             eos_token_ids=sorted(self._builder.eos_ids),
             has_tokenizer=self._builder.tokenizer is not None,
+            dialect=self._builder.dialect.name if self._builder.dialect else "",
         )
         # Long prompts take turns, which bounds their memory and keeps short ones from waiting behind them.
         self._short_lane = ThreadPoolExecutor(2, "short-prompts")
@@ -54,8 +62,10 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return await asyncio.get_running_loop().run_in_executor(lane, self._builder.prepare, request)
 
 
-def run_preprocessor(model: str, tokenizer: str | None, chat_template_path: str | None, listen_address: str) -> None:
+def run_preprocessor(
+    model: str, tokenizer: str | None, chat_template_path: str | None, dialect: str | None, listen_address: str
+) -> None:
     """Serve until the process is told to stop."""
-    servicer = PreprocessorServicer(model, tokenizer, chat_template_path)
+    servicer = PreprocessorServicer(model, tokenizer, chat_template_path, get_dialect(dialect) if dialect else None)
     register = partial(preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, servicer)
     serving.run(serving.serve(listen_address, SERVICE_NAME, register))

@@ -29,6 +29,7 @@ class ChatTemplate:
     """Renders to text in which only the template's own special tokens are stand-ins (see `tokenizer`)."""
 
     def __init__(self, source: str, tokenizer: PromptTokenizer, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
         self._tokenizer = tokenizer
         self._named_tokens = {name: tokenizer.trust(text) for name, text in named_tokens.items()}
         self.reserved_names = {"messages", "tools", "add_generation_prompt", *named_tokens}
@@ -50,6 +51,14 @@ class ChatTemplate:
     def allow_assembled(self, tokens: Iterable[str]) -> None:
         """Name the special tokens that the template builds from pieces, as in `'<|' + role + '|>'`."""
         self._assembled |= set(tokens)
+
+    def trust(self, markup: str) -> str:
+        """Our own markup, with its special tokens counting as special."""
+        return self._tokenizer.trust(markup)
+
+    def ending(self, prompt: str) -> str:
+        """The end of a rendered prompt, as the model reads it."""
+        return self._tokenizer.spell_out(prompt[-512:])
 
     def render(
         self,

@@ -1,0 +1,1 @@
+"""Compiles grammars with xgrammar, which is imported when the first one is asked for."""

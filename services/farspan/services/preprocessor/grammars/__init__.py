@@ -1,0 +1,1 @@
+"""Writes what a request demands of its output as an xgrammar structural tag, for the worker to enforce."""

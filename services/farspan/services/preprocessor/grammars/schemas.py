@@ -1,0 +1,160 @@
+"""Checks a JSON Schema, and rewrites it as the part that a grammar enforces.
+
+xgrammar passes over keywords that it does not know, and takes an object or array that says nothing of its members to
+have none. Neither may happen silently.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA_DEPTH = 32
+MAX_BOUND = 1_000_000  # of a length or a count
+
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_KEPT: dict[str, Any] = {
+    "const": object,
+    "enum": list,
+    "required": list,
+    "pattern": str,
+    "format": str,
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), int | float),
+    **dict.fromkeys(_COUNTS, int),
+}
+# Kept only if strict: xgrammar refuses some patterns, and in raw text a length rules out some characters.
+_STRING_RULES = frozenset({"pattern", "minLength", "maxLength"})
+_UNENFORCED = (
+    *("not", "if", "contains", "uniqueItems", "multipleOf", "patternProperties", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "$dynamicRef"),
+)
+_IMPLIED_TYPES = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
+_DEFINITIONS = "#/$defs/"
+
+
+class SchemaError(ValueError):
+    """The message is worded to follow the field's name."""
+
+
+def enforceable(schema: Any, strict: bool) -> Schema:
+    """Whatever is referred to moves to `$defs`. What cannot be enforced is refused if `strict`, or else left out."""
+    rewriter = _Rewriter(schema, strict)
+    result = rewriter.rewrite(schema, "#", 0)
+    definitions = {}
+    for index, pointer in enumerate(rewriter.pointers):  # it grows meanwhile
+        definitions[f"d{index}"] = rewriter.rewrite(rewriter.resolve(pointer), pointer, 0)
+    return {**result, "$defs": definitions} if definitions else result
+
+
+def referent(schema: Schema, root: Schema) -> Schema:
+    """What the `$ref` of a part of an enforceable schema names."""
+    found: Schema = root["$defs"][schema["$ref"].removeprefix(_DEFINITIONS)]
+    return found
+
+
+class _Rewriter:
+    def __init__(self, root: Any, strict: bool) -> None:
+        self._root = root
+        self._strict = strict
+        self._indices: dict[str, int] = {}
+        self.pointers: list[str] = []
+
+    def resolve(self, pointer: str) -> Any:
+        node = self._root
+        try:
+            for step in unquote(pointer).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                node = node[int(key)] if isinstance(node, list) else node[key]
+        except (LookupError, TypeError, ValueError):
+            raise SchemaError(f"has a $ref to {pointer[:200]}, which is not in it") from None
+        return node
+
+    def rewrite(self, node: Any, path: str, depth: int) -> Schema:
+        if depth > MAX_SCHEMA_DEPTH:
+            raise SchemaError(f"is nested more than {MAX_SCHEMA_DEPTH} deep")
+        if node is True:
+            return {}
+        if not isinstance(node, dict):
+            raise SchemaError(f"needs a schema at {path}")
+        for keyword in _UNENFORCED:
+            if node.get(keyword, False) is not False:
+                self._cannot_enforce(keyword, path)
+        if node.get("nullable") is True:
+            return {"anyOf": [self.rewrite({**node, "nullable": False}, path, depth + 1), {"type": "null"}]}
+        for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
+            if keyword in node:
+                return self._combination(node, keyword, path, depth)
+        kind = node.get("type", next((kind for key, kind in _IMPLIED_TYPES.items() if key in node), None))
+        if isinstance(kind, list) and kind and "enum" not in node and "const" not in node:
+            return {"anyOf": [self.rewrite({**node, "type": one}, path, depth + 1) for one in kind]}
+        result = self._plain_keywords(node, path)
+        if "enum" in result or "const" in result:
+            return {"enum": [result["const"]] if "const" in result else result["enum"]}
+        if kind is None:
+            return {"type": "string", **result} if result.keys() & _STRING_RULES else {}
+        if kind not in _TYPES:
+            raise SchemaError(f"has the unknown type {str(kind)[:40]!r} at {path}")
+        if kind == "object":
+            result |= self._members(node, path, depth)
+        elif kind == "array":
+            if "prefixItems" in node:
+                result["prefixItems"] = self._each(node, "prefixItems", path, depth)
+            items = node.get("items", "prefixItems" not in node)
+            result["items"] = items is not False and self.rewrite(items, f"{path}/items", depth + 1)
+        return {"type": kind, **result}
+
+    def _plain_keywords(self, node: Schema, path: str) -> Schema:
+        result = {key: node[key] for key in _KEPT if key in node and (self._strict or key not in _STRING_RULES)}
+        for keyword, value in result.items():
+            if not isinstance(value, _KEPT[keyword]) or (keyword == "enum" and not value):
+                raise SchemaError(f"has a bad {keyword} at {path}")
+            if keyword in _COUNTS and not 0 <= value <= MAX_BOUND:
+                raise SchemaError(f"needs a {keyword} from 0 to {MAX_BOUND} at {path}")
+        for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
+            if result.get(low, 0) > result.get(high, MAX_BOUND):
+                raise SchemaError(f"has a {low} above its {high} at {path}")
+        if "pattern" in result and result.keys() & {"minLength", "maxLength"}:
+            self._cannot_enforce("pattern beside a length", path)
+        return result
+
+    def _members(self, node: Schema, path: str, depth: int) -> Schema:
+        declared, required = node.get("properties", {}), node.get("required", [])
+        if not isinstance(declared, dict) or not all(isinstance(key, str) for key in required):
+            raise SchemaError(f"has bad properties or required at {path}")
+        others = node.get("additionalProperties", "properties" not in node)
+        others = others is not False and self.rewrite(others, f"{path}/additionalProperties", depth + 1)
+        properties = {
+            key: self.rewrite(value, f"{path}/properties/{key}", depth + 1)
+            for key, value in declared.items()
+            if value is not False
+        }
+        properties |= {key: others or {} for key in required if key not in properties}
+        return {"properties": properties, "additionalProperties": others}
+
+    def _combination(self, node: Schema, keyword: str, path: str, depth: int) -> Schema:
+        rest = {key: value for key, value in node.items() if key != keyword}
+        beside = rest.keys() & {*_KEPT, *_IMPLIED_TYPES, "$ref", "allOf", "anyOf", "oneOf"}
+        if beside or (keyword == "allOf" and isinstance(node[keyword], list) and len(node[keyword]) > 1):
+            self._cannot_enforce(f"{keyword} beside {min(beside)}" if beside else "allOf with several schemas", path)
+            return self.rewrite(rest, path, depth + 1)
+        if keyword != "$ref":
+            branches = self._each(node, keyword, path, depth)
+            return branches[0] if len(branches) == 1 else {"anyOf": branches}
+        pointer = node[keyword]
+        if not isinstance(pointer, str) or not (pointer == "#" or pointer.startswith("#/")):
+            self._cannot_enforce("a $ref outside the schema", path)
+            return {}
+        if pointer not in self._indices:
+            self._indices[pointer] = len(self.pointers)
+            self.pointers.append(pointer)
+        return {"$ref": f"{_DEFINITIONS}d{self._indices[pointer]}"}
+
+    def _each(self, node: Schema, keyword: str, path: str, depth: int) -> list[Schema]:
+        if not isinstance(node[keyword], list) or not node[keyword]:
+            raise SchemaError(f"needs a list of schemas at {path}/{keyword}")
+        return [self.rewrite(item, f"{path}/{keyword}/{i}", depth + 1) for i, item in enumerate(node[keyword])]
+
+    def _cannot_enforce(self, what: str, path: str) -> None:
+        if self._strict:
+            raise SchemaError(f"uses {what} at {path}, which cannot be enforced")

@@ -1,0 +1,107 @@
+"""What a request demands of its output: how to parse it, and the grammar to hold it to."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from farspan.parser_service.dialects import Dialect
+from farspan.parser_service.schema import Toolbox
+from farspan.protos.v1 import inference_pb2 as pb
+from farspan.protos.v1.common_pb2 import Tool
+from farspan.protos.v1.parser_pb2 import ParseSettings
+from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
+from farspan.protos.v1.worker_pb2 import Grammar
+from farspan.rpc.errors import invalid
+from farspan.services.preprocessor.chat import json_object
+from farspan.services.preprocessor.grammars.formats import Format
+from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
+
+MAX_GRAMMAR_BYTES = 4 << 20
+
+_CALLING = {
+    pb.TOOL_MODE_UNSPECIFIED: Calling.OPTIONAL,
+    pb.TOOL_MODE_AUTO: Calling.OPTIONAL,
+    pb.TOOL_MODE_NONE: Calling.FORBIDDEN,
+    pb.TOOL_MODE_REQUIRED: Calling.REQUIRED,
+}
+
+
+def text_rules(request: PrepareRequest) -> PreparedPrompt:
+    """For output that is not parsed. Only the rules are set."""
+    content = _content(request)
+    return PreparedPrompt(grammar=_grammar(content, (), "response_format") if content else None)
+
+
+def chat_rules(
+    request: PrepareRequest, dialect: Dialect | None, reasoning: Reasoning, marker_ids: Iterable[int]
+) -> PreparedPrompt:
+    conversation = request.conversation
+    functions = [_function(tool, f"tools[{index}].parameters") for index, tool in enumerate(conversation.tools)]
+    calling, chosen = _choose(conversation.tool_choice, functions)
+    single_call = request.single_tool_call or conversation.tool_choice.HasField("name")
+    limits_calls = calling is Calling.REQUIRED or (
+        calling is Calling.OPTIONAL and (single_call or any(function.strict for function in functions))
+    )
+    if dialect is None:
+        if limits_calls:
+            param = "tool_choice" if calling is Calling.REQUIRED else "parallel_tool_calls" if single_call else "tools"
+            raise invalid(param, "cannot be enforced, since this model's dialect is unknown (see --tool-call-parser)")
+        return text_rules(request)
+
+    rules = PreparedPrompt()
+    if calling is not Calling.FORBIDDEN:
+        rules.parsing.tools.extend(Tool(name=t.name, parameters_json=t.parameters_json) for t in conversation.tools)
+    if calling is not Calling.FORBIDDEN or dialect.think_closer:
+        settings = ParseSettings(
+            dialect=dialect.name,
+            starts_in_reasoning=reasoning is Reasoning.OPEN,
+            reasoning_only=calling is Calling.FORBIDDEN,
+        )
+        rules.parsing.MergeFrom(settings)
+    content = _content(request)
+    if content or limits_calls or (functions and calling is Calling.FORBIDDEN):
+        reply = chat_reply(dialect, reasoning, calling, chosen, single_call, content)
+        rules.grammar.CopyFrom(_grammar(reply, marker_ids, "tools" if chosen else "response_format"))
+    return rules
+
+
+def _function(tool: Tool, param: str) -> Function:
+    parameters = json_object(tool.parameters_json, param) if tool.parameters_json.strip() else {"properties": {}}
+    try:
+        Toolbox([{"name": tool.name, "parameters": parameters}])
+    except ValueError as error:
+        raise invalid(param, f"cannot be used: {error}") from None
+    return Function(tool.name, parameters, tool.strict, param)
+
+
+def _choose(choice: pb.ToolChoice, functions: list[Function]) -> tuple[Calling, list[Function]]:
+    names: set[str] = set()
+    for index, function in enumerate(functions):
+        if function.name in names:
+            raise invalid(f"tools[{index}].name", f"repeats {function.name[:200]!r}")
+        names.add(function.name)
+    if choice.HasField("name"):
+        if choice.name not in names:
+            raise invalid("tool_choice", f"names {choice.name[:200]!r}, which is not one of the tools")
+        return Calling.REQUIRED, [function for function in functions if function.name == choice.name]
+    if (calling := _CALLING.get(choice.mode)) is None:
+        raise invalid("tool_choice", f"has the unknown mode {choice.mode}")
+    if calling is Calling.REQUIRED and not functions:
+        raise invalid("tool_choice", "requires a call, but there are no tools")
+    return (calling, functions) if functions and calling is not Calling.FORBIDDEN else (Calling.FORBIDDEN, [])
+
+
+def _content(request: PrepareRequest) -> Format | None:
+    if not request.response_format.HasField("json_schema"):
+        return None
+    return json_reply(json_object(request.response_format.json_schema, "response_format"))
+
+
+def _grammar(reply: Any, marker_ids: Iterable[int], param: str) -> Grammar:
+    try:
+        encoded = json.dumps(reply, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    except (ValueError, RecursionError):
+        raise invalid(param, "cannot be enforced: it has NaN, a lone surrogate or very deep nesting") from None
+    if len(encoded) > MAX_GRAMMAR_BYTES:
+        raise invalid(param, f"cannot be enforced: its grammar is over {MAX_GRAMMAR_BYTES >> 20} MiB")
+    return Grammar(format_json=encoded.decode(), marker_token_ids=marker_ids)

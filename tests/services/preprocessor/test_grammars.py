@@ -1,0 +1,186 @@
+"""The grammars against the parser: what a grammar allows must parse to what the request demanded."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+from farspan.model_worker.grammars.compiler import Compiler
+from farspan.model_worker.grammars.errors import GrammarError
+from farspan.parser_service import ContentDelta, StreamParser, ToolCallArguments, ToolCallEnd, ToolCallStart
+from farspan.parser_service.dialects import DIALECTS
+from farspan.rpc.errors import RequestError
+from farspan.rpc.vocabulary import Vocabulary
+from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
+
+ENDERS = ["</parameter>", "\n</parameter>", "]<]minimax[>[</", "</arg_value>", '<|"|>', '"', "}", "]", ">", ","]
+ENDERS += ["</think>", "</mm:think>", "<channel|>"]
+TOKENS = [bytes([byte]) for byte in range(256)] + [ender.encode() for ender in ENDERS] + [b"<end>"]
+STOP = len(TOKENS) - 1
+WEIGHTS = np.array([byte == 10 or 32 <= byte < 127 for byte in range(256)] + [12] * (len(ENDERS) + 1), float)
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["x"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+        "name": {"type": "string", "minLength": 2, "maxLength": 5},
+        "note": {"type": "string"},
+        "on": {"type": ["boolean", "null"]},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/Point"}, "minItems": 1, "maxItems": 2},
+        "unit": {"enum": ["c", "f"]},
+    },
+    "required": ["code", "name", "points", "unit"],
+    "$defs": {"Point": POINT},
+}
+GOOD = {"code": "NO", "name": "Oslo", "note": "a <b>\n", "on": True, "points": [{"x": 1}, {"x": 2}], "unit": "c"}
+FUNCTIONS = [Function("get", SCHEMA, True, "tools[0]"), Function("now", {"properties": {}}, False, "tools[1]")]
+
+every_dialect = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+
+
+def compiled(reply):
+    return Compiler(Vocabulary(TOKENS, frozenset({STOP})), len(TOKENS), ()).compile(json.dumps(reply))
+
+
+def allowed(matcher):
+    bits = np.zeros(-(-len(TOKENS) // 32), "<i4")
+    matcher.fill(bits)
+    return np.unpackbits(bits.view(np.uint8), bitorder="little")[: len(TOKENS)]
+
+
+def allows(grammar, text):
+    matcher = grammar.start([STOP])
+    return all(map(matcher.accept, text.encode())) and bool(allowed(matcher)[STOP])
+
+
+def wander(grammar, rng):
+    """The output of a model that knows nothing."""
+    matcher, output = grammar.start([STOP]), b""
+    while (token := rng.choices(range(len(TOKENS)), allowed(matcher) * WEIGHTS)[0]) != STOP:
+        assert matcher.accept(token)
+        output += TOKENS[token]
+    return output.decode()
+
+
+def parse(dialect, text, starts_in_reasoning):
+    tools = [{"name": function.name, "parameters": function.parameters} for function in FUNCTIONS]
+    parser, content, calls = StreamParser(dialect.name, tools, starts_in_reasoning), "", []
+    for event in parser.feed(text) + parser.finish():
+        if isinstance(event, ContentDelta):
+            content += event.text
+        elif isinstance(event, ToolCallStart):
+            calls.append([event.name, ""])
+        elif isinstance(event, ToolCallArguments):
+            calls[-1][1] += event.text
+        elif isinstance(event, ToolCallEnd):
+            assert event.complete, text
+    return content, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def fits(value):
+    return (
+        value.keys() <= GOOD.keys()
+        and re.fullmatch("[A-Z]{2}", value["code"])
+        and 2 <= len(value["name"]) <= 5
+        and isinstance(value.get("note", ""), str)
+        and isinstance(value.get("on"), bool | None)
+        and len(value["points"]) in (1, 2)
+        and all(point["x"] in range(1, 10) for point in value["points"])
+        and value["unit"] in ("c", "f")
+    )
+
+
+@every_dialect
+@pytest.mark.parametrize("single", [False, True])
+def test_whatever_a_required_call_allows_parses_and_fits_the_schema(dialect, single):
+    thinks = bool(dialect.think_closer) and single
+    reasoning = Reasoning.OPEN if thinks else Reasoning.NONE
+    grammar, rng = compiled(chat_reply(dialect, reasoning, Calling.REQUIRED, FUNCTIONS, single, None)), random.Random(1)
+    seen = []
+    for _ in range(30):
+        text = wander(grammar, rng)
+        content, calls = parse(dialect, text, thinks)
+        assert not content.strip() and (len(calls) == 1 if single else calls), text
+        assert all(fits(value) if name == "get" else (name, value) == ("now", {}) for name, value in calls), text
+        seen += [name for name, _ in calls]
+    assert set(seen) == {"get", "now"}
+
+
+@every_dialect
+def test_each_rule_allows_the_dialects_own_calls_and_no_others(dialect):
+    def grammar(calling, single=False, content=None):
+        return compiled(chat_reply(dialect, Reasoning.NONE, calling, FUNCTIONS, single, content))
+
+    one, two = dialect.write_calls([("get", GOOD)]), dialect.write_calls([("get", GOOD), ("now", {})])
+    bad, loose = dialect.write_calls([("get", GOOD | {"unit": "k"})]), dialect.write_calls([("now", {"a": [1]})])
+    texts = [one, two, bad, loose, "Hello.", "Sure. " + one, "7"]
+    expected = [
+        (grammar(Calling.REQUIRED), [one, two]),
+        (grammar(Calling.REQUIRED, single=True), [one]),
+        (grammar(Calling.OPTIONAL), [one, two, loose, "Hello.", "Sure. " + one, "7"]),
+        (grammar(Calling.OPTIONAL, single=True), [one, loose, "Hello.", "Sure. " + one, "7"]),
+        (grammar(Calling.OPTIONAL, content=json_reply({"type": "integer"})), [one, two, loose, "7"]),
+        (grammar(Calling.FORBIDDEN), ["Hello.", "7"]),
+    ]
+    for rule, accepted in expected:
+        assert [text for text in texts if allows(rule, text)] == accepted
+
+
+@pytest.mark.parametrize("name", ["minimax_m3", "gemma4", "hermes"])
+def test_json_is_demanded_only_once_reasoning_has_ended(name):
+    dialect, content = DIALECTS[name], json_reply({"type": "object"})
+    answer, thought = '{"any": [1, {}]}', "no JSON {here" + dialect.think_closer
+    texts = [answer, thought + answer, dialect.think_opener + thought + "\n\n" + answer, thought + "prose", "thinking"]
+
+    def accepted(reasoning):
+        grammar = compiled(chat_reply(dialect, reasoning, Calling.FORBIDDEN, [], False, content))
+        return [index for index, text in enumerate(texts) if allows(grammar, text)]
+
+    assert [accepted(mode) for mode in (Reasoning.NONE, Reasoning.OPEN, Reasoning.OPTIONAL)] == [[0], [1, 2], [0, 2]]
+
+
+@every_dialect
+def test_recursive_and_open_schemas_can_be_enforced(dialect):
+    tree = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/Tree"}}}}
+    properties = {"extra": {"type": "object"}, "tree": {"$ref": "#/$defs/Tree"}}
+    function = Function("f", {"properties": properties, "$defs": {"Tree": tree}}, True, "tools[0]")
+    grammar = compiled(chat_reply(dialect, Reasoning.NONE, Calling.REQUIRED, [function], False, None))
+    good = {"extra": {"a": {"b": "c"}}, "tree": {"kids": [{"kids": [{"kids": [{"kids": []}]}]}]}}
+    assert allows(grammar, dialect.write_calls([("f", good)]))
+    assert not allows(grammar, dialect.write_calls([("f", {"tree": {"kids": [{"kids": [{"other": 1}]}]}})]))
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "text"}}}, "unknown type 'text' at #/properties/a"),
+        ({"$ref": "#/nowhere"}, "#/nowhere"),
+        ({"$ref": "other.json"}, "outside the schema"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"allOf": [{"type": "string"}, {"minLength": 1}]}, "allOf"),
+        ({"type": "string", "minLength": 3, "maxLength": 2}, "minLength above"),
+        ({"type": "array", "minItems": 10**9}, "minItems from 0"),
+        ({"enum": []}, "bad enum"),
+        ({"properties": []}, "bad properties"),
+        (nested(40), "nested more than"),
+        ({"type": "string", "pattern": "("}, "parenthesis"),
+        ({"$ref": "#"}, "Circular"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, cause):
+    with pytest.raises((RequestError, GrammarError), match=f"^response_format .*{cause}"):
+        compiled(json_reply(schema))
+
+
+def test_references_that_multiply_are_refused():
+    levels = {f"L{i}": {"properties": dict.fromkeys("abcd", {"$ref": f"#/$defs/L{i + 1}"})} for i in range(20)}  # noqa: RUF024
+    function = Function("f", {"$ref": "#/$defs/L0", "$defs": levels | {"L20": POINT}}, True, "tools[0]")
+    with pytest.raises(RequestError, match=r"tools\[0\] has more than"):
+        chat_reply(DIALECTS["minimax_m3"], Reasoning.NONE, Calling.REQUIRED, [function], False, None)
