@@ -1,19 +1,19 @@
-"""What a `StreamParser` reports."""
+"""What a `StreamParser` reports. The classes are not frozen, which would add a fifth to the cost of a delta."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ReasoningDelta:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ContentDelta:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCallStart:
     """A call begins. Calls are numbered from 0, and each one ends before anything else is reported."""
 
@@ -22,7 +22,7 @@ class ToolCallStart:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCallArguments:
     """The next piece of a call's arguments. The pieces of a complete call join into a JSON object."""
 
@@ -30,7 +30,7 @@ class ToolCallArguments:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCallEnd:
     """`complete` is false if the call was cut off or malformed. Such a call should not be run."""
 

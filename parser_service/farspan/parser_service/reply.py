@@ -41,7 +41,11 @@ class Reply:
             self._events.append(ToolCallEnd(self._index, complete))
 
     def take_events(self) -> list[Event]:
-        if self._pieces:
+        pieces = self._pieces
+        if self._in_call and not self._events and (text := "".join(pieces)):  # nearly every delta of a long call
+            pieces.clear()
+            return [ToolCallArguments(self._index, text)]
+        if pieces:
             self._flush()
         events, self._events = self._events, []
         return events

@@ -25,6 +25,7 @@ class _Document:
         self.branches: dict[int, list[_Node]] = {}  # by id of a node: those that describe the same value
         self._extents: dict[int, tuple[int, int]] = {}
         self._paths: dict[int, str] = {}
+        self.shapes: dict[frozenset[int], Shape] = {}  # by the ids of their schemas, so that recursion finds them
         nodes = []
         pending: list[tuple[object, str]] = [(root, "#")]
         while pending:
@@ -128,7 +129,7 @@ def _own_types(node: _Node) -> Iterator[str]:
 class Shape:
     """What a value may be: the union of some schemas and their branches. `types` is empty if none is known.
 
-    Shapes below this one are worked out when the output reaches them, once, so a recursive schema costs nothing.
+    Shapes below this one are worked out when the output reaches them, once for each set of schemas.
     """
 
     def __init__(self, document: _Document, schemas: Iterable[object]) -> None:
@@ -167,7 +168,11 @@ class Shape:
         return self._below(node.get("additionalProperties") for node in self._nodes)
 
     def _below(self, schemas: Iterable[object]) -> "Shape":
-        return Shape(self._document, schemas) if self._nodes else self
+        by_id = {id(schema): schema for schema in schemas if isinstance(schema, Mapping)}
+        shapes, ids = self._document.shapes, frozenset(by_id)
+        if ids not in shapes:
+            shapes[ids] = Shape(self._document, by_id.values())
+        return shapes[ids]
 
 
 class Toolbox:

@@ -39,7 +39,7 @@ _VALUE_START = Markers(before=(_DELIMITER, *_QUOTES, "{", "["))
 _VALUE_OPENERS = Markers(*_VALUE_START.whole)
 _BARE_ENDS = {closer: Markers(before=(",", closer, _DELIMITER, *_WRAPPERS)) for closer in _BRACKETS.values()}
 _STRING_END = Markers(_DELIMITER)
-_NEXT_DELIMITER = Markers(_DELIMITER, _CLOSER)
+_NEXT_DELIMITER = Markers(_DELIMITER, *_WRAPPERS)
 _LATER_KEY = re.compile(r",[^,:=]++[:=]")
 
 

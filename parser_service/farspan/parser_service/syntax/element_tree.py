@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from farspan.parser_service.limits import MAX_HELD_CHARS, Held, MalformedCallError
 from farspan.parser_service.scanner import Sink
@@ -63,11 +64,14 @@ class ElementTree:
         frame.bracket = "]" if is_array else "}"
 
     def write(self, text: str) -> None:
-        """Adds to the text of the innermost element, which has no children."""
+        self.text_sink()(text)
+
+    def text_sink(self) -> Sink:
+        """Takes the text of the innermost element, which has no children."""
         frame = self._frames[-1]
         if frame.leaf is None:
             frame.leaf = RawValue(frame.shape.types, frame.out)
-        frame.leaf.write(text)
+        return frame.leaf.write
 
     def close(self, blank: str) -> None:
         """Closes the innermost element. `blank` is the whitespace in one that held nothing else."""
@@ -109,8 +113,8 @@ class Tape:
         else:
             self._do(self._tree.open, key, 1)
 
-    def write(self, text: str) -> None:
-        self._do(self._tree.write, text, 0)
+    def text_sink(self) -> Sink:
+        return partial(self._do, self._tree.write, tags=0) if self._unnamed else self._tree.text_sink()
 
     def close(self, blank: str) -> None:
         self._do(self._tree.close, blank, 1)

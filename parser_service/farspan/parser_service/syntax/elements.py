@@ -65,7 +65,7 @@ class _Invoke:
             if element.has_children:
                 tag = yield scan(_TAGS, discard)
             elif element.has_text:
-                tag = yield scan(_TAGS, self._tape.write)
+                tag = yield scan(_TAGS, self._tape.text_sink())
             else:
                 held: list[str] = []
                 yield hold_blank(held)
@@ -93,7 +93,7 @@ class _Invoke:
 
     def _write(self, text: str) -> None:
         self._open[-1].has_text = True
-        self._tape.write(text)
+        self._tape.text_sink()(text)
 
     def _open_child(self, key: str | None) -> None:
         if self._open[-1].has_text:  # text has no children, so its closer is missing

@@ -23,39 +23,49 @@ class _JsonCalls(Syntax):
     fillers = ("}", ",")
 
     def read_call(self, reply: Reply, tools: Toolbox) -> Reader[None]:
-        name = ""
-        has_arguments = False
-        early = Held()  # arguments that come before the name
+        while (yield from _read_object(reply)):
+            pass
+
+
+def _read_object(reply: Reply) -> Reader[bool]:
+    """Reads a call after its opening brace. Returns whether the next call's brace came in place of its closing one."""
+    name = ""
+    has_arguments = False
+    early = Held()  # arguments that come before the name
+    token = yield from next_token()
+    while token != "}":
+        if token == "{":
+            reply.end_call(complete=False)
+            return True
+        if token != '"':
+            raise BrokenJsonError(1, token)
+        key = yield from decode_string()
+        if (token := (yield from next_token())) != ":":
+            raise BrokenJsonError(1, token)
         token = yield from next_token()
-        while token != "}":
-            if token != '"':
-                raise BrokenJsonError(1, token)
-            key = yield from decode_string()
-            if (token := (yield from next_token())) != ":":
-                raise BrokenJsonError(1, token)
+        try:
+            if key == "name" and token == '"' and not name:
+                name = yield from decode_string()
+                if not 0 < len(name) <= MAX_NAME_CHARS:
+                    raise BrokenJsonError(0)
+                reply.start_call(name)
+                reply.write(early.text())
+            elif key == "arguments" and not has_arguments:
+                has_arguments = True
+                yield from _read_arguments(token, reply.write if name else early.write)
+            else:
+                yield from copy_value(token, discard)
+        except BrokenJsonError as error:
+            error.depth += 1
+            raise
+        token = yield from next_token()
+        if token == ",":
             token = yield from next_token()
-            try:
-                if key == "name" and token == '"' and not name:
-                    name = yield from decode_string()
-                    if not 0 < len(name) <= MAX_NAME_CHARS:
-                        raise BrokenJsonError(0)
-                    reply.start_call(name)
-                    reply.write(early.text())
-                elif key == "arguments" and not has_arguments:
-                    has_arguments = True
-                    yield from _read_arguments(token, reply.write if name else early.write)
-                else:
-                    yield from copy_value(token, discard)
-            except BrokenJsonError as error:
-                error.depth += 1
-                raise
-            token = yield from next_token()
-            if token == ",":
-                token = yield from next_token()
-            elif token != "}":
-                raise BrokenJsonError(1, token)
-        reply.write("{}" if name and not has_arguments else "")
-        reply.end_call(complete=True)
+        elif token not in ("{", "}"):
+            raise BrokenJsonError(1, token)
+    reply.write("{}" if name and not has_arguments else "")
+    reply.end_call(complete=True)
+    return False
 
 
 def _read_arguments(token: str, out: Sink) -> Reader[None]:

@@ -88,8 +88,8 @@ def _read_name(reply: Reply, tools: Toolbox) -> Reader[tuple[str, str]]:
                 tag = yield match(_FUSED_KEY_END)
     except EndOfOutput as end:
         # A call cut in or after its name leaves nothing. A sentence that ends soon after the opener is still prose.
-        is_cut = not word or end.partial or (not lead and _is_name("".join(word)) and not "".join(rest).strip())
-        if not is_cut:
+        ends_in_name = " " not in "".join(lead) and _is_name("".join(word)) and not "".join(rest).strip()
+        if word and not end.partial and not ends_in_name:
             reply.write("".join([_OPENER, *lead, *word, *rest]))
         raise
     if not tag:
