@@ -1,6 +1,6 @@
 """The dialects' rules once more, over a whole text and with no regard for cost. It shares no code with the product.
 
-`parse_whole` raises `Undefined` for a malformed call that no rule repairs.
+`parse_whole` raises `Undefined` for a malformed call that no rule repairs, or one that the rules leave open.
 """
 
 import json
@@ -96,6 +96,12 @@ def m3_children(text):
 def m3_value(body, schema):
     containers = schema.types & {"array", "object"}
     if isinstance(body, list):
+        if (
+            len(containers) == 2
+            and body[0][0] == "item"
+            and (schema.member("item").nodes or any(key != "item" for key, _ in body))
+        ):
+            raise Undefined("the schema lets `item` be either an array's member or a key")
         if containers == {"array"} or (containers != {"object"} and all(key == "item" for key, _ in body)):
             return [m3_value(child, schema.item()) for _, child in body]
         return {key: m3_value(child, schema.member(key)) for key, child in body}
@@ -112,7 +118,7 @@ def minimax_m3(text, schemas):
         schema = schemas(invoke[1])
         yield invoke[1], {key: m3_value(body, schema.member(key)) for key, body in m3_children(text)}
         text.need(r"\s*§</invoke>")
-    text.take(r"\s*§</tool_call>|\s*\Z")
+    text.need(r"\s*§</tool_call>|\s*\Z")
 
 
 def minimax_m2(text, schemas):
@@ -123,7 +129,7 @@ def minimax_m2(text, schemas):
             raw = text.need(r"(.*?)</parameter>(?=\s*(<parameter name=|</invoke>))")[1]
             arguments[key] = schemas(invoke[2]).member(key).typed(raw)
         yield invoke[2], arguments
-    text.take(r"\s*</minimax:tool_call>|\s*\Z")
+    text.need(r"\s*</minimax:tool_call>|\s*\Z")
 
 
 def glm(text, schemas):

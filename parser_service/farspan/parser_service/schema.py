@@ -135,7 +135,8 @@ class Shape:
     def __init__(self, document: _Document, schemas: Iterable[object]) -> None:
         self._document = document
         nodes: dict[int, _Node] = {}
-        pending = [schema for schema in schemas if isinstance(schema, Mapping)]
+        self._schemas = [schema for schema in schemas if isinstance(schema, Mapping)]
+        pending = list(self._schemas)
         while pending:
             node = pending.pop()
             if id(node) not in nodes:
@@ -162,6 +163,9 @@ class Shape:
         return self._below(
             item for node in self._nodes for keyword in ("items", "prefixItems") for item in _as_list(node.get(keyword))
         )
+
+    def __or__(self, other: "Shape") -> "Shape":
+        return self._below([*self._schemas, *other._schemas])
 
     @cached_property
     def _other_members(self) -> "Shape":

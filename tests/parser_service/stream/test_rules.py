@@ -86,6 +86,16 @@ def test_repair(output, arguments):
     assert (strict([call[1] for call in parsed.calls]), parsed.content) == (strict([arguments]), "")
 
 
+@pytest.mark.parametrize(
+    ("body", "value"),
+    [("§<item>1§</item>§<item>2§</item>", [1, 2]), ("§<item>1§</item>§<b>2§</b>", {"item": 1, "b": "2"})],
+)
+def test_children_choose_between_an_array_and_an_object_with_an_item_key(body, value):
+    tools = [tool("f", a={"type": ["array", "object"], "properties": {"item": {"type": "integer"}}})]
+    dialect, text = m3(f"§<a>{body}§</a>")
+    assert parse(dialect, spell(text), tools).calls == [("f", {"a": value})]
+
+
 MALFORMED = [
     ("minimax_m3", '§<tool_call>§<invoke name="f">§<s>a'),
     ("minimax_m2", '<minimax:tool_call><invoke name="f"><parameter name="s\n</invoke></minimax:tool_call>'),

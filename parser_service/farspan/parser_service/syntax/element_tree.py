@@ -42,7 +42,7 @@ class ElementTree:
             self._start_container(parent, key)
 
         if parent.items:
-            self._frames.append(_Frame(parent.shape.items, parent.items.write))
+            self._frames.append(_Frame(parent.shape.items | parent.shape.member(ITEM), parent.items.write))
         elif parent.bracket == "]":
             self._frames.append(_Frame(parent.shape.items, parent.out))
         else:
@@ -55,7 +55,7 @@ class ElementTree:
             is_array = False
         elif may_be_array != may_be_object:
             is_array = may_be_array
-        elif first_key == ITEM and ITEM not in frame.shape.keys:
+        elif first_key == ITEM and (may_be_array or ITEM not in frame.shape.keys):
             frame.items = Held()
             return
         else:
