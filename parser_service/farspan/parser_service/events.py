@@ -1,4 +1,4 @@
-"""What a `StreamParser` reports. The classes are not frozen, which would add a fifth to the cost of a delta."""
+"""What a `StreamParser` reports. Every delta makes an event, so the classes are not frozen: that is slower."""
 
 from dataclasses import dataclass
 
