@@ -86,7 +86,7 @@ def test_flags_and_variables_reach_the_services_that_use_them(config_only):
     template = config_only / "other.jinja"
     template.write_text("{% for message in messages %}{{ message.content }}[e~[{% endfor %}")
     flags = ["--tokenizer", write_byte_tokenizer(config_only / "bytes"), "--chat-template", template]
-    env = {"FARSPAN_SERVED_MODEL_NAME": "mine", "FARSPAN_MAX_MODEL_LEN": "1K"}
+    env = {"FARSPAN_SERVED_MODEL_NAME": "mine", "FARSPAN_MAX_MODEL_LEN": "1K", "FARSPAN_TOOL_CALL_PARSER": "glm47"}
     with serve(config_only, *DUMMY, *flags, env=env) as server, Client(server.grpc_address) as client:
         info = client.model_info()
         assert (info.name, info.max_model_len, info.eos_token_ids) == ("mine", 1024, [END])
@@ -94,6 +94,9 @@ def test_flags_and_variables_reach_the_services_that_use_them(config_only):
             [{"role": "user", "content": "a"}], logit_bias={98: 100}, max_tokens=2, return_token_ids=True
         )
         assert (reply.prompt_token_ids, reply.choices[0].content) == ([97, END], "bb")
+        assert info.dialect == "glm"
+        form = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+        assert client.generate("a", response_format=form).choices[0].content == "7"  # so the worker has the tokenizer
 
 
 def only_line_of_failure(*argv):

@@ -177,3 +177,11 @@ async def test_refusals_name_the_field_and_reach_no_worker(stack, options, param
     with pytest.raises(RequestError) as caught:
         await stack.client.chat(QUESTION, **options)
     assert caught.value.param == param and not stack.worker.requests
+
+
+async def test_with_no_known_dialect_calls_are_content_and_cannot_be_demanded(tmp_path):
+    async with scripted_stack(write_byte_tokenizer(tmp_path)) as stack:
+        stack.worker.script = [*BLOCK, END]
+        assert (await stack.client.chat(QUESTION, tools=[TOOL])).choices[0].content == BLOCK.decode()
+        with pytest.raises(RequestError, match="--tool-call-parser"):
+            await stack.client.chat(QUESTION, tools=[TOOL], tool_choice="required")

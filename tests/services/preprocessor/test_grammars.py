@@ -153,6 +153,14 @@ def test_recursive_and_open_schemas_can_be_enforced(dialect):
     assert not allows(grammar, dialect.write_calls([("f", {"tree": {"kids": [{"kids": [{"other": 1}]}]}})]))
 
 
+@pytest.mark.parametrize("lengths", [{"minLength": 2}, {"minLength": 2, "maxLength": 4}, {"maxLength": 500}])
+def test_a_string_with_a_length_is_still_valid_json(lengths):
+    grammar = compiled(json_reply({"type": "string", **lengths}))
+    assert allows(grammar, '"åb"') and not allows(grammar, '"a\tb"') and not allows(grammar, '"a"b"')
+    assert allows(grammar, json.dumps('ab"\n\\')) == ("maxLength" not in lengths)
+    assert allows(grammar, '"a"') == ("minLength" not in lengths)
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 

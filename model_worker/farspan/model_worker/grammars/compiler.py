@@ -17,6 +17,10 @@ from farspan.rpc.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Check failed: .* is false: )?")
+_COUNTED_CHAR = r"::= (([^\"\\\r\n]))"
+_PLAIN_CHAR = r"[^\"\\\0-\x1f]"
+_NO_MAXIMUM = re.compile(r'(_characters\w*)\{(\d+), -1\} "\\""')
+_REST_OF_STRING = rf'rest_of_string ::= "\"" | {_PLAIN_CHAR} rest_of_string | "\\" [\"\\/bfnrt] rest_of_string'
 
 
 class _Matcher:
@@ -60,10 +64,22 @@ class Compiler:
 
     def compile(self, format_json: str) -> CompiledGrammar:
         try:
-            return CompiledGrammar(self._compiler.compile_structural_tag(_structural_tag(format_json)))
+            grammar = xgrammar.Grammar.from_structural_tag(_structural_tag(format_json))
+            if "Length" in format_json:
+                grammar = xgrammar.Grammar.from_ebnf(_with_lengths_mended(str(grammar)))
+            return CompiledGrammar(self._compiler.compile_grammar(grammar))
         except (RuntimeError, ValueError) as error:
             reason = _LOG_PREFIX.sub("", one_line(error))
             raise GrammarError(_source_at_fault(format_json), f"cannot be enforced: {reason}") from None
+
+
+def _with_lengths_mended(ebnf: str) -> str:
+    """In a JSON string with a length, xgrammar allows raw control characters, which are not JSON, and no escapes.
+
+    Escapes come back only after a minimum with no maximum: counting them makes a mask a thousand times slower.
+    """
+    ebnf = _NO_MAXIMUM.sub(r"\1{\2, \2} rest_of_string", ebnf.replace(_COUNTED_CHAR, f"::= {_PLAIN_CHAR}"))
+    return f"{ebnf}\n{_REST_OF_STRING}\n"
 
 
 def _structural_tag(format_json: str) -> str:

@@ -3,11 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import Schema
+from farspan.services.preprocessor.grammars.schemas import MAX_SPELT_LENGTH, Schema, SchemaError, with_lengths_rewritten
 from farspan.services.preprocessor.grammars.tagged_arguments import Tags
 
 
@@ -39,19 +38,16 @@ class CallSyntax:
 
 
 def _gemma_arguments(schema: Schema) -> Format:
-    return f.json_value(_lengths_as_patterns(schema), "gemma")
+    return f.json_value(with_lengths_rewritten(schema, _gemma_length), "gemma")
 
 
-def _lengths_as_patterns(node: Any) -> Any:
-    """xgrammar's style for Gemma passes over a string's lengths. Its patterns must not match the delimiter."""
-    if isinstance(node, list):
-        return list(map(_lengths_as_patterns, node))
-    if not isinstance(node, dict) or isinstance(node.get("enum"), list):
-        return node
-    if node.get("type") == "string" and node.keys() & {"minLength", "maxLength"}:
-        unit = "[^<]" if "maxLength" in node else "([^<]|<+[^<|])"
-        return {"type": "string", "pattern": f"^{unit}{{{node.get('minLength', 0)},{node.get('maxLength', '')}}}$"}
-    return {key: _lengths_as_patterns(value) for key, value in node.items()}
+def _gemma_length(at_least: int, at_most: int | None) -> Schema:
+    """xgrammar's style for Gemma passes over lengths. A pattern in their place must not match the delimiter."""
+    if at_most is None:
+        return {"pattern": f"^([^<]|<+[^<|]){{{at_least}}}([^<]|<+[^<|])*$"}
+    if at_most > MAX_SPELT_LENGTH:
+        raise SchemaError(f"needs a maxLength of at most {MAX_SPELT_LENGTH} in this model's dialect")
+    return {"pattern": f"^[^<]{{{at_least},{at_most}}}$"}
 
 
 _M3 = "]<]minimax[>["

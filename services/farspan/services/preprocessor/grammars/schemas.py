@@ -4,6 +4,7 @@ xgrammar passes over keywords that it does not know, and takes an object or arra
 have none. Neither may happen silently.
 """
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ Schema = dict[str, Any]
 
 MAX_SCHEMA_DEPTH = 32
 MAX_BOUND = 1_000_000  # of a length or a count
+MAX_SPELT_LENGTH = 128  # of a length that a pattern counts out: past it, xgrammar tries every token at every step
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -51,6 +53,17 @@ def referent(schema: Schema, root: Schema) -> Schema:
     """What the `$ref` of a part of an enforceable schema names."""
     found: Schema = root["$defs"][schema["$ref"].removeprefix(_DEFINITIONS)]
     return found
+
+
+def with_lengths_rewritten(node: Any, rewrite: Callable[[int, int | None], Schema]) -> Any:
+    """An enforceable schema in which each string with a length is `rewrite(minLength, maxLength)`."""
+    if isinstance(node, list):
+        return [with_lengths_rewritten(item, rewrite) for item in node]
+    if not isinstance(node, dict) or isinstance(node.get("enum"), list):
+        return node
+    if node.get("type") == "string" and node.keys() & {"minLength", "maxLength"}:
+        return {"type": "string", **rewrite(node.get("minLength", 0), node.get("maxLength"))}
+    return {key: with_lengths_rewritten(value, rewrite) for key, value in node.items()}
 
 
 class _Rewriter:
@@ -111,6 +124,8 @@ class _Rewriter:
                 raise SchemaError(f"has a bad {keyword} at {path}")
             if keyword in _COUNTS and not 0 <= value <= MAX_BOUND:
                 raise SchemaError(f"needs a {keyword} from 0 to {MAX_BOUND} at {path}")
+        if result.get("minLength", 0) > MAX_SPELT_LENGTH:
+            raise SchemaError(f"needs a minLength of at most {MAX_SPELT_LENGTH} at {path}")
         for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
             if result.get(low, 0) > result.get(high, MAX_BOUND):
                 raise SchemaError(f"has a {low} above its {high} at {path}")
