@@ -287,3 +287,11 @@ def test_the_scheduler_imports_no_torch():
     code = "import sys, farspan.model_worker.scheduling.scheduler, farspan.model_worker.config; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "farspan.kv_store.block_pool" in modules and "torch" not in modules
+
+
+@pytest.mark.parametrize(("length", "is_whole"), [(512, True), (600, True), (700, False)])
+def test_a_prompt_just_over_the_allowance_takes_one_step(length, is_whole):
+    scheduler = Scheduler(BlockPool(8), StepBudget(2048, doubling_depth=8000), 4)
+    scheduler.add(sequence_of(tokens(length)))
+    (chunk,) = scheduler.plan()
+    assert chunk.samples == is_whole

@@ -21,6 +21,7 @@ _AMONG_STREAMS = _Allowance(0.25, 0.25, 256)  # each stream waits this long for 
 
 _MIN_TIMED_COST = 200  # a smaller step says more about fixed costs than about the rate
 _OLDEST_SHARE = 0.25
+_FINISHING_SLACK = 1.25  # a step runs over by this much to end a prompt, since a small last chunk rereads the weights
 _MIN_CHUNK_TOKENS = 16  # shorter chunks take no less time: they are bound by reading the cache
 
 
@@ -69,6 +70,8 @@ class StepBudget:
 
     def _fit(self, sequence: Sequence, max_tokens: int, max_cost: float) -> int:
         """The length of the sequence's next chunk."""
+        if self.cost(sequence.num_computed, sequence.num_uncomputed) <= _FINISHING_SLACK * max_cost:
+            return min(sequence.num_uncomputed, max_tokens)
         first = 1 + sequence.num_computed / self.doubling_depth
         affordable = 2 * max_cost / (first + math.sqrt(first**2 + 2 * max_cost / self.doubling_depth))  # inverts `cost`
         return min(sequence.num_uncomputed, max_tokens, max(math.ceil(affordable), _MIN_CHUNK_TOKENS))
