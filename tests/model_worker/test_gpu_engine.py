@@ -78,3 +78,27 @@ def test_the_cache_is_sized_from_the_memory_utilization(tmp_path):
     engine = start_engine(WorkerConfig(str(folder), "cuda", load_format="dummy", gpu_memory_utilization=share))
     assert len(engine.generate([seeded(0, random_tokens(20_000))])[0].token_ids) == 6
     assert share * total - (4 << 30) < torch.cuda.memory_reserved() <= share * total
+
+
+class Counting:
+    """A grammar, and its matcher, in which each token is 37 more than the last."""
+
+    def __init__(self):
+        self.next = 3
+
+    def start(self, stop_token_ids):
+        return Counting()
+
+    def accept(self, token_id):
+        self.next = token_id + 37
+        return True
+
+    def fill(self, bits):
+        bits.view("u4")[self.next // 32] = 1 << self.next % 32
+
+
+def test_a_grammar_sees_each_token_before_the_next_mask_and_disturbs_no_other_row(case):
+    new_engine, requests, expected = case
+    outputs = new_engine().generate([*requests, seeded(999, random_tokens(125), grammar=Counting())])
+    assert outputs.pop(999).token_ids == list(range(3, 200, 37))
+    assert answers(outputs) == expected

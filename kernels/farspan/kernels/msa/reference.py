@@ -13,7 +13,7 @@ def block_scores(index_queries: Tensor, run: QueryRun, index_keys: Tensor) -> Te
     scores = index_queries[run.rows].double() @ run.gather(index_keys)[0].T
     scores = scores.masked_fill(~run.causal_mask()[:, None], -torch.inf)
     scores = pad(scores, (0, -run.length % PAGE_SIZE), value=-torch.inf)
-    return scores.unflatten(2, (-1, PAGE_SIZE)).amax(dim=-1)
+    return torch.unflatten(scores, 2, (-1, PAGE_SIZE)).amax(dim=-1)
 
 
 def select_blocks(index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:

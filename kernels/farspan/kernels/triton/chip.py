@@ -36,4 +36,5 @@ def chip_of(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Chip(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Chip(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_memory_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]  # not in torch's stubs
+    return Chip(f"sm_{card.major}{card.minor}", card.multi_processor_count, shared_memory_bytes)
