@@ -54,12 +54,15 @@ def measure_limits(dtype: torch.dtype, isa_name: str | None = None, threads: int
     def seconds(routine: int, tasks: int, steps: int) -> float:
         run = functools.partial(_repeat, pool, _Repeat(routine, memory.data_ptr(), tasks, steps))
         run()  # may compile
-        return best_seconds(run, 2.0)
+        return best_seconds(run, 1.0)
 
     tasks, steps = min(32 * pool.threads, len(memory)), 20_000
     flop = tasks * steps * _sums(isa.registers) * isa.lanes * (4 if pairs else 2)
     lines = _TASK_BYTES // _STREAMS // 64
-    return Limits(flop / seconds(multiply, tasks, steps), memory.numel() / seconds(stream, len(memory), lines))
+    # Taking turns spreads each over time, since a shared machine can run at half speed for seconds on end.
+    turns = [(seconds(multiply, tasks, steps), seconds(stream, len(memory), lines)) for _ in range(6)]
+    multiply_s, stream_s = map(min, zip(*turns, strict=True))
+    return Limits(flop / multiply_s, memory.numel() / stream_s)
 
 
 def _sums(registers: int) -> int:

@@ -137,8 +137,11 @@ def report_comparison(peer_python: Path) -> None:
     peer = json.loads(output.splitlines()[-1])
     print(f"\n| One call of {_label(PEER_SIZE)} | Farspan, ms | vLLM {peer['version']}, ms | Ratio |")
     print("|---" * 4 + "|")
-    for (dialect, deltas), result in zip(calls.items(), peer["results"], strict=True):
-        ours, theirs = min(call_seconds(dialect, deltas) for _ in range(PEER_REPEATS)), result["seconds"]
+    rounds = [
+        {dialect: call_seconds(dialect, deltas) for dialect, deltas in calls.items()} for _ in range(PEER_REPEATS)
+    ]
+    for dialect, result in zip(calls, peer["results"], strict=True):
+        ours, theirs = min(seconds[dialect] for seconds in rounds), result["seconds"]
         over = "over " if result["arguments"] is None else ""  # it was stopped
         note = "" if over or _gives(result["arguments"], content) else " (wrong arguments)"
         print(f"| {dialect} | {ours * 1e3:.1f} | {over}{theirs * 1e3:.1f}{note} | {over}{theirs / ours:.1f} |")
@@ -147,7 +150,7 @@ def report_comparison(peer_python: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", type=Path, help="a Python interpreter that can import vllm")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs" / "parser_curve.svg")
     options = parser.parse_args()
     report_curves(options.rounds, options.plot)
