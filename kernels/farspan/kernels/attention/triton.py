@@ -222,7 +222,7 @@ def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: Attention
         "SEQS": sequence_capacity(batch),
     }
     if batch.max_query_len > 1:
-        tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=False)
+        tile = tiles.attention_tile(chip, queries.dtype, decode=False)
         _prefill_kernel[num_tokens * spec.group_size // tile.rows + num_seqs, spec.num_kv_heads](
             queries, cache.keys, cache.values, out, *sequences, scale,
             **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),
@@ -233,7 +233,7 @@ def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: Attention
     max_spans = math.isqrt((batch.max_seq_len - 1) // PAGE_SIZE) + 1
     statistics = queries.new_empty(num_seqs, max_spans, spec.num_heads, 2, dtype=torch.float32)
     totals = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.head_dim, dtype=torch.float32)
-    tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=True)
+    tile = tiles.attention_tile(chip, queries.dtype, decode=True)
     _decode_kernel[(min(num_seqs * max_spans * spec.num_kv_heads, 16 * chip.num_sms),)](
         queries, cache.keys, cache.values, statistics, totals, *sequences, max_spans, scale,
         **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),

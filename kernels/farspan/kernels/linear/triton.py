@@ -5,24 +5,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.linear.triton_tile import product_tile, tile_arguments, tile_coordinates
+from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
 from farspan.kernels.triton.work import cdiv, padded
 
 
+def gate_constants(activation: Activation | None) -> tuple[float, float, float] | None:
+    if activation is None:
+        return None
+    return float(activation.alpha), min(float(activation.limit), torch.finfo().max), float(activation.up_offset)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _linear_kernel(
     x: tl.tensor,
+    weights: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
-    weights: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     PART: tl.constexpr,
     GATE: tl.constexpr,
-    WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -31,12 +36,11 @@ def _linear_kernel(
     token = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     part = tl.program_id(1)
-    start = 0 if PART == K else part * PART
-    end = K if PART == K else tl.minimum(start + PART, K)
-    x_rows = x + tl.minimum(token, num_tokens - 1) * K
-    total = product_tile(x_rows, weights, 0, column_tile * COLUMNS, start, end, N, K, COLUMNS, DEPTH, GATE, WIDE)
-    target = out + (part * num_tokens + token)[:, None] * N + column[None, :]
-    tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[:, None] & (column < N)[None, :])
+    x_rows = x + tl.minimum(token, num_tokens - 1) * K + part * PART
+    channels = K if PART == K else tl.minimum(PART, K - part * PART)
+    total = product_tile(x_rows, weights + part * PART, column, channels, N, K, DEPTH, GATE)
+    target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
 
 
 def _launch(
@@ -44,7 +48,11 @@ def _launch(
 ) -> Tensor:
     (num_tokens, in_features), out_features = x.shape, out.shape[-1]
     grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
-    _linear_kernel[grid](x, out, num_tokens, PART=part, **tile_arguments(chip, tile, weight, out_features, activation))
+    _linear_kernel[grid](
+        x, weight, out, num_tokens,
+        N=out_features, K=in_features, PART=part, GATE=gate_constants(activation),
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
+    )  # fmt: skip
     return out
 
 
@@ -55,9 +63,9 @@ def linear(
     gated = activation is not None
     out_features = len(weight) // 2 if gated else len(weight)
     if weight.dtype == x.dtype:
-        tile = tiles.product_tile(chip, x.dtype, len(x), (1, out_features, x.shape[1]), gated)
+        tile = tiles.product_tile(chip, x.dtype, len(x), out_features, gated)
     else:
-        tile = tiles.router_tile(chip, x.dtype, len(x))
+        tile = tiles.router_tile(chip, x.dtype)
     return _launch(chip, tile, x, weight, x.new_empty(len(x), out_features, dtype=out_dtype), x.shape[1], activation)
 
 
@@ -69,7 +77,7 @@ def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
     in_features = x.shape[1]
     part = min(512, in_features)
     out = x.new_empty(cdiv(in_features, part), len(x), len(weight), dtype=torch.float32)
-    return _launch(chip, tiles.router_tile(chip, x.dtype, len(x)), x, weight, out, part, None)
+    return _launch(chip, tiles.router_tile(chip, x.dtype), x, weight, out, part, None)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

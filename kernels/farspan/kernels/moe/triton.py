@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts
-from farspan.kernels.linear.triton_tile import product_tile, tile_arguments, tile_coordinates
+from farspan.kernels.linear.triton import gate_constants
+from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
@@ -39,23 +40,23 @@ def _group_kernel(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_product_kernel(
     x: tl.tensor,
+    weights: tl.tensor,
     out: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
     num_tokens: tl.tensor,
-    weights: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     GATE: tl.constexpr,
-    WIDE: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     COLUMN_TILES: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    EXPERT_SIZE: tl.constexpr = N * K if GATE is None else 2 * N * K
     lane = tl.arange(0, LANES)
     work = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS) * COLUMN_TILES
     expert, index = locate(work, tl.cumsum(work, 0), tl.program_id(0))
@@ -67,9 +68,9 @@ def _grouped_product_kernel(
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
     x_rows = x + (choice // CHOICES_PER_ROW).to(tl.int64) * K
-    total = product_tile(x_rows, weights, expert, column_tile * COLUMNS, 0, K, N, K, COLUMNS, DEPTH, GATE, WIDE)
-    target = out + choice.to(tl.int64)[:, None] * N + column[None, :]
-    tl.store(target, total.to(out.dtype.element_ty), (member < count)[:, None] & (column < N)[None, :])
+    total = product_tile(x_rows, weights + expert.to(tl.int64) * EXPERT_SIZE, column, K, N, K, DEPTH, GATE)
+    target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), (member < count)[None, :] & (column < N)[:, None])
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -109,15 +110,14 @@ def moe(chip: Chip, x: Tensor, experts: PackedExperts, ids: Tensor, weights: Ten
     def product(rows: Tensor, stack: Tensor, out_features: int, gate: Activation | None) -> Tensor:
         # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
         busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
-        tile = tiles.product_tile(
-            chip, x.dtype, busy_count, (most_active, out_features, rows.shape[1]), gate is not None
-        )
+        tile = tiles.product_tile(chip, x.dtype, busy_count, out_features, gate is not None, most_active)
         row_tiles = most_active + (num_choices - most_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
-            rows, result, groups, counts, num_tokens,
-            EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), LANES=padded(experts.count),
-            **tile_arguments(chip, tile, stack, out_features, gate),
+            rows, stack, result, groups, counts, num_tokens,
+            EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), N=out_features, K=rows.shape[1],
+            GATE=gate_constants(gate), LANES=padded(experts.count),
+            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
         )  # fmt: skip
         return result
 

@@ -176,7 +176,7 @@ def sparse_attention(
     partials = queries.new_empty(limit * top_k * spec.num_heads, spec.head_dim)
     log_masses = queries.new_empty(len(partials), dtype=torch.float32)
     geometry = {"GROUP": spec.group_size, "TOP_K": top_k, "DIM": spec.head_dim, "CHANNELS": padded(spec.head_dim)}
-    tile, scale = tiles.block_tile(chip, queries.dtype, spec.group_size), base2_scale(spec)
+    tile, scale = tiles.block_tile(chip, queries.dtype), base2_scale(spec)
     for tokens, part in slices(batch, num_tokens, limit):
         picks = blocks[tokens]
         tensors = (queries[tokens], cache.keys, cache.values, partials, log_masses)

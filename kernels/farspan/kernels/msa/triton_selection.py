@@ -100,7 +100,7 @@ def _take_best(ranks: tl.tensor, names: tl.tensor, COUNT: tl.constexpr, SLOTS: t
     """The `names` of each row's COUNT highest ranks, ties going to the lowest name; then -1."""
     slot = tl.arange(0, SLOTS)[None, :]
     taken = tl.full((ranks.shape[0], SLOTS), -1, tl.int32)
-    for turn in tl.static_range(COUNT):
+    for turn in range(COUNT):
         top = tl.max(ranks, 1)[:, None]
         name = tl.min(tl.where(ranks == top, names, _FORCED), 1)[:, None]
         taken = tl.where((slot == turn) & (top > _ABSENT), name, taken)
