@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from farspan.protos.v1 import common_pb2 as farspan_dot_protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!farspan/protos/v1/inference.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\"\x97\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x18.farspan.v1.Conversation\x12,\n\x08sampling\x18\x03 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x18\n\x10return_token_ids\x18\x05 \x01(\x08\x12\x33\n\x0fresponse_format\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormat\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_parallel_tool_calls\"\xf6\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.farspan.v1.TokenIdsH\x00\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12\x33\n\x0fresponse_format\x18\x07 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormatB\x08\n\x06prompt\"/\n\x0eResponseFormat\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xd2\x01\n\x0c\x43onversation\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.farspan.v1.Message\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.farspan.v1.Tool\x12\x1c\n\x14template_kwargs_json\x18\x03 \x01(\t\x12/\n\rthinking_mode\x18\x04 \x01(\x0e\x32\x18.farspan.v1.ThinkingMode\x12+\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x16.farspan.v1.ToolChoice\"J\n\nToolChoice\x12$\n\x04mode\x18\x01 \x01(\x0e\x32\x14.farspan.v1.ToolModeH\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xb1\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12&\n\x05parts\x18\x03 \x03(\x0b\x32\x17.farspan.v1.ContentPart\x12\x11\n\treasoning\x18\x04 \x01(\t\x12(\n\ntool_calls\x18\x05 \x03(\x0b\x32\x14.farspan.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\x12\x0c\n\x04name\x18\x07 \x01(\t\"%\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x42\x06\n\x04kind\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xf3\x04\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.SamplingParams.LogitBiasEntry\x12\x11\n\x04seed\x18\t \x01(\x03H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\n \x01(\x03\x12\x17\n\nmax_tokens\x18\x0b \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x0e\n\x01n\x18\x0f \x01(\x03H\t\x88\x01\x01\x12\x15\n\x08logprobs\x18\x10 \x01(\x03H\n\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x04\n\x02_nB\x0b\n\t_logprobs\"\xa4\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\x04seed\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12(\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x17.farspan.v1.ChoiceDelta\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.farspan.v1.UsageB\x07\n\x05_seed\"\xdf\x01\n\x0b\x43hoiceDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.farspan.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12\x11\n\treasoning\x18\x06 \x01(\t\x12-\n\ntool_calls\x18\x07 \x03(\x0b\x32\x19.farspan.v1.ToolCallDelta\"m\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.farspan.v1.TokenLogprob\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"k\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x30\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x18.farspan.v1.ConversationH\x00\x42\x07\n\x05input\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x15\n\x13GetModelInfoRequest\"\xa2\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x15\n\reos_token_ids\x18\x07 \x03(\r\x12\x0f\n\x07\x64ialect\x18\x08 \x01(\t*\x80\x01\n\x0cThinkingMode\x12\x1d\n\x19THINKING_MODE_UNSPECIFIED\x10\x00\x12\x19\n\x15THINKING_MODE_ENABLED\x10\x01\x12\x1a\n\x16THINKING_MODE_DISABLED\x10\x02\x12\x1a\n\x16THINKING_MODE_ADAPTIVE\x10\x03*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03\x32\x8e\x02\n\tInference\x12\x34\n\x04\x43hat\x12\x17.farspan.v1.ChatRequest\x1a\x11.farspan.v1.Reply0\x01\x12<\n\x08Generate\x12\x1b.farspan.v1.GenerateRequest\x1a\x11.farspan.v1.Reply0\x01\x12\x45\n\x08Tokenize\x12\x1b.farspan.v1.TokenizeRequest\x1a\x1c.farspan.v1.TokenizeResponse\x12\x46\n\x0cGetModelInfo\x12\x1f.farspan.v1.GetModelInfoRequest\x1a\x15.farspan.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!farspan/protos/v1/inference.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\"\x97\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x18.farspan.v1.Conversation\x12,\n\x08sampling\x18\x03 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x18\n\x10return_token_ids\x18\x05 \x01(\x08\x12\x33\n\x0fresponse_format\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormat\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_parallel_tool_calls\"\xf6\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.farspan.v1.TokenIdsH\x00\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12\x33\n\x0fresponse_format\x18\x07 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormatB\x08\n\x06prompt\"/\n\x0eResponseFormat\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xd2\x01\n\x0c\x43onversation\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.farspan.v1.Message\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.farspan.v1.Tool\x12\x1c\n\x14template_kwargs_json\x18\x03 \x01(\t\x12/\n\rthinking_mode\x18\x04 \x01(\x0e\x32\x18.farspan.v1.ThinkingMode\x12+\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x16.farspan.v1.ToolChoice\"J\n\nToolChoice\x12$\n\x04mode\x18\x01 \x01(\x0e\x32\x14.farspan.v1.ToolModeH\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xb1\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12&\n\x05parts\x18\x03 \x03(\x0b\x32\x17.farspan.v1.ContentPart\x12\x11\n\treasoning\x18\x04 \x01(\t\x12(\n\ntool_calls\x18\x05 \x03(\x0b\x32\x14.farspan.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\x12\x0c\n\x04name\x18\x07 \x01(\t\"m\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x11.farspan.v1.ImageH\x00\x12\"\n\x05video\x18\x03 \x01(\x0b\x32\x11.farspan.v1.VideoH\x00\x42\x06\n\x04kind\"T\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\"\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x12.farspan.v1.DetailB\x08\n\x06source\"n\n\x05Video\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\"\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x12.farspan.v1.Detail\x12\x10\n\x03\x66ps\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x08\n\x06sourceB\x06\n\x04_fps\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xf3\x04\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.SamplingParams.LogitBiasEntry\x12\x11\n\x04seed\x18\t \x01(\x03H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\n \x01(\x03\x12\x17\n\nmax_tokens\x18\x0b \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x0e\n\x01n\x18\x0f \x01(\x03H\t\x88\x01\x01\x12\x15\n\x08logprobs\x18\x10 \x01(\x03H\n\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x04\n\x02_nB\x0b\n\t_logprobs\"\xa4\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\x04seed\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12(\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x17.farspan.v1.ChoiceDelta\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.farspan.v1.UsageB\x07\n\x05_seed\"\xdf\x01\n\x0b\x43hoiceDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.farspan.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12\x11\n\treasoning\x18\x06 \x01(\t\x12-\n\ntool_calls\x18\x07 \x03(\x0b\x32\x19.farspan.v1.ToolCallDelta\"m\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.farspan.v1.TokenLogprob\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"k\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x30\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x18.farspan.v1.ConversationH\x00\x42\x07\n\x05input\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x15\n\x13GetModelInfoRequest\"\xa2\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x15\n\reos_token_ids\x18\x07 \x03(\r\x12\x0f\n\x07\x64ialect\x18\x08 \x01(\t*\x80\x01\n\x0cThinkingMode\x12\x1d\n\x19THINKING_MODE_UNSPECIFIED\x10\x00\x12\x19\n\x15THINKING_MODE_ENABLED\x10\x01\x12\x1a\n\x16THINKING_MODE_DISABLED\x10\x02\x12\x1a\n\x16THINKING_MODE_ADAPTIVE\x10\x03*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03*A\n\x06\x44\x65tail\x12\x16\n\x12\x44\x45TAIL_UNSPECIFIED\x10\x00\x12\x0e\n\nDETAIL_LOW\x10\x01\x12\x0f\n\x0b\x44\x45TAIL_HIGH\x10\x02\x32\x8e\x02\n\tInference\x12\x34\n\x04\x43hat\x12\x17.farspan.v1.ChatRequest\x1a\x11.farspan.v1.Reply0\x01\x12<\n\x08Generate\x12\x1b.farspan.v1.GenerateRequest\x1a\x11.farspan.v1.Reply0\x01\x12\x45\n\x08Tokenize\x12\x1b.farspan.v1.TokenizeRequest\x1a\x1c.farspan.v1.TokenizeResponse\x12\x46\n\x0cGetModelInfo\x12\x1f.farspan.v1.GetModelInfoRequest\x1a\x15.farspan.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,10 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_THINKINGMODE']._serialized_start=2835
-  _globals['_THINKINGMODE']._serialized_end=2963
-  _globals['_TOOLMODE']._serialized_start=2965
-  _globals['_TOOLMODE']._serialized_end=3066
+  _globals['_THINKINGMODE']._serialized_start=3105
+  _globals['_THINKINGMODE']._serialized_end=3233
+  _globals['_TOOLMODE']._serialized_start=3235
+  _globals['_TOOLMODE']._serialized_end=3336
+  _globals['_DETAIL']._serialized_start=3338
+  _globals['_DETAIL']._serialized_end=3403
   _globals['_CHATREQUEST']._serialized_start=82
   _globals['_CHATREQUEST']._serialized_end=361
   _globals['_GENERATEREQUEST']._serialized_start=364
@@ -53,29 +55,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MESSAGE']._serialized_start=976
   _globals['_MESSAGE']._serialized_end=1153
   _globals['_CONTENTPART']._serialized_start=1155
-  _globals['_CONTENTPART']._serialized_end=1192
-  _globals['_TOOLCALL']._serialized_start=1194
-  _globals['_TOOLCALL']._serialized_end=1254
-  _globals['_SAMPLINGPARAMS']._serialized_start=1257
-  _globals['_SAMPLINGPARAMS']._serialized_end=1884
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1681
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1729
-  _globals['_REPLY']._serialized_start=1887
-  _globals['_REPLY']._serialized_end=2051
-  _globals['_CHOICEDELTA']._serialized_start=2054
-  _globals['_CHOICEDELTA']._serialized_end=2277
-  _globals['_TOKENLOGPROB']._serialized_start=2279
-  _globals['_TOKENLOGPROB']._serialized_end=2388
-  _globals['_USAGE']._serialized_start=2390
-  _globals['_USAGE']._serialized_end=2496
-  _globals['_TOKENIZEREQUEST']._serialized_start=2498
-  _globals['_TOKENIZEREQUEST']._serialized_end=2605
-  _globals['_TOKENIZERESPONSE']._serialized_start=2607
-  _globals['_TOKENIZERESPONSE']._serialized_end=2644
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2646
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2667
-  _globals['_MODELINFO']._serialized_start=2670
-  _globals['_MODELINFO']._serialized_end=2832
-  _globals['_INFERENCE']._serialized_start=3069
-  _globals['_INFERENCE']._serialized_end=3339
+  _globals['_CONTENTPART']._serialized_end=1264
+  _globals['_IMAGE']._serialized_start=1266
+  _globals['_IMAGE']._serialized_end=1350
+  _globals['_VIDEO']._serialized_start=1352
+  _globals['_VIDEO']._serialized_end=1462
+  _globals['_TOOLCALL']._serialized_start=1464
+  _globals['_TOOLCALL']._serialized_end=1524
+  _globals['_SAMPLINGPARAMS']._serialized_start=1527
+  _globals['_SAMPLINGPARAMS']._serialized_end=2154
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1951
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1999
+  _globals['_REPLY']._serialized_start=2157
+  _globals['_REPLY']._serialized_end=2321
+  _globals['_CHOICEDELTA']._serialized_start=2324
+  _globals['_CHOICEDELTA']._serialized_end=2547
+  _globals['_TOKENLOGPROB']._serialized_start=2549
+  _globals['_TOKENLOGPROB']._serialized_end=2658
+  _globals['_USAGE']._serialized_start=2660
+  _globals['_USAGE']._serialized_end=2766
+  _globals['_TOKENIZEREQUEST']._serialized_start=2768
+  _globals['_TOKENIZEREQUEST']._serialized_end=2875
+  _globals['_TOKENIZERESPONSE']._serialized_start=2877
+  _globals['_TOKENIZERESPONSE']._serialized_end=2914
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2916
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2937
+  _globals['_MODELINFO']._serialized_start=2940
+  _globals['_MODELINFO']._serialized_end=3102
+  _globals['_INFERENCE']._serialized_start=3406
+  _globals['_INFERENCE']._serialized_end=3676
 # @@protoc_insertion_point(module_scope)

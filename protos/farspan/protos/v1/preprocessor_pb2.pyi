@@ -7,6 +7,7 @@ Farspan's services.
 
 from collections import abc as _abc
 from farspan.protos.v1 import inference_pb2 as _inference_pb2
+from farspan.protos.v1 import media_pb2 as _media_pb2
 from farspan.protos.v1 import parser_pb2 as _parser_pb2
 from farspan.protos.v1 import worker_pb2 as _worker_pb2
 from google.protobuf import descriptor as _descriptor
@@ -187,6 +188,7 @@ class PromptTarget(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ACCEPTS_MEDIA_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """WorkerInfo.model_identity."""
     vocab_size: _builtins.int
@@ -195,6 +197,8 @@ class PromptTarget(_message.Message):
     """WorkerInfo.max_model_len. The prompt must leave room for one token."""
     cache_salt: _builtins.str
     """The request's salt."""
+    accepts_media: _builtins.bool
+    """Whether the worker has a vision tower. If not, an image or a video is refused."""
     def __init__(
         self,
         *,
@@ -202,10 +206,11 @@ class PromptTarget(_message.Message):
         vocab_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        accepts_media: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "cache_salt", b"cache_salt", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,6 +226,7 @@ class PreparedPrompt(_message.Message):
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     PARSING_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
     token_ids: _builtins.bytes
     """Little-endian int32s."""
     block_hashes: _builtins.bytes
@@ -233,6 +239,10 @@ class PreparedPrompt(_message.Message):
     def parsing(self) -> _parser_pb2.ParseSettings:
         """Unset: the output is all content."""
 
+    @_builtins.property
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
+        """What the prompt's placeholder tokens stand for, in order. The block hashes cover each run of each item."""
+
     def __init__(
         self,
         *,
@@ -240,10 +250,11 @@ class PreparedPrompt(_message.Message):
         block_hashes: _builtins.bytes = ...,
         grammar: _worker_pb2.Grammar | None = ...,
         parsing: _parser_pb2.ParseSettings | None = ...,
+        media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "grammar", b"grammar", "parsing", b"parsing", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "grammar", b"grammar", "media", b"media", "parsing", b"parsing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
