@@ -94,7 +94,7 @@ def to_argv(flags: Iterable[Flag], values: Mapping[str, Any]) -> list[str]:
     """The arguments that parse back to `values`."""
     options, positionals = [], []
     for flag in flags:
-        value = values[flag.dest]
+        value = values.get(flag.dest)
         if value is None:
             continue
         if not flag.name.startswith("--"):

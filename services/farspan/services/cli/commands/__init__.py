@@ -1,0 +1,16 @@
+"""One module a command: its flags, and what it runs. Commands import late, so each process loads only its own code."""
+
+from farspan.services.cli.commands import bench, chat, gateway, parser, preprocessor, serve, worker
+from farspan.services.cli.commands.common import DEFAULT_MODEL
+
+__all__ = ["COMMANDS", "DEFAULT_MODEL"]
+
+COMMANDS = (
+    serve.COMMAND,
+    chat.COMMAND,
+    bench.COMMAND,
+    worker.COMMAND,
+    preprocessor.COMMAND,
+    parser.COMMAND,
+    gateway.COMMAND,
+)

@@ -1,0 +1,28 @@
+"""`farspan chat`."""
+
+from argparse import Namespace
+
+from farspan.rpc.addresses import join_address
+from farspan.services.cli.commands.common import GRPC_PORT, HOST
+from farspan.services.cli.flags import Command, Flag, size
+
+_FLAGS = (
+    HOST,
+    GRPC_PORT,
+    Flag("--quick", "send this one message, print the reply and exit"),
+    Flag("--system-prompt", "a system message to begin with"),
+    Flag("--temperature", "0 is greedy; unset takes the model's default", float),
+    Flag("--max-tokens", "the most tokens in a reply", size),
+    Flag("--thinking-mode", "enabled, disabled or adaptive; unset takes the model's default"),
+    Flag("--seed", "makes the replies repeatable", int),
+)
+
+
+def _run(args: Namespace) -> None:
+    from farspan.services.cli.chat import run_chat
+
+    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "thinking_mode")}
+    run_chat(join_address(args.host, args.grpc_port), args.system_prompt, args.quick, options)
+
+
+COMMAND = Command("chat", "Talk to a running server.", _FLAGS, _run)
