@@ -1,6 +1,10 @@
 """The client end of a connection. An address is `HOST:PORT` or `unix:PATH`."""
 
+from typing import Any, cast
+
 import grpc
+
+from farspan.rpc import auth, request_context
 
 # A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
 MAX_MESSAGE_BYTES = 256 << 20
@@ -19,4 +23,33 @@ CHANNEL_OPTIONS = (
 
 
 def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+    """A channel to an inner service. Each call carries the shared secret, and the current request's ids."""
+    channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+    return cast(grpc.aio.Channel, _InnerChannel(channel, auth.bearer_metadata(auth.service_secret(address))))
+
+
+class _InnerChannel:
+    """Adds metadata as a call begins. gRPC's interceptors would also put a queue in the path of every message."""
+
+    def __init__(self, channel: grpc.aio.Channel, credentials: tuple[tuple[str, str], ...]) -> None:
+        self._channel = channel
+        self._credentials = credentials
+
+    async def __aenter__(self) -> "_InnerChannel":
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._channel.close()
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._channel, name)
+        if name not in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            return member
+        return lambda *args, **kwargs: self._with_metadata(member(*args, **kwargs))
+
+    def _with_metadata(self, method: Any) -> Any:
+        def call(*args: Any, metadata: Any = None, **kwargs: Any) -> Any:
+            added = self._credentials + request_context.current().metadata
+            return method(*args, metadata=(*added, *(metadata or ())), **kwargs)
+
+        return call

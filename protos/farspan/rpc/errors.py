@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import grpc
 
 from farspan.protos.v1 import common_pb2
+from farspan.rpc.request_context import RequestContext, bound
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +55,20 @@ def failure(status: grpc.StatusCode, message: str) -> common_pb2.Failure:
 
 @asynccontextmanager
 async def report_errors(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
-    """Wraps a handler's body: a RequestError becomes its status, and anything else is logged and becomes INTERNAL."""
+    """Wraps a handler's body: a RequestError becomes its status, and anything else is logged and becomes INTERNAL.
+
+    Inside, the request that the caller's metadata names is current, for spans and logs.
+    """
+    request = RequestContext.from_metadata(context.invocation_metadata())
     try:
-        yield
+        with bound(request):
+            yield
     except RequestError as error:
         pairs = ((_PARAM_KEY, error.param and quote(error.param, safe="[]")), (_REASON_KEY, error.reason))
         await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
     except (grpc.aio.AbortError, grpc.aio.InternalError):
         raise  # the call is already over
     except Exception:
-        logger.exception("a call failed")
+        with bound(request):
+            logger.exception("a call failed")
         await context.abort(grpc.StatusCode.INTERNAL, "internal error; the server's log has the details")

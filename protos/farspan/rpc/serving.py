@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
@@ -11,6 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from farspan.rpc import auth
 from farspan.rpc.addresses import require_free
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
 from farspan.rpc.startup import StartupError
@@ -29,19 +31,35 @@ _SERVER_OPTIONS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class PublicAccess:
+    """How clients reach a public port, where the services' shared secret plays no part."""
+
+    api_key: str | None = field(default=None, repr=False)
+    tls: grpc.ServerCredentials | None = None
+
+
 class Server:
     """One service at one address. `register` adds the servicer; `name` is its full name, as `farspan.v1.Worker`."""
 
-    def __init__(self, address: str, name: str, register: Callable[[grpc.aio.Server], None]) -> None:
+    def __init__(
+        self, address: str, name: str, register: Callable[[grpc.aio.Server], None], public: PublicAccess | None = None
+    ) -> None:
         require_free(address)
+        token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
         self._name = name
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
+        self._server = grpc.aio.server(
+            options=_SERVER_OPTIONS, interceptors=[auth.RequireToken(token, what)] if token else None
+        )
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
         try:
-            self.port = self._server.add_insecure_port(address)
+            if public and public.tls:
+                self.port = self._server.add_secure_port(address, public.tls)
+            else:
+                self.port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}") from None
 

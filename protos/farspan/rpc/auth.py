@@ -1,0 +1,53 @@
+"""Bearer tokens: the API key at the gateway, and the secret that services share when they talk over TCP."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+_OPEN_PREFIX = "/grpc.health.v1.Health/"  # probes have no credentials
+
+_service_secret: str | None = None
+
+
+def set_service_secret(secret: str | None) -> None:
+    """From now on this process's inner servers demand it, and its channels send it."""
+    global _service_secret
+    _service_secret = secret
+
+
+def service_secret(address: str) -> str | None:
+    """A Unix socket needs none: its folder's permissions guard it."""
+    return None if address.startswith("unix:") else _service_secret
+
+
+def bearer_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def is_authorized(authorization: str, token: str) -> bool:
+    """Whether an Authorization header carries `token`. The time taken tells neither its content nor its length."""
+    scheme, _, offered = authorization.partition(" ")
+    digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in (offered.strip(), token)]
+    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+
+
+class RequireToken(grpc.aio.ServerInterceptor):
+    """Refuses a call before any of its messages is read. `what` names the token in the refusal."""
+
+    def __init__(self, token: str, what: str) -> None:
+        async def refuse(requests: object, context: Any) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the {what} is missing or wrong")
+
+        self._token = token
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(refuse)
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        offered = next((str(value) for key, value in details.invocation_metadata if key == "authorization"), "")
+        if details.method.startswith(_OPEN_PREFIX) or is_authorized(offered, self._token):
+            return await continuation(details)
+        return self._refusal
