@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from farspan.kernels.mxfp8 import Weight
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -24,6 +25,11 @@ class PackedLinear:
     data: Tensor
     out_features: int
     in_features: int
+    scales: Tensor | None = None  # of MXFP8 codes
+
+    @property
+    def nbytes(self) -> int:
+        return _total_bytes(self.data, self.scales)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,18 +41,40 @@ class PackedExperts:
     count: int
     hidden_size: int
     width: int
+    gate_up_scales: Tensor | None = None  # of MXFP8 codes
+    down_scales: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return _total_bytes(self.gate_up, self.down, self.gate_up_scales, self.down_scales)
+
+    def check_fits(self, gate: Weight, up: Weight, down: Weight) -> None:
+        shape, mxfp8 = (self.width, self.hidden_size), self.down_scales is not None
+        if not gate.shape == up.shape == down.shape[::-1] == shape:
+            raise ValueError(f"gate and up must have shape {shape}, and down its transpose")
+        if any(isinstance(weight, Tensor) == mxfp8 for weight in (gate, up, down)):
+            raise ValueError(f"this stack of experts takes {'only' if mxfp8 else 'no'} MXFP8 matrices")
+
+
+def _total_bytes(*tensors: Tensor | None) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 class Ops(Protocol):
     """A back end. A row's result never depends on the other rows, or on how a sequence is cut into steps.
 
-    Weights and caches are stored in `dtype`, activations travel in `activation_dtype`, and sums are float32. Tensors
-    are contiguous and on `device` unless noted, and may have no rows. No op waits for the device.
+    Weights are stored in `dtype` or as MXFP8, and caches in `cache_dtype`. Activations travel in `activation_dtype`,
+    and sums are float32. Tensors are contiguous and on `device` unless noted, and may have no rows. No op waits for
+    the device.
     """
 
     @property
     def name(self) -> str:
         """The back end and the instruction set or chip that it runs on, for logs."""
+
+    @property
+    def mxfp8_method(self) -> str:
+        """How MXFP8 weights are multiplied here, for logs."""
 
     @property
     def device(self) -> torch.device: ...
@@ -55,15 +83,22 @@ class Ops(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        """`dtype`, or `FP8`, which holds keys, values and index keys as `mxfp8.to_fp8` rounds them."""
+
+    @property
     def activation_dtype(self) -> torch.dtype: ...
 
-    def pack_linear(self, weight: Tensor, dtype: torch.dtype | None = None) -> PackedLinear:
-        """Copy `weight` [out, in], of any float type and on any device. `dtype` may ask for float32 storage."""
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
+        """Copy `weight` [out, in], of any float type and on any device. `dtype` may ask for float32 storage.
 
-    def new_experts(self, count: int, hidden_size: int, width: int) -> PackedExperts:
-        """Allocate a stack for `set_expert` to fill."""
+        An MXFP8 matrix stays MXFP8, and serves `linear` and `embed`.
+        """
 
-    def set_expert(self, experts: PackedExperts, index: int, gate: Tensor, up: Tensor, down: Tensor) -> None:
+    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
+        """Allocate a stack for `set_expert` to fill: with MXFP8 matrices if `mxfp8`, and otherwise with tensors."""
+
+    def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         """Copy in one MLP: `gate` and `up` [width, hidden], `down` [hidden, width], as for `pack_linear`."""
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
@@ -80,8 +115,10 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x @ weight.T`. `out_dtype` may ask for float32."""
 
-    def mlp(self, x: Tensor, weights: PackedExperts, activation: Activation) -> Tensor:
-        """A stack of one gated MLP, applied to every row."""
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A stack of one gated MLP, applied to every row. `out_dtype` may ask for float32."""
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Expert ids (int32) and weights (float32), each [tokens, top_k + num_shared], best first and shared last.
@@ -90,9 +127,18 @@ class Ops(Protocol):
         """
 
     def moe(
-        self, x: Tensor, experts: PackedExperts, expert_ids: Tensor, expert_weights: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The weighted sum of each row's experts, added in a fixed order."""
+        """The weighted sum of each row's experts, added in a fixed order. `out_dtype` may ask for float32.
+
+        An id of `NO_EXPERT` adds nothing and costs nothing, whatever its weight. A row's other ids are distinct.
+        """
 
     def rope_and_cache(
         self,

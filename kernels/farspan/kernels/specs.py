@@ -3,14 +3,27 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 PAGE_SIZE = 128
 """Tokens in a cache page, which is also one MSA block."""
 
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+NO_EXPERT = -1
+"""An expert id that `moe` skips, as when the expert is on another device."""
+
 
 class UnsupportedError(ValueError):
     """A device or a model geometry that a back end cannot run. The message names it."""
+
+
+def checked_cache_dtype(dtype: torch.dtype, cache_dtype: torch.dtype | None) -> torch.dtype:
+    if cache_dtype not in (None, dtype, FP8):
+        raise UnsupportedError(f"a {dtype} model caches in {dtype} or {FP8}, not {cache_dtype}")
+    return cache_dtype or dtype
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,12 +21,15 @@ def resolve_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def load_backend(device: torch.device, dtype: torch.dtype) -> Ops:
-    """The tuned kernels for `device`. Each back end's compiler is imported only when it is chosen."""
+def load_backend(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> Ops:
+    """The tuned kernels for `device`. Each back end's compiler is imported only when it is chosen.
+
+    `cache_dtype` is `dtype`, which is the default, or `FP8`.
+    """
     if device.type == "cuda":
         from farspan.kernels.backends.triton import TritonOps
 
-        return TritonOps(device, dtype)
+        return TritonOps(device, dtype, cache_dtype=cache_dtype)
     from farspan.kernels.backends.cpu import CpuOps
 
-    return CpuOps(dtype)
+    return CpuOps(dtype, cache_dtype=cache_dtype)

@@ -29,6 +29,7 @@ from farspan.kernels.specs import (
     Routing,
     TokenPlacement,
     UnsupportedError,
+    checked_cache_dtype,
 )
 
 __all__ = ["CpuOps", "available_instruction_sets"]
@@ -42,13 +43,21 @@ class CpuOps:
     """
 
     device = torch.device("cpu")
+    mxfp8_method = "expanded to float32 inside the products"
     activation_dtype = torch.float32
 
-    def __init__(self, dtype: torch.dtype, isa: str | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        isa: str | None = None,
+        threads: int | None = None,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         if dtype not in (torch.bfloat16, torch.float32):
             raise UnsupportedError(f"dtype {dtype} cannot run on the CPU: use bfloat16 or float32")
         chosen = choose_instruction_set(isa)
         self.dtype = dtype
+        self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
         self._threads = shared_pool(threads)
         self.name = f"cpu ({chosen.name}, {self._threads.threads} threads)"
         self._width = chosen.panel_width
@@ -63,7 +72,7 @@ class CpuOps:
         pack(self._threads, panels, weight)
         return PackedLinear(panels, out_features, in_features)
 
-    def new_experts(self, count: int, hidden_size: int, width: int) -> PackedExperts:
+    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
         padded_width = width + -width % self._width
         gate_up = new_panels((count,), 2 * padded_width, hidden_size, self._width, self.dtype)
         down = new_panels((count,), hidden_size, width, self._width, self.dtype)
@@ -91,14 +100,22 @@ class CpuOps:
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         return linear(self._threads, self._matmuls[weight.data.dtype], x, weight)
 
-    def mlp(self, x: Tensor, weights: PackedExperts, activation: Activation) -> Tensor:
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
         return run_experts(self._threads, self._matmuls[weights.down.dtype], x, weights, None, activation)
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return route(self._threads, self.linear(x, router), bias, routing)
 
     def moe(
-        self, x: Tensor, experts: PackedExperts, expert_ids: Tensor, expert_weights: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         matmul = self._matmuls[experts.down.dtype]
         return run_experts(self._threads, matmul, x, experts, (expert_ids, expert_weights), activation)

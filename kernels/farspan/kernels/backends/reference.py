@@ -18,6 +18,7 @@ class ReferenceOps(RowMajorStorage):
     """Runs on any torch device. It is slow, waits for the device, and is batch-invariant only up to rounding."""
 
     name = "reference"
+    mxfp8_method = "expanded to float64 by torch"
     activation_dtype = torch.float32
 
     attention = staticmethod(attention.attention)
@@ -25,7 +26,7 @@ class ReferenceOps(RowMajorStorage):
     sparse_attention = staticmethod(msa.sparse_attention)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
-        return table.data[token_ids].float() * scale
+        return linear.stored(table.data, table.scales, token_ids).float() * scale
 
     def rms_norm(
         self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
@@ -35,16 +36,24 @@ class ReferenceOps(RowMajorStorage):
         return norm.rms_norm(residual, weight, eps).float()
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear.linear(x, weight.data).float()
+        return linear.linear(x, linear.stored(weight.data, weight.scales)).float()
 
-    def mlp(self, x: Tensor, weights: PackedExperts, activation: Activation) -> Tensor:
-        return linear.gated_mlp(x, weights.gate_up[0], weights.down[0], activation).float()
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return linear.gated_mlp(x, weights, 0, activation).float()
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return moe.route(linear.linear(x, router.data), bias, routing)
 
     def moe(
-        self, x: Tensor, experts: PackedExperts, expert_ids: Tensor, expert_weights: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         return moe.moe(x, experts, expert_ids, expert_weights, activation).float()
 

@@ -4,33 +4,55 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts, PackedLinear
-from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
+from farspan.kernels.mxfp8 import Weight, scales_shape
+from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
 
 
 class RowMajorStorage:
     """Weights are [out, in], with gate rows before up rows. Pages are [page, head, token, channel]."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
 
-    def pack_linear(self, weight: Tensor, dtype: torch.dtype | None = None) -> PackedLinear:
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         out_features, in_features = weight.shape
-        return PackedLinear(self._empty(*weight.shape, dtype=dtype).copy_(weight), out_features, in_features)
+        data, scales = self._matrices((), out_features, in_features, not isinstance(weight, Tensor), dtype)
+        _copy(weight, data, scales, slice(None))
+        return PackedLinear(data, out_features, in_features, scales)
 
-    def new_experts(self, count: int, hidden_size: int, width: int) -> PackedExperts:
-        gate_up, down = self._empty(count, 2 * width, hidden_size), self._empty(count, hidden_size, width)
-        return PackedExperts(gate_up, down, count, hidden_size, width)
+    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
+        gate_up, gate_up_scales = self._matrices((count,), 2 * width, hidden_size, mxfp8)
+        down, down_scales = self._matrices((count,), hidden_size, width, mxfp8)
+        return PackedExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales)
 
-    def set_expert(self, experts: PackedExperts, index: int, gate: Tensor, up: Tensor, down: Tensor) -> None:
-        experts.gate_up[index, : experts.width] = gate
-        experts.gate_up[index, experts.width :] = up
-        experts.down[index] = down
+    def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
+        experts.check_fits(gate, up, down)
+        _copy(gate, experts.gate_up, experts.gate_up_scales, (index, slice(experts.width)))
+        _copy(up, experts.gate_up, experts.gate_up_scales, (index, slice(experts.width, None)))
+        _copy(down, experts.down, experts.down_scales, index)
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
-        shape = (num_pages, spec.num_kv_heads, PAGE_SIZE, spec.head_dim)
-        index_keys = self._empty(num_pages, 1, PAGE_SIZE, spec.indexer.head_dim) if spec.indexer else None
-        return LayerCache(self._empty(*shape), self._empty(*shape), index_keys)
+        def pages(heads: int, head_dim: int) -> Tensor:
+            return self._empty((num_pages, heads, PAGE_SIZE, head_dim), self.cache_dtype)
 
-    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        keys, values = pages(spec.num_kv_heads, spec.head_dim), pages(spec.num_kv_heads, spec.head_dim)
+        return LayerCache(keys, values, pages(1, spec.indexer.head_dim) if spec.indexer else None)
+
+    def _matrices(
+        self, stack: tuple[int, ...], rows: int, inputs: int, mxfp8: bool, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        scales = self._empty((*stack, *scales_shape((rows, inputs))), torch.uint8) if mxfp8 else None
+        return self._empty((*stack, rows, inputs), FP8 if mxfp8 else dtype or self.dtype), scales
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+
+def _copy(weight: Weight, data: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]) -> None:
+    if isinstance(weight, Tensor):
+        data[place] = weight
+    else:
+        assert scales is not None
+        data[place], scales[place] = weight.codes, weight.scales

@@ -26,8 +26,10 @@ class TritonOps(RowMajorStorage):
 
     rope_and_cache = staticmethod(rope_and_cache)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, cache_dtype)
         self.chip = chip or chip_of(device)
         self.name = f"triton ({self.chip.arch})"
         self.activation_dtype = dtype

@@ -21,7 +21,7 @@ from farspan.kernels.linear.cpu_gemm import (
     stage_rows,
 )
 from farspan.kernels.linear.cpu_routines import Operand, read_matmul, staged_stride
-from farspan.kernels.specs import Activation
+from farspan.kernels.specs import NO_EXPERT, Activation
 
 _WORKSPACE_BYTES = 32 << 20  # more tokens than fit are done in rounds
 _ROWS_PER_EXPERT = 64  # but a round is never so short that reading the weights takes most of its time
@@ -87,7 +87,7 @@ def _experts(context: int, a: _Experts) -> int:
     if a.tokens == 0:
         return 0
     for pair in range(a.tokens * a.choices if a.ids else 0):
-        if not 0 <= int32s(a.ids)[pair] < a.stacked:
+        if not NO_EXPERT <= int32s(a.ids)[pair] < a.stacked:
             return 1
     matmul = read_matmul(a.matmul)
     input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
@@ -108,12 +108,12 @@ def _experts(context: int, a: _Experts) -> int:
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
-            count = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
+            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
             outputs = Operand(inputs.start, output_stride)
         else:
-            count = add_blocks(blocks, 0, 0, 0, tokens)
+            count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
-        stage_rows(context, matmul, inputs, a.x + offset, tokens * a.choices, a.hidden, order if a.ids else 0)
+        stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
         run_product(
             context, matmul, Product(inputs, a.gate_up, a.hidden, a.width, gated, 1, gate), blocks, count, scratch
         )
@@ -126,25 +126,28 @@ def _experts(context: int, a: _Experts) -> int:
 
 
 @native
-def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> int:
-    """Give each (token, choice) pair a row, with an expert's rows together. Returns the number of blocks.
+def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> tuple[int, int]:
+    """Give each (token, choice) pair a row, with an expert's rows together. Returns the block and row counts.
 
-    `order` gets each row's token, and `places` each pair's row.
+    `order` gets each row's token, and `places` each pair's row, or -1 if it has no expert.
     """
     cursor = int64s(cursors)
     for expert in range(a.stacked):
         cursor[expert] = 0
     for pair in range(tokens * a.choices):
-        cursor[int32s(ids)[pair]] += 1
+        if int32s(ids)[pair] != NO_EXPERT:
+            cursor[int32s(ids)[pair]] += 1
     first_row = count = 0
     for expert in range(a.stacked):
         count = add_blocks(blocks, count, expert, first_row, cursor[expert])
         cursor[expert], first_row = first_row, first_row + cursor[expert]
     for pair in range(tokens * a.choices):
-        row = cursor[int32s(ids)[pair]]
-        cursor[int32s(ids)[pair]] += 1
-        int64s(order)[row], int64s(places)[pair] = pair // a.choices, row
-    return count
+        expert, row = int32s(ids)[pair], -1
+        if expert != NO_EXPERT:
+            row = cursor[expert]
+            cursor[expert], int64s(order)[row] = row + 1, pair // a.choices
+        int64s(places)[pair] = row
+    return count, first_row
 
 
 @native
@@ -155,6 +158,8 @@ def _combine(task: int, _: int, a: _Experts, first: int, tokens: int, outputs: O
         for i in range(a.hidden):
             out[i] = 0.0
         for pair in range(token * a.choices, (token + 1) * a.choices):
+            if int64s(places)[pair] < 0:
+                continue
             weight = float32s(a.weights)[first * a.choices + pair]
             output = float32s(outputs.start + int64s(places)[pair] * outputs.stride)
             for i in range(a.hidden):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.linear.reference import gated_mlp
-from farspan.kernels.specs import Activation, Routing
+from farspan.kernels.specs import NO_EXPERT, Activation, Routing
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -23,8 +23,8 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
 
 def moe(x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
     total = torch.zeros_like(x, dtype=torch.float64)
-    for expert in ids.unique().tolist():
+    for expert in ids[ids != NO_EXPERT].unique().tolist():
         rows, columns = (ids == expert).nonzero(as_tuple=True)
-        out = gated_mlp(x[rows], experts.gate_up[expert], experts.down[expert], activation)
+        out = gated_mlp(x[rows], experts, expert, activation)
         total[rows] += out * weights[rows, columns, None]
     return total

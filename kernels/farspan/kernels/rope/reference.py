@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from farspan.kernels.mxfp8 import to_fp8
 from farspan.kernels.norm.reference import rms_norm
-from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
+from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 
 
 def rope_and_cache(
@@ -22,7 +23,7 @@ def rope_and_cache(
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     def write(target: Tensor, heads: Tensor) -> None:
-        target[pages, :, offsets] = heads[cached].to(target.dtype)
+        target[pages, :, offsets] = to_fp8(heads[cached]) if target.dtype == FP8 else heads[cached].to(target.dtype)
 
     q, k, v, *index = projected.split(list(spec.projection_widths), dim=1)
     write(cache.keys, rotate(k, spec.head_dim, norms.key if norms else None))
