@@ -1,0 +1,25 @@
+"""The text model of Idefics3 and SmolVLM: a Llama under other names."""
+
+import re
+from dataclasses import replace
+
+from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.llama import llama
+from farspan.model_worker.models.spec import ModelSpec, WeightNames
+
+_NAMES = WeightNames(
+    embedding="model.text_model.embed_tokens.weight",
+    final_norm="model.text_model.norm.weight",
+    unused=re.compile(r"model\.(vision_model|connector)\..*|.*\.rotary_emb\.inv_freq"),
+    layer="model.text_model.layers.{}.",
+)
+
+
+def idefics3(top: ConfigFile) -> ModelSpec:
+    top.require("quantization_config")
+    config = top.section("text_config")
+    config.require("model_type", "llama")
+    config.require("qk_layer_norms", False)
+    config.require("use_resampler", False)
+    tied = top.flag("tie_word_embeddings", False)
+    return replace(llama(config), architecture="idefics3", names=_NAMES, tied_embeddings=tied)
