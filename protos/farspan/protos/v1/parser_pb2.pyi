@@ -118,10 +118,18 @@ class ParseStream(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     HIDDEN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PARSING_FIELD_NUMBER: _builtins.int
+    NUM_REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the caller, and unique among the open streams of one call."""
     min_tokens: _builtins.int
     """A stop string completed by one of the first min_tokens tokens does not count."""
+    num_replayed_tokens: _builtins.int
+    """To resume a stream on a new call, send all its tokens again, and here the sum of ParseDelta.num_tokens so far.
+    Those tokens are read, but what they give is not reported again, nor are they counted.
+    """
+    traceparent: _builtins.str
+    """The W3C trace context that the stream's span continues, or empty."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The stream ends where the first of these is completed, in markup or reasoning too, and is cut before that string."""
@@ -142,10 +150,12 @@ class ParseStream(_message.Message):
         min_tokens: _builtins.int = ...,
         hidden_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         parsing: Global___ParseSettings | None = ...,
+        num_replayed_tokens: _builtins.int = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "parsing", b"parsing", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "num_replayed_tokens", b"num_replayed_tokens", "parsing", b"parsing", "stop", b"stop", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,9 +5,11 @@ The model worker: token ids in, token ids out. Clients use Inference; this contr
 
 from collections import abc as _abc
 from farspan.protos.v1 import common_pb2 as _common_pb2
+from farspan.protos.v1 import media_pb2 as _media_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +20,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _WorkerState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WORKER_STATE_UNSPECIFIED: _WorkerState.ValueType  # 0
+    """Never sent."""
+    WORKER_STATE_SERVING: _WorkerState.ValueType  # 1
+    """It is idle or stepping, however busy."""
+    WORKER_STATE_DRAINING: _WorkerState.ValueType  # 2
+    """It is finishing its requests, and will then stop."""
+    WORKER_STATE_STALLED: _WorkerState.ValueType  # 3
+    """Its engine has been in one step for too long. Its requests should be resumed elsewhere."""
+
+class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
+    """Whether a worker should be given requests. Its gRPC health is SERVING only in WORKER_STATE_SERVING."""
+
+WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
+"""Never sent."""
+WORKER_STATE_SERVING: WorkerState.ValueType  # 1
+"""It is idle or stepping, however busy."""
+WORKER_STATE_DRAINING: WorkerState.ValueType  # 2
+"""It is finishing its requests, and will then stop."""
+WORKER_STATE_STALLED: WorkerState.ValueType  # 3
+"""Its engine has been in one step for too long. Its requests should be resumed elsewhere."""
+Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
 class GetWorkerInfoRequest(_message.Message):
@@ -48,6 +78,8 @@ class WorkerInfo(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    ACCEPTS_MEDIA_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """A digest of the weights, dtype and quantization: the root of every chain of block hashes."""
     vocab_size: _builtins.int
@@ -60,6 +92,10 @@ class WorkerInfo(_message.Message):
     """"bfloat16" or "float32"."""
     architecture: _builtins.str
     """The model family, such as "granitemoe"."""
+    accepts_media: _builtins.bool
+    """Whether it has a vision tower, and so takes WorkerRequest.media."""
+    incarnation: _builtins.str
+    """Random, and new at each start. It names the worker's blocks in the prefix index."""
     def __init__(
         self,
         *,
@@ -69,10 +105,12 @@ class WorkerInfo(_message.Message):
         backend: _builtins.str = ...,
         dtype: _builtins.str = ...,
         architecture: _builtins.str = ...,
+        accepts_media: _builtins.bool = ...,
+        incarnation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "dtype", b"dtype", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "backend", b"backend", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,6 +144,9 @@ class WorkerStats(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_FREE_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFTS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     num_running: _builtins.int
     """Requests that hold KV blocks."""
     num_waiting: _builtins.int
@@ -116,6 +157,12 @@ class WorkerStats(_message.Message):
     """Blocks that no request holds, cached or not."""
     num_preemptions: _builtins.int
     """Preemptions since start-up."""
+    num_drafts: _builtins.int
+    """Drafts verified since start-up: one for each request and step that had draft tokens."""
+    num_draft_tokens: _builtins.int
+    """The tokens in those drafts."""
+    num_accepted_tokens: _builtins.int
+    """Those of num_draft_tokens that were accepted."""
     def __init__(
         self,
         *,
@@ -124,14 +171,107 @@ class WorkerStats(_message.Message):
         num_blocks: _builtins.int = ...,
         num_free_blocks: _builtins.int = ...,
         num_preemptions: _builtins.int = ...,
+        num_drafts: _builtins.int = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks", b"num_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_blocks", b"num_blocks", "num_draft_tokens", b"num_draft_tokens", "num_drafts", b"num_drafts", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class WatchWorkerRequest(_message.Message):
+    """Asks for WorkerNews."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    blocks: _builtins.bool
+    """Also tell which blocks the cache holds, for a gateway that keeps the prefix index itself."""
+    def __init__(
+        self,
+        *,
+        blocks: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchWorkerRequest: _TypeAlias = WatchWorkerRequest  # noqa: Y015
+
+@_typing.final
+class WorkerNews(_message.Message):
+    """One heartbeat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    state: Global___WorkerState.ValueType
+    """Always set."""
+    @_builtins.property
+    def stats(self) -> Global___WorkerStats:
+        """Always set."""
+
+    @_builtins.property
+    def blocks(self) -> Global___BlockChanges:
+        """Set if asked for, when there are any."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___WorkerState.ValueType = ...,
+        stats: Global___WorkerStats | None = ...,
+        blocks: Global___BlockChanges | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "stats", b"stats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "state", b"state", "stats", b"stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerNews: _TypeAlias = WorkerNews  # noqa: Y015
+
+@_typing.final
+class BlockChanges(_message.Message):
+    """Changes to one worker's entries in the prefix index. A block's key is the first 8 bytes of its hash."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESET_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
+    FORGOTTEN_KEYS_FIELD_NUMBER: _builtins.int
+    reset: _builtins.bool
+    """Forget all of the worker's entries first."""
+    keys: _builtins.bytes
+    """The keys of the entries to set, concatenated."""
+    tiers: _builtins.bytes
+    """A byte for each of keys, with a bit for each tier that holds the block: 1 is the device. 0 means evicted."""
+    forgotten_keys: _builtins.bytes
+    """The keys of the entries to remove, concatenated."""
+    def __init__(
+        self,
+        *,
+        reset: _builtins.bool = ...,
+        keys: _builtins.bytes = ...,
+        tiers: _builtins.bytes = ...,
+        forgotten_keys: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgotten_keys", b"forgotten_keys", "keys", b"keys", "reset", b"reset", "tiers", b"tiers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockChanges: _TypeAlias = BlockChanges  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):
@@ -223,6 +363,8 @@ class WorkerRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -235,6 +377,8 @@ class WorkerRequest(_message.Message):
     """The hash of each full block of the prompt, concatenated. The worker extends the chain as blocks fill."""
     cache_salt: _builtins.str
     """The salt that went into block_hashes."""
+    traceparent: _builtins.str
+    """The W3C trace context that the worker's spans continue, or empty."""
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -242,6 +386,10 @@ class WorkerRequest(_message.Message):
     @_builtins.property
     def grammar(self) -> Global___Grammar:
         """Unset: any output. It covers generated_token_ids too. If it is not cached, this request alone waits for it."""
+
+    @_builtins.property
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
+        """What the prompt's placeholder tokens stand for. block_hashes must cover it."""
 
     def __init__(
         self,
@@ -253,10 +401,12 @@ class WorkerRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         sampling: Global___WorkerSampling | None = ...,
         grammar: Global___Grammar | None = ...,
+        media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +520,7 @@ class WorkerOutput(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ENDS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStart]:
         """Requests whose first token is in this message."""
@@ -394,6 +545,10 @@ class WorkerOutput(_message.Message):
     def ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestEnd]:
         """Requests that are over. Every request that is not cancelled gets exactly one."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestDrafts]:
+        """One entry for each of request_ids that had draft tokens verified in this step."""
+
     def __init__(
         self,
         *,
@@ -403,10 +558,11 @@ class WorkerOutput(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[Global___RequestLogprobs] | None = ...,
         ends: _abc.Iterable[Global___RequestEnd] | None = ...,
+        drafts: _abc.Iterable[Global___RequestDrafts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends", b"ends", "logprobs", b"logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "ends", b"ends", "logprobs", b"logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -420,23 +576,61 @@ class RequestStart(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUEUE_S_FIELD_NUMBER: _builtins.int
+    PREFILL_S_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """WorkerRequest.id."""
     num_cached_tokens: _builtins.int
     """Prompt tokens that the prefix cache supplied when the request was first scheduled."""
+    queue_s: _builtins.float
+    """Seconds from its arrival at the engine until it was first scheduled."""
+    prefill_s: _builtins.float
+    """Seconds from then until its first token."""
     def __init__(
         self,
         *,
         request_id: _builtins.int = ...,
         num_cached_tokens: _builtins.int = ...,
+        queue_s: _builtins.float = ...,
+        prefill_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestStart: _TypeAlias = RequestStart  # noqa: Y015
+
+@_typing.final
+class RequestDrafts(_message.Message):
+    """What speculation did for one request in one step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """WorkerRequest.id."""
+    num_draft_tokens: _builtins.int
+    """Tokens that were drafted."""
+    num_accepted_tokens: _builtins.int
+    """Those of them that were accepted."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_draft_tokens", b"num_draft_tokens", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestDrafts: _TypeAlias = RequestDrafts  # noqa: Y015
 
 @_typing.final
 class RequestLogprobs(_message.Message):

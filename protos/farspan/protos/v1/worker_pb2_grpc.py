@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/farspan.v1.Worker/Watch',
+                request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WatchWorkerRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerNews.FromString,
+                _registered_method=True)
         self.CompileGrammar = channel.unary_unary(
                 '/farspan.v1.Worker/CompileGrammar',
                 request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.Grammar.SerializeToString,
@@ -70,6 +75,13 @@ class WorkerServicer:
 
     def GetStats(self, request, context):
         """What the worker is doing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """A heartbeat: a message at once, then at least twice a second, and whenever the worker's state changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -103,6 +115,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WatchWorkerRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerNews.SerializeToString,
             ),
             'CompileGrammar': grpc.unary_unary_rpc_method_handler(
                     servicer.CompileGrammar,
@@ -170,6 +187,33 @@ class Worker:
             '/farspan.v1.Worker/GetStats',
             farspan_dot_protos_dot_v1_dot_worker__pb2.GetWorkerStatsRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/farspan.v1.Worker/Watch',
+            farspan_dot_protos_dot_v1_dot_worker__pb2.WatchWorkerRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerNews.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class WorkerStub:
     """What the worker serves. Constant for the life of the process."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetWorkerStatsRequest, _worker_pb2.WorkerStats]
     """What the worker is doing."""
+    Watch: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchWorkerRequest, _worker_pb2.WorkerNews]
+    """A heartbeat: a message at once, then at least twice a second, and whenever the worker's state changes."""
     CompileGrammar: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.CompileGrammarResponse]
     """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
     compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
@@ -55,6 +57,8 @@ class WorkerAsyncStub(WorkerStub):
     """What the worker serves. Constant for the life of the process."""
     GetStats: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetWorkerStatsRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """What the worker is doing."""
+    Watch: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchWorkerRequest, _worker_pb2.WorkerNews]  # type: ignore[assignment]
+    """A heartbeat: a message at once, then at least twice a second, and whenever the worker's state changes."""
     CompileGrammar: _aio.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.CompileGrammarResponse]  # type: ignore[assignment]
     """Compiles and caches a grammar, so that a request can be refused before its reply begins. A schema that cannot be
     compiled fails with INVALID_ARGUMENT, and "farspan-param" is its source.
@@ -82,6 +86,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
         """What the worker is doing."""
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _worker_pb2.WatchWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.WorkerNews], _abc.AsyncIterator[_worker_pb2.WorkerNews]]:
+        """A heartbeat: a message at once, then at least twice a second, and whenever the worker's state changes."""
 
     @_abc_1.abstractmethod
     def CompileGrammar(

@@ -98,6 +98,7 @@ class Pipeline:
             vocab_size=worker.vocab_size,
             max_model_len=worker.max_model_len,
             cache_salt=request.cache_salt,
+            accepts_media=worker.accepts_media,
         )
         prompt = await self._preprocessor.prepare(_prompt_of(request, target))
         if prompt.HasField("grammar"):

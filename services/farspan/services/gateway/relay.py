@@ -50,6 +50,7 @@ class Relay:
                 cache_salt=salt,
                 sampling=sampling,
                 grammar=grammar,
+                media=prompt.media,
             )
 
     def stop(self, generation: Generation) -> None:
