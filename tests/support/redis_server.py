@@ -1,0 +1,69 @@
+"""A real `redis-server` of the test's own, on a free loopback port."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import warnings
+from contextlib import contextmanager
+
+import pytest
+import redis
+
+
+class RedisServer:
+    def __init__(self, folder):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url)
+        self.process = None
+        self._folder = folder
+
+    def start(self):
+        flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self._folder]
+        self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
+        deadline = time.monotonic() + 60
+        while True:
+            assert self.process.poll() is None and time.monotonic() < deadline, "redis-server did not start"
+            try:
+                if self.client.info("server")["process_id"] == self.process.pid:
+                    return
+            except redis.RedisError:
+                time.sleep(0.01)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@contextmanager
+def running_redis():
+    with tempfile.TemporaryDirectory() as folder:
+        server = RedisServer(folder)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.client.close()
+            if server.process:
+                server.kill()
+
+
+def require_redis():
+    if shutil.which("redis-server"):
+        return
+    if os.environ.get("CI"):
+        pytest.fail("redis-server is not installed, and CI must run the tests that need it")
+    warnings.warn("redis-server is not installed, so the tests that need it were SKIPPED", stacklevel=1)
+    pytest.skip("needs redis-server")
+
+
+@pytest.fixture
+def redis_server():
+    require_redis()
+    with running_redis() as server:
+        yield server
