@@ -1,11 +1,14 @@
 """The step loop: plan, launch, and turn what comes back into outputs."""
 
 import time
+from collections import abc
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 
 from farspan.kv_store.block_hash import BLOCK_SIZE, root_hash
-from farspan.model_worker.request import Ending, Output, Request, checked_token_ids
+from farspan.model_worker.media.embedder import MediaEmbedder
+from farspan.model_worker.request import Ending, Output, Request, SpeculationCounts, Timings, checked_token_ids
 from farspan.model_worker.running.runner import LaunchedStep, Runner
 from farspan.model_worker.running.transfer import Draw
 from farspan.model_worker.sampling import SamplingParams, SamplingState
@@ -21,12 +24,16 @@ class EngineInfo:
     dtype: str
     vocab_size: int
     max_model_len: int
+    accepts_media: bool = False
 
 
 @dataclass(slots=True)
 class _Job:
     request_id: Hashable
     params: SamplingParams
+    timings: Timings
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
     sampling: SamplingState | None = None  # made at the first draw, so that a queued request holds no device memory
 
 
@@ -38,10 +45,14 @@ class Engine:
     stopped wastes one token, which is neither reported nor published to the prefix cache.
     """
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
+    def __init__(
+        self, info: EngineInfo, scheduler: Scheduler, runner: Runner, overlap: bool, media: MediaEmbedder | None = None
+    ) -> None:
         self.info = info
         self.scheduler = scheduler
         self.runner = runner
+        self.media = media
+        self.speculation_counts = SpeculationCounts()
         self._overlap = overlap
         self._sequences: dict[Hashable, Sequence] = {}
         self._jobs: dict[Sequence, _Job] = {}
@@ -64,7 +75,7 @@ class Engine:
             return
         self.scheduler.add(sequence)
         self._sequences[request.id] = sequence
-        self._jobs[sequence] = _Job(request.id, request.params)
+        self._jobs[sequence] = _Job(request.id, request.params, Timings(time.time_ns()))
 
     def cancel(self, request_id: Hashable) -> None:
         """Drop a request, which gets no further output. Unknown ids are ignored."""
@@ -89,11 +100,10 @@ class Engine:
         joined: dict[Hashable, Output] = {}
         while self.has_work:
             for output in self.step():
-                whole = joined.setdefault(output.request_id, Output(output.request_id))
+                whole = joined.get(output.request_id) or Output(output.request_id)
                 whole.token_ids += output.token_ids
                 whole.logprobs += output.logprobs
-                whole.ending = output.ending
-                whole.num_cached_tokens, whole.num_preemptions = output.num_cached_tokens, output.num_preemptions
+                joined[output.request_id] = replace(output, token_ids=whole.token_ids, logprobs=whole.logprobs)
         return joined
 
     def _new_sequence(self, request: Request) -> Sequence:
@@ -117,11 +127,20 @@ class Engine:
         token_ids += checked_token_ids("generated_token_ids", request.generated_ids, vocab_size)
         max_len = min(num_prompt_tokens + request.params.max_tokens, max_model_len)
         root = root_hash(self.info.model_identity, request.cache_salt)
-        return Sequence(token_ids, num_prompt_tokens, max_len, root, list(request.block_hashes))
+        sequence = Sequence(token_ids, num_prompt_tokens, max_len, root, list(request.block_hashes))
+        if request.media:
+            if self.media is None:
+                raise ValueError("this model takes only text, and the prompt has an image or a video")
+            sequence.media = self.media.place(request.media, num_prompt_tokens, root)
+            sequence.media_spans = [span for item in request.media for span in item.spans()]
+        return sequence
 
     def _launch(self, chunks: list[Chunk]) -> LaunchedStep | None:
         if not chunks:
             return None
+        for chunk in chunks:
+            timings = self._jobs[chunk.sequence].timings
+            timings.scheduled_ns = timings.scheduled_ns or time.time_ns()
         return self.runner.launch(chunks, [self._sampling_state(chunk.sequence) for chunk in chunks if chunk.samples])
 
     def _sampling_state(self, sequence: Sequence) -> SamplingState:
@@ -133,29 +152,45 @@ class Engine:
 
     def _collect(self, step: LaunchedStep) -> list[Output]:
         outputs = []
-        draws = iter(step.draws.wait())
+        results = zip(step.draws.wait(), step.num_drafted or repeat(0), strict=False)
         began, self._busy_since = self._busy_since, time.monotonic()
         self.scheduler.budget.record(step.chunks, self._busy_since - began)
         for chunk in step.chunks:
-            draw = next(draws) if chunk.samples else None
+            draws, num_drafted = next(results) if chunk.samples else ((), 0)
             if chunk.sequence not in self._jobs:
                 continue  # it ended while the step ran
-            if draw is None:
-                self.scheduler.commit(chunk, None)
+            if draws:
+                outputs.append(self._accept(chunk, draws, num_drafted))
             else:
-                outputs.append(self._accept(chunk, draw))
+                self.scheduler.commit(chunk, None)
         return outputs
 
-    def _accept(self, chunk: Chunk, draw: Draw) -> Output:
+    def _accept(self, chunk: Chunk, draws: abc.Sequence[Draw], num_drafted: int) -> Output:
         sequence = chunk.sequence
         job = self._jobs[sequence]
-        output = Output(job.request_id, [], [], Ending.FAILED, sequence.num_cached_tokens, sequence.num_preemptions)
-        if not draw.failed:
-            self.scheduler.commit(chunk, draw.token_id)
+        job.timings.first_token_ns = job.timings.first_token_ns or time.time_ns()
+        output = Output(job.request_id, [], [], None, sequence.num_cached_tokens, sequence.num_preemptions)
+        for draw in draws:
+            if draw.failed:
+                output.ending = Ending.FAILED
+                break
+            if output.token_ids:
+                self.scheduler.commit_after_draft(sequence, draw.token_id)
+            else:
+                self.scheduler.commit(chunk, draw.token_id)
             output.token_ids.append(draw.token_id)
             if job.params.num_logprobs is not None:
                 output.logprobs.append(draw.logprobs(job.params.num_logprobs))
-            output.ending = _ending(sequence, job.params)
+            if (ending := _ending(sequence, job.params)) is not None:
+                output.ending = ending
+                break
+        if num_drafted:
+            num_accepted = min(len(draws) - 1, len(output.token_ids))
+            job.num_draft_tokens += num_drafted
+            job.num_accepted_tokens += num_accepted
+            self.speculation_counts.add(num_drafted, num_accepted)
+        output.num_draft_tokens, output.num_accepted_tokens = job.num_draft_tokens, job.num_accepted_tokens
+        output.timings = job.timings
         if output.ending is not None:
             self._drop(sequence)
         return output

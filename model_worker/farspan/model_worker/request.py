@@ -8,6 +8,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import ArrayLike
 
+from farspan.model_worker.media.item import MediaItem
 from farspan.model_worker.sampling import SamplingParams
 
 
@@ -19,6 +20,7 @@ class Request:
     generated_ids: ArrayLike = ()  # output of an earlier attempt, which this one continues
     block_hashes: Sequence[bytes] = ()  # of the prompt's full blocks; the engine computes them if there are none
     cache_salt: str = ""
+    media: Sequence[MediaItem] = ()  # in the order of their placeholders
 
 
 class Ending(Enum):
@@ -35,6 +37,29 @@ class TokenLogprobs:
 
 
 @dataclass(slots=True)
+class Timings:
+    """As `time.time_ns()` gives them; 0 until they happen."""
+
+    arrived_ns: int
+    scheduled_ns: int = 0
+    first_token_ns: int = 0
+
+
+@dataclass(slots=True)
+class SpeculationCounts:
+    """Since start-up."""
+
+    num_drafts: int = 0  # steps that checked at least one drafted token
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    def add(self, num_drafted: int, num_accepted: int) -> None:
+        self.num_drafts += 1
+        self.num_draft_tokens += num_drafted
+        self.num_accepted_tokens += num_accepted
+
+
+@dataclass(slots=True)
 class Output:
     """What a step adds to one request. The last output of every request that is not cancelled has an `ending`."""
 
@@ -44,6 +69,9 @@ class Output:
     ending: Ending | None = None
     num_cached_tokens: int = 0  # of the prompt
     num_preemptions: int = 0
+    num_draft_tokens: int = 0  # so far
+    num_accepted_tokens: int = 0  # of those
+    timings: Timings | None = field(default=None, compare=False)  # None only for a request that ended on arrival
 
 
 def checked_token_ids(name: str, token_ids: ArrayLike, vocab_size: int) -> "array[int]":

@@ -25,6 +25,7 @@ from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.progress import progress
 from farspan.model_worker.running import rehearsal
 from farspan.model_worker.running.decode_graphs import CudaRecorder
+from farspan.model_worker.running.executor import DeviceExecutor
 from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.budget import StepBudget
@@ -82,16 +83,16 @@ def _start(config: WorkerConfig, ops: Ops, overlap: bool, warm_up: bool) -> Engi
     if config.kv_cache_memory_bytes:
         cache_bytes = config.kv_cache_memory_bytes
     elif kind == "cuda":
-        trial = Runner(decoder, sampler, 1, max_num_seqs, config.max_model_len or spec.max_positions)
+        trial = Runner(DeviceExecutor(decoder, 1, max_num_seqs, config.max_model_len or spec.max_positions), sampler)
         cache_bytes = _gpu_cache_bytes(config, trial, max_tokens)
     else:
         cache_bytes = footprint.host_cache_bytes(config, available - footprint.weight_bytes)
     capacity = footprint.capacity(config, cache_bytes)
-    runner = Runner(decoder, sampler, capacity.num_pages, max_num_seqs, capacity.max_model_len)
+    runner = Runner(DeviceExecutor(decoder, capacity.num_pages, max_num_seqs, capacity.max_model_len), sampler)
     if warm_up:
         rehearsal.warm_up(runner, max_tokens)
     if kind == "cuda" and not config.enforce_eager:
-        runner.record_graphs(CudaRecorder())
+        runner.executor.record_graphs(CudaRecorder(), max_num_seqs)
     host_memory.release_free_heap()
 
     _log_capacity(spec, capacity.max_model_len, capacity.num_pages, page_bytes)
@@ -131,12 +132,12 @@ def _gpu_cache_bytes(config: WorkerConfig, trial: Runner, max_num_batched_tokens
     """What is left beside the largest step, and beside the largest decode step, whose memory the graphs keep."""
     reserve = _GPU_MARGIN_BYTES + _peak_step_bytes(trial, max_num_batched_tokens)
     if not config.enforce_eager:
-        reserve += _peak_step_bytes(trial, trial.max_num_seqs)
-    return _available_bytes(config, trial.decoder.ops.device) - reserve
+        reserve += _peak_step_bytes(trial, trial.executor.max_num_seqs)
+    return _available_bytes(config, trial.device) - reserve
 
 
 def _peak_step_bytes(trial: Runner, num_tokens: int) -> int:
-    device = trial.decoder.ops.device
+    device = trial.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     at_rest = torch.cuda.memory_reserved(device)

@@ -1,5 +1,6 @@
 """The pre-norm decoder that every architecture runs on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -28,12 +29,27 @@ class OutputRows:
 
 
 @dataclass(frozen=True, slots=True)
+class MediaRows:
+    """The tokens whose embeddings come from the vision tower."""
+
+    rows: Tensor  # [count] int64
+    embeddings: Tensor  # [count, hidden] float32
+
+
+@dataclass(frozen=True, slots=True)
+class Hidden:
+    final: Tensor  # [outputs, hidden], normed
+    taps: tuple[Tensor, ...] = ()  # [tokens, hidden] float32: the residual stream entering each tapped layer
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardBatch:
     token_ids: Tensor  # [tokens] int64
     positions: Tensor  # [tokens] int64
     slots: Tensor  # [tokens] int64, as in `TokenPlacement`
     attention: AttentionBatch
     outputs: OutputRows | None = None  # None asks for every token
+    media: MediaRows | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +102,7 @@ class Layer:
     attention_norm: Tensor
     attention: Attention
     mlp_norm: Tensor
-    mlp: Mlp | Moe
+    mlp: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,29 +114,38 @@ class Decoder:
     layers: tuple[Layer, ...]
     final_norm: Tensor  # times the logit scale
     head: PackedLinear
+    tapped_layers: tuple[int, ...] = ()  # ascending
 
     def new_caches(self, num_pages: int) -> list[LayerCache]:
         return [self.ops.new_cache(layer.attention.spec, num_pages) for layer in self.layers]
 
-    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> Tensor:
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.ops.embed(token_ids, self.embedding, self.spec.embedding_scale)
+
+    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> Hidden:
         """Cache every token, and return the final hidden states of those that the batch asks for."""
         norm, eps, scale = self.ops.rms_norm, self.spec.norm_eps, self.spec.branch_scale
         placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
-        residual = self.ops.embed(batch.token_ids, self.embedding, self.spec.embedding_scale)
+        residual = self.embed(batch.token_ids)
+        if batch.media is not None:
+            residual.index_copy_(0, batch.media.rows, batch.media.embeddings)
         attention, branch = batch.attention, None
-        for layer, cache in zip(self.layers, caches, strict=True):
+        taps: tuple[Tensor, ...] = ()
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = norm(residual, layer.attention_norm, eps, branch, scale)
+            if number in self.tapped_layers:
+                taps += (residual.clone(),) * self.tapped_layers.count(number)
             queries, index_queries = layer.attention.project(x, placement, cache)
             if batch.outputs is not None and layer is self.layers[-1]:
                 # Later tokens need only this layer's keys and values, so the rest of it runs for the outputs alone.
                 rows, attention = batch.outputs.rows, batch.outputs.attention
                 if len(rows) == 0:
-                    return x[:0]
+                    return Hidden(x[:0], taps)
                 residual, queries = residual.index_select(0, rows), queries.index_select(0, rows)
                 index_queries = None if index_queries is None else index_queries.index_select(0, rows)
             branch = layer.attention.attend(queries, index_queries, attention, cache)
             branch = layer.mlp(norm(residual, layer.mlp_norm, eps, branch, scale))
-        return norm(residual, self.final_norm, eps, branch, scale)
+        return Hidden(norm(residual, self.final_norm, eps, branch, scale), taps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] float32."""

@@ -1,4 +1,4 @@
-"""CUDA graphs for steps in which every sequence computes one token, whose time would otherwise go to launching."""
+"""CUDA graphs for steps that only decode or check drafts, whose time would otherwise go to launching."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.specs import AttentionBatch, LayerCache
-from farspan.model_worker.models.decoder import Decoder, ForwardBatch
+from farspan.model_worker.models.decoder import Decoder, ForwardBatch, Hidden
 from farspan.model_worker.running.step_inputs import StepInputs
 
-Forward = Callable[[], Tensor]
+Forward = Callable[[], Hidden]
+Recorder = Callable[[Forward], Forward]
 
 _MAX_BATCH_SIZE = 512  # beyond this, kernels outlast their launches
 
 
-def batch_sizes(max_num_seqs: int) -> list[int]:
-    largest = min(max_num_seqs, _MAX_BATCH_SIZE)
+def batch_sizes(max_num_tokens: int) -> list[int]:
+    largest = min(max_num_tokens, _MAX_BATCH_SIZE)
     sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
     return [size for size in sizes if size < largest] + [largest]
 
@@ -34,7 +35,7 @@ class CudaRecorder:
         with torch.cuda.graph(graph, pool=self._pool):
             result = forward()
 
-        def replay() -> Tensor:
+        def replay() -> Hidden:
             graph.replay()
             return result
 
@@ -43,6 +44,9 @@ class CudaRecorder:
 
 class DecodeGraphs:
     """One recording for each of a few batch sizes. A step is padded to the next size.
+
+    Each token counts as a sequence of its own. That holds for a run of drafted tokens too, since a layer caches every
+    key before it attends.
 
     Padding is token 0 at position 0 of the block tables' last row, which no sequence uses and which names page 0. It
     writes nothing to the cache.
@@ -54,14 +58,15 @@ class DecodeGraphs:
         caches: list[LayerCache],
         block_tables: Tensor,
         max_model_len: int,
-        record: Callable[[Forward], Forward],
+        max_num_tokens: int,
+        record: Recorder,
     ) -> None:
         self._decoder = decoder
         self._caches = caches
         self._block_tables = block_tables
         self._max_model_len = max_model_len
         padding_row, device = len(block_tables) - 1, block_tables.device
-        self._sizes = batch_sizes(padding_row)
+        self._sizes = batch_sizes(max_num_tokens)
         self.max_batch_size = self._sizes[-1]
         self._padding = torch.tensor([[0], [0], [-1], [padding_row]], device=device)
         self._inputs = self._padding.repeat(1, self.max_batch_size)
@@ -69,16 +74,17 @@ class DecodeGraphs:
         # Largest first, so that the others fit in the memory that it leaves.
         self._replays = {size: record(partial(self._forward, size)) for size in reversed(self._sizes)}
 
-    def run(self, inputs: StepInputs[Tensor]) -> Tensor:
-        """The final hidden states, valid until the next call."""
-        count = len(inputs.rows)
+    def run(self, inputs: StepInputs[Tensor]) -> Hidden:
+        """The result is valid until the next call."""
+        count = len(inputs.token_ids)
         size = self._sizes[bisect_left(self._sizes, count)]
-        self._inputs[:, :count] = torch.stack([inputs.token_ids, inputs.positions, inputs.slots, inputs.rows])
+        self._inputs[:, :count] = torch.stack([inputs.token_ids, inputs.positions, inputs.slots, inputs.output_rows])
         if size > count:
             self._inputs[:, count:size] = self._padding
-        return self._replays[size]()[:count]
+        hidden = self._replays[size]()
+        return Hidden(hidden.final[:count], tuple(tap[:count] for tap in hidden.taps))
 
-    def _forward(self, size: int) -> Tensor:
+    def _forward(self, size: int) -> Hidden:
         token_ids, positions, slots, rows = self._inputs[:, :size]
         tables = self._block_tables.index_select(0, rows)
         attention = AttentionBatch(self._query_starts[: size + 1], positions.int() + 1, tables, 1, self._max_model_len)

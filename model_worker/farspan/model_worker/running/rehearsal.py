@@ -20,9 +20,9 @@ _EVERY_OPTION = SamplingParams(
 
 def warm_up(runner: Runner, max_num_batched_tokens: int) -> None:
     """Run every kernel. A GPU kernel's tile follows the number of rows, and each tile is compiled apart."""
-    on_gpu = runner.decoder.ops.device.type == "cuda"
-    runner.sampler.warm_up(runner.max_num_seqs)
-    for count in batch_sizes(runner.max_num_seqs) if on_gpu else [1]:
+    on_gpu = runner.device.type == "cuda"
+    runner.sampler.warm_up(runner.executor.max_num_seqs)
+    for count in batch_sizes(runner.executor.max_num_seqs) if on_gpu else [1]:
         _rehearse(runner, [(_DEEP, 1)] * count, _EVERY_OPTION)
     chunk_lens = [base << shift for shift in range(12) for base in (16, 24)] if on_gpu else [24]
     for chunk_len in {min(chunk_len, max_num_batched_tokens) for chunk_len in chunk_lens}:
@@ -31,17 +31,17 @@ def warm_up(runner: Runner, max_num_batched_tokens: int) -> None:
 
 def rehearse_largest_step(runner: Runner, num_tokens: int) -> None:
     """The most draws at once, with one sequence at full length: workspaces are sized by the longest in a step."""
-    count = runner.max_num_seqs
-    spans = [(_DEEP if row else runner.max_model_len, (num_tokens + row) // count) for row in range(count)]
+    count, max_model_len = runner.executor.max_num_seqs, runner.executor.max_model_len
+    spans = [(_DEEP if row else max_model_len, (num_tokens + row) // count) for row in range(count)]
     _rehearse(runner, spans, _EVERY_OPTION)
 
 
 def _rehearse(runner: Runner, spans: list[tuple[int, int]], params: SamplingParams) -> None:
     """One step with a chunk for each (depth, length), moved back where it would pass the end of the context."""
-    vocab_size = runner.decoder.spec.vocab_size
+    vocab_size = runner.executor.decoder.spec.vocab_size
     chunks = []
     for row, (depth, chunk_len) in enumerate(spans):
-        end = min(depth + chunk_len, runner.max_model_len)
+        end = min(depth + chunk_len, runner.executor.max_model_len)
         start = max(0, end - chunk_len)
         token_ids = array("i", [0]) * start + array("i", ((row + it) % vocab_size for it in range(start, end)))
         sequence = Sequence(token_ids, end, end + 1, b"", [])

@@ -1,75 +1,56 @@
-"""The device's side of the engine: the cache, the block tables, and a forward pass and a draw for each step."""
+"""From a planned step to its draws: a forward pass and one call of the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from farspan.kernels.specs import AttentionBatch
 from farspan.kv_store.block_pool import blocks_for
-from farspan.model_worker.models.decoder import Decoder, ForwardBatch, OutputRows
-from farspan.model_worker.running.decode_graphs import DecodeGraphs, Forward
-from farspan.model_worker.running.step_inputs import StepInputs, step_inputs
-from farspan.model_worker.running.transfer import PendingDraws
+from farspan.model_worker.running.executor import Executor
+from farspan.model_worker.running.step_inputs import StepBuilder
+from farspan.model_worker.running.transfer import Draw, PendingDraws
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
+
+
+class Draws(Protocol):
+    def wait(self) -> Sequence[Sequence[Draw]]:
+        """The new tokens of each chunk that samples. All but a chunk's last have been computed, as accepted drafts."""
 
 
 @dataclass(frozen=True, slots=True)
 class LaunchedStep:
     chunks: list[Chunk]
-    draws: PendingDraws  # one for each chunk that samples
+    draws: Draws
+    num_drafted: Sequence[int] = ()  # for each chunk that samples, if any has a draft
 
 
 class Runner:
-    """Each running sequence has a row in tables that stay on the device, so a step uploads only what is new."""
+    """Draws one token for each chunk that samples, and never waits for the device."""
 
-    def __init__(self, decoder: Decoder, sampler: Sampler, num_pages: int, max_num_seqs: int, max_model_len: int):
-        self.decoder = decoder
+    def __init__(self, executor: Executor, sampler: Sampler) -> None:
+        self.executor = executor
         self.sampler = sampler
-        self.max_num_seqs = max_num_seqs
-        self.max_model_len = max_model_len
-        self._device = decoder.ops.device
-        self._caches = decoder.new_caches(num_pages)
-        shape = (max_num_seqs + 1, blocks_for(max_model_len))  # the extra row is for padding
-        self._block_tables = torch.zeros(shape, dtype=torch.int32, device=self._device)
-        self._last_drawn = torch.zeros(max_num_seqs, dtype=torch.int64, device=self._device)
-        self._graphs: DecodeGraphs | None = None
+        self.device = executor.decoder.ops.device
+        self._last_drawn = torch.zeros(executor.max_num_seqs, dtype=torch.int64, device=self.device)
 
-    def record_graphs(self, record: Callable[[Forward], Forward]) -> None:
-        self._graphs = DecodeGraphs(self.decoder, self._caches, self._block_tables, self.max_model_len, record)
+    def new_step(self) -> StepBuilder:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # building a step may run the vision tower
+        return StepBuilder(blocks_for(self.executor.max_model_len))
 
     def launch(self, chunks: list[Chunk], states: list[SamplingState]) -> LaunchedStep:
         """Queue a step on the device. `states` are those of the chunks that sample."""
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # the choice is per thread, and Triton launches on it
-        inputs = step_inputs(chunks, self._block_tables.shape[1], self._device)
-        self._block_tables.view(-1).scatter_(0, inputs.table_cells, inputs.table_pages.int())
+        builder = self.new_step()
+        for chunk in chunks:
+            builder.add_chunk(chunk)
+        step = builder.upload(self.device)
+        inputs = step.inputs()
         if len(inputs.unseen_rows):
             inputs.token_ids.scatter_(0, inputs.unseen_tokens, self._last_drawn.index_select(0, inputs.unseen_rows))
-
-        only_decodes = len(inputs.token_ids) == len(states)
-        if only_decodes and self._graphs is not None and len(chunks) <= self._graphs.max_batch_size:
-            hidden = self._graphs.run(inputs)
-        else:
-            hidden = self.decoder.forward(self._batch(chunks, inputs, only_decodes), self._caches)
-
-        sampled = None
-        if states:
-            positions = [chunk.end for chunk in chunks if chunk.samples]
-            sampled = self.sampler.sample(self.decoder.logits(hidden), states, positions)
+        logits, sampled = self.executor.run(step).logits, None
+        if logits is not None:
+            sampled = self.sampler.sample(logits, states, [chunk.end for chunk in chunks if chunk.samples])
             self._last_drawn.scatter_(0, inputs.output_rows, sampled.token_ids)
-        return LaunchedStep(chunks, PendingDraws(sampled, self._device))
-
-    def _batch(self, chunks: list[Chunk], inputs: StepInputs[Tensor], only_decodes: bool) -> ForwardBatch:
-        max_query_len = max(chunk.end - chunk.start for chunk in chunks)
-        max_seq_len = max(chunk.end for chunk in chunks)
-        tables = self._block_tables[:, : blocks_for(max_seq_len)].index_select(0, inputs.rows)
-        seq_lens = inputs.seq_lens.int()
-        attention = AttentionBatch(inputs.query_starts.int(), seq_lens, tables, max_query_len, max_seq_len)
-        outputs = None
-        if not only_decodes:
-            last_tokens = AttentionBatch(inputs.output_starts.int(), seq_lens, tables, 1, max_seq_len)
-            outputs = OutputRows(inputs.output_tokens, last_tokens)
-        return ForwardBatch(inputs.token_ids, inputs.positions, inputs.slots, attention, outputs)
+        return LaunchedStep(chunks, PendingDraws(sampled, self.device))

@@ -1,5 +1,6 @@
 """A step's chunks laid out as columns of integers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
 
@@ -18,48 +19,91 @@ class StepInputs(Generic[Column]):
     token_ids: Column  # [tokens]
     positions: Column  # [tokens]
     slots: Column  # [tokens]
-    rows: Column  # [sequences] each one's row in the runner's tables
+    rows: Column  # [sequences] each one's row in the device's tables
     seq_lens: Column  # [sequences]
     query_starts: Column  # [sequences + 1]
     output_starts: Column  # [sequences + 1] as `query_starts`, counting only the tokens whose logits are needed
-    output_tokens: Column  # [draws] those tokens' places in `token_ids`
-    output_rows: Column  # [draws]
+    output_tokens: Column  # [outputs] those tokens' places in `token_ids`
+    output_rows: Column  # [outputs]
     unseen_tokens: Column  # places in `token_ids` to fill with what the previous step drew for...
     unseen_rows: Column  # ...these rows
     table_cells: Column  # places in the flattened block tables to fill with...
     table_pages: Column  # ...these pages
+    media_tokens: Column  # places in `token_ids` whose embeddings are given
 
 
-def step_inputs(chunks: list[Chunk], table_width: int, device: torch.device) -> StepInputs[Tensor]:
+NUM_COLUMNS = len(fields(StepInputs))
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceStep:
+    """All that a device needs to run a step: a few integers and at most two tensors."""
+
+    columns: Tensor  # int64: the fields of `StepInputs`, end to end
+    lengths: Sequence[int]  # of each field
+    max_query_len: int
+    max_output_len: int  # the most tokens of one sequence whose logits are needed
+    max_seq_len: int
+    media_embeddings: Tensor | None = None  # [len(media_tokens), hidden] float32
+
+    def inputs(self) -> StepInputs[Tensor]:
+        """Views of `columns`."""
+        return StepInputs(*self.columns.split_with_sizes(self.lengths))
+
+
+class StepBuilder:
     """The work is proportional to the step's tokens and new pages, whatever the length of the sequences."""
-    columns: list[list[int]] = [[] for _ in fields(StepInputs)]
-    host = StepInputs(*columns)
-    host.query_starts.append(0)
-    host.output_starts.append(0)
-    for chunk in chunks:
-        _add_tokens(host, chunk)
+
+    def __init__(self, table_width: int) -> None:
+        self._table_width = table_width
+        self._columns: list[list[int]] = [[] for _ in range(NUM_COLUMNS)]
+        self._host = StepInputs(*self._columns)
+        self._host.query_starts.append(0)
+        self._host.output_starts.append(0)
+        self._embeddings: list[Tensor] = []
+        self._max_query_len = self._max_output_len = 0
+
+    def add_chunk(self, chunk: Chunk, draft: Sequence[int] = ()) -> None:
+        """The chunk's tokens, and after them any drafted ones, whose logits are needed too."""
+        host, sequence = self._host, chunk.sequence
+        token_ids = sequence.token_ids[chunk.start : chunk.end].tolist()
+        if chunk.end > len(sequence.token_ids):
+            host.unseen_tokens.append(len(host.token_ids) + len(token_ids))
+            host.unseen_rows.append(chunk.row)
+            token_ids.append(0)
+        for position, rows in sequence.media.embeddings(chunk.start, chunk.end) if sequence.media else ():
+            place = len(host.token_ids) + position - chunk.start
+            host.media_tokens.extend(range(place, place + len(rows)))
+            self._embeddings.append(rows)
+        self.add(chunk, chunk.start, [*token_ids, *draft], chunk.samples + len(draft))
+
+    def add(self, chunk: Chunk, start: int, token_ids: Sequence[int], num_outputs: int) -> None:
+        """Any tokens that fall in the chunk's pages. The last `num_outputs` are those whose results are needed."""
+        host, end = self._host, start + len(token_ids)
+        host.token_ids.extend(token_ids)
+        host.positions.extend(range(start, end))
+        for block in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
+            shift = (chunk.pages[block - chunk.first_block] - block) * PAGE_SIZE
+            first, last = max(start, block * PAGE_SIZE), min(end, (block + 1) * PAGE_SIZE)
+            host.slots.extend(range(first + shift, last + shift))
         host.rows.append(chunk.row)
-        host.seq_lens.append(chunk.end)
+        host.seq_lens.append(end)
         host.query_starts.append(len(host.token_ids))
-        if chunk.samples:
-            host.output_tokens.append(len(host.token_ids) - 1)
-            host.output_rows.append(chunk.row)
+        host.output_tokens.extend(range(len(host.token_ids) - num_outputs, len(host.token_ids)))
+        host.output_rows.extend([chunk.row] * num_outputs)
         host.output_starts.append(len(host.output_tokens))
-        first_cell = chunk.row * table_width + chunk.first_block
+        first_cell = chunk.row * self._table_width + chunk.first_block
         host.table_cells.extend(range(first_cell, first_cell + len(chunk.pages)))
         host.table_pages.extend(chunk.pages)
-    return StepInputs(*upload(columns, device))
+        self._max_query_len = max(self._max_query_len, len(token_ids))
+        self._max_output_len = max(self._max_output_len, num_outputs)
 
-
-def _add_tokens(host: StepInputs[list[int]], chunk: Chunk) -> None:
-    known = chunk.sequence.token_ids
-    host.token_ids.extend(known[chunk.start : chunk.end])
-    if chunk.end > len(known):
-        host.unseen_tokens.append(len(host.token_ids))
-        host.unseen_rows.append(chunk.row)
-        host.token_ids.append(0)
-    host.positions.extend(range(chunk.start, chunk.end))
-    for block in range(chunk.start // PAGE_SIZE, (chunk.end - 1) // PAGE_SIZE + 1):
-        shift = (chunk.pages[block - chunk.first_block] - block) * PAGE_SIZE
-        start, end = max(chunk.start, block * PAGE_SIZE), min(chunk.end, (block + 1) * PAGE_SIZE)
-        host.slots.extend(range(start + shift, end + shift))
+    def upload(self, device: torch.device) -> DeviceStep:
+        return DeviceStep(
+            upload(self._columns, device),
+            [len(column) for column in self._columns],
+            self._max_query_len,
+            self._max_output_len,
+            max(self._host.seq_lens),
+            torch.cat(self._embeddings) if self._embeddings else None,
+        )

@@ -14,15 +14,13 @@ from farspan.model_worker.request import TokenLogprobs
 from farspan.model_worker.sampling import Sampled
 
 
-def upload(columns: list[list[int]], device: torch.device) -> Sequence[Tensor]:
-    """Each column as an int64 tensor, all in one copy."""
+def upload(columns: list[list[int]], device: torch.device) -> Tensor:
+    """The columns end to end, as int64, in one copy."""
     packed = array("q")
     for column in columns:
         packed.fromlist(column)
     tensor = torch.frombuffer(packed, dtype=torch.int64)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.split_with_sizes([len(column) for column in columns])
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +47,8 @@ class PendingDraws:
         self._fields = [field.to("cpu", non_blocking=True) for field in fields if field is not None]
         self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
-    def wait(self) -> list[Draw]:
+    def wait(self) -> list[tuple[Draw]]:
         """Block until this step has run, but not for any step launched after it."""
         if self._copied is not None:
             self._copied.synchronize()
-        return [Draw(*row) for row in zip(*(field.tolist() for field in self._fields), strict=True)]
+        return [(Draw(*row),) for row in zip(*(field.tolist() for field in self._fields), strict=True)]

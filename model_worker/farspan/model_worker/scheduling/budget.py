@@ -39,6 +39,7 @@ class StepBudget:
     def record(self, chunks: list[Chunk], duration_s: float) -> None:
         """Learn the device's speed from a step that has run."""
         cost = sum(self.cost(chunk.start, chunk.end - chunk.start) for chunk in chunks if chunk.end - chunk.start > 1)
+        cost += sum(chunk.encoder_cost for chunk in chunks)
         if cost >= _MIN_TIMED_COST and duration_s > 0:
             rate = cost / duration_s
             self.cost_per_second = (self.cost_per_second + rate) / 2 if self.cost_per_second else rate
@@ -56,20 +57,32 @@ class StepBudget:
         tokens_left = self.max_tokens - num_streams
         oldest = prefills[0]
         kept_tokens = self._fit(oldest, math.ceil(tokens_left * _OLDEST_SHARE), cost_left * _OLDEST_SHARE)
-        kept_cost = min(self.cost(oldest.num_computed, kept_tokens), cost_left * _OLDEST_SHARE)
+        kept_cost = min(self._next_cost(oldest, kept_tokens), cost_left * _OLDEST_SHARE)
         tokens_left, cost_left = tokens_left - kept_tokens, cost_left - kept_cost
         grants = {}
-        for sequence in sorted(prefills, key=lambda it: self.cost(it.num_computed, it.num_uncomputed)):
+        for sequence in sorted(prefills, key=lambda it: self._next_cost(it, it.num_uncomputed)):
             if sequence is oldest:
                 tokens_left, cost_left = tokens_left + kept_tokens, max(cost_left, 0) + kept_cost
             if tokens_left > 0 and cost_left > 0:
                 grants[sequence] = count = self._fit(sequence, tokens_left, cost_left)
                 tokens_left -= count
-                cost_left -= self.cost(sequence.num_computed, count)
+                cost_left -= self._next_cost(sequence, count)
         return grants
 
+    def _next_cost(self, sequence: Sequence, count: int) -> float:
+        return self.cost(sequence.num_computed, count) + sequence.encoder_cost(count)
+
     def _fit(self, sequence: Sequence, max_tokens: int, max_cost: float) -> int:
-        """The length of the sequence's next chunk."""
+        """The length of the sequence's next chunk. A pass of the tower cannot be cut, so a chunk may have one."""
+        start, count = sequence.num_computed, self._fit_text(sequence, max_tokens, max_cost)
+        spent = 0.0
+        for position, cost in sequence.media.encoder_costs(start, start + count) if sequence.media else ():
+            if spent and self.cost(start, position - start) + spent + cost > max_cost:
+                return position - start
+            spent += cost
+        return count
+
+    def _fit_text(self, sequence: Sequence, max_tokens: int, max_cost: float) -> int:
         if self.cost(sequence.num_computed, sequence.num_uncomputed) <= _FINISHING_SLACK * max_cost:
             return min(sequence.num_uncomputed, max_tokens)
         first = 1 + sequence.num_computed / self.doubling_depth

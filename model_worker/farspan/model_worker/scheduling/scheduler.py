@@ -1,6 +1,7 @@
 """Continuous batching over a paged cache."""
 
 from bisect import bisect_left, insort
+from dataclasses import replace
 from itertools import count
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
@@ -75,6 +76,26 @@ class Scheduler:
         if token_id is not None:
             sequence.token_ids.append(token_id)
             sequence.num_pending -= 1
+        self._publish(sequence, num_whole_blocks)
+
+    def make_room(self, chunk: Chunk, num_drafts: int) -> tuple[Chunk, int]:
+        """The chunk with pages for drafted tokens after it, and how many fit. Nobody is preempted for a draft."""
+        sequence = chunk.sequence
+        end = min(chunk.end + num_drafts, sequence.max_len - 1)
+        while len(sequence.pages) < blocks_for(end) and self.pool.num_free:
+            sequence.pages.append(self.pool.allocate())
+        if len(sequence.pages) > sequence.num_pages_planned:
+            sequence.num_pages_planned = len(sequence.pages)
+            chunk = replace(chunk, pages=sequence.pages[chunk.first_block :])
+        return chunk, min(end, len(sequence.pages) * BLOCK_SIZE) - chunk.end
+
+    def commit_after_draft(self, sequence: Sequence, token_id: int) -> None:
+        """Record that the last token had been drafted, and so is computed, and that `token_id` follows it."""
+        sequence.token_ids.append(token_id)
+        sequence.num_computed += 1
+        self._publish(sequence, sequence.num_computed // BLOCK_SIZE)
+
+    def _publish(self, sequence: Sequence, num_whole_blocks: int) -> None:
         if self._prefix_caching:
             sequence.extend_hashes()
             while sequence.num_published < num_whole_blocks:
@@ -161,7 +182,8 @@ def _is_computing_for(elder: Sequence, sequence: Sequence) -> bool:
 def _advance(sequence: Sequence, end: int) -> Chunk:
     start, samples = sequence.num_computed, end == sequence.num_tokens
     first_block = min(sequence.num_pages_planned, start // BLOCK_SIZE)
+    encoder_cost = sequence.encoder_cost(end - start)
     sequence.num_computed = end
     sequence.num_pending += samples
     sequence.num_pages_planned = len(sequence.pages)
-    return Chunk(sequence, sequence.row, start, end, samples, sequence.pages[first_block:], first_block)
+    return Chunk(sequence, sequence.row, start, end, samples, sequence.pages[first_block:], first_block, encoder_cost)

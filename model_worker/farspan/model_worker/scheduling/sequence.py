@@ -1,10 +1,22 @@
 """A request as the scheduler sees it, and the pieces of work that it is cut into."""
 
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
-from farspan.kv_store.block_hash import BLOCK_SIZE, hash_blocks
+from farspan.kv_store.block_hash import BLOCK_SIZE, MediaSpan, hash_blocks
 from farspan.kv_store.block_pool import blocks_for
+
+
+class Media(Protocol):
+    """The pictures in a sequence's prompt."""
+
+    def encoder_costs(self, start: int, end: int) -> Iterator[tuple[int, float]]:
+        """For each item that these tokens need and the tower has yet to read: its first position, and its cost."""
+
+    def embeddings(self, start: int, end: int) -> list[tuple[int, Any]]:
+        """For each run of placeholders among these tokens: its first position, and its rows of the tower's output."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -16,6 +28,8 @@ class Sequence:
     max_len: int  # of `token_ids`
     root_hash: bytes
     block_hashes: list[bytes]  # of the leading full blocks of `token_ids`
+    media: Media | None = None
+    media_spans: list[MediaSpan] = field(default_factory=list)  # those that the hashes do not cover yet
 
     arrival: int = 0
     row: int = -1  # while running, its place in the device's tables
@@ -45,12 +59,19 @@ class Sequence:
         """Blocks that may come from the cache. The last token is always computed, for its logits."""
         return min(len(self.block_hashes), (self.num_tokens - 1) // BLOCK_SIZE)
 
+    def encoder_cost(self, count: int) -> float:
+        """The tower's work for the next `count` tokens."""
+        costs = self.media.encoder_costs(self.num_computed, self.num_computed + count) if self.media else ()
+        return sum(cost for _, cost in costs)
+
     def extend_hashes(self) -> None:
         """Carry the chain over every full block."""
         start = len(self.block_hashes) * BLOCK_SIZE
         if len(self.token_ids) - start >= BLOCK_SIZE:
             parent = self.block_hashes[-1] if self.block_hashes else self.root_hash
-            self.block_hashes += hash_blocks(parent, self.token_ids[start:])
+            self.media_spans = [span for span in self.media_spans if span.start + span.length > start]
+            spans = [replace(span, start=span.start - start) for span in self.media_spans]
+            self.block_hashes += hash_blocks(parent, self.token_ids[start:], spans)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,3 +85,4 @@ class Chunk:
     samples: bool  # whether the chunk reaches the last known token, so that the step draws the next
     pages: list[int]  # the part of the block table that the chunk writes to or that is new to the row
     first_block: int  # where `pages` begins in the block table
+    encoder_cost: float = 0.0

@@ -1,0 +1,1 @@
+"""Pictures in a prompt: when the vision tower runs, and where its output goes."""
