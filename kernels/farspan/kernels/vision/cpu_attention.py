@@ -1,0 +1,146 @@
+"""Bidirectional attention on the CPU, in float32. A query meets the keys in blocks, in ascending order."""
+
+import math
+from typing import NamedTuple
+
+from numpy import float32
+from torch import Tensor
+
+from farspan.kernels.cpu.isa import InstructionSet
+from farspan.kernels.cpu.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.memory import address, new_result
+from farspan.kernels.cpu.native import ceil_div, float32s, invoke, native
+from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.vision.cpu_attention_routine import TILE_ROWS, attend_address
+
+BLOCK_KEYS = 10 * TILE_ROWS
+TASK_QUERIES = 128  # they share each block of keys while it is in the cache; a multiple of every panel's width
+GATHERED_BYTES = 16 << 20  # more heads than fit are done in rounds
+_GATHER_ROWS = 64
+
+
+class _Attention(NamedTuple):
+    routine: int
+    width: int  # of a panel
+    projected: int
+    rows: int
+    heads: int
+    head_dim: int
+    cos_sin: int
+    pairs: int
+    out: int
+
+
+def attention(
+    threads: ThreadPool, isa: InstructionSet, projected: Tensor, num_heads: int, cos_sin: Tensor | None
+) -> Tensor:
+    rows, head_dim = len(projected), projected.shape[1] // (3 * num_heads)
+    pairs = 0 if cos_sin is None else min(cos_sin.shape[1], head_dim) // 2
+    out = new_result(rows, num_heads * head_dim)
+    arguments = _Attention(
+        routine=attend_address(isa, head_dim),
+        width=isa.panel_width,
+        projected=address(projected, (rows, 3 * num_heads * head_dim)),
+        rows=rows,
+        heads=num_heads,
+        head_dim=head_dim,
+        cos_sin=0 if cos_sin is None else address(cos_sin, (rows, 2 * pairs)),
+        pairs=pairs,
+        out=out.data_ptr(),
+    )
+    _attention(threads, arguments)
+    return out
+
+
+@Kernel
+def _attention(context: int, a: _Attention) -> int:
+    at_once = min(a.heads, max(1, GATHERED_BYTES // _head_bytes(a)))
+    gathered = reserve(context, at_once * _head_bytes(a))
+    scratch = reserve(context, thread_count(context) * _scratch_bytes(a))
+    if out_of_room(context):
+        return 0
+    for first in range(0, a.heads, at_once):
+        heads = min(at_once, a.heads - first)
+        parallel(context, _gather_task, ceil_div(_padded_rows(a), _GATHER_ROWS), (a, first, heads, gathered))
+        parallel(context, _attend_task, heads * ceil_div(a.rows, TASK_QUERIES), (a, first, gathered, scratch))
+    return 0
+
+
+@native
+def _padded_rows(a: _Attention) -> int:
+    return ceil_div(a.rows, TILE_ROWS) * TILE_ROWS
+
+
+@native
+def _head_bytes(a: _Attention) -> int:
+    """A head's keys, then its values."""
+    return 2 * _padded_rows(a) * a.head_dim * 4
+
+
+@native
+def _scratch_bytes(a: _Attention) -> int:
+    """A block's scores, then a task's panels."""
+    return 4 * (BLOCK_KEYS * a.width + TASK_QUERIES * (2 * a.head_dim + 2))
+
+
+@native
+def _source(a: _Attention, row: int, part: int, head: int) -> int:
+    return a.projected + ((row * 3 + part) * a.heads + head) * a.head_dim * 4
+
+
+@native
+def _rotate(a: _Attention, row: int, source: int) -> None:
+    channels, cos_sin = float32s(source), float32s(a.cos_sin + row * a.pairs * 8)
+    for i in range(a.pairs):
+        first, second, cos, sin = channels[i], channels[i + a.pairs], cos_sin[i], cos_sin[i + a.pairs]
+        channels[i], channels[i + a.pairs] = first * cos - second * sin, second * cos + first * sin
+
+
+@native
+def _gather_task(task: int, _: int, a: _Attention, first_head: int, heads: int, gathered: int) -> None:
+    """Bring each head's keys and values together. The last key fills its tile, where it cannot raise a peak."""
+    for row in range(task * _GATHER_ROWS, min(_padded_rows(a), (task + 1) * _GATHER_ROWS)):
+        real = min(row, a.rows - 1)
+        for head in range(heads):
+            key = gathered + head * _head_bytes(a) + row * a.head_dim * 4
+            for part in range(2):
+                source = float32s(_source(a, real, 1 + part, first_head + head))
+                target = float32s(key + part * _head_bytes(a) // 2)
+                for i in range(a.head_dim):
+                    target[i] = source[i]
+            _rotate(a, real, key)
+
+
+@native
+def _attend_task(task: int, thread: int, a: _Attention, first_head: int, gathered: int, scratch: int) -> None:
+    runs, head_dim, width = ceil_div(a.rows, TASK_QUERIES), a.head_dim, a.width
+    head, first = first_head + task // runs, task % runs * TASK_QUERIES
+    queries, keys = min(TASK_QUERIES, a.rows - first), gathered + task // runs * _head_bytes(a)
+    scores = scratch + thread * _scratch_bytes(a)
+    panels, panel_bytes = scores + 4 * BLOCK_KEYS * width, 4 * width * (2 * head_dim + 2)
+    scale = float32(1.0 / (math.log(2.0) * math.sqrt(head_dim)))
+
+    for index in range(ceil_div(queries, width)):
+        panel = float32s(panels + index * panel_bytes)
+        for i in range(panel_bytes // 4):
+            panel[i] = 0.0
+        for lane in range(width):
+            panel[2 * head_dim * width + lane] = -math.inf
+    for query in range(queries):
+        source = _source(a, first + query, 0, head)
+        column = float32s(panels + query // width * panel_bytes + query % width * 4)
+        _rotate(a, first + query, source)
+        for i in range(head_dim):
+            column[i * width] = float32s(source)[i] * scale
+
+    for start in range(0, a.rows, BLOCK_KEYS):
+        block, count = keys + start * head_dim * 4, min(BLOCK_KEYS, a.rows - start)
+        for index in range(ceil_div(queries, width)):
+            invoke(a.routine, (panels + index * panel_bytes, block, block + _head_bytes(a) // 2, count, scores))
+
+    for query in range(queries):
+        column = float32s(panels + query // width * panel_bytes + (head_dim * width + query % width) * 4)
+        out = float32s(a.out + ((first + query) * a.heads + head) * head_dim * 4)
+        factor = float32(1.0) / column[(head_dim + 1) * width]
+        for i in range(head_dim):
+            out[i] = column[i * width] * factor
