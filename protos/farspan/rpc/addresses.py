@@ -1,5 +1,6 @@
 """Listening addresses: `HOST:PORT` or `unix:PATH`."""
 
+import ipaddress
 import socket
 
 from farspan.rpc.startup import StartupError
@@ -7,6 +8,15 @@ from farspan.rpc.startup import StartupError
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach a server that listens at `address`."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return address.startswith("unix:") or host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def require_free(address: str) -> None:

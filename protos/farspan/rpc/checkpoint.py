@@ -17,6 +17,9 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX)

@@ -70,6 +70,10 @@ class _SdkSpan(Span):
         if self.is_recording:
             self._span.set_attributes(attributes)
 
+    def rename(self, name: str) -> None:
+        if self.is_recording:
+            self._span.update_name(name)
+
     def event(self, name: str, attributes: Attributes | None = None) -> None:
         if self.is_recording:
             self._span.add_event(name, attributes)

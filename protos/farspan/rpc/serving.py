@@ -12,7 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from farspan.rpc import auth
+from farspan.rpc import auth, supervised
 from farspan.rpc.addresses import require_free
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
 from farspan.rpc.startup import StartupError
@@ -48,6 +48,9 @@ class Server:
         require_free(address)
         token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
         self._name = name
+        self._is_gateway = public is not None
+        self._is_serving = False
+        self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
             options=_SERVER_OPTIONS, interceptors=[auth.RequireToken(token, what)] if token else None
@@ -66,8 +69,12 @@ class Server:
     async def start(self, serving: bool = True) -> None:
         await self.set_serving(serving)
         await self._server.start()
+        if supervised.own_name():
+            supervised.beat()
+            self._heartbeat = asyncio.create_task(self._beat())
 
     async def set_serving(self, serving: bool) -> None:
+        self._is_serving = serving
         status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
         for name in ("", self._name):
             await self._health.set(name, status)
@@ -76,6 +83,14 @@ class Server:
         """Turn NOT_SERVING, then cancel the calls that are still open after `grace_s`."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_s)
+        if self._heartbeat:
+            self._heartbeat.cancel()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(supervised.HEARTBEAT_INTERVAL_S)
+            if self._is_serving or self._is_gateway:  # whose health is that of the others
+                supervised.beat()
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -84,6 +99,20 @@ def stop_on_signals() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
+
+
+def hurry_on_interrupt(stop: asyncio.Event) -> asyncio.Event:
+    """Like `stop_on_signals`, for a service that drains. The result is set by SIGINT, and by a second SIGTERM."""
+    hurry = asyncio.Event()
+
+    def handle(number: int) -> None:
+        if stop.is_set() or number == signal.SIGINT:
+            hurry.set()
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+    return hurry
 
 
 async def serve(

@@ -30,6 +30,9 @@ class Span:
     def set(self, attributes: Attributes) -> None:
         pass
 
+    def rename(self, name: str) -> None:
+        pass
+
     def event(self, name: str, attributes: Attributes | None = None) -> None:
         pass
 

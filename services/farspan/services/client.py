@@ -8,17 +8,19 @@ Failures raise `RequestError`.
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.inference_pb2_grpc import InferenceStub
-from farspan.rpc.channels import CHANNEL_OPTIONS, open_channel
+from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.errors import RequestError
 from farspan.services import json_requests
 from farspan.services.json_fields import Fields
 from farspan.services.replies import ReplyJoiner
+from farspan.services.tls import async_channel, blocking_channel
 
 __all__ = ["AsyncClient", "Client", "RequestError"]
 
@@ -32,12 +34,23 @@ _OPTIONS = frozenset(
 
 
 class Client:
-    """A blocking client, which threads may share. `timeout_s` limits each call, a whole stream included."""
+    """A blocking client, which threads may share. `timeout_s` limits each call, a whole stream included.
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+    `tls` trusts the usual authorities. `ca_certs`, a PEM file of others to trust, turns it on too.
+    """
+
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        timeout_s: float | None = None,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_certs: str | Path | None = None,
+    ) -> None:
+        self._channel = blocking_channel(address, tls, ca_certs)
         self._stub = InferenceStub(self._channel)
-        self._timeout_s = timeout_s
+        self._call_options: dict[str, Any] = {"timeout": timeout_s, "metadata": bearer_metadata(api_key)}
 
     def __enter__(self) -> Self:
         return self
@@ -64,14 +77,14 @@ class Client:
 
     def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         with _request_errors():
-            return self._stub.Tokenize(_tokenize_request(prompt, options), timeout=self._timeout_s).token_ids[:]
+            return self._stub.Tokenize(_tokenize_request(prompt, options), **self._call_options).token_ids[:]
 
     def model_info(self) -> pb.ModelInfo:
         with _request_errors():
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options)
 
     def _stream(self, method: Any, request: pb.ChatRequest | pb.GenerateRequest) -> Generator[pb.Reply, None, None]:
-        call = method(request, timeout=self._timeout_s)
+        call = method(request, **self._call_options)
         try:
             with _request_errors():
                 yield from call
@@ -82,10 +95,18 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it on the loop that uses it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
-        self._channel = open_channel(address)
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        timeout_s: float | None = None,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_certs: str | Path | None = None,
+    ) -> None:
+        self._channel = async_channel(address, tls, ca_certs)
         self._stub = InferenceStub(self._channel)
-        self._timeout_s = timeout_s
+        self._call_options: dict[str, Any] = {"timeout": timeout_s, "metadata": bearer_metadata(api_key)}
 
     async def __aenter__(self) -> Self:
         return self
@@ -110,17 +131,17 @@ class AsyncClient:
 
     async def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         with _request_errors():
-            response = await self._stub.Tokenize(_tokenize_request(prompt, options), timeout=self._timeout_s)
+            response = await self._stub.Tokenize(_tokenize_request(prompt, options), **self._call_options)
         return response.token_ids[:]
 
     async def model_info(self) -> pb.ModelInfo:
         with _request_errors():
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options)
 
     async def _stream(
         self, method: Any, request: pb.ChatRequest | pb.GenerateRequest
     ) -> AsyncGenerator[pb.Reply, None]:
-        call = method(request, timeout=self._timeout_s)
+        call = method(request, **self._call_options)
         try:
             with _request_errors():
                 async for message in call:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 import numpy as np
@@ -30,6 +30,8 @@ class BenchConfig:
     num_warmups: int = 1
     temperature: float = 0.0
     seed: int | None = None  # None gives new prompts each run, so that no run finds another's in the cache
+    api_key: str | None = field(default=None, repr=False)
+    ssl_ca_certs: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_prompts", "max_concurrency", "request_rate", "random_input_len", "random_output_len"):
@@ -51,7 +53,7 @@ def random_prompts(count: int, length: int, vocab_size: int, rng: np.random.Gene
 
 
 async def _run(config: BenchConfig, on_request_done: Callable[[], None]) -> BenchResult:
-    async with aclosing(open_target(config.base_url)) as target:
+    async with aclosing(open_target(config.base_url, config.api_key, config.ssl_ca_certs)) as target:
         model = await target.find_model(config.served_model_name)
         rng = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
         prompts = random_prompts(

@@ -5,11 +5,14 @@ from time import perf_counter
 from typing import Any, Protocol
 
 import aiohttp
+import grpc
 import orjson
 
+from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.startup import one_line
 from farspan.services.bench.results import Timing
 from farspan.services.client import AsyncClient, RequestError
+from farspan.services.tls import client_context
 
 _SAFE_VOCAB_SIZE = 30_000  # for a server that does not tell its own
 
@@ -32,23 +35,27 @@ class Target(Protocol):
     async def aclose(self) -> None: ...
 
 
-def open_target(url: str) -> Target:
-    if url.startswith("grpc://"):
-        return GrpcTarget(url.removeprefix("grpc://").rstrip("/"))
-    if url.startswith(("http://", "https://")):
-        return OpenAITarget(url.rstrip("/").removesuffix("/v1") + "/v1")
-    raise BenchError(f"--base-url must begin with grpc://, http:// or https://, not {url!r}")
+def open_target(url: str, api_key: str | None = None, ca_certs: str | None = None) -> Target:
+    scheme, _, rest = url.partition("://")
+    if ca_certs and scheme in ("grpc", "http"):
+        raise BenchError(f"--ssl-ca-certs is for TLS, so --base-url must begin with {scheme}s://")
+    if scheme in ("grpc", "grpcs"):
+        return GrpcTarget(AsyncClient(rest.rstrip("/"), api_key=api_key, tls=scheme == "grpcs", ca_certs=ca_certs))
+    if scheme in ("http", "https"):
+        return OpenAITarget(url.rstrip("/").removesuffix("/v1") + "/v1", api_key, ca_certs)
+    raise BenchError(f"--base-url must begin with grpc://, grpcs://, http:// or https://, not {url!r}")
 
 
 class GrpcTarget:
-    def __init__(self, address: str) -> None:
-        self._client = AsyncClient(address)
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
 
     async def find_model(self, name: str | None) -> ServedModel:
         try:
             info = await self._client.model_info()
         except RequestError as error:
-            raise BenchError(f"no server is ready: {error}") from None
+            is_refusal = error.status == grpc.StatusCode.UNAUTHENTICATED
+            raise BenchError(error.message if is_refusal else f"no server is ready: {error}") from None
         return ServedModel(name or info.name, info.vocab_size)
 
     async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing:
@@ -67,14 +74,16 @@ class GrpcTarget:
 
 
 class OpenAITarget:
-    def __init__(self, base_url: str) -> None:
+    def __init__(self, base_url: str, api_key: str | None, ca_certs: str | None) -> None:
         self._base_url = base_url
         self._session = aiohttp.ClientSession(
             # llama.cpp's server closes a connection after a stream, racing the next request on it.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, ssl=client_context(ca_certs) if ca_certs else True
+            ),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=3600),
             read_bufsize=1 << 24,  # the longest line: some servers echo the prompt
-            headers={"Content-Type": "application/json"},
+            headers={"Content-Type": "application/json", **dict(bearer_metadata(api_key))},
         )
 
     async def find_model(self, name: str | None) -> ServedModel:

@@ -1,33 +1,43 @@
 """The `farspan` command."""
 
-import logging
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
+from farspan.rpc import logs, supervised
 from farspan.rpc.startup import StartupError
-from farspan.services.cli import supervised
 from farspan.services.cli.commands import COMMANDS
-from farspan.services.cli.flags import parse_command_line
+from farspan.services.cli.flags import Command, parse_command_line, to_environ, without_secrets
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, args = parse_command_line(COMMANDS, argv, os.environ)
+    if argv is None:
+        _hide_secrets(command, args)
+    supervised.attach()
     _configure_process(command.name)
-    supervised.exit_with_supervisor()
     try:
         command.run(args)
     except StartupError as error:
-        if not supervised.leave_error(command.name, str(error)):
+        if not supervised.leave_error(str(error)):
             print(f"farspan: {error}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
+def _hide_secrets(command: Command, args: Namespace) -> None:
+    """Anyone can read a command line, so one with secrets is run again in place, with those in the environment."""
+    own = sys.argv[1:]
+    public = without_secrets(command.flags, own)
+    if public != own and sys.orig_argv[-len(own) :] == own:
+        environ = {**os.environ, **to_environ(command.flags, vars(args))}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1 : -len(own)], *public], environ)
+
+
 def _configure_process(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("farspan").setLevel(logging.INFO)
+    logs.configure(supervised.own_name() or name)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
     if name not in ("serve", "worker"):  # the cores are the model's
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,10 +1,12 @@
 """Flags as data, so that one table gives the parser, the FARSPAN_* variables and the children's command lines."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NoReturn
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)")
@@ -17,6 +19,8 @@ class Flag:
     help: str
     convert: Callable[[str], Any] = str  # `switch` makes --name and --no-name
     default: Any = None
+    is_list: bool = False  # takes one or more values, as a tuple; its variable has them between commas
+    is_secret: bool = False  # stays off command lines; FARSPAN_NAME_FILE may name a file that holds it
 
     @property
     def dest(self) -> str:
@@ -45,6 +49,21 @@ def port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,1024}", text):  # it travels in a header
+        raise argparse.ArgumentTypeError("it must be 1 to 1024 printable ASCII characters, with no spaces")
+    return text
 
 
 def dialect(text: str) -> str:
@@ -81,40 +100,80 @@ def parse_command_line(
         parser.exit(2, parser.format_help())
     command = next(command for command in commands if command.name == args.command)
     for flag in command.flags:
-        if getattr(args, flag.dest) is None:
-            text = environ.get(flag.variable)
-            try:
-                setattr(args, flag.dest, flag.convert(text) if text else flag.default)
-            except (ValueError, argparse.ArgumentTypeError) as error:
-                parser.error(f"{flag.variable}: {error}")
+        if (given := getattr(args, flag.dest)) is not None:
+            setattr(args, flag.dest, tuple(given) if flag.is_list else given)
+            continue
+        try:
+            setattr(args, flag.dest, _from_environ(flag, environ))
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            parser.error(f"{flag.variable}: {error}")
     return command, args
 
 
 def to_argv(flags: Iterable[Flag], values: Mapping[str, Any]) -> list[str]:
-    """The arguments that parse back to `values`."""
+    """The arguments that parse back to `values`, given the variables from `to_environ`."""
     options, positionals = [], []
     for flag in flags:
         value = values.get(flag.dest)
-        if value is None:
+        if value is None or flag.is_secret:
             continue
         if not flag.name.startswith("--"):
             positionals += ["--", value] if value.startswith("-") else [value]
         elif flag.convert is switch:
             options.append(flag.name if value else f"--no-{flag.name[2:]}")
         else:
-            options.append(f"{flag.name}={value}")
+            options += [f"{flag.name}={item}" for item in (value if flag.is_list else [value])]
     return options + positionals
 
 
+def to_environ(flags: Iterable[Flag], values: Mapping[str, Any]) -> dict[str, str]:
+    """The secrets among `values`."""
+    return {flag.variable: values[flag.dest] for flag in flags if flag.is_secret and values.get(flag.dest)}
+
+
+def without_secrets(flags: Iterable[Flag], argv: Sequence[str]) -> list[str]:
+    """`argv`, which parses, less its secret flags and their values."""
+    names = {flag.name for flag in flags if flag.is_secret}
+    public, words = [], iter(argv)
+    for word in words:
+        if word == "--":
+            public += [word, *words]
+        elif word in names:
+            next(words)
+        elif word.partition("=")[0] not in names:
+            public.append(word)
+    return public
+
+
+def _from_environ(flag: Flag, environ: Mapping[str, str]) -> Any:
+    if text := environ.get(flag.variable):
+        if flag.is_list:
+            return tuple(flag.convert(item.strip()) for item in text.split(",") if item.strip())
+        return flag.convert(text)
+    if not flag.is_secret or not (path := environ.get(f"{flag.variable}_FILE")):
+        return flag.default
+    try:
+        text = Path(path).read_text(encoding="utf-8", errors="replace").strip()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if not text:
+        raise ValueError(f"{path} is empty")
+    return flag.convert(text)
+
+
 def _add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
-    default = "" if flag.default is None else f" (default: {flag.default})"
+    shown = ",".join(flag.default) if flag.is_list and flag.default else flag.default
+    default = "" if shown in (None, ()) else f" (default: {shown})"
+    metavar = flag.dest.rpartition("_")[2].upper()
     text = f"{flag.help}{default} [{flag.variable}]"
     if not flag.name.startswith("--"):
         parser.add_argument(flag.name, nargs="?", metavar=flag.name.upper(), help=text)
     elif flag.convert is switch:
         parser.add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
+    elif flag.is_list:
+        parser.add_argument(flag.name, type=flag.convert, nargs="+", action="extend", metavar=metavar, help=text)
     else:
-        parser.add_argument(flag.name, type=flag.convert, metavar=flag.dest.rpartition("_")[2].upper(), help=text)
+        parser.add_argument(flag.name, type=flag.convert, metavar=metavar, help=text)
 
 
 class _OneLineParser(argparse.ArgumentParser):

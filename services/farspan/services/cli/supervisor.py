@@ -1,30 +1,36 @@
-"""Runs the services as child processes, and stops them all when one ends or it is told to stop."""
+"""Runs the services as child processes, restarts those that die or hang, and stops them all in order."""
 
+import logging
 import os
+import select
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from farspan.rpc.startup import StartupError
-from farspan.services.cli.supervised import FOLDER_VARIABLE, error_file
+from farspan.services.cli.child import Child, Service
+
+logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOP_TIMEOUT_S = 5.0
+_TICK_S = 1.0
 _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in about 100
 
 
 class Supervisor:
-    """Use it in a `with`, on the main thread."""
+    """Use it in a `with`, on the main thread. `drain_s` is how long the gateway may take over open requests."""
+
+    def __init__(self, drain_s: float, max_silence_s: float = 60.0) -> None:
+        self._drain_s = drain_s
+        self._max_silence_s = max_silence_s + drain_s  # a service that drains is not healthy either
+        self._children: list[Child] = []
 
     def __enter__(self) -> Self:
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
         # Each signal arrives as a byte on this socket, so none can interrupt starting or stopping halfway.
         self._signals, self._signal_sink = socket.socketpair()
         self._signal_sink.setblocking(False)
@@ -39,42 +45,64 @@ class Supervisor:
 
     def __exit__(self, *exc_info: object) -> None:
         # The gateway goes first, so that it tells its clients that the server is stopping, not that a part is lost.
-        self._stop([name for name in self._children if name == "gateway"])
-        self._stop(list(self._children))
+        for group in (self._gateways(), self._children):
+            for child in group:
+                child.stop_now()
+            deadline = time.monotonic() + _STOP_TIMEOUT_S
+            for child in group:
+                child.reap(max(0, deadline - time.monotonic()))
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def address_of(self, name: str) -> str:
         return f"unix:{self._folder / name}.sock"
 
-    def start(self, name: str, argv: Sequence[str]) -> None:
-        self._children[name] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "farspan", name, *argv],
-            stdin=subprocess.PIPE,
-            env=os.environ | {FOLDER_VARIABLE: str(self._folder)},
-            start_new_session=True,  # Ctrl-C comes to us alone
-        )
+    def start(self, service: Service) -> None:
+        self._children.append(Child(service, self._folder))
+        self._children[-1].start()
 
-    def wait(self) -> None:
-        """Return when told to stop. Raise when a service ends."""
-        while self._signals.recv(1)[0] not in _STOP_SIGNALS:
-            for name, child in self._children.items():
-                if (status := child.poll()) is not None:
-                    raise StartupError(self._cause_of_exit(name, status))
+    def run(self) -> None:
+        """Return when told to stop, after draining if that was by SIGTERM. Raise if a service cannot start."""
+        while (number := self._next_signal()) not in _STOP_SIGNALS:
+            self._tend(self._children)
+        if number == signal.SIGTERM:
+            self._drain()
 
-    def _cause_of_exit(self, name: str, status: int) -> str:
-        if (path := error_file(self._folder, name)).exists():
-            return path.read_text(encoding="utf-8")
-        if status == -signal.SIGKILL:
-            return f"the {name} was killed (SIGKILL), perhaps for lack of memory"
-        return f"the {name} ended: " + (f"exit status {status}" if status >= 0 else str(signal.strsignal(-status)))
+    def _drain(self) -> None:
+        """The open requests still need the other services. Another signal ends the wait."""
+        gateways, deadline = self._gateways(), time.monotonic() + self._drain_s + _STOP_TIMEOUT_S
+        for gateway in gateways:
+            gateway.send_signal(signal.SIGTERM)
+        while any(gateway.is_running for gateway in gateways) and time.monotonic() < deadline:
+            if self._next_signal() in _STOP_SIGNALS:
+                return
+            self._tend([child for child in self._children if child not in gateways and child.has_served])
 
-    def _stop(self, names: list[str]) -> None:
-        for name in names:
-            self._children[name].terminate()
-        deadline = time.monotonic() + _STOP_TIMEOUT_S
-        for name in names:
-            try:
-                self._children[name].wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                self._children[name].kill()
-                self._children[name].wait()
+    def _gateways(self) -> list[Child]:
+        return [child for child in self._children if child.service.command == "gateway"]
+
+    def _next_signal(self) -> int | None:
+        """Waits for a signal, the next restart or the next tick."""
+        waits = [child.restart_at - time.monotonic() for child in self._children if child.restart_at is not None]
+        is_readable = select.select([self._signals], [], [], max(0.01, min([_TICK_S, *waits])))[0]
+        return self._signals.recv(1)[0] if is_readable else None
+
+    def _tend(self, children: list[Child]) -> None:
+        for child in children:
+            name = child.service.name
+            if child.restart_at is not None:
+                if time.monotonic() >= child.restart_at:
+                    child.start()
+            elif not child.is_running:
+                cause = child.cause_of_exit()
+                if not self._may_restart(child):
+                    raise StartupError(cause)
+                logger.warning("%s; restarting %s in %g s", cause, name, child.plan_restart())
+            elif child.silence_s() > self._max_silence_s:
+                logger.warning("%s has been unhealthy for %d s; killing it", name, self._max_silence_s)
+                child.reap(0)
+
+    def _may_restart(self, child: Child) -> bool:
+        """Only what is known to be able to start: this service, or its twin unless this one says why it cannot."""
+        if child.has_startup_error:
+            return child.num_restarts > 0
+        return any(other.has_served for other in self._children if other.service.command == child.service.command)

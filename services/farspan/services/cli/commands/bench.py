@@ -2,11 +2,17 @@
 
 from argparse import Namespace
 
-from farspan.services.cli.commands.common import values_of
+from farspan.services.cli.commands.common import API_KEY, SSL_CA_CERTS, values_of
 from farspan.services.cli.flags import Command, Flag, size, switch
 
 _FLAGS = (
-    Flag("--base-url", "grpc://HOST:PORT, or the URL of an OpenAI-compatible server", default="grpc://127.0.0.1:50051"),
+    Flag(
+        "--base-url",
+        "grpc://HOST:PORT, grpcs://HOST:PORT, or an OpenAI-compatible server's URL",
+        default="grpc://127.0.0.1:50051",
+    ),
+    API_KEY,
+    SSL_CA_CERTS,
     Flag("--served-model-name", "the model to ask for; unset takes the first that the server lists"),
     Flag("--num-prompts", "requests to measure", size, 16),
     Flag("--max-concurrency", "the most requests open at once", size, 1),

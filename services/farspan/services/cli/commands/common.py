@@ -4,7 +4,9 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from farspan.services.cli.flags import Command, Flag, port
+from farspan.rpc.addresses import is_local
+from farspan.rpc.startup import StartupError
+from farspan.services.cli.flags import Command, Flag, port, seconds, switch, token
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 INNER_ADDRESSES = {"worker": "127.0.0.1:50052", "preprocessor": "127.0.0.1:50053", "parser": "127.0.0.1:50054"}
@@ -13,12 +15,41 @@ MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MOD
 TOKENIZER = Flag("--tokenizer", "a hub name or folder to take the tokenizer and chat template from, in place of MODEL")
 HOST = Flag("--host", "the server's address", default="127.0.0.1")
 GRPC_PORT = Flag("--grpc-port", "the gRPC port", port, 50051)
+API_KEY = Flag("--api-key", "the key that clients send as a bearer token", token, is_secret=True)
+REDIS_URL = Flag("--redis-url", "a Redis for the prefix index, in which gateways also find workers", is_secret=True)
+SSL = Flag("--ssl", "connect with TLS, as --ssl-ca-certs implies", switch, False)
+SSL_CA_CERTS = Flag("--ssl-ca-certs", "a PEM file of the authorities to trust in place of the system's")
+SHUTDOWN_TIMEOUT = Flag("--shutdown-timeout", "the seconds that open requests get to end after SIGTERM", seconds, 30.0)
+OTLP_TRACES_ENDPOINT = Flag("--otlp-traces-endpoint", "an OpenTelemetry collector's gRPC endpoint, to send traces to")
+SERVICE_SECRET = Flag("--service-secret", "what services on TCP demand of each other", token, is_secret=True)
+
+
+def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:
+    """The command of one of the four services, with tracing and the shared secret set up around `run`."""
+
+    def run_service(args: Namespace) -> None:
+        from farspan.rpc import auth, tracing
+
+        auth.set_service_secret(args.service_secret)
+        with tracing.exporting(name, args.otlp_traces_endpoint):
+            run(args)
+
+    return Command(name, f"Run the {name} alone.", (*flags, SERVICE_SECRET, OTLP_TRACES_ENDPOINT), run_service)
 
 
 def inner_service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:
     """The command of a service behind the gateway: `flags`, and those that every such service has."""
     listen = Flag("--listen", "HOST:PORT or unix:PATH", default=INNER_ADDRESSES[name])
-    return Command(name, f"Run the {name} alone.", (listen, *flags), run)
+
+    def run_guarded(args: Namespace) -> None:
+        if not args.service_secret and not is_local(args.listen):
+            raise StartupError(
+                f"--listen {args.listen} is neither loopback nor unix:PATH, so it needs a secret: "
+                f"give every service the same {SERVICE_SECRET.variable}"
+            )
+        run(args)
+
+    return service(name, (listen, *flags), run_guarded)
 
 
 def values_of(flags: Iterable[Flag], args: Namespace) -> dict[str, Any]:

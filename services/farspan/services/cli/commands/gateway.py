@@ -1,9 +1,22 @@
 """`farspan gateway`."""
 
 from argparse import Namespace
+from dataclasses import fields
+from typing import Any
 
-from farspan.services.cli.commands.common import GRPC_PORT, HOST, INNER_ADDRESSES, values_of
-from farspan.services.cli.flags import Command, Flag, port
+from farspan.services.cli.commands.common import (
+    API_KEY,
+    GRPC_PORT,
+    HOST,
+    INNER_ADDRESSES,
+    REDIS_URL,
+    SHUTDOWN_TIMEOUT,
+    service,
+)
+from farspan.services.cli.flags import Flag, port, seconds
+from farspan.services.gateway.config import GatewayConfig
+
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(GatewayConfig)}
 
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
@@ -11,17 +24,59 @@ FLAGS = (
     Flag("--port", "the HTTP port", port, 8000),
     GRPC_PORT,
     Flag("--served-model-name", "what requests call the model, in place of MODEL"),
+    API_KEY,
+    Flag("--ssl-certfile", "a PEM certificate chain; it turns TLS on for both ports"),
+    Flag("--ssl-keyfile", "the certificate's private key, unless it is in the same file"),
+    REDIS_URL,
+    Flag("--routing-policy", "prefix or round-robin", default=_DEFAULTS["routing_policy"]),
+    Flag(
+        "--worker-timeout",
+        "give up on a worker that is silent for so many seconds",
+        seconds,
+        _DEFAULTS["worker_timeout_s"],
+    ),
+    Flag(
+        "--failover-timeout",
+        "the seconds that a request waits for a lost service",
+        seconds,
+        _DEFAULTS["failover_timeout_s"],
+    ),
+    SHUTDOWN_TIMEOUT,
 )
-_ADDRESS_FLAGS = tuple(
-    Flag(f"--{name}-address", f"where the {name} listens", default=address) for name, address in INNER_ADDRESSES.items()
+_ADDRESS_FLAGS = (
+    Flag(
+        "--worker-address",
+        f"where workers listen; unset finds them in Redis, or with no Redis is {INNER_ADDRESSES['worker']}",
+        is_list=True,
+    ),
+    Flag("--preprocessor-address", "where the preprocessor listens", default=INNER_ADDRESSES["preprocessor"]),
+    Flag("--parser-address", "where the parser listens", default=INNER_ADDRESSES["parser"]),
 )
 
 
 def _run(args: Namespace) -> None:
-    from farspan.services.gateway.config import GatewayConfig
+    workers = args.worker_address or (() if args.redis_url else (INNER_ADDRESSES["worker"],))
+    config = GatewayConfig(
+        worker_address=workers[0] if workers else "",
+        worker_addresses=tuple(dict.fromkeys(workers)),
+        preprocessor_address=args.preprocessor_address,
+        parser_address=args.parser_address,
+        host=args.host,
+        port=args.port,
+        grpc_port=args.grpc_port,
+        served_model_name=args.served_model_name,
+        redis_url=args.redis_url,
+        routing_policy=args.routing_policy,
+        worker_timeout_s=args.worker_timeout,
+        failover_timeout_s=args.failover_timeout,
+        shutdown_timeout_s=args.shutdown_timeout,
+        api_key=args.api_key,
+        ssl_certfile=args.ssl_certfile,
+        ssl_keyfile=args.ssl_keyfile,
+    )
     from farspan.services.gateway.service import run_gateway
 
-    run_gateway(GatewayConfig(**values_of((*FLAGS, *_ADDRESS_FLAGS), args)))
+    run_gateway(config)
 
 
-COMMAND = Command("gateway", "Run the gateway alone.", (*FLAGS, *_ADDRESS_FLAGS), _run)
+COMMAND = service("gateway", (*FLAGS, *_ADDRESS_FLAGS), _run)

@@ -1,31 +1,70 @@
 """`farspan serve`."""
 
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from farspan.rpc.addresses import join_address, require_free
 from farspan.rpc.startup import StartupError
+from farspan.services.cli.child import Service
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
-from farspan.services.cli.commands.common import INNER_ADDRESSES, MODEL, TOKENIZER
-from farspan.services.cli.flags import Command, to_argv
+from farspan.services.cli.commands.common import MODEL, OTLP_TRACES_ENDPOINT, SERVICE_SECRET, TOKENIZER
+from farspan.services.cli.flags import Command, Flag, size, to_argv, to_environ
+from farspan.services.cli.placement import place_workers
+from farspan.services.cli.supervisor import Supervisor
+
+_MAX_WORKERS = 256
+
+_WORKERS = Flag("--workers", "copies of the model, which share this machine's cores, memory and GPUs", size, 1)
+_FLAGS = (
+    MODEL,
+    _WORKERS,
+    *gateway.FLAGS,
+    *worker.FLAGS,
+    TOKENIZER,
+    *preprocessor.FLAGS,
+    OTLP_TRACES_ENDPOINT,
+    SERVICE_SECRET,
+)
+
+
+def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[Service]:
+    def service(command: Command, name: str, **own: Any) -> Service:
+        values = vars(args) | {"listen": address_of(name)} | own
+        return Service(name, command.name, to_argv(command.flags, values), to_environ(command.flags, values))
+
+    names = ["worker"] if args.workers == 1 else [f"worker-{index}" for index in range(args.workers)]
+    places = place_workers(args.workers, args.device, getattr(args, "tensor_parallel_size", 1))
+    for name, place in zip(names, places, strict=True):
+        utilization = args.gpu_memory_utilization * place.gpu_share
+        plain = service(worker.COMMAND, name, memory_share=1 / args.workers, gpu_memory_utilization=utilization)
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus)} if place.gpus else {}
+        yield replace(plain, environ={**plain.environ, **gpus}, cores=place.cores)
+    yield service(preprocessor.COMMAND, "preprocessor")
+    yield service(parser.COMMAND, "parser")
+    yield service(
+        gateway.COMMAND,
+        "gateway",
+        worker_address=[address_of(name) for name in names],
+        preprocessor_address=address_of("preprocessor"),
+        parser_address=address_of("parser"),
+    )
 
 
 def _run(args: Namespace) -> None:
-    from farspan.services.cli.supervisor import Supervisor
-
     # Refuse what can be refused before anything is downloaded or loaded.
     worker.config_of(args)
+    if not 1 <= args.workers <= _MAX_WORKERS:
+        raise StartupError(f"--workers must be from 1 to {_MAX_WORKERS}, not {args.workers}")
     if args.port == args.grpc_port != 0:
         raise StartupError(f"--port and --grpc-port are both {args.port}")
     for number in (args.port, args.grpc_port):
         require_free(join_address(args.host, number))
-    with Supervisor() as supervisor:
-        addresses = {f"{name}_address": supervisor.address_of(name) for name in INNER_ADDRESSES}
-        for service in (worker.COMMAND, preprocessor.COMMAND, parser.COMMAND, gateway.COMMAND):
-            values = vars(args) | addresses | {"listen": supervisor.address_of(service.name)}
-            supervisor.start(service.name, to_argv(service.flags, values))
-        supervisor.wait()
+    with Supervisor(args.shutdown_timeout) as supervisor:
+        for service in services_of(args, supervisor.address_of):
+            supervisor.start(service)
+        supervisor.run()
 
 
-COMMAND = Command(
-    "serve", "Serve a model.", (MODEL, *gateway.FLAGS, *worker.FLAGS, TOKENIZER, *preprocessor.FLAGS), _run
-)
+COMMAND = Command("serve", "Serve a model.", tuple({flag.name: flag for flag in _FLAGS}.values()), _run)
