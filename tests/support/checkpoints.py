@@ -1,9 +1,12 @@
 """Small configs for every architecture, and random checkpoints of them as transformers saves them."""
 
 import copy
+import dataclasses
 import json
+import re
 
 import torch
+from safetensors.torch import load_file, save_file
 
 _COMMON = {
     "vocab_size": 515,
@@ -121,6 +124,24 @@ CONFIGS = {
 }
 CONFIGS["qwen3_moe_unnormalized"] = {**CONFIGS["qwen3_moe"], "norm_topk_prob": False}
 
+# It divides among 8 ranks, in MXFP8 too, and they then outnumber its KV heads as they do M3's.
+M3_FOR_EIGHT_RANKS = m3_config(
+    {"sparse_num_index_heads": 4},
+    num_attention_heads=8,
+    num_key_value_heads=4,
+    dense_intermediate_size=512,
+    intermediate_size=256,
+    shared_intermediate_size=256,
+)
+
+MXFP8_CONFIG = {
+    "quant_method": "mxfp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [1, 32],
+    "ignored_layers": ["lm_head", "model.embed_tokens", "vision_tower", "multi_modal_projector", "patch_merge_mlp"],
+}
+_M3_QUANTIZED = re.compile(r"language_model\.model\.layers\..*(_proj|\.w[123])\.weight")
+
 
 def write_config(folder, config):
     """All that `--load-format dummy` needs."""
@@ -153,3 +174,38 @@ def save_random_checkpoint(folder, config, *, seed=0, max_shard_size="1GB"):
     (folder / "config.json").rename(folder / "saved_config.json")
     write_config(folder, config)
     return model
+
+
+def save_as_mxfp8(original, folder, pattern=_M3_QUANTIZED):
+    """Copy a one-file checkpoint in the layout of M3's MXFP8 release, and return a folder with the same values in BF16.
+
+    It uses none of Farspan's code. The scales are not the tightest, so quantizing the BF16 copy gives other codes.
+    """
+    config, generator = json.loads((original / "config.json").read_text()), torch.Generator().manual_seed(0)
+    stored, plain = load_file(original / "model.safetensors"), {}
+    for name, weight in list(stored.items()):
+        if pattern.fullmatch(name):
+            blocks = weight.float().unflatten(-1, (-1, 32))
+            exponents = (blocks.abs().amax(-1) / 448).log2().ceil()
+            exponents += torch.randint(12, exponents.shape, generator=generator)  # some codes become subnormal
+            codes = (blocks / 2 ** exponents[..., None]).to(torch.float8_e4m3fn)
+            stored[name], stored[name + "_scale_inv"] = codes.flatten(-2), (exponents + 127).to(torch.uint8)
+            weight = (codes.float() * 2 ** exponents[..., None]).flatten(-2).bfloat16()
+        plain[name] = weight
+    save_file(stored, write_config(folder, config | {"quantization_config": MXFP8_CONFIG}) / "model.safetensors")
+    dequantized = write_config(folder / "dequantized", config)
+    save_file(plain, dequantized / "model.safetensors", {"format": "pt"})
+    return dequantized
+
+
+def held_weight_bytes(value, seen=None):
+    """The bytes of every tensor that a decoder reaches, each counted once."""
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return sum(held_weight_bytes(part, seen) for part in value) if isinstance(value, list | tuple) else 0

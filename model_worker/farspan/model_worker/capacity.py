@@ -8,6 +8,8 @@ from farspan.model_worker.config import WorkerConfig
 from farspan.rpc.startup import StartupError
 
 GIB = 1 << 30
+HOST_WORKING_BYTES = GIB // 2  # compiled kernels, activations and workspaces
+GPU_MARGIN_BYTES = GIB // 2  # kernels loaded later, graphs, and the allocator's fragments
 
 _USUAL_HOST_CACHE_BYTES = 4 * GIB  # cached prefixes fill whatever they are given, and the machine has other uses
 _SPARE_PAGES = 512  # beside a sequence of the greatest length, so that short requests are still served
@@ -21,11 +23,12 @@ class Capacity:
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """What a model needs of its device."""
+    """What a rank's share of a model needs of its device."""
 
     weight_bytes: int
     page_bytes: int  # over all layers
     max_positions: int
+    tower_working_bytes: int = 0  # on a GPU, while the largest image or video segment is encoded
 
     def check_fits(self, config: WorkerConfig, available_bytes: int, place: str) -> None:
         """Refuse, before any weight is read, what cannot fit in `available_bytes`."""

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from farspan.model_worker.speculation.settings import parse_speculative_config
 from farspan.rpc.startup import StartupError
 
 DTYPES = ("bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
+QUANTIZATIONS = ("mxfp8",)
+KV_CACHE_DTYPES = ("auto", "fp8")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,26 +19,40 @@ class WorkerConfig:
     device: str = "auto"
     dtype: str = "bfloat16"
     load_format: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    language_model_only: bool = False
+    tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
+    kv_cache_memory_bytes: int | None = None  # on each rank
     gpu_memory_utilization: float = 0.9
+    memory_share: float = 1.0  # of the machine's available memory, from which a CPU's default cache is sized
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
+    speculative_config: str | None = None  # JSON
     tokenizer: str | None = None  # where grammars find the vocabulary, if not in `model`
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", DTYPES), ("load_format", LOAD_FORMATS)):
+        named: dict[str, tuple[str, ...]] = {"dtype": DTYPES, "load_format": LOAD_FORMATS}
+        named["kv_cache_dtype"] = KV_CACHE_DTYPES
+        if self.quantization is not None:
+            named["quantization"] = QUANTIZATIONS
+        for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise StartupError(f"{_flag(name)} must be {' or '.join(choices)}, not {getattr(self, name)!r}")
         minimums = {"max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1, "kv_cache_memory_bytes": 1}
-        for name, minimum in minimums.items():
+        for name, minimum in (minimums | {"tensor_parallel_size": 1}).items():
             value = getattr(self, name)
             if value is not None and value < minimum:
                 raise StartupError(f"{_flag(name)} must be at least {minimum}, not {value}")
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise StartupError(f"--gpu-memory-utilization must be in (0, 1], not {self.gpu_memory_utilization}")
+        for name in ("gpu_memory_utilization", "memory_share"):
+            if not 0 < getattr(self, name) <= 1:
+                raise StartupError(f"{_flag(name)} must be in (0, 1], not {getattr(self, name)}")
+        if self.speculative_config is not None:
+            parse_speculative_config(self.speculative_config)
 
 
 def _flag(field: str) -> str:

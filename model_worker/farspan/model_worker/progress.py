@@ -15,8 +15,11 @@ _LOG_INTERVAL_S = 10.0
 
 
 @contextmanager
-def progress(task: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(task: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done."""
+    if not shown:
+        yield lambda amount: None
+        return
     logger.info("%s", task)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     if sys.stderr.isatty():

@@ -1,28 +1,24 @@
 """From settings to an engine that is ready: check, load, size the cache, warm up."""
 
-import gc
-import json
 import logging
-from hashlib import sha256
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
-from farspan.kernels.backends import load_backend, resolve_device
 from farspan.kernels.interface import Ops
-from farspan.kernels.specs import PAGE_SIZE, UnsupportedError
+from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import BlockPool
 from farspan.model_worker import host_memory
-from farspan.model_worker.capacity import GIB, Footprint, format_bytes
+from farspan.model_worker.capacity import GPU_MARGIN_BYTES, format_bytes
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.engine import Engine, EngineInfo
-from farspan.model_worker.loading.loader import load_decoder
-from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource
-from farspan.model_worker.loading.tensor_table import tensor_table, weight_bytes
-from farspan.model_worker.models import model_spec
-from farspan.model_worker.models.decoder import Decoder
+from farspan.model_worker.media.embedder import MediaEmbedder
 from farspan.model_worker.models.spec import ModelSpec
-from farspan.model_worker.progress import progress
+from farspan.model_worker.parallel.launcher import loopback_store, start_followers
+from farspan.model_worker.parallel.mirror import MirroredExecutor, send_call
+from farspan.model_worker.parallel.placement import Placement, launched_placement
+from farspan.model_worker.parallel.ranks import Ranks, join
+from farspan.model_worker.rank import LoadedRank, available_bytes, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.running import rehearsal
 from farspan.model_worker.running.decode_graphs import CudaRecorder
 from farspan.model_worker.running.executor import DeviceExecutor
@@ -30,110 +26,112 @@ from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.scheduler import Scheduler
-from farspan.rpc.checkpoint import read_json, resolve_checkpoint
-from farspan.rpc.startup import StartupError, one_line
+from farspan.model_worker.speculation.methods import Speculation
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 2048, "cuda": 8192}
-_HOST_WORKING_BYTES = GIB // 2  # compiled kernels, activations and workspaces
-_GPU_MARGIN_BYTES = GIB // 2  # kernels loaded later, graphs, and the allocator's fragments
 
 
 def start_engine(
-    config: WorkerConfig, ops: Ops | None = None, *, overlap: bool | None = None, warm_up: bool = True
+    config: WorkerConfig,
+    ops: Ops | None = None,
+    *,
+    overlap: bool | None = None,
+    warm_up: bool = True,
+    ranks: Ranks | None = None,
+    speculation: Callable[[ModelSpec], Speculation] | None = None,
 ) -> Engine:
-    """Raises `StartupError`. `ops` overrides the config's device and dtype; `overlap` is on by default on a GPU."""
-    try:
-        ops = ops or load_backend(resolve_device(config.device), getattr(torch, config.dtype))
-        return _start(config, ops, ops.device.type == "cuda" if overlap is None else overlap, warm_up)
-    except UnsupportedError as error:
-        raise StartupError(str(error)) from error
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise StartupError(f"too little memory: {one_line(error)}") from error
+    """Raises `StartupError`. `ops` and `speculation` override the config. `overlap` is on by default on a GPU.
+
+    With several ranks this process leads them. It starts the followers, unless a launcher has, or `ranks` are given.
+    """
+    size = config.tensor_parallel_size
+    launched = ranks.placement if ranks else launched_placement(size)
+    placement = launched or Placement(0, size, 0, size)
+    with startup_errors():
+        ops = ops or rank_backend(config, placement)
+        if launched and not ranks:
+            ranks = join(placement, ops.device)  # first, so that the machines download side by side
+        checked = check_rank(config, ops, placement, speculation)
+        if size > 1 and not ranks:
+            store = loopback_store()
+            start_followers(config, store.port)
+            ranks = join(placement, ops.device, store)
+        loaded = load_rank(checked, ranks)
+        del checked  # unmaps the last file
+        return _start(config, loaded, ranks, ops.device.type == "cuda" if overlap is None else overlap, warm_up)
 
 
-def _start(config: WorkerConfig, ops: Ops, overlap: bool, warm_up: bool) -> Engine:
-    kind, dtype_name = ops.device.type, str(ops.dtype).removeprefix("torch.")
-    folder = resolve_checkpoint(config.model, weights=config.load_format != "dummy")
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{folder} has no config.json")
-    model_config = read_json(folder / "config.json")
-    spec = model_spec(model_config)
-    if kind == "cuda":
-        torch.cuda.set_device(ops.device)
-    for attention in {layer.attention for layer in spec.layers}:
-        ops.new_cache(attention, 1)  # refuses a geometry that the kernels cannot run
-
-    value_bytes = ops.dtype.itemsize
-    page_bytes = spec.cached_values_per_token * PAGE_SIZE * value_bytes
-    footprint = Footprint(weight_bytes(spec, value_bytes), page_bytes, spec.max_positions)
-    available = _available_bytes(config, ops.device)
-    footprint.check_fits(config, available, "the GPU" if kind == "cuda" else "this machine")
-    source = RandomWeights(spec, ops.device) if config.load_format == "dummy" else SafetensorsWeights(folder, spec)
-    decoder = _load(spec, ops, source, footprint)
-    identity = sha256(json.dumps([model_config, dtype_name], sort_keys=True).encode() + source.fingerprint())
-    del source  # unmaps the last file
-
+def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overlap: bool, warm_up: bool) -> Engine:
+    spec, footprint, ops = loaded.checkpoint.spec, loaded.footprint, loaded.decoder.ops
+    kind = ops.device.type
     max_tokens = config.max_num_batched_tokens or _DEFAULT_MAX_NUM_BATCHED_TOKENS[kind]
     max_num_seqs = min(config.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[kind], max_tokens)
     sampler = Sampler(spec.vocab_size, ops.device)
+    speculation = loaded.checkpoint.speculation
+    tokens_per_seq = 1 + (speculation.config.num_speculative_tokens if speculation else 0)
+    max_graph_tokens = min(max_tokens, max_num_seqs * tokens_per_seq)
+
+    def assemble(num_pages: int, max_model_len: int) -> tuple[Scheduler, Runner]:
+        shape = (loaded.decoder, num_pages, max_num_seqs, max_model_len)
+        executor = MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape)
+        budget = StepBudget(max_tokens, spec.doubling_depth)
+        scheduler = Scheduler(BlockPool(num_pages), budget, max_num_seqs, config.enable_prefix_caching)
+        runner = speculation.new_runner(executor, sampler, scheduler) if speculation else Runner(executor, sampler)
+        return scheduler, runner
+
     logger.info("Preparing the kernels for %s; the first start compiles them", ops.name)
     if config.kv_cache_memory_bytes:
         cache_bytes = config.kv_cache_memory_bytes
     elif kind == "cuda":
-        trial = Runner(DeviceExecutor(decoder, 1, max_num_seqs, config.max_model_len or spec.max_positions), sampler)
-        cache_bytes = _gpu_cache_bytes(config, trial, max_tokens)
+        _, trial = assemble(1, config.max_model_len or spec.max_positions)
+        room = _gpu_cache_bytes(config, trial, ranks, max_tokens, max_graph_tokens)
+        cache_bytes = room - footprint.tower_working_bytes
     else:
-        cache_bytes = footprint.host_cache_bytes(config, available - footprint.weight_bytes)
+        cache_bytes = footprint.host_cache_bytes(config, loaded.host_room_bytes)
     capacity = footprint.capacity(config, cache_bytes)
-    runner = Runner(DeviceExecutor(decoder, capacity.num_pages, max_num_seqs, capacity.max_model_len), sampler)
+    scheduler, runner = assemble(capacity.num_pages, capacity.max_model_len)
     if warm_up:
         rehearsal.warm_up(runner, max_tokens)
+        if loaded.tower is not None:
+            loaded.tower.warm_up()
     if kind == "cuda" and not config.enforce_eager:
-        runner.executor.record_graphs(CudaRecorder(), max_num_seqs)
+        runner.executor.record_graphs(CudaRecorder(), max_graph_tokens)
     host_memory.release_free_heap()
 
-    _log_capacity(spec, capacity.max_model_len, capacity.num_pages, page_bytes)
-    budget = StepBudget(max_tokens, spec.doubling_depth)
-    scheduler = Scheduler(BlockPool(capacity.num_pages), budget, max_num_seqs, config.enable_prefix_caching)
+    _log_capacity(spec, capacity.max_model_len, capacity.num_pages, footprint.page_bytes)
+    media = None
+    if loaded.tower is not None:  # it runs on this rank alone, while a token's work is shared
+        media = MediaEmbedder(loaded.tower, spec.multiplications_per_token // config.tensor_parallel_size)
     info = EngineInfo(
-        identity.hexdigest(), spec.architecture, ops.name, dtype_name, spec.vocab_size, capacity.max_model_len
+        model_identity=loaded.model_identity,
+        architecture=spec.architecture,
+        backend=ops.name,
+        dtype=str(ops.dtype).removeprefix("torch."),
+        vocab_size=spec.vocab_size,
+        max_model_len=capacity.max_model_len,
+        accepts_media=media is not None,
     )
-    return Engine(info, scheduler, runner, overlap)
+    return Engine(info, scheduler, runner, overlap, media=media)
 
 
-def _load(spec: ModelSpec, ops: Ops, source: WeightSource, footprint: Footprint) -> Decoder:
-    task = f"Loading {format_bytes(footprint.weight_bytes)} of {spec.architecture} weights"
-    with progress(task, sum(entry.size for entry in tensor_table(spec).values())) as advance:
+def _gpu_cache_bytes(
+    config: WorkerConfig, trial: Runner, ranks: Ranks | None, max_tokens: int, max_graph_tokens: int
+) -> int:
+    """What is left beside the largest step, and beside the largest decode step, whose memory the graphs keep.
 
-        def read(name: str) -> Tensor:
-            tensor = source.read(name)
-            advance(tensor.numel())
-            return tensor
-
-        return load_decoder(spec, ops, read)
-
-
-def _available_bytes(config: WorkerConfig, device: torch.device) -> int:
-    """Room for more weights and cache. On a GPU, a cache of a given size is not held to the utilization."""
-    if device.type != "cuda":
-        return host_memory.available_bytes() - _HOST_WORKING_BYTES
-    gc.collect()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    if config.kv_cache_memory_bytes:
-        return free
-    return min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
-
-
-def _gpu_cache_bytes(config: WorkerConfig, trial: Runner, max_num_batched_tokens: int) -> int:
-    """What is left beside the largest step, and beside the largest decode step, whose memory the graphs keep."""
-    reserve = _GPU_MARGIN_BYTES + _peak_step_bytes(trial, max_num_batched_tokens)
+    A follower's steps need no more than the leader's, which also holds the logits.
+    """
+    reserve = GPU_MARGIN_BYTES + _peak_step_bytes(trial, max_tokens)
     if not config.enforce_eager:
-        reserve += _peak_step_bytes(trial, trial.executor.max_num_seqs)
-    return _available_bytes(config, trial.device) - reserve
+        reserve += _peak_step_bytes(trial, max_graph_tokens)
+    available = available_bytes(config, trial.device)
+    if ranks is not None:
+        send_call(ranks, "measure_memory")
+        available = min(ranks.exchange(available))
+    return available - reserve
 
 
 def _peak_step_bytes(trial: Runner, num_tokens: int) -> int:

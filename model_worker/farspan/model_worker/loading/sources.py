@@ -1,7 +1,6 @@
 """Where weights come from: safetensors files, or a random generator."""
 
 import zlib
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,43 +8,55 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from farspan.model_worker.loading.tensor_table import Role, Shape, check_shapes, tensor_table
+from farspan.kernels.mxfp8 import BLOCK
+from farspan.model_worker.loading.tensor_table import Role, Shape, Table, check_shapes, scale_name, tensor_table
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.rpc.checkpoint import read_json
 from farspan.rpc.startup import StartupError, one_line
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_CODE_TYPE, _SCALE_TYPES = "F8_E4M3", ("U8", "F8_E8M0")
 _MAX_MAPPED_BYTES = 64 << 20  # pages of a file stay resident until it is closed
-_FINGERPRINT_SAMPLES = 61
 
 
 class WeightSource(Protocol):
-    def read(self, name: str) -> Tensor:
-        """A tensor of the model's table. It may be a view of a file: copy it and let it go."""
+    @property
+    def scaled(self) -> frozenset[str] | None:
+        """The tensors that are MXFP8 codes, with scales under their `scale_name`. None if the config is to say."""
 
-    def fingerprint(self) -> bytes:
-        """A digest that tells these weights from others of the same shapes, once all have been read."""
+    @property
+    def has_others(self) -> bool:
+        """Whether the tensors that were asked for beside the decoder's are there."""
+
+    def read(self, name: str) -> Tensor:
+        """A whole tensor. It may be a view of a file: copy what is needed and let it go."""
 
 
 class SafetensorsWeights:
-    """A checkpoint folder. Every file's header is checked against the model before any weight is read."""
+    """A checkpoint folder. Every file's header is checked against the model before any weight is read.
 
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+    `others` are wanted beside the decoder's tensors. A checkpoint may have all of them or none.
+    """
+
+    def __init__(self, folder: Path, spec: ModelSpec, others: Table | None = None) -> None:
         self._paths: dict[str, Path] = {}
         shapes: dict[str, Shape] = {}
-        needed = tensor_table(spec)
-        for path in _shard_paths(folder):
-            file = _open(path)
+        dtypes: dict[str, str] = {}
+        for path in shard_paths(folder):
+            file = open_weights(path)
             for name in file.offset_keys():
-                header = file.get_slice(name)
-                if name in needed and header.get_dtype() not in _FLOAT_TYPES:
-                    raise StartupError(f"tensor {name} is {header.get_dtype()}: quantized weights are not supported")
                 if name in self._paths:
                     raise StartupError(f"tensor {name!r} is in both {self._paths[name].name} and {path.name}")
-                self._paths[name], shapes[name] = path, tuple(header.get_shape())
-        check_shapes(spec, shapes)
-        self._digest = sha256()
+                header = file.get_slice(name)
+                self._paths[name], shapes[name], dtypes[name] = path, tuple(header.get_shape()), header.get_dtype()
+        others = others if others and not others.keys().isdisjoint(shapes) else {}
+        self.has_others = bool(others)
+        check_shapes(spec, shapes, others)
+        needed = tensor_table(spec) | others
+        self.scaled = frozenset(name for name in needed if _is_scaled(name, shapes, dtypes))
+        if self.scaled and not spec.stored_as_mxfp8:
+            raise StartupError(f"tensor {min(self.scaled)} is MXFP8, but config.json has no quantization_config")
         self._file: Any = None
         self._file_path: Path | None = None
         self._mapped_bytes = 0
@@ -53,42 +64,59 @@ class SafetensorsWeights:
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
         if path != self._file_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
-            self._file, self._file_path, self._mapped_bytes = _open(path), path, 0
+            self._file, self._file_path, self._mapped_bytes = open_weights(path), path, 0
         tensor: Tensor = self._file.get_tensor(name)
         self._mapped_bytes += tensor.nbytes
-        # A sample of each tensor tells fine-tunes apart at no cost; hashing every byte would double the load time.
-        samples = tensor.flatten()[:: tensor.numel() // _FINGERPRINT_SAMPLES + 1]
-        self._digest.update(samples.float().numpy().tobytes())
         return tensor
-
-    def fingerprint(self) -> bytes:
-        return self._digest.digest()
 
 
 class RandomWeights:
     """Weights that keep activations near unit size. A tensor depends only on its name and the kind of device."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+    scaled = None
+    has_others = True
+
+    def __init__(self, spec: ModelSpec, device: torch.device, others: Table | None = None) -> None:
         self._spec = spec
-        self._table = tensor_table(spec)
+        self._others = others or {}
+        self._table = tensor_table(spec) | self._others
         self._device = device
 
     def read(self, name: str) -> Tensor:
         entry = self._table[name]
         mean, deviation = {
-            Role.NORM: (1 - self._spec.norm_offset, 0.1),
+            Role.NORM: (1.0 if name in self._others else 1 - self._spec.norm_offset, 0.1),
             Role.BIAS: (0.0, 0.01),
             Role.EMBEDDING: (0.0, 1 / self._spec.embedding_scale),
-        }.get(entry.role, (0.0, entry.shape[-1] ** -0.5))
+        }.get(entry.role, (0.0, (entry.shape[-1] if entry.pack else entry.size // entry.shape[0]) ** -0.5))
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(entry.shape, device=self._device).normal_(mean, deviation, generator=generator)
         return values if entry.keeps_float32 else values.bfloat16()
 
-    def fingerprint(self) -> bytes:
-        return f"random on {self._device.type}".encode()
+
+def _is_scaled(name: str, shapes: dict[str, Shape], dtypes: dict[str, str]) -> bool:
+    """Whether a tensor is MXFP8. Refuses any other quantized type, and scales that are missing or do not fit."""
+    scales, shape, dtype = scale_name(name), shapes[name], dtypes[name]
+    if dtype in _FLOAT_TYPES:
+        if scales in shapes:
+            raise StartupError(f"tensor {name} has MXFP8 scales, but is {dtype} and not {_CODE_TYPE}")
+        return False
+    if dtype != _CODE_TYPE:
+        raise StartupError(f"tensor {name} is {dtype}: the only quantized format supported is MXFP8")
+    if scales not in shapes:
+        raise StartupError(f"tensor {name} is {dtype}, but the checkpoint lacks its MXFP8 scales, {scales}")
+    if len(shape) < 2 or shape[-1] % BLOCK:
+        raise StartupError(f"tensor {name} has shape {list(shape)}, which is not rows of MXFP8 blocks of {BLOCK}")
+    expected = (*shape[:-1], shape[-1] // BLOCK)
+    if dtypes[scales] not in _SCALE_TYPES or shapes[scales] != expected:
+        raise StartupError(
+            f"tensor {scales} is {dtypes[scales]} of shape {list(shapes[scales])}; "
+            f"MXFP8 scales for its weight are U8 of shape {list(expected)}"
+        )
+    return True
 
 
-def _shard_paths(folder: Path) -> list[Path]:
+def shard_paths(folder: Path) -> list[Path]:
     if (folder / _INDEX_FILE).exists():
         files = read_json(folder / _INDEX_FILE).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
@@ -104,7 +132,7 @@ def _shard_paths(folder: Path) -> list[Path]:
     )
 
 
-def _open(path: Path) -> Any:
+def open_weights(path: Path) -> Any:
     if not path.is_file():
         raise StartupError(f"weight file {path} is missing")
     try:

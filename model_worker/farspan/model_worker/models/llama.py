@@ -14,7 +14,6 @@ def dense_decoder(
     config: ConfigFile, head_dim: int | None = None, theta: float = 10_000.0, rotary_dim: int | None = None
 ) -> ModelSpec:
     """The keys that all architectures share. The other arguments are defaults for keys that are absent."""
-    config.require("quantization_config")
     for key in ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"):
         config.require(key, False)
     if "use_sliding_window" not in config:

@@ -25,7 +25,6 @@ _NAMES = WeightNames(
 
 
 def minimax_m3(top: ConfigFile) -> ModelSpec:
-    top.require("quantization_config")
     config = top.section("text_config")
     config.require("hidden_act", "swigluoai", "silu")  # transformers saves "silu" and computes the clamped gate
     config.require("use_gemma_norm", True)

@@ -36,10 +36,15 @@ class MoeSpec:
     num_routed: int
     routing: Routing
     shared_width: int = 0
+    held: range | None = None  # under expert parallelism, this rank's experts; the shared one is then stored apart
+
+    @property
+    def routed_ids(self) -> range:
+        return range(self.num_routed) if self.held is None else self.held
 
     @property
     def num_stored(self) -> int:
-        return self.num_routed + self.routing.num_shared
+        return len(self.routed_ids) + self.routing.num_shared
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,23 +97,30 @@ class ModelSpec:
     embedding_scale: float = 1.0
     branch_scale: float = 1.0  # on what attention and the MLP add to the residual stream
     logit_scale: float = 1.0
+    stored_as_mxfp8: bool = False
 
     @property
     def cached_values_per_token(self) -> int:
         return sum(layer.attention.cached_values_per_token for layer in self.layers)
 
     @property
-    def doubling_depth(self) -> float:
-        """The position at which a prompt token takes twice the multiplications of one near the start."""
-        fixed = per_position = 0
+    def multiplications_per_token(self) -> int:
+        """For a prompt token near the start."""
+        total = 0
         for layer in self.layers:
             attention, mlp = layer.attention, layer.mlp
             query_width = attention.num_heads * attention.head_dim
             num_active = mlp.routing.top_k + mlp.routing.num_shared if isinstance(mlp, MoeSpec) else 1
-            fixed += self.hidden_size * (sum(attention.projection_widths) + query_width + 3 * num_active * mlp.width)
-            if attention.indexer is None:
-                per_position += 2 * query_width
-            else:
-                fixed += 2 * query_width * attention.indexer.top_k * PAGE_SIZE
-                per_position += attention.num_kv_heads * attention.indexer.head_dim
-        return fixed / per_position
+            total += self.hidden_size * (sum(attention.projection_widths) + query_width + 3 * num_active * mlp.width)
+            if attention.indexer is not None:
+                total += 2 * query_width * attention.indexer.top_k * PAGE_SIZE
+        return total
+
+    @property
+    def doubling_depth(self) -> float:
+        """The position at which a prompt token takes twice the multiplications of one near the start."""
+        per_position = sum(
+            2 * it.num_heads * it.head_dim if it.indexer is None else it.num_kv_heads * it.indexer.head_dim
+            for it in (layer.attention for layer in self.layers)
+        )
+        return self.multiplications_per_token / per_position

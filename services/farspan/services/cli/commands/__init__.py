@@ -1,6 +1,6 @@
 """One module a command: its flags, and what it runs. Commands import late, so each process loads only its own code."""
 
-from farspan.services.cli.commands import bench, chat, gateway, health, parser, preprocessor, serve, worker
+from farspan.services.cli.commands import bench, chat, gateway, health, parser, plan, preprocessor, serve, worker
 from farspan.services.cli.commands.common import DEFAULT_MODEL
 
 __all__ = ["COMMANDS", "DEFAULT_MODEL"]
@@ -9,6 +9,7 @@ COMMANDS = (
     serve.COMMAND,
     chat.COMMAND,
     bench.COMMAND,
+    plan.COMMAND,
     health.COMMAND,
     worker.COMMAND,
     preprocessor.COMMAND,

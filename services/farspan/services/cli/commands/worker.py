@@ -2,39 +2,82 @@
 
 from argparse import Namespace
 
-from farspan.model_worker.config import DTYPES, LOAD_FORMATS, WorkerConfig
+from farspan.model_worker.config import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
+from farspan.model_worker.parallel.placement import launched_placement
+from farspan.model_worker.serving_config import ServingConfig
 from farspan.rpc.addresses import require_free
-from farspan.services.cli.commands.common import DEFAULT_MODEL, MODEL, TOKENIZER, inner_service, values_of
-from farspan.services.cli.flags import Flag, size, switch
+from farspan.services.cli.commands.common import (
+    DEFAULT_MODEL,
+    MODEL,
+    REDIS_URL,
+    SHUTDOWN_TIMEOUT,
+    TOKENIZER,
+    inner_service,
+    values_of,
+)
+from farspan.services.cli.flags import Flag, seconds, size, switch
 
 _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
 
-# `farspan serve` has these too, and passes them on.
-FLAGS = (
+# Those that decide what fits. `farspan plan` has them too.
+MEMORY_FLAGS = (
     Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
     Flag("--dtype", " or ".join(DTYPES), default=_DEFAULTS.dtype),
-    Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
+    Flag("--quantization", "mxfp8 quantizes the weights as they are loaded"),
+    Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
+    Flag("--tensor-parallel-size", "the ranks to divide the model among", size, _DEFAULTS.tensor_parallel_size),
+    Flag("--enable-expert-parallel", "give each rank some experts whole", switch, _DEFAULTS.enable_expert_parallel),
+    Flag("--language-model-only", "leave out the vision tower", switch, _DEFAULTS.language_model_only),
+    Flag("--speculative-config", "JSON: method (eagle3 or ngram), model, num_speculative_tokens"),
     Flag("--max-model-len", "the most tokens in a prompt and its output together", size),
+    Flag("--kv-cache-memory-bytes", "the size of the KV cache on each rank", size),
+    Flag("--gpu-memory-utilization", "the share of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
+)
+_ENGINE_FLAGS = (
+    *MEMORY_FLAGS,
+    Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
-    Flag("--kv-cache-memory-bytes", "the size of the KV cache", size),
-    Flag("--gpu-memory-utilization", "the share of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
     Flag("--enforce-eager", "do not use CUDA graphs", switch, _DEFAULTS.enforce_eager),
     Flag("--enable-prefix-caching", "reuse the KV of earlier prompts", switch, _DEFAULTS.enable_prefix_caching),
+)
+# `farspan serve` has these too, and passes them on.
+FLAGS = (
+    *_ENGINE_FLAGS,
+    REDIS_URL,
+    SHUTDOWN_TIMEOUT,
+    Flag("--step-timeout", "turn unhealthy when a step takes more seconds", seconds, ServingConfig().step_timeout_s),
+)
+_OWN_FLAGS = (
+    Flag("--advertise-address", "what gateways find in Redis; unset is --listen, with this host's address for 0.0.0.0"),
+    Flag("--memory-share", "the share of the machine that a CPU's default KV cache is sized from", float, 1.0),
 )
 
 
 def config_of(args: Namespace) -> WorkerConfig:
     """Raises StartupError for settings that cannot work, without loading anything."""
-    return WorkerConfig(**values_of((MODEL, *FLAGS, TOKENIZER), args))
+    _serving_config(args)
+    memory_share = getattr(args, "memory_share", _DEFAULTS.memory_share)
+    return WorkerConfig(**values_of((MODEL, *_ENGINE_FLAGS, TOKENIZER), args), memory_share=memory_share)
+
+
+def _serving_config(args: Namespace) -> ServingConfig:
+    address = getattr(args, "advertise_address", None)
+    return ServingConfig(args.redis_url, address, args.step_timeout, args.shutdown_timeout)
 
 
 def _run(args: Namespace) -> None:
     config = config_of(args)
+    placement = launched_placement(config.tensor_parallel_size)
+    if placement is not None and not placement.leads:
+        from farspan.model_worker.follower import run_follower
+
+        run_follower(config)
+        return
     require_free(args.listen)
     from farspan.model_worker.service import run_worker
 
-    run_worker(config, args.listen)
+    run_worker(config, args.listen, _serving_config(args))
 
 
-COMMAND = inner_service("worker", (MODEL, *FLAGS, TOKENIZER), _run)
+COMMAND = inner_service("worker", (MODEL, *FLAGS, *_OWN_FLAGS, TOKENIZER), _run)

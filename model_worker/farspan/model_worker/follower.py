@@ -1,0 +1,63 @@
+"""The life of every rank but the leader: load a share of the model, then do as the leader does."""
+
+import gc
+import logging
+import time
+
+import torch
+
+from farspan.model_worker import host_memory
+from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.models.decoder import Decoder
+from farspan.model_worker.parallel.mirror import serve_calls
+from farspan.model_worker.parallel.placement import launched_placement
+from farspan.model_worker.parallel.ranks import Ranks, join
+from farspan.model_worker.rank import available_bytes, check_rank, load_rank, rank_backend, startup_errors
+from farspan.model_worker.running.decode_graphs import CudaRecorder
+from farspan.model_worker.running.executor import DeviceExecutor
+from farspan.rpc.startup import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+_WAIT_FOR_LEADER_S = 2.0
+
+
+def run_follower(config: WorkerConfig) -> None:
+    """Lasts until the leader stops. Raises `StartupError` only before it has a link on which to tell the leader."""
+    torch.set_num_threads(1)  # the kernels have threads of their own
+    placement = launched_placement(config.tensor_parallel_size)
+    assert placement is not None
+    with startup_errors():
+        ops = rank_backend(config, placement)
+    ranks = join(placement, ops.device)
+    try:
+        with startup_errors():
+            decoder = load_rank(check_rank(config, ops, placement), ranks).decoder
+            host_memory.release_free_heap()
+            gc.freeze()  # a full collection here would hold up every rank
+            follow(config, decoder, ranks)
+    except StartupError as error:
+        time.sleep(_WAIT_FOR_LEADER_S)  # it has most likely met the same, and ends this process when it has said so
+        ranks.links.report_failure(str(error))
+    except Exception as error:
+        logger.exception("Rank %d failed", placement.rank)
+        ranks.links.report_failure(one_line(error))
+
+
+def follow(config: WorkerConfig, decoder: Decoder, ranks: Ranks) -> None:
+    executor: DeviceExecutor
+
+    def open_executor(num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
+        nonlocal executor
+        executor = DeviceExecutor(decoder, num_pages, max_num_seqs, max_model_len)
+
+    serve_calls(
+        ranks,
+        decoder.ops.device,
+        {
+            "open": open_executor,
+            "record_graphs": lambda max_num_tokens: executor.record_graphs(CudaRecorder(), max_num_tokens),
+            "run": lambda step: executor.run(step),
+            "measure_memory": lambda: ranks.exchange(available_bytes(config, decoder.ops.device)),
+        },
+    )

@@ -1,0 +1,26 @@
+"""`farspan plan`."""
+
+from argparse import Namespace
+
+from farspan.model_worker.config import WorkerConfig
+from farspan.services.cli.commands.common import MODEL, values_of
+from farspan.services.cli.commands.worker import MEMORY_FLAGS
+from farspan.services.cli.flags import Command, Flag, size
+
+_DEVICE_MEMORY = Flag(
+    "--device-memory", "one GPU's memory, or the machine's with --device cpu; unset measures what is free here", size
+)
+
+
+def _run(args: Namespace) -> None:
+    config = WorkerConfig(**values_of((MODEL, *MEMORY_FLAGS), args))
+    from farspan.model_worker.plan import make_plan
+
+    plan = make_plan(config, args.device_memory)
+    print(plan.describe(), flush=True)
+    plan.check()
+
+
+COMMAND = Command(
+    "plan", "Tell what a model needs of each device, from its config.", (MODEL, _DEVICE_MEMORY, *MEMORY_FLAGS), _run
+)
