@@ -1,0 +1,18 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+# It needs the NVIDIA Container Toolkit.
+
+services:
+  worker:
+    environment:
+      FARSPAN_DEVICE: cuda
+      FARSPAN_TENSOR_PARALLEL_SIZE:
+      FARSPAN_ENABLE_EXPERT_PARALLEL:
+      FARSPAN_GPU_MEMORY_UTILIZATION:
+    shm_size: 8gb  # ranks talk through shared memory
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]

@@ -1,0 +1,136 @@
+# `docker compose up` serves the API at 127.0.0.1:8000 and :50051, and traces at http://127.0.0.1:16686.
+# See docs/deployment.md. A variable with no value here is taken from your shell or from .env, if it is set there.
+
+x-farspan: &farspan
+  build: .
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  volumes:
+    - cache:/cache
+    - secrets:/run/farspan:ro
+  depends_on:
+    secrets: {condition: service_completed_successfully}
+
+x-environment: &environment
+  FARSPAN_MODEL: ${FARSPAN_MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
+  FARSPAN_TOKENIZER:
+  FARSPAN_SERVICE_SECRET_FILE: /run/farspan/service-secret
+  FARSPAN_OTLP_TRACES_ENDPOINT: http://jaeger:4317
+  HF_TOKEN:
+
+x-healthcheck: &healthcheck
+  interval: 10s
+  timeout: 10s
+  retries: 3
+  start_period: 60m  # the first start downloads the model
+
+services:
+  gateway:
+    <<: *farspan
+    command: [gateway, --host=0.0.0.0, --port=8000, --grpc-port=50051]
+    environment:
+      <<: *environment
+      FARSPAN_PREPROCESSOR_ADDRESS: preprocessor:50053
+      FARSPAN_PARSER_ADDRESS: parser:50054
+      FARSPAN_REDIS_URL_FILE: /run/farspan/redis-url
+      FARSPAN_API_KEY:
+      FARSPAN_SERVED_MODEL_NAME:
+    ports:
+      - 127.0.0.1:${FARSPAN_PORT:-8000}:8000
+      - 127.0.0.1:${FARSPAN_GRPC_PORT:-50051}:50051
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, farspan, health, "127.0.0.1:50051"]
+    stop_grace_period: 40s
+    # The gateway can start in any order. This makes it stop first, so that open requests can finish.
+    depends_on:
+      preprocessor: {condition: service_started}
+      parser: {condition: service_started}
+      worker: {condition: service_started}
+      jaeger: {condition: service_started}
+
+  preprocessor:
+    <<: *farspan
+    command: [preprocessor, "--listen=0.0.0.0:50053"]
+    environment:
+      <<: *environment
+      FARSPAN_TOOL_CALL_PARSER:
+      FARSPAN_ALLOWED_MEDIA_DOMAINS:
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, farspan, health, "127.0.0.1:50053"]
+
+  parser:
+    <<: *farspan
+    command: [parser, "--listen=0.0.0.0:50054"]
+    environment: *environment
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, farspan, health, "127.0.0.1:50054"]
+
+  # `docker compose up --scale worker=3`. Each registers in Redis, where the gateway finds it.
+  worker:
+    <<: *farspan
+    command: [worker, "--listen=0.0.0.0:50052"]
+    environment:
+      <<: *environment
+      FARSPAN_REDIS_URL_FILE: /run/farspan/redis-url
+      FARSPAN_DTYPE:
+      FARSPAN_QUANTIZATION:
+      FARSPAN_LOAD_FORMAT:
+      FARSPAN_MAX_MODEL_LEN:
+      FARSPAN_MAX_NUM_SEQS:
+      FARSPAN_MAX_NUM_BATCHED_TOKENS:
+      FARSPAN_KV_CACHE_MEMORY_BYTES:
+      FARSPAN_MEMORY_SHARE:
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, farspan, health, "127.0.0.1:50052"]
+    stop_grace_period: 40s
+    depends_on:
+      redis: {condition: service_healthy}
+
+  # It holds only hints, so nothing is saved.
+  redis:
+    image: redis:7.4-alpine
+    user: "10001:10001"  # the owner of the secrets
+    command: [redis-server, /run/farspan/redis.conf, --bind, 0.0.0.0, --port, "6379", --save, ""]
+    restart: unless-stopped
+    cap_drop: [ALL]
+    volumes:
+      - secrets:/run/farspan:ro
+    healthcheck:
+      test:
+        - CMD-SHELL
+        - REDISCLI_AUTH=$$(cat /run/farspan/redis-password) redis-cli -h 127.0.0.1 -p 6379 ping | grep -q PONG
+      interval: 2s
+      timeout: 5s
+      retries: 15
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+
+  jaeger:
+    image: jaegertracing/jaeger:2.14.0
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:${JAEGER_PORT:-16686}:16686
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:16686/"]
+      interval: 10s
+      timeout: 5s
+      retries: 3
+
+  # Makes this deployment's secrets on its first start, and exits.
+  secrets:
+    build: .
+    entrypoint: [write-secrets]
+    command: [/run/farspan, "redis:6379"]
+    network_mode: none
+    volumes:
+      - secrets:/run/farspan
+
+volumes:
+  cache:  # models and compiled kernels
+  secrets:
