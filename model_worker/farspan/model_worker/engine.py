@@ -53,7 +53,7 @@ class Engine:
         self.runner = runner
         self.media = media
         self.speculation_counts = SpeculationCounts()
-        self._overlap = overlap
+        self._overlap = overlap and runner.can_overlap
         self._sequences: dict[Hashable, Sequence] = {}
         self._jobs: dict[Sequence, _Job] = {}
         self._ended_on_arrival: dict[Hashable, Ending] = {}

@@ -29,6 +29,8 @@ class LaunchedStep:
 class Runner:
     """Draws one token for each chunk that samples, and never waits for the device."""
 
+    can_overlap = True
+
     def __init__(self, executor: Executor, sampler: Sampler) -> None:
         self.executor = executor
         self.sampler = sampler

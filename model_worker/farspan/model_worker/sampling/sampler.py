@@ -30,6 +30,7 @@ class SamplingState:
     bias: Bias | None
     stop_ban: StopBan | None
     constraint: Constraint | None
+    remembers: bool  # whether a draw changes the next, through penalties or a grammar
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +76,8 @@ class Sampler:
             row[columns.FREQUENCY] = params.frequency_penalty
         grammar = params.grammar
         constraint = Constraint(grammar.start(params.stop_token_ids), output.tolist()) if grammar else None
-        state = SamplingState(
-            row.tobytes(), params.seed % 2**64, bias_of(params.logit_bias), stop_ban_of(params, len(prompt)), constraint
-        )
+        bias, stop_ban = bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
+        state = SamplingState(row.tobytes(), params.seed % 2**64, bias, stop_ban, constraint, bool(slot or constraint))
         if slot:
             weakref.finalize(state, self._history.release, slot)
         return state
@@ -92,22 +92,9 @@ class Sampler:
         if not states:
             return Sampled(logits.new_empty(0, dtype=torch.int64), logits.new_empty(0, dtype=torch.bool))
         logits = logits.contiguous()
-        table = np.frombuffer(bytearray().join([state.row for state in states])).reshape(len(states), -1)
-        table[:, columns.KEY : columns.KEY + 2] = draw_keys([state.seed for state in states], positions)
-        settings = Settings.from_host(table, self._vocab_size, self._device)
-        penalized = bool(table[:, columns.HISTORY_SLOT].any())
-
-        biases = _biases(states, positions)
         constraints = [(row, state.constraint) for row, state in enumerate(states) if state.constraint]
-        edited = logits.clone() if biases or constraints else logits
-        if biases:
-            add_biases(edited, biases)
-        if constraints:
-            mask_rows(edited, constraints)
-        if penalized:
-            edited = self._kernels.penalize(edited, settings, self._history.counts)
-        token_ids, failed = self._kernels.draw(edited, settings)
-        if penalized:
+        table, settings, token_ids, failed = self._draw(logits, states, positions, constraints)
+        if table[:, columns.HISTORY_SLOT].any():
             self._history.record(settings, token_ids)
         if constraints:
             drawn = HostTokens(token_ids)
@@ -119,12 +106,37 @@ class Sampler:
             return Sampled(token_ids, failed)
         return Sampled(token_ids, failed, *self._kernels.logprobs(logits, settings, token_ids, width))
 
+    def guess(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Tensor:
+        """Tokens drawn as `sample` would, with the same random numbers, but with no grammar and leaving no trace."""
+        return self._draw(logits, states, positions, [])[2]
+
     def warm_up(self, max_rows: int) -> None:
         """Compile or load every kernel, so that no request waits for one. GPU tiles differ for few rows and many."""
         params = SamplingParams(top_p=0.5, repetition_penalty=1.1, num_logprobs=1)
         state = self.start(params, [0])
         for rows in {1, max_rows if self._device.type == "cuda" else 1}:
             self.sample(torch.zeros(rows, self._vocab_size, device=self._device), [state] * rows, [1] * rows)
+
+    def _draw(
+        self,
+        logits: Tensor,
+        states: Sequence[SamplingState],
+        positions: Sequence[int],
+        constraints: Sequence[tuple[int, Constraint]],
+    ) -> tuple[NDArray[np.float64], Settings, Tensor, Tensor]:
+        """The rows' settings on the host and on the device, their tokens, and which of them failed."""
+        table = np.frombuffer(bytearray().join([state.row for state in states])).reshape(len(states), -1)
+        table[:, columns.KEY : columns.KEY + 2] = draw_keys([state.seed for state in states], positions)
+        settings = Settings.from_host(table, self._vocab_size, self._device)
+        biases = _biases(states, positions)
+        edited = logits.clone() if biases or constraints else logits
+        if biases:
+            add_biases(edited, biases)
+        if constraints:
+            mask_rows(edited, constraints)
+        if table[:, columns.HISTORY_SLOT].any():
+            edited = self._kernels.penalize(edited, settings, self._history.counts)
+        return table, settings, *self._kernels.draw(edited, settings)
 
     def _in_vocabulary(self, token_ids: NDArray[np.int64]) -> NDArray[np.int64]:
         if len(token_ids) and not 0 <= token_ids.min() <= token_ids.max() < self._vocab_size:

@@ -19,7 +19,7 @@ class Media(Protocol):
         """For each run of placeholders among these tokens: its first position, and its rows of the tower's output."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Sequence:
     """There are no phases: steps close the gap between the tokens that are known and those that are computed."""
 
