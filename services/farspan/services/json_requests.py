@@ -30,6 +30,12 @@ THINKING_MODES = {
 _EFFORTS = {"none": pb.THINKING_MODE_DISABLED} | dict.fromkeys(
     ("minimal", "low", "medium", "high", "xhigh", "max"), pb.THINKING_MODE_ENABLED
 )
+_DETAILS = {
+    "auto": pb.DETAIL_UNSPECIFIED,
+    "default": pb.DETAIL_UNSPECIFIED,
+    "low": pb.DETAIL_LOW,
+    "high": pb.DETAIL_HIGH,
+}
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
@@ -128,20 +134,40 @@ def _message(fields: Fields) -> pb.Message:
     content = fields.values.get("content")
     if isinstance(content, list):
         for index, part in enumerate(content):
-            message.parts.add(text=_text_part(part, f"{fields.param('content')}[{index}]"))
+            message.parts.append(_part(part, f"{fields.param('content')}[{index}]"))
     elif content is not None or message.role != "assistant":
         message.content = fields.require("content", str)
     return message
 
 
-def _text_part(part: Any, param: str) -> str:
+def _part(part: Any, param: str) -> pb.ContentPart:
     if isinstance(part, str):
-        return part
+        return pb.ContentPart(text=part)
     fields = Fields(part, param)
     kind = fields.require("type", str)
-    if kind not in ("text", "refusal"):
-        raise invalid(fields.param("type"), f"must be text: this server cannot read {kind[:40]!r} parts")
-    return fields.require(kind, str)
+    if kind in ("text", "refusal"):
+        return pb.ContentPart(text=fields.require(kind, str))
+    if kind in ("image", "image_url"):
+        settings, source = _media_source(fields, kind)
+        return pb.ContentPart(image=pb.Image(detail=settings.one_of("detail", _DETAILS), **source))
+    if kind in ("video", "video_url"):
+        settings, source = _media_source(fields, kind)
+        detail, fps = settings.one_of("detail", _DETAILS), settings.get("fps", float)
+        return pb.ContentPart(video=pb.Video(detail=detail, fps=fps, **source))
+    raise invalid(fields.param("type"), f"must be text, image_url or video_url, not {kind[:40]!r}")
+
+
+def _media_source(fields: Fields, kind: str) -> tuple[Fields, dict[str, Any]]:
+    """The object that has a part's settings, and its file. JSON has no bytes, so `data` is for the Python client."""
+    if not kind.endswith("_url"):
+        if not isinstance(data := fields.values.get("data"), bytes | bytearray | memoryview):
+            raise invalid(fields.param("type"), f"must be {kind}_url, unless the part has bytes in data")
+        return fields, {"data": bytes(data)}
+    if isinstance(url := fields.values.get(kind), str):
+        return fields, {"url": url}
+    inner = fields.child(kind)
+    inner.refuse("max_long_side_pixel")
+    return inner, {"url": inner.require("url", str)}
 
 
 def _tool(fields: Fields) -> Tool:

@@ -391,11 +391,11 @@ class ContentPart(_message.Message):
     """Plain text."""
     @_builtins.property
     def image(self) -> Global___Image:
-        """In a user or a tool turn, for a model that reads images."""
+        """In any turn but the assistant's, for a model that reads images."""
 
     @_builtins.property
     def video(self) -> Global___Video:
-        """In a user or a tool turn, for a model that reads video."""
+        """In any turn but the assistant's, for a model that reads video."""
 
     def __init__(
         self,
@@ -463,7 +463,7 @@ class Video(_message.Message):
     detail: Global___Detail.ValueType
     """How large the model sees each frame."""
     fps: _builtins.float
-    """Frames to sample from each second, in [0.2, 5]. Unset: the checkpoint's rate, lowered if the video is too long for it."""
+    """Frames to sample from each second, in [0.2, 5]. Unset: the checkpoint's rate, or less for a long video."""
     def __init__(
         self,
         *,
@@ -820,6 +820,8 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """The prompt's length, cached tokens included, counted once however many choices there are."""
     completion_tokens: _builtins.int
@@ -828,6 +830,10 @@ class Usage(_message.Message):
     """Prompt tokens that came from the prefix cache; with several choices, the least of them."""
     reasoning_tokens: _builtins.int
     """Those of completion_tokens that were reasoning, with its markers."""
+    draft_tokens: _builtins.int
+    """Tokens that speculation drafted, over all choices."""
+    accepted_draft_tokens: _builtins.int
+    """Those of draft_tokens that were accepted."""
     def __init__(
         self,
         *,
@@ -835,10 +841,12 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "draft_tokens", b"draft_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,10 @@
 """`farspan chat`: a conversation in the terminal."""
 
+import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -9,24 +12,37 @@ import grpc
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
 from farspan.services.client import Client, RequestError
 
+Json = dict[str, Any]
 
-def run_chat(address: str, system_prompt: str | None, quick: str | None, options: dict[str, Any]) -> None:
+
+class _BadAttachment(Exception):
+    pass
+
+
+def run_chat(
+    address: str, access: Json, system_prompt: str | None, quick: str | None, paths: Sequence[str], options: Json
+) -> None:
+    """`access` has the client's settings, and `options` each request's."""
     history = [_turn("system", system_prompt)] if system_prompt else []
-    with Client(address) as client:
+    with Client(address, **access) as client:
         try:
+            attached = [_attachment(path) for path in paths]
             model = client.model_info().name
             if quick is None and sys.stdin.isatty():
                 print(f"Talking to {model}. Ctrl-C cuts a reply short, /clear starts over, Ctrl-D leaves.")
-                _converse(client, history, options)
+                print("/attach FILE adds an image or a video to your next message.")
+                _converse(client, history, attached, options)
             else:
                 text = quick if quick is not None else sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-                _print_reply(client, [*history, _turn("user", text)], options)
+                _print_reply(client, [*history, _turn("user", text, attached)], options)
+        except _BadAttachment as error:
+            sys.exit(f"farspan: {error}")
         except RequestError as error:
             unreachable = error.status == grpc.StatusCode.UNAVAILABLE
             sys.exit(f"farspan: no server is ready at {address}: {error}" if unreachable else f"farspan: {error}")
 
 
-def _converse(client: Client, opening: list[dict[str, str]], options: dict[str, Any]) -> None:
+def _converse(client: Client, opening: list[Json], attached: list[Json], options: Json) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives input() editing and history
     history = opening
@@ -35,17 +51,49 @@ def _converse(client: Client, opening: list[dict[str, str]], options: dict[str, 
             text = input("> ")
         except EOFError:
             return print()
-        if text.strip() == "/clear":
-            history = opening
-        elif text.strip():
-            asked = [*history, _turn("user", text)]
-            try:
+        command, _, argument = text.strip().partition(" ")
+        try:
+            if text.strip() == "/clear":
+                history, attached = opening, []
+            elif command == "/attach":
+                attached = [*attached, *map(_attachment, _typed_paths(argument.strip()))]
+            elif command:
+                asked, attached = [*history, _turn("user", text, attached)], []
                 history = [*asked, _print_reply(client, asked, options)]
-            except RequestError as error:
-                print(f"farspan: {error}", file=sys.stderr)
+        except (RequestError, _BadAttachment) as error:
+            print(f"farspan: {error}", file=sys.stderr)
 
 
-def _print_reply(client: Client, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:
+def _typed_paths(text: str) -> list[str]:
+    """One path as it is, or several as a shell has them, which is how a terminal writes files dropped on it."""
+    if not text:
+        raise _BadAttachment("/attach needs the name of a file")
+    with suppress(OSError, ValueError, RuntimeError):
+        if not Path(text).expanduser().exists():
+            return shlex.split(text)
+    return [text]
+
+
+def _attachment(path: str) -> Json:
+    from farspan.services.preprocessor.media.containers import container_format
+    from farspan.services.preprocessor.media.images import image_format
+    from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, Kind, check_file_bytes
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(max(limits.file_bytes for limits in LIMITS.values()) + 1)
+        kind: Kind = "image" if image_format(data) else "video"
+        if kind == "video" and not container_format(data):
+            raise BadMedia("is neither an image (PNG, JPEG, WebP, GIF, BMP) nor a video (MP4, MOV, WebM, Matroska)")
+        check_file_bytes(kind, len(data))
+    except (OSError, RuntimeError) as error:
+        raise _BadAttachment(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    except BadMedia as problem:
+        raise _BadAttachment(f"{path} {problem}") from None
+    return {"type": kind, "data": data}
+
+
+def _print_reply(client: Client, messages: list[Json], options: Json) -> Json:
     """The assistant's turn. Reasoning goes to stderr, so that a pipe gets only the answer."""
     pieces: list[str] = []
     thoughts, was_cut = [], False
@@ -68,8 +116,6 @@ def _print_reply(client: Client, messages: list[dict[str, str]], options: dict[s
     return _turn("assistant", "".join(pieces)) | {"reasoning": "".join(thoughts)}
 
 
-def _turn(role: str, text: str) -> dict[str, str]:
-    return {
-        "role": role,
-        "content": text.encode(errors="replace").decode(),
-    }  # a terminal can send bytes that are not text
+def _turn(role: str, text: str, attached: Sequence[Json] = ()) -> Json:
+    text = text.encode(errors="replace").decode()  # a terminal can send bytes that are not text
+    return {"role": role, "content": [*attached, {"type": "text", "text": text}] if attached else text}

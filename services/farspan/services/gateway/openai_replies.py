@@ -148,10 +148,14 @@ def _token_name(token: TokenLogprob) -> str:
 
 
 def _usage(usage: Usage) -> Json:
+    completion_details = {"reasoning_tokens": usage.reasoning_tokens}
+    if usage.draft_tokens:
+        completion_details["accepted_prediction_tokens"] = usage.accepted_draft_tokens
+        completion_details["rejected_prediction_tokens"] = usage.draft_tokens - usage.accepted_draft_tokens
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "completion_tokens_details": completion_details,
     }

@@ -39,6 +39,8 @@ _UNSERVED_IN_CHAT = _UNSERVED | {
     "modalities": (["text"],),
     "audio": (),
     "documents": (),
+    "mm_processor_kwargs": ({},),
+    "media_io_kwargs": ({},),
     "chat_template": (),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),

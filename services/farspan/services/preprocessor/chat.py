@@ -12,6 +12,8 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.inference_pb2 import TOOL_MODE_NONE, Conversation, Message, ToolCall
 from farspan.rpc.errors import RequestError, invalid
 from farspan.rpc.startup import one_line
+from farspan.services.preprocessor.media.marks import MediaMarks
+from farspan.services.preprocessor.media.parts import part_name
 from farspan.services.preprocessor.template import ChatTemplate, JsonObject, TemplateRefusal
 from farspan.services.preprocessor.template_traits import TemplateTraits
 from farspan.services.preprocessor.thinking import with_thinking_mode
@@ -21,7 +23,11 @@ _ROLES = (*_INSTRUCTION_ROLES, "user", "assistant", "tool")
 
 
 def render_conversation(
-    conversation: Conversation, template: ChatTemplate, traits: TemplateTraits, dialect: Dialect | None
+    conversation: Conversation,
+    template: ChatTemplate,
+    traits: TemplateTraits,
+    dialect: Dialect | None,
+    marks: MediaMarks,
 ) -> str:
     if not conversation.messages:
         raise invalid("messages", "must have at least one message")
@@ -31,10 +37,12 @@ def render_conversation(
     if reserved := variables.keys() & template.reserved_names:
         raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)]
-    messages = [_message(message, f"messages[{index}]", traits) for index, message in enumerate(conversation.messages)]
+    messages = [_message(message, index, traits, marks) for index, message in enumerate(conversation.messages)]
     variables = with_thinking_mode(variables, conversation.thinking_mode)
     messages = _place_tool_history(messages, traits, lambda calls: _calls_as_text(calls, dialect, template))
     messages = _place_instructions(messages, traits)
+    for message in messages:
+        message["content"] = marks.to_content(message["content"], traits.takes_strings)
     try:
         prompt = template.render(messages, tools if shows_tools(conversation) else None, variables)
     except TemplateRefusal as refusal:
@@ -51,15 +59,12 @@ def shows_tools(conversation: Conversation) -> bool:
     return bool(conversation.tools)
 
 
-def _message(message: Message, param: str, traits: TemplateTraits) -> JsonObject:
-    role = message.role
+def _message(message: Message, index: int, traits: TemplateTraits, marks: MediaMarks) -> JsonObject:
+    param, role = f"messages[{index}]", message.role
     if role not in _ROLES:
         raise invalid(f"{param}.role", f"must be system, developer, user, assistant or tool, not {role[:40]!r}")
     if message.content and message.parts:
         raise invalid(f"{param}.parts", "cannot be set together with content")
-    for index, part in enumerate(message.parts):
-        if part.WhichOneof("kind") != "text":
-            raise invalid(f"{param}.parts[{index}]", "must be text")
     for field in ("tool_calls", "reasoning"):
         if role != "assistant" and getattr(message, field):
             raise invalid(f"{param}.{field}", "belongs in an assistant message")
@@ -70,10 +75,23 @@ def _message(message: Message, param: str, traits: TemplateTraits) -> JsonObject
         "reasoning_content": message.reasoning,
         "reasoning": message.reasoning,
         "tool_call_id": message.tool_call_id,
-        "tool_calls": [_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls)],
+        "tool_calls": [_call(call, f"{param}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
     }
-    content = message.content or traits.part_separator.join(part.text for part in message.parts)
+    content = message.content or _joined_parts(message, index, traits.part_separator, marks)
     return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _joined_parts(message: Message, message_index: int, separator: str, marks: MediaMarks) -> str:
+    pieces, previous = [], None
+    for index, part in enumerate(message.parts):
+        kind = part.WhichOneof("kind")
+        if kind is None:
+            raise invalid(part_name(message_index, index), "must be text, an image or a video")
+        if kind == previous == "text":
+            pieces.append(separator)
+        pieces.append(part.text if kind == "text" else marks.mark(part_name(message_index, index)))
+        previous = kind
+    return "".join(pieces)
 
 
 def _call(call: ToolCall, param: str) -> JsonObject:

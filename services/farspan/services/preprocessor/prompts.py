@@ -1,6 +1,6 @@
 """Turns a prompt of any kind into checked token ids and block hashes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import grpc
@@ -11,11 +11,17 @@ from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.parser_service.dialects import Dialect, detect_dialect
 from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
+from farspan.rpc import tracing
 from farspan.rpc.checkpoint import read_json
 from farspan.rpc.errors import RequestError, invalid
 from farspan.rpc.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.chat import render_conversation, shows_tools
 from farspan.services.preprocessor.grammars.reply import Reasoning
+from farspan.services.preprocessor.media import placement
+from farspan.services.preprocessor.media.marks import MediaMarks
+from farspan.services.preprocessor.media.parts import MediaPart, find_media
+from farspan.services.preprocessor.media.processor import Checkpoint, Item, MediaProcessor
+from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
 from farspan.services.preprocessor.template import ChatTemplate, read_template_sources
 from farspan.services.preprocessor.template_traits import TemplateTraits, probe_template
@@ -33,16 +39,22 @@ class PromptBuilder:
         eos_ids: Iterable[int] = (),
         chat_template_path: str | None = None,
         dialect: Dialect | None = None,
+        processor: MediaProcessor | None = None,
     ) -> None:
         """`dialect` overrides the one that the checkpoint shows."""
         self.dialect = dialect
         self.eos_ids = set(eos_ids)
         self.tokenizer: PromptTokenizer | None = None
+        self._media = MediaReader(processor) if processor else None
+        self._placeholders = processor.placeholders if processor else {}
+        self._media_tokens = (*self._placeholders.values(), *(processor.brackets if processor else ()))
         self._templates: dict[str, tuple[ChatTemplate, TemplateTraits]] = {}
         if not (folder / "tokenizer.json").exists():
             return
         config = TokenizerConfig.load(folder)
-        self.tokenizer = tokenizer = PromptTokenizer(folder / "tokenizer.json", config, self.eos_ids)
+        self.tokenizer = tokenizer = PromptTokenizer(
+            folder / "tokenizer.json", config, self.eos_ids, self._media_tokens
+        )
         enders = [config.named_tokens.get("eos_token")]
         for name, source in read_template_sources(folder, config, chat_template_path).items():
             template = ChatTemplate(source, tokenizer, config.named_tokens)
@@ -58,35 +70,81 @@ class PromptBuilder:
             i for text, i in tokenizer.special_ids.items() if dialect and dialect.keeps_token(text)
         )
 
-    def prepare(self, request: PrepareRequest) -> PreparedPrompt:
+    def media_parts(self, request: PrepareRequest) -> list[MediaPart]:
+        """The request's images and videos, once it is known that the model can read them."""
+        parts = find_media(request.conversation)
+        has_tower = request.target.accepts_media or not request.HasField("target")
+        known = self.tokenizer.special_ids if self.tokenizer else {}
+        for part in parts:
+            if part.kind not in self._placeholders or not has_tower:
+                readable = "text and images" if self._placeholders and has_tower else "text"
+                raise invalid(part.param, f"cannot be used: this model reads only {readable}, not {part.kind}s")
+            if missing := [token for token in self._media_tokens if token not in known]:
+                raise invalid(part.param, f"cannot be used: the checkpoint's tokenizer has no {missing[0]} token")
+        return parts
+
+    def prepare(self, request: PrepareRequest, checkpoint: Checkpoint = lambda: None) -> PreparedPrompt:
+        """Web URLs among `media_parts` must have been fetched."""
         param = "messages" if request.HasField("conversation") else "prompt"
         target = request.target if request.HasField("target") else None
+        root = root_hash(target.model_identity, target.cache_salt) if target else b""
         if request.HasField("token_ids"):
             if target:
                 _check_length(len(request.token_ids.ids), target, param)
             token_ids, prepared = np.array(request.token_ids.ids[:], dtype="<u4"), text_rules(request)
         else:
-            text, prepared = self._text_and_rules(request, param)
+            marks = MediaMarks(self.media_parts(request))
+            text, prepared = self._text_and_rules(request, marks, param)
+            items: list[Item] = []
+            if marks.shown:
+                text, items = self._with_media(text, marks.shown, target, root, checkpoint)
             token_ids = self._tokenize(text, target, param).view("<u4")
+            if items:
+                token_ids, run_starts = placement.repeat_placeholders(token_ids, self._placeholder_ids(), items)
+                if target:
+                    placement.attach_items(prepared, items, run_starts, root)
         if target is None:
             return PreparedPrompt(token_ids=token_ids.tobytes())
         _check_length(len(token_ids), target, param)
         if (largest := int(token_ids.max())) >= target.vocab_size:
             raise invalid(param, f"has token id {largest}, but the model's ids are below {target.vocab_size}")
-        hashes = hash_blocks(root_hash(target.model_identity, target.cache_salt), token_ids.data)
+        hashes = hash_blocks(root, token_ids.data, placement.media_spans(prepared.media))
         prepared.token_ids, prepared.block_hashes = token_ids.tobytes(), b"".join(hashes)
         return prepared
 
-    def _text_and_rules(self, request: PrepareRequest, param: str) -> tuple[str, PreparedPrompt]:
+    def _text_and_rules(self, request: PrepareRequest, marks: MediaMarks, param: str) -> tuple[str, PreparedPrompt]:
         if request.WhichOneof("prompt") is None:
             raise invalid("prompt", "is required")
         if self.tokenizer is None:
             raise invalid(param, "cannot be tokenized, since the checkpoint has no tokenizer.json; send token ids")
         if not request.HasField("conversation"):
             return self.tokenizer.trust(request.text), text_rules(request)
-        template, traits = self._template_for(request.conversation)
-        text = render_conversation(request.conversation, template, traits, self.dialect)
-        return text, chat_rules(request, self.dialect, self._reasoning_after(text, template), self._marker_ids)
+        with tracing.span("template", {"farspan.messages": len(request.conversation.messages)}):
+            template, traits = self._template_for(request.conversation)
+            text = render_conversation(request.conversation, template, traits, self.dialect, marks)
+            return text, chat_rules(request, self.dialect, self._reasoning_after(text, template), self._marker_ids)
+
+    def _with_media(
+        self, text: str, parts: Sequence[MediaPart], target: PromptTarget | None, root: bytes, checkpoint: Checkpoint
+    ) -> tuple[str, list[Item]]:
+        """`text` with each part's markup in place of its placeholder, and the items that the markup stands for."""
+        assert self._media is not None and self.tokenizer is not None
+        trust = self.tokenizer.trust
+        stand_ins = {kind: trust(token) for kind, token in self._placeholders.items()}
+        first, *after = placement.split_at_placeholders(text, parts, stand_ins)
+        with tracing.span("media", {"farspan.media.files": len(parts)}) as span:
+            planned = self._media.plan(parts, root if target else None, checkpoint)
+            num_tokens = sum(each.plan.cost.num_tokens for each in planned)
+            span.set({"farspan.media.tokens": num_tokens, "farspan.media.cached": sum(p.is_cached for p in planned)})
+            if target and num_tokens >= target.max_model_len:
+                raise _overflow(target.max_model_len, f"more than {num_tokens}", "messages")
+            expansions = [self._media.expand(each, checkpoint) for each in planned]
+        rest = (trust(expansion.markup) + piece for expansion, piece in zip(expansions, after, strict=True))
+        return first + "".join(rest), [item for expansion in expansions for item in expansion.items]
+
+    def _placeholder_ids(self) -> list[int]:
+        assert self.tokenizer is not None
+        return [self.tokenizer.special_ids[token] for token in self._placeholders.values()]
 
     def _reasoning_after(self, prompt: str, template: ChatTemplate) -> Reasoning:
         dialect, ending = self.dialect, template.ending(prompt)
@@ -99,12 +157,15 @@ class PromptBuilder:
     def _tokenize(self, text: str, target: PromptTarget | None, param: str) -> NDArray[np.int32]:
         assert self.tokenizer is not None
         limit = target.max_model_len if target else MAX_TOKENIZE_TOKENS
-        if self.tokenizer.surely_exceeds(text, limit):
-            raise _overflow(limit, f"more than {limit}", param) if target else invalid(param, f"is over {limit} tokens")
-        try:
-            return self.tokenizer.encode(text, add_bos=param == "prompt")
-        except TypeError:  # how the library refuses a string that is not Unicode
-            raise invalid(param, "has JSON with a lone surrogate in it") from None
+        with tracing.span("tokenize", {"farspan.characters": len(text)}):
+            if self.tokenizer.surely_exceeds(text, limit):
+                if target:
+                    raise _overflow(limit, f"more than {limit}", param)
+                raise invalid(param, f"is over {limit} tokens")
+            try:
+                return self.tokenizer.encode(text, add_bos=param == "prompt")
+            except TypeError:  # how the library refuses a string that is not Unicode
+                raise invalid(param, "has JSON with a lone surrogate in it") from None
 
     def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, TemplateTraits]:
         found = (self._templates.get("tool_use") if shows_tools(conversation) else None) or self._templates.get(

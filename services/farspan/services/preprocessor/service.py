@@ -1,6 +1,9 @@
 """The Preprocessor gRPC service."""
 
 import asyncio
+import contextvars
+import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
@@ -14,9 +17,13 @@ from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
 from farspan.rpc import serving
 from farspan.rpc.checkpoint import resolve_checkpoint
-from farspan.rpc.errors import report_errors
+from farspan.rpc.errors import RequestError, report_errors
 from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
+from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
+from farspan.services.preprocessor.media.families import load_processor
+from farspan.services.preprocessor.media.fetch import MediaFetcher
+from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.prompts import PromptBuilder
 
 SERVICE_NAME = "farspan.v1.Preprocessor"
@@ -32,10 +39,14 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         tokenizer: str | None = None,
         chat_template_path: str | None = None,
         dialect: Dialect | None = None,
+        allowed_media_domains: Sequence[str] = (),
     ) -> None:
         folder = resolve_checkpoint(model, weights=False)
         self._tokenizer_folder = resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder
-        self._builder = PromptBuilder(self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect)
+        self._builder = PromptBuilder(
+            self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect, load_processor(folder)
+        )
+        self._fetcher = MediaFetcher(AllowedHosts(allowed_media_domains))
         self._info = pb.PreprocessorInfo(
             model=model,
             defaults=read_defaults(folder),
@@ -43,9 +54,11 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             has_tokenizer=self._builder.tokenizer is not None,
             dialect=self._builder.dialect.name if self._builder.dialect else "",
         )
-        # Long prompts take turns, which bounds their memory and keeps short ones from waiting behind them.
+        # Costly prompts take turns, which bounds their memory and keeps cheaper ones from waiting behind them.
         self._short_lane = ThreadPoolExecutor(2, "short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "long-prompts")
+        self._image_lane = ThreadPoolExecutor(2, "images")
+        self._video_lane = ThreadPoolExecutor(1, "videos")
 
     async def GetInfo(self, request: pb.GetPreprocessorInfoRequest, context: Context) -> pb.PreprocessorInfo:
         return self._info
@@ -57,15 +70,38 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return pb.Vocabulary(data=b"".join(token_bytes), offsets=offsets.tobytes())
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PreparedPrompt:
-        lane = self._long_lane if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_lane
+        is_over = threading.Event()
+
+        def checkpoint() -> None:
+            if is_over.is_set():
+                raise RequestError(grpc.StatusCode.CANCELLED, "the caller has gone")
+
         async with report_errors(context):
-            return await asyncio.get_running_loop().run_in_executor(lane, self._builder.prepare, request)
+            parts = self._builder.media_parts(request)
+            await self._fetcher.fetch(parts)
+            work = partial(contextvars.copy_context().run, self._builder.prepare, request, checkpoint)
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._lane_for(request, parts), work)
+            finally:
+                is_over.set()
+
+    def _lane_for(self, request: pb.PrepareRequest, parts: Sequence[MediaPart]) -> ThreadPoolExecutor:
+        if parts:
+            return self._video_lane if any(part.kind == "video" for part in parts) else self._image_lane
+        return self._long_lane if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_lane
 
 
 def run_preprocessor(
-    model: str, tokenizer: str | None, chat_template_path: str | None, dialect: str | None, listen_address: str
+    model: str,
+    tokenizer: str | None,
+    chat_template_path: str | None,
+    dialect: str | None,
+    listen_address: str,
+    allowed_media_domains: Sequence[str] = (),
 ) -> None:
     """Serve until the process is told to stop."""
-    servicer = PreprocessorServicer(model, tokenizer, chat_template_path, get_dialect(dialect) if dialect else None)
+    servicer = PreprocessorServicer(
+        model, tokenizer, chat_template_path, get_dialect(dialect) if dialect else None, allowed_media_domains
+    )
     register = partial(preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, servicer)
     serving.run(serving.serve(listen_address, SERVICE_NAME, register))

@@ -11,6 +11,7 @@ _WORD = "Zq7Probe9"  # nine letters and digits, which some templates demand of a
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
+    takes_strings: bool  # or else a message's content must be a list of parts
     knows_root: bool
     knows_developer: bool
     shows_first_system: bool
@@ -24,9 +25,12 @@ class TemplateTraits:
 
 
 def probe_template(template: ChatTemplate, tokenizer: PromptTokenizer) -> TemplateTraits:
+    takes_strings = True
+
     def render(*messages: JsonObject, tools: list[JsonObject] | None = None, prompt: bool = True) -> str:
+        shaped = [message if takes_strings else _with_parts(message) for message in messages]
         try:
-            text = template.render(list(messages), tools, add_generation_prompt=prompt)
+            text = template.render(shaped, tools, add_generation_prompt=prompt)
         except TemplateRefusal:
             return ""
         template.allow_assembled(tokenizer.find_special(text))  # the samples hold none, so the template built them
@@ -40,9 +44,11 @@ def probe_template(template: ChatTemplate, tokenizer: PromptTokenizer) -> Templa
 
     user, assistant = _turn("user"), _turn("assistant")
     parts = [{"type": "text", "text": text} for text in (_WORD, _WORD)]
+    takes_strings = shows(_turn("user", _WORD)) or not shows(_turn("user", parts))
     after_answer = render(user, _turn("assistant", _WORD), prompt=False).partition(_WORD)[2].lstrip()
     closers = tokenizer.find_special(after_answer)
     return TemplateTraits(
+        takes_strings=takes_strings,
         knows_root=knows("root"),
         knows_developer=knows("developer"),
         shows_first_system=shows(_turn("system", _WORD), user),
@@ -58,6 +64,11 @@ def probe_template(template: ChatTemplate, tokenizer: PromptTokenizer) -> Templa
 
 def _turn(role: str, content: Any = "text") -> JsonObject:
     return {"role": role, "content": content}
+
+
+def _with_parts(message: JsonObject) -> JsonObject:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _tool(name: str) -> JsonObject:

@@ -27,7 +27,10 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 class PromptTokenizer:
-    def __init__(self, path: Path, config: TokenizerConfig, eos_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self, path: Path, config: TokenizerConfig, eos_ids: Collection[int] = (), reserved: Collection[str] = ()
+    ) -> None:
+        """`eos_ids` and the tokens in `reserved` are special whatever the files say."""
         try:
             self._tokenizer = tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises plain Exception
@@ -37,7 +40,8 @@ class PromptTokenizer:
         _follow_tokenizer_class(tokenizer, config.tokenizer_class)
         added = tokenizer.get_added_tokens_decoder()
         ids = {index for index, token in added.items() if token.special or index in eos_ids}
-        ids |= {index for text in config.special_tokens if (index := tokenizer.token_to_id(text)) is not None}
+        named = (*config.special_tokens, *reserved)
+        ids |= {index for text in named if (index := tokenizer.token_to_id(text)) is not None}
         special = {
             index: added.get(index) or AddedToken(tokenizer.id_to_token(index), normalized=False) for index in ids
         }

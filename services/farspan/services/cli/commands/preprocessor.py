@@ -1,21 +1,41 @@
 """`farspan preprocessor`."""
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 
 from farspan.services.cli.commands.common import MODEL, TOKENIZER, inner_service
 from farspan.services.cli.flags import Flag, dialect
+
+
+def _host(text: str) -> str:
+    from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
+
+    try:
+        AllowedHosts([text])
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+    return text
+
 
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
     Flag("--chat-template", "a Jinja file to use in place of the checkpoint's chat template"),
     Flag("--tool-call-parser", "the dialect of reasoning and tool calls; unset finds it from the model", dialect),
+    Flag(
+        "--allowed-media-domains",
+        "the hosts, each with an optional port, that media URLs may name",
+        _host,
+        (),
+        is_list=True,
+    ),
 )
 
 
 def _run(args: Namespace) -> None:
     from farspan.services.preprocessor.service import run_preprocessor
 
-    run_preprocessor(args.model, args.tokenizer, args.chat_template, args.tool_call_parser, args.listen)
+    run_preprocessor(
+        args.model, args.tokenizer, args.chat_template, args.tool_call_parser, args.listen, args.allowed_media_domains
+    )
 
 
 COMMAND = inner_service("preprocessor", (MODEL, TOKENIZER, *FLAGS), _run)

@@ -1,0 +1,20 @@
+"""The model families that read media."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from farspan.rpc.checkpoint import read_json
+from farspan.services.preprocessor.media.idefics3 import Idefics3Processor
+from farspan.services.preprocessor.media.minimax_m3 import MiniMaxM3Processor
+from farspan.services.preprocessor.media.processor import MediaProcessor
+
+_BY_MODEL_TYPE: dict[str, Callable[[Path], MediaProcessor]] = {
+    "idefics3": Idefics3Processor,
+    "minimax_m3_vl": MiniMaxM3Processor,
+}
+
+
+def load_processor(folder: Path) -> MediaProcessor | None:
+    """None for a text model."""
+    family = _BY_MODEL_TYPE.get(str(read_json(folder / "config.json").get("model_type")))
+    return family(folder) if family else None

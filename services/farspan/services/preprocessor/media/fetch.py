@@ -1,0 +1,109 @@
+"""Downloads media from the hosts that the operator has allowed, and from nowhere else."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+import aiohttp
+from yarl import URL
+
+from farspan.rpc import tracing
+from farspan.rpc.channels import MAX_MESSAGE_BYTES
+from farspan.rpc.startup import one_line
+from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
+from farspan.services.preprocessor.media.limits import BadMedia, check_file_bytes
+from farspan.services.preprocessor.media.parts import MediaPart, is_data_url
+
+_TIMEOUT_S = 30.0
+_MAX_REDIRECTS = 5
+_MAX_CONNECTIONS = 8
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+class MediaFetcher:
+    def __init__(self, allowed: AllowedHosts, timeout_s: float = _TIMEOUT_S) -> None:
+        """`timeout_s` is for all of a request's downloads together."""
+        self._allowed = allowed
+        self._timeout_s = timeout_s
+
+    async def fetch(self, parts: Iterable[MediaPart]) -> None:
+        """Replaces each web URL with its file. Nothing is requested unless every URL is allowed."""
+        wanted = []
+        for part in parts:
+            if part.source.HasField("url") and not is_data_url(text := part.source.url):
+                with part.blamed():
+                    wanted.append((part, self._checked(text)))
+        if wanted:
+            with tracing.span("fetch", {"farspan.media.files": len(wanted)}):
+                await self._download_all(wanted)
+
+    async def _download_all(self, wanted: Sequence[tuple[MediaPart, URL]]) -> None:
+        deadline = asyncio.get_running_loop().time() + self._timeout_s
+        room = _Room(MAX_MESSAGE_BYTES)
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Accept-Encoding": "identity"},
+            auto_decompress=False,
+        ) as session:
+
+            async def fill(part: MediaPart, url: URL) -> None:
+                with part.blamed():
+                    try:
+                        async with asyncio.timeout_at(deadline):
+                            part.source.data = await self._download(session, part, url, room)
+                    except TimeoutError:
+                        raise BadMedia(f"could not be fetched within {self._timeout_s:g} s") from None
+                    except (aiohttp.ClientError, ValueError) as error:
+                        raise BadMedia(f"could not be fetched: {one_line(error)}") from None
+
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for part, url in wanted:
+                        group.create_task(fill(part, url))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+
+    async def _download(self, session: aiohttp.ClientSession, part: MediaPart, url: URL, room: "_Room") -> bytes:
+        for _ in range(_MAX_REDIRECTS + 1):
+            async with session.get(url, allow_redirects=False) as response:
+                if response.status in _REDIRECTS and "Location" in response.headers:
+                    url = self._checked(response.headers["Location"], redirected_from=url)
+                    continue
+                if response.status != 200:
+                    raise BadMedia(f"could not be fetched: {url.host} answered with status {response.status}")
+                check_file_bytes(part.kind, response.content_length or 0)
+                body = bytearray()
+                async for chunk in response.content.iter_any():
+                    room.take(len(chunk))
+                    body += chunk
+                    check_file_bytes(part.kind, len(body))
+                return bytes(body)
+        raise BadMedia(f"could not be fetched: it is redirected more than {_MAX_REDIRECTS} times")
+
+    def _checked(self, text: str, redirected_from: URL | None = None) -> URL:
+        """The object that is checked is the one that is requested, so the two cannot read a URL differently."""
+        subject = "has a URL" if redirected_from is None else "is redirected to a URL"
+        try:
+            url = URL(text.strip()) if redirected_from is None else redirected_from.join(URL(text))
+            host = url.host
+        except ValueError:
+            raise BadMedia(f"{subject} that is not valid") from None
+        if url.scheme not in ("http", "https") or not host:
+            other = ", nor a data URL (data:TYPE;base64,DATA)" if redirected_from is None else ""
+            raise BadMedia(f"{subject} that is not http or https{other}")
+        if not self._allowed.allows(url):
+            place = f"{host[:100]}:{url.port}"
+            raise BadMedia(f"{subject} on {place}, which the server's --allowed-media-domains does not list")
+        return url
+
+
+class _Room:
+    """The bytes that one request may still download."""
+
+    def __init__(self, num_bytes: int) -> None:
+        self._limit = self._left = num_bytes
+
+    def take(self, num_bytes: int) -> None:
+        self._left -= num_bytes
+        if self._left < 0:
+            raise BadMedia(f"takes the request's downloads over the limit of {self._limit >> 20} MiB")

@@ -1,0 +1,108 @@
+"""Reads an image file as a viewer would show it: upright, in sRGB, on white."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from PIL import Image, ImageCms
+from PIL.ExifTags import Base as ExifTag
+
+from farspan.rpc.startup import one_line
+from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, check_picture_size
+
+_SIGNATURES = {
+    "PNG": re.compile(rb"\x89PNG"),
+    "JPEG": re.compile(rb"\xff\xd8\xff"),
+    "WEBP": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+    "GIF": re.compile(rb"GIF8[79]a"),
+    "BMP": re.compile(rb"BM"),
+}
+# By EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def image_format(data: bytes) -> str | None:
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(data)), None)
+
+
+def read_size(data: bytes) -> tuple[int, int]:
+    """Width and height from the header. `decode` may swap them, since a PNG can give its rotation after its pixels."""
+    with _opened(data) as image:
+        return image.size
+
+
+def decode(data: bytes) -> Image.Image:
+    """An RGB image; of an animation, the first frame."""
+    with _opened(data) as image:
+        image.load()
+        turn = _turn(image)
+        flat = flatten(image)
+        return flat if turn is None else flat.transpose(turn)
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """Any of Pillow's modes as opaque 8-bit sRGB."""
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):
+        image = _from_16_bits(image)
+    if not image.has_transparency_data:
+        return _to_srgb(image, profile)
+    image = image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(_to_srgb(image, profile), mask=image)
+    return page
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    name = image_format(data)
+    if name is None:
+        raise BadMedia("is not a PNG, JPEG, WebP, GIF or BMP image")
+    try:
+        image = Image.open(io.BytesIO(data), formats=[name])
+        check_picture_size("image", *image.size)
+        yield image
+    except (BadMedia, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadMedia(f"is over the limit of {LIMITS['image'].picture_pixels:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise BadMedia(f"is a damaged {name} file: its header cannot be read") from None
+    except Exception as error:  # Pillow's readers raise whatever their parsing runs into
+        raise BadMedia(f"is a damaged {name} file: {one_line(error)}") from None
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # viewers show a picture whose metadata is broken
+        return _TURNS.get(image.getexif().get(ExifTag.Orientation, 1))
+    return None
+
+
+def _from_16_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly everything white."""
+    values = np.asarray(image)
+    grey = (values >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if profile:
+        with suppress(OSError, ImageCms.PyCMSError):  # it is broken, or is for another mode
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "srgb" not in ImageCms.getProfileDescription(source).lower():
+                return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")

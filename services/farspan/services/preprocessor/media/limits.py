@@ -1,0 +1,41 @@
+"""What a request's media may cost. Every limit is checked before the first file is decoded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from farspan.rpc.channels import MAX_MESSAGE_BYTES
+
+Kind = Literal["image", "video"]
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    count: int  # in a request
+    file_bytes: int
+    picture_pixels: int  # in an image or a frame, as it is stored
+    decoded_pixels: int  # in a request; a small file can hold a great many
+
+
+LIMITS: dict[Kind, Limits] = {
+    "image": Limits(count=500, file_bytes=32 << 20, picture_pixels=1 << 26, decoded_pixels=1 << 32),
+    "video": Limits(count=20, file_bytes=192 << 20, picture_pixels=8192 * 4320, decoded_pixels=1 << 37),
+}
+MAX_VIDEO_SECONDS = 2 * 3600
+MAX_VIDEO_FRAMES = 1 << 20  # stored, not sampled
+MIN_FPS, MAX_FPS = 0.2, 5.0
+# Resized pixels share one message with a million token ids.
+MAX_REQUEST_PIXEL_BYTES = MAX_MESSAGE_BYTES - (32 << 20)
+
+
+class BadMedia(Exception):
+    """A file cannot be used. The text continues a sentence that begins with the part's name."""
+
+
+def check_file_bytes(kind: Kind, num_bytes: int) -> None:
+    if num_bytes > (limit := LIMITS[kind].file_bytes):
+        raise BadMedia(f"is over the limit of {limit >> 20} MiB for one {kind}")
+
+
+def check_picture_size(kind: Kind, width: int, height: int) -> None:
+    if width * height > (limit := LIMITS[kind].picture_pixels):
+        raise BadMedia(f"is {width}x{height}, which is over the limit of {limit:,} pixels")

@@ -1,0 +1,86 @@
+"""Finds the image and video parts of a conversation, and the bytes of their files."""
+
+import binascii
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from farspan.protos.v1.inference_pb2 import Conversation, Detail, Image, Video
+from farspan.rpc.errors import invalid
+from farspan.services.preprocessor.media.limits import LIMITS, MAX_FPS, MIN_FPS, BadMedia, Kind, check_file_bytes
+
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(frozen=True, slots=True)
+class MediaPart:
+    param: str  # its name in errors
+    kind: Kind
+    source: Image | Video  # within the conversation
+
+    @property
+    def fps(self) -> float | None:
+        return self.source.fps if isinstance(self.source, Video) and self.source.HasField("fps") else None
+
+    def read(self) -> bytes:
+        """The file, if it came in the request or has been fetched."""
+        data = _decode_data_url(self.source.url) if self.source.HasField("url") else self.source.data
+        if not data:
+            raise BadMedia("is an empty file")
+        check_file_bytes(self.kind, len(data))
+        return data
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turns BadMedia into the request's error."""
+        try:
+            yield
+        except BadMedia as problem:
+            raise invalid(self.param, str(problem)) from None
+
+
+def part_name(message_index: int, part_index: int) -> str:
+    return f"messages[{message_index}].content[{part_index}]"
+
+
+def find_media(conversation: Conversation) -> list[MediaPart]:
+    """The parts in order, with everything checked but their files."""
+    found = []
+    counts: Counter[Kind] = Counter()
+    for message_index, message in enumerate(conversation.messages):
+        for part_index, content in enumerate(message.parts):
+            kind = content.WhichOneof("kind")
+            if kind != "image" and kind != "video":
+                continue
+            part = MediaPart(part_name(message_index, part_index), kind, getattr(content, kind))
+            counts[kind] += 1
+            if counts[kind] > LIMITS[kind].count:
+                raise invalid(part.param, f"is over the limit of {LIMITS[kind].count} {kind}s in a request")
+            if message.role == "assistant":
+                raise invalid(part.param, "must be text in an assistant message")
+            if part.source.detail not in Detail.values():
+                raise invalid(part.param, f"has an unknown detail, {part.source.detail}")
+            if part.fps is not None and not MIN_FPS <= part.fps <= MAX_FPS:
+                raise invalid(part.param, f"must have an fps from {MIN_FPS:g} to {MAX_FPS:g}, not {part.fps:g}")
+            found.append(part)
+    return found
+
+
+def is_data_url(url: str) -> bool:
+    return url[:64].lstrip().lower().startswith("data:")
+
+
+def _decode_data_url(url: str) -> bytes:
+    """The media type is not read, since clients often get it wrong."""
+    header, comma, payload = url.partition(",")
+    if not (is_data_url(url) and comma and header.rstrip().lower().endswith("base64")):
+        raise BadMedia("must have a URL of the form data:TYPE;base64,DATA")
+    # Line breaks, percent escapes, the URL-safe alphabet and missing padding all occur.
+    text = (unquote(payload) if "%" in payload else payload).encode()
+    text = text.translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadMedia("has a data URL that is not valid base64") from None

@@ -1,0 +1,99 @@
+"""What a model family supplies to read media: how files are sized and cut, and the tokens around them."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from PIL import Image
+
+from farspan.protos.v1.inference_pb2 import Detail
+from farspan.rpc.checkpoint import read_json
+from farspan.rpc.startup import StartupError
+from farspan.services.preprocessor.media.limits import Kind
+
+Checkpoint = Callable[[], None]
+"""Called between pieces of long work. It raises if the request has been given up."""
+
+
+@dataclass(frozen=True, slots=True)
+class MediaFile:
+    kind: Kind
+    data: bytes
+    detail: Detail.ValueType
+    fps: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """What the tower reads in one pass: a MediaItem that has no place in a prompt yet."""
+
+    digest: bytes
+    pixels: bytes
+    num_frames: int
+    height: int
+    width: int
+    num_runs: int
+    run_length: int
+
+    @classmethod
+    def of(cls, frames: Sequence[Image.Image], num_runs: int, run_length: int) -> Self:
+        width, height = frames[0].size
+        pixels = b"".join([frame.tobytes() for frame in frames])
+        digest = sha256(struct.pack("<3I", len(frames), height, width))
+        digest.update(pixels)
+        return cls(digest.digest(), pixels, len(frames), height, width, num_runs, run_length)
+
+
+@dataclass(frozen=True, slots=True)
+class Expansion:
+    markup: str  # what takes the place of the template's placeholder, with one placeholder for each run
+    items: Sequence[Item]
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    num_tokens: int  # placeholders only
+    pixel_bytes: int  # once resized
+    decoded_pixels: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The cost of a file, known from its header, and the work that incurs it."""
+
+    cost: Cost
+    expand: Callable[[Checkpoint], Expansion]
+
+
+class MediaProcessor(Protocol):
+    @property
+    def placeholders(self) -> Mapping[Kind, str]:
+        """For each kind that the model reads, the token that the chat template writes and the tower's output fills."""
+
+    @property
+    def brackets(self) -> Sequence[str]:
+        """The other tokens in the markup."""
+
+    def plan(self, file: MediaFile) -> Plan:
+        """Decodes nothing. This and the plan's work raise BadMedia."""
+
+
+def read_settings(folder: Path, kind: Kind) -> dict[str, Any]:
+    """A checkpoint's settings for its image or video processor, from either place in which they are saved."""
+    own_file = "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json"
+    nested = read_json(folder / "processor_config.json").get(f"{kind}_processor")
+    return nested if isinstance(nested, dict) else read_json(folder / own_file)
+
+
+def positive(settings: Any, path: str, default: float) -> Any:
+    """The number at a dotted path in a checkpoint's settings."""
+    for key in path.split("."):
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    if settings is None:
+        return default
+    if not isinstance(settings, int | float) or settings <= 0:
+        raise StartupError(f"the checkpoint's {path} must be a positive number, not {settings!r}")
+    return type(default)(settings)
