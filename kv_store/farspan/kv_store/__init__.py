@@ -1,1 +1,1 @@
-"""Where cached keys and values live: the hashes that name blocks, and the pool of pages that holds them."""
+"""Where cached keys and values live: the hashes that name blocks, the pool of pages, and the index across workers."""

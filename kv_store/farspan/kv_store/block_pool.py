@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 
+DEVICE_TIER = 1
+"""Where a block is held is a set of tiers, a bit for each. This bit is the pool's pages."""
+
 
 class BlockPool:
     """Reference-counted pages. A page that holds a published block outlives its users, until its room is needed.
@@ -21,6 +24,7 @@ class BlockPool:
         self._num_holders: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, int] | None = None
 
     @property
     def num_free(self) -> int:
@@ -36,7 +40,9 @@ class BlockPool:
             self._num_touched += 1
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
+            block_hash = self._hash_of.pop(page)
+            del self._page_of[block_hash]
+            self._note(block_hash, 0)
         self._num_holders[page] = 1
         return page
 
@@ -62,6 +68,7 @@ class BlockPool:
             self._empty.append(earlier)
         self._page_of[block_hash] = page
         self._hash_of[page] = block_hash
+        self._note(block_hash, DEVICE_TIER)
 
     def release(self, pages: Sequence[int]) -> None:
         """Let go of one sequence's pages. The tail is evicted first, since a block is useless without its prefix."""
@@ -74,6 +81,16 @@ class BlockPool:
                 self._evictable[page] = None
             else:
                 self._empty.append(page)
+
+    def take_changes(self) -> dict[bytes, int]:
+        """The tiers of each block that was stored or evicted since the last call. The first call gives every block."""
+        changes = dict.fromkeys(self._page_of, DEVICE_TIER) if self._changes is None else self._changes
+        self._changes = {}
+        return changes
+
+    def _note(self, block_hash: bytes, tiers: int) -> None:
+        if self._changes is not None:
+            self._changes[block_hash] = tiers
 
 
 def blocks_for(num_tokens: int) -> int:

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from farspan.model_worker import host_memory
 from farspan.model_worker.engine import Engine
@@ -30,21 +31,30 @@ class Load:
     num_blocks: int
     num_free_blocks: int
     num_preemptions: int
+    num_drafts: int
+    num_draft_tokens: int
+    num_accepted_tokens: int
 
 
 class EngineThread:
-    """Commands apply between steps, in the order sent. Both callbacks run on the engine's thread."""
+    """Commands apply between steps, in the order sent. The callbacks run on the engine's thread."""
 
     def __init__(
-        self, engine: Engine, deliver: Callable[[Sequence[Output | Refusal]], None], on_exit: Callable[[], None]
+        self,
+        engine: Engine,
+        deliver: Callable[[Sequence[Output | Refusal]], None],
+        on_block_changes: Callable[[dict[bytes, int]], None],
+        on_exit: Callable[[], None],
     ) -> None:
         self._engine = engine
         self._deliver = deliver
+        self._on_block_changes = on_block_changes
         self._on_exit = on_exit
         self._commands: queue.SimpleQueue[list[Request | Cancel] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="engine")
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)  # it may be stuck for good
         self._error: BaseException | None = None
         self.load = self._measure_load()
+        self.current_step: int | None = None  # its number, or None while the engine is idle
 
     def start(self) -> None:
         self._thread.start()
@@ -52,22 +62,29 @@ class EngineThread:
     def send(self, commands: list[Request | Cancel]) -> None:
         self._commands.put(commands)
 
-    def stop(self) -> None:
+    def stop(self, timeout_s: float) -> None:
         """Wait for the current step to end. Raises what killed the engine, if anything did."""
         self._commands.put(None)
-        self._thread.join()
+        self._thread.join(timeout_s)
+        if self._thread.is_alive():
+            raise TimeoutError("the engine is stuck in a step")
         if self._error is not None:
             raise self._error
 
     def _run(self) -> None:
+        steps = count()
         try:
             while (commands := self._next_commands()) is not None:
+                self.current_step = next(steps)
                 if refusals := [refusal for command in commands if (refusal := self._apply(command))]:
                     self._deliver(refusals)
                 outputs = self._engine.step()
                 self.load = self._measure_load()
+                if changes := self._engine.scheduler.pool.take_changes():
+                    self._on_block_changes(changes)
                 if outputs:
                     self._deliver(outputs)
+                self.current_step = None
         except BaseException as error:
             self._error = error
         finally:
@@ -99,6 +116,14 @@ class EngineThread:
 
     def _measure_load(self) -> Load:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        speculation = self._engine.speculation_counts
         return Load(
-            len(scheduler.running), len(scheduler.waiting), pool.num_pages, pool.num_free, scheduler.num_preemptions
+            len(scheduler.running),
+            len(scheduler.waiting),
+            pool.num_pages,
+            pool.num_free,
+            scheduler.num_preemptions,
+            speculation.num_drafts,
+            speculation.num_draft_tokens,
+            speculation.num_accepted_tokens,
         )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farspan.kv_store.block_hash import split_hashes
+from farspan.model_worker.media.item import decode_media
 from farspan.model_worker.request import Ending, Output, Request
 from farspan.model_worker.sampling import SamplingParams
 from farspan.protos.v1 import common_pb2, worker_pb2
@@ -35,16 +36,21 @@ def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> R
     )
     prompt_ids = _token_ids("prompt_token_ids", message.prompt_token_ids)
     generated_ids = _token_ids("generated_token_ids", message.generated_token_ids)
-    return Request(
-        request_id, prompt_ids, params, generated_ids, split_hashes(message.block_hashes), message.cache_salt
-    )
+    block_hashes, media = split_hashes(message.block_hashes), decode_media(message.media)
+    return Request(request_id, prompt_ids, params, generated_ids, block_hashes, message.cache_salt, media)
 
 
-def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output, is_first: bool) -> None:
-    """Add one request's output to a step's message."""
+def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output, previous: Output | None) -> None:
+    """Add one request's output to a step's message. `previous` is its output before this one."""
     if output.token_ids:
-        if is_first:
-            message.starts.add(request_id=wire_id, num_cached_tokens=output.num_cached_tokens)
+        if previous is None:
+            start = message.starts.add(request_id=wire_id, num_cached_tokens=output.num_cached_tokens)
+            if timings := output.timings:
+                start.queue_s = max(0, timings.scheduled_ns - timings.arrived_ns) / 1e9
+                start.prefill_s = max(0, timings.first_token_ns - timings.scheduled_ns) / 1e9
+        if num_drafted := output.num_draft_tokens - (previous.num_draft_tokens if previous else 0):
+            num_accepted = output.num_accepted_tokens - (previous.num_accepted_tokens if previous else 0)
+            message.drafts.add(request_id=wire_id, num_draft_tokens=num_drafted, num_accepted_tokens=num_accepted)
         message.request_ids.append(wire_id)
         message.token_counts.append(len(output.token_ids))
         message.token_ids.extend(output.token_ids)

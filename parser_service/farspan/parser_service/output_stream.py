@@ -21,12 +21,18 @@ CHARS_PER_TOKEN = 16  # what reading a token costs, in characters of text
 
 
 class OutputStream:
-    def __init__(self, text: TokenStream, parser: StreamParser | None) -> None:
+    def __init__(self, text: TokenStream, parser: StreamParser | None, num_replayed_tokens: int = 0) -> None:
+        """The first `num_replayed_tokens` only restore the state that an earlier stream had reached."""
         self._text = text
         self._parser = parser
+        self._num_to_replay = num_replayed_tokens
         self._unread: deque[str | list[int]] = deque()
         self.backlog_chars = 0
         self.has_all_input = False
+
+    @property
+    def num_tokens(self) -> int:
+        return self._text.num_tokens
 
     @property
     def has_work(self) -> bool:
@@ -39,16 +45,22 @@ class OutputStream:
 
     def take_turn(self, delta: ParseDelta) -> None:
         events: list[Event] = []
-        num_tokens, budget = self._text.num_tokens, CHARS_PER_TURN
+        budget = CHARS_PER_TURN
         while self._unread and budget > 0 and self._text.matched_stop is None:
             piece = self._unread.popleft()
             budget -= _cost(piece)
             if isinstance(piece, str):
                 events += self._parse(self._text.feed_text(piece))
-            else:
+                continue
+            if self._num_to_replay:
+                replayed, piece = piece[: self._num_to_replay], piece[self._num_to_replay :]
+                self._num_to_replay -= len(replayed)
+                self._read_tokens(replayed, [])
+            if piece and self._text.matched_stop is None:
+                num_read = self._text.num_tokens
                 delta.num_reasoning_tokens += self._read_tokens(piece, events)
+                delta.num_tokens += self._text.num_tokens - num_read
         self.backlog_chars -= CHARS_PER_TURN - budget
-        delta.num_tokens = self._text.num_tokens - num_tokens
         if self._text.matched_stop is not None:
             delta.finished, delta.matched_stop = True, self._text.matched_stop
         elif self.has_all_input and not self._unread:

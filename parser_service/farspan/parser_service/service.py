@@ -55,6 +55,7 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
                 reader.result()
             finally:
                 reader.cancel()
+                session.close()
 
 
 def run_parser(model: str | None, listen_address: str) -> None:

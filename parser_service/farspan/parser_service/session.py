@@ -1,6 +1,7 @@
 """The streams of one Parse call, which take turns."""
 
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,13 @@ from farspan.parser_service.stop_strings import stop_problem
 from farspan.parser_service.stream_parser import StreamParser
 from farspan.parser_service.token_stream import TokenStream
 from farspan.protos.v1.common_pb2 import Tool
-from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse, ParseStream
+from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseStream
+from farspan.rpc import request_context, tracing
 from farspan.rpc.errors import failure, invalid
+from farspan.rpc.request_context import RequestContext
 from farspan.rpc.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 MAX_STREAMS_PER_CALL = 65_536
 _CHARS_PER_RESPONSE = 8 * CHARS_PER_TURN
@@ -36,6 +41,7 @@ class ParseSession:
         self._vocabulary = vocabulary or Vocabulary([], frozenset())
         self._markers = markers
         self._streams: dict[int, OutputStream] = {}
+        self._spans: dict[int, tracing.Span] = {}
         self._turns: dict[int, None] = {}  # the streams with work, next first
         self._refusals = ParseResponse()
         self.backlog_chars = 0
@@ -78,7 +84,10 @@ class ParseSession:
             del self._turns[stream_id]
             stream, delta = self._streams[stream_id], response.deltas.add(stream_id=stream_id)
             self.backlog_chars -= stream.backlog_chars
-            stream.take_turn(delta)
+            try:
+                stream.take_turn(delta)
+            except Exception:  # Ending the call would have the caller replay this very stream, and hold up the others.
+                self._fail(delta)
             self.backlog_chars += stream.backlog_chars
             if delta.finished:
                 self._forget(stream_id)
@@ -87,6 +96,19 @@ class ParseSession:
             if self.backlog_chars <= enough:
                 break
         return response
+
+    def close(self) -> None:
+        for stream_id in list(self._streams):
+            self._forget(stream_id)
+
+    def _fail(self, delta: ParseDelta) -> None:
+        span = self._spans.get(delta.stream_id)
+        with request_context.bound(RequestContext.checked("", span.traceparent if span else "")):
+            logger.exception("parsing a stream failed")
+        if span:
+            span.fail("INTERNAL")
+        reason = failure(grpc.StatusCode.INTERNAL, "internal error; the parser's log has the details")
+        delta.CopyFrom(ParseDelta(stream_id=delta.stream_id, finished=True, failure=reason))
 
     def _open(self, settings: ParseStream) -> None:
         if settings.id in self._streams:
@@ -105,7 +127,10 @@ class ParseSession:
                 return self._refuse(settings.id, str(error))
             markers = self._markers.get(dialect, markers)
         text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
-        self._streams[settings.id] = OutputStream(text, parser)
+        self._streams[settings.id] = OutputStream(text, parser, settings.num_replayed_tokens)
+        if tracing.is_sampled(settings.traceparent):
+            attributes = {"farspan.dialect": parsing.dialect, "farspan.replayed_tokens": settings.num_replayed_tokens}
+            self._spans[settings.id] = tracing.start("parse", settings.traceparent, attributes)
         return None
 
     def _add(self, stream_id: int, piece: str | list[int]) -> None:
@@ -119,6 +144,9 @@ class ParseSession:
         if (stream := self._streams.pop(stream_id, None)) is None:
             return False
         self._turns.pop(stream_id, None)
+        if span := self._spans.pop(stream_id, None):
+            span.set({"farspan.parsed_tokens": stream.num_tokens})
+            span.end()
         self.backlog_chars -= stream.backlog_chars
         return True
 

@@ -4,12 +4,10 @@ import math
 import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from farspan.rpc.channels import open_channel
 from farspan.services.client import Client, RequestError
 from farspan.services.gateway import pipeline
 from tests.support.byte_tokenizer import END
@@ -161,34 +159,6 @@ async def test_a_full_server_refuses_until_a_request_leaves(stack, monkeypatch):
     await until(lambda: stack.worker.requests and not stack.worker.running)
     stack.worker.script = [65]
     assert len((await stack.client.generate("q", n=3)).choices) == 3
-
-
-@pytest.mark.parametrize("name", ["worker", "parser", "preprocessor"])
-async def test_a_lost_service_fails_requests_and_is_found_again(stack, name):
-    async def health():
-        async with open_channel(stack.gateway.grpc_address) as channel:
-            answer = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-        async with stack.http.get("/health") as response:
-            return answer.status == health_pb2.HealthCheckResponse.SERVING, response.status
-
-    running = stack.client.generate_stream("q")
-    await anext(running)
-    await until(lambda: stack.worker.running)
-    await stack.stop(name)
-    await until(lambda: not stack.gateway.pipeline.is_ready)
-    assert await health() == (False, 503)
-    for stream in [stack.client.generate_stream("q")] + [running] * (name != "preprocessor"):
-        with pytest.raises(RequestError, match=name) as caught:
-            await anext(stream)
-        assert caught.value.status == grpc.StatusCode.UNAVAILABLE
-    await running.aclose()
-    await until(lambda: not stack.worker.running)
-
-    await stack.start(name)
-    await stack.ready()
-    stack.worker.script = [*b"back"]
-    assert (await stack.client.generate("q")).choices[0].content == "back"
-    assert await health() == (True, 200)
 
 
 async def test_a_million_token_prompt_with_no_tokenizer(tmp_path):

@@ -365,6 +365,7 @@ class WorkerRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -379,6 +380,8 @@ class WorkerRequest(_message.Message):
     """The salt that went into block_hashes."""
     traceparent: _builtins.str
     """The W3C trace context that the worker's spans continue, or empty."""
+    client_request_id: _builtins.str
+    """The id of the client's request, for logs, or empty."""
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -403,10 +406,11 @@ class WorkerRequest(_message.Message):
         grammar: Global___Grammar | None = ...,
         media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
         traceparent: _builtins.str = ...,
+        client_request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,15 +1,38 @@
 """A gateway's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from farspan.rpc.startup import StartupError
+
+ROUTING_POLICIES = ("prefix", "round-robin")
+
+_MIN_WORKER_TIMEOUT_S = 2.0  # several heartbeats
 
 
 @dataclass(frozen=True, slots=True)
 class GatewayConfig:
-    worker_address: str
-    preprocessor_address: str
-    parser_address: str
-    host: str
-    port: int  # HTTP; 0 takes a free one
-    grpc_port: int
+    worker_address: str = ""
+    preprocessor_address: str = ""
+    parser_address: str = ""
+    host: str = "127.0.0.1"
+    port: int = 0  # HTTP; 0 takes a free one
+    grpc_port: int = 0
     served_model_name: str | None = None
+    worker_addresses: tuple[str, ...] = ()  # beside those that Redis lists
+    redis_url: str | None = field(default=None, repr=False)
+    routing_policy: str = "prefix"
+    worker_timeout_s: float = 10.0  # a worker that is silent for this long is given up
+    failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
+    shutdown_timeout_s: float = 30.0
+    api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None  # None if the key is in ssl_certfile
     sse_keep_alive_s: float = 10.0  # proxies cut a silent stream at 60 s, and a long prefill is silent
+
+    def __post_init__(self) -> None:
+        if self.routing_policy not in ROUTING_POLICIES:
+            raise StartupError(f"--routing-policy must be {' or '.join(ROUTING_POLICIES)}, not {self.routing_policy!r}")
+        if self.worker_timeout_s < _MIN_WORKER_TIMEOUT_S:
+            raise StartupError(f"--worker-timeout must be at least {_MIN_WORKER_TIMEOUT_S:g} seconds")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from farspan.protos.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
@@ -14,7 +15,7 @@ from farspan.protos.v1.common_pb2 import (
 )
 from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, Usage
 from farspan.protos.v1.parser_pb2 import ParseDelta
-from farspan.protos.v1.worker_pb2 import RequestLogprobs
+from farspan.protos.v1.worker_pb2 import RequestLogprobs, RequestStart, WorkerSampling
 from farspan.rpc.errors import RequestError
 from farspan.services.replies import join_output
 
@@ -23,18 +24,35 @@ MIN_LOGPROB = -9999.0
 _MAX_TOKENS_PER_REPLY = 1024
 
 
+class Observer(Protocol):
+    """Told of the pipeline's work, on its event loop."""
+
+    def stepped(self, num_tokens: int, gaps_s: list[float]) -> None:
+        """A worker has sent a step's tokens. `gaps_s` has, for each choice that had tokens before, the time since."""
+
+    def finished(self, generation: "Generation") -> None:
+        """An accepted request is over: read to its end, failed or cancelled."""
+
+
 @dataclass(eq=False, slots=True)
 class Choice:
     """The worker's tokens count only once the parser has read them, since a stop string may cut them off."""
 
     generation: "Generation"
     index: int
+    id: int  # at the worker and the parser
     token_ids: list[int] = field(default_factory=list)
     logprobs: deque[tuple[float, list[int], list[float]]] = field(default_factory=deque)  # of tokens not yet sent
     unsent: deque[ParseDelta] = field(default_factory=deque)
+    num_parsed_tokens: int = 0
     num_sent_tokens: int = 0
     num_cached_tokens: int = 0
     num_reasoning_tokens: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_fruitless_replays: int = 0  # to a new parser, since the last token was parsed
+    last_token_at: float = 0.0
+    is_parsed: bool = False  # to its end
     last_call_is_complete: bool | None = None  # None until there is a call
     worker_outcome: FinishReason.ValueType | RequestError | None = None
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
@@ -48,39 +66,63 @@ class Choice:
 
 
 class Generation:
-    """The worker never waits for a client. Output gathers here, at most max_tokens a choice, until it is read."""
+    """The worker never waits for a client. Output gathers here, at most max_tokens a choice, until it is read.
+
+    Moments are as `time.monotonic()` gives them.
+    """
 
     def __init__(
         self,
         header: Reply,
         num_prompt_tokens: int,
-        num_choices: int,
+        sampling: WorkerSampling,
+        choice_ids: Iterable[int],
+        arrived_at: float,
         return_token_ids: bool,
         token_bytes: list[bytes] | None,
-        on_close: Callable[["Generation"], None],
+        on_close: Callable[[], None],
         names_its_tool: bool,
     ) -> None:
         self.header = header  # the first message: id, model and seed
         self.num_prompt_tokens = num_prompt_tokens
-        self.choices = [Choice(self, index) for index in range(num_choices)]
+        self.sampling = sampling  # all but the seeds
+        self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
+        self.error: RequestError | None = None
+        self.arrived_at = arrived_at
+        self.first_token_at: float | None = None
+        self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
+        self.num_failovers = 0
         self.is_over = False  # the last message has been read
         self._return_token_ids = return_token_ids
         self._token_bytes = token_bytes
         self._on_close = on_close
         self._reason_after_calls = FINISH_REASON_STOP if names_its_tool else FINISH_REASON_TOOL_CALLS
-        self._num_open = num_choices
+        self._num_open = len(self.choices)
         self._with_news: dict[Choice, None] = {}
-        self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
     def __enter__(self) -> "Generation":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._on_close(self)
+        self._on_close()
+
+    @property
+    def last_token_at(self) -> float | None:
+        return max((choice.last_token_at for choice in self.choices if choice.token_ids), default=None)
+
+    def note_start(self, choice: Choice, start: RequestStart, now: float) -> None:
+        """A worker that resumes a choice changes nothing here, so the usage is that of an undisturbed reply."""
+        if not choice.token_ids:
+            choice.num_cached_tokens = start.num_cached_tokens
+        if self.first_token_at is None:
+            self.first_token_at, self.queue_s, self.prefill_s = now, start.queue_s, start.prefill_s
 
     def accept(self, choice: Choice, delta: ParseDelta) -> None:
         choice.unsent.append(delta)
+        if num_tokens := delta.num_tokens:
+            choice.num_parsed_tokens += num_tokens
+            choice.num_fruitless_replays = 0
         choice.num_reasoning_tokens += delta.num_reasoning_tokens
         if delta.tool_calls:
             choice.last_call_is_complete = delta.tool_calls[-1].complete
@@ -88,8 +130,9 @@ class Generation:
         self._changed.set()
         if not delta.finished:
             return
+        choice.is_parsed = True
         outcome = FINISH_REASON_STOP if delta.matched_stop else choice.worker_outcome
-        if outcome is None:
+        if outcome is None or delta.HasField("failure"):
             self.fail(RequestError.from_failure(delta.failure))
         elif isinstance(outcome, RequestError):
             self.fail(outcome)
@@ -99,7 +142,7 @@ class Generation:
             choice.finish_reason = outcome
 
     def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._changed.set()
 
     async def read(self) -> Reply:
@@ -109,8 +152,8 @@ class Generation:
                 reply = self._drain()
                 if reply.choices:
                     return reply
-            elif self._error:
-                raise self._error
+            elif self.error:
+                raise self.error
             else:
                 self._changed.clear()
                 await self._changed.wait()
@@ -135,7 +178,7 @@ class Generation:
             self._num_open -= bool(ending)
         if not self._num_open:
             self.is_over = True
-            reply.usage.CopyFrom(self._usage())
+            reply.usage.CopyFrom(self.usage())
         return reply
 
     def _add_tokens(self, delta: ChoiceDelta, count: int) -> None:
@@ -155,12 +198,14 @@ class Generation:
     def _bytes_of(self, token: int) -> bytes:
         return self._token_bytes[token] if self._token_bytes and token < len(self._token_bytes) else b""
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         return Usage(
             prompt_tokens=self.num_prompt_tokens,
             completion_tokens=sum(choice.num_sent_tokens for choice in self.choices),
             cached_tokens=min(choice.num_cached_tokens for choice in self.choices),
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
+            draft_tokens=sum(choice.num_draft_tokens for choice in self.choices),
+            accepted_draft_tokens=sum(choice.num_accepted_tokens for choice in self.choices),
         )
 
 

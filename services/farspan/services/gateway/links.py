@@ -2,26 +2,30 @@
 
 import asyncio
 import logging
+import math
+import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
 from itertools import pairwise
 from struct import unpack
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from farspan.protos.v1 import parser_pb2, preprocessor_pb2, worker_pb2
+from farspan.protos.v1 import parser_pb2, preprocessor_pb2
 from farspan.protos.v1.parser_pb2_grpc import ParserStub
 from farspan.protos.v1.preprocessor_pb2_grpc import PreprocessorStub
-from farspan.protos.v1.worker_pb2_grpc import WorkerStub
 from farspan.rpc.channels import open_channel
 from farspan.rpc.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-_RETRY_DELAY_S = 0.2
+RETRY_DELAY_S = 0.2
+MAX_TRIES = 3
+_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _FULL_MESSAGE_BYTES = 1 << 20
 
 Sent = TypeVar("Sent")
@@ -36,43 +40,77 @@ class LinkListener(Protocol):
     def link_changed(self, link: "Link") -> None: ...
 
 
+class LinkError(Exception):
+    """The peer is there, but of no use. The message says why."""
+
+
 class Link(ABC):
     name: str
 
     def __init__(self, address: str, listener: LinkListener) -> None:
         self.is_up = False
-        self._address = address
+        self.address = address
         self._channel = open_channel(address)
         self._listener = listener
+        self._came_up = asyncio.Event()
+        self._lost_at = -math.inf
 
     async def maintain(self) -> None:
         """Stay connected until cancelled."""
+        last_reason = ""
         async with self._channel:
             while True:
+                reason, is_notable = "it has stopped", False
                 try:
                     await self._channel.channel_ready()
                     await self._session()
                 except* grpc.RpcError as errors:
-                    logger.debug("%s: %s", self.name, errors.exceptions[0])
+                    error = RequestError.from_rpc(cast(grpc.RpcError, errors.exceptions[0]))
+                    if is_notable := error.status not in _GONE:
+                        reason = error.message
+                except* LinkError as errors:
+                    reason, is_notable = str(errors.exceptions[0]), True
                 except* Exception:
                     logger.exception("the connection to the %s failed", self.name)
                 if self.is_up:
-                    logger.warning("lost the %s at %s", self.name, self._address)
+                    logger.warning("lost the %s at %s: %s", self.name, self.address, reason)
                     self._set_up(False)
-                await asyncio.sleep(_RETRY_DELAY_S)
+                elif is_notable and reason != last_reason:
+                    logger.warning("cannot use the %s at %s: %s", self.name, self.address, reason)
+                last_reason = reason
+                await asyncio.sleep(RETRY_DELAY_S)
+
+    def require_hope(self, timeout_s: float) -> None:
+        """Raise unless the peer is there, or was within the last `timeout_s`."""
+        if not self.is_up and time.monotonic() >= self._lost_at + timeout_s:
+            raise unavailable(f"the {self.name} is unavailable: it is still starting, or has stopped")
+
+    async def wait_until_up(self, timeout_s: float) -> None:
+        """Raises once the peer has been gone for `timeout_s`, however late the wait began."""
+        while not self.is_up:
+            self.require_hope(timeout_s)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._lost_at + timeout_s - time.monotonic()):
+                    await self._came_up.wait()
 
     @abstractmethod
     async def _session(self) -> None:
         """Call `_set_up(True)` once the peer answers, and return or raise when it is gone."""
 
     def _set_up(self, is_up: bool) -> None:
+        if is_up == self.is_up:
+            return
         self.is_up = is_up
+        if is_up:
+            self._came_up.set()
+        else:
+            self._came_up.clear()
+            self._lost_at = time.monotonic()
         self._listener.link_changed(self)
 
     def _translate(self, error: grpc.RpcError) -> RequestError:
         failure = RequestError.from_rpc(error)
-        gone = failure.status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-        return unavailable(f"the {self.name} is unavailable") if gone else failure
+        return unavailable(f"the {self.name} is unavailable") if failure.status in _GONE else failure
 
 
 class Outbox(Generic[Sent]):
@@ -89,7 +127,7 @@ class Outbox(Generic[Sent]):
 
     def next_message(self, adding_bytes: int = 0) -> Sent:
         """The message to add to."""
-        if not self._messages or self._last_bytes > _FULL_MESSAGE_BYTES:
+        if not self._messages or self._last_bytes + adding_bytes > _FULL_MESSAGE_BYTES:
             self._messages.append(self._new_message())
             self._last_bytes = 0
             self._has_messages.set()
@@ -121,29 +159,6 @@ class Outbox(Generic[Sent]):
             pass  # the call is over, as the reader is about to learn
 
 
-class WorkerLink(Link):
-    name = "worker"
-
-    def __init__(self, address: str, listener: LinkListener, receive: Callable[[worker_pb2.WorkerOutput], None]):
-        super().__init__(address, listener)
-        self.info = worker_pb2.WorkerInfo()
-        self.outbox = Outbox(worker_pb2.WorkerInput)
-        self._stub = WorkerStub(self._channel)
-        self._receive = receive
-
-    async def compile_grammar(self, grammar: worker_pb2.Grammar) -> None:
-        try:
-            await self._stub.CompileGrammar(grammar)
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
-
-    async def _session(self) -> None:
-        self.info = await self._stub.GetInfo(worker_pb2.GetWorkerInfoRequest())
-        self.outbox.clear()
-        self._set_up(True)
-        await self.outbox.exchange(self._stub.Run(), self._receive)
-
-
 class ParserLink(Link):
     name = "parser"
 
@@ -153,41 +168,52 @@ class ParserLink(Link):
         self._receive = receive
 
     async def _session(self) -> None:
-        health = health_pb2_grpc.HealthStub(self._channel)
-        answer = await health.Check(health_pb2.HealthCheckRequest(service="farspan.v1.Parser"))
-        if answer.status == health_pb2.HealthCheckResponse.SERVING:
-            self.outbox.clear()
-            self._set_up(True)
-            await self.outbox.exchange(ParserStub(self._channel).Parse(), self._receive)
+        stub = ParserStub(self._channel)
+        async for _ in stub.Parse(iter(())):  # an empty call shows that the parser is there, and takes our secret
+            pass
+        self.outbox.clear()
+        self._set_up(True)
+        await self.outbox.exchange(stub.Parse(), self._receive)
 
 
 class PreprocessorLink(Link):
+    """A call waits for a preprocessor that is restarting, and is made again if the preprocessor dies under it."""
+
     name = "preprocessor"
 
-    def __init__(self, address: str, listener: LinkListener) -> None:
+    def __init__(self, address: str, listener: LinkListener, failover_timeout_s: float) -> None:
         super().__init__(address, listener)
         self.info = preprocessor_pb2.PreprocessorInfo()
         self._stub = PreprocessorStub(self._channel)
+        self._failover_timeout_s = failover_timeout_s
         self._token_bytes: list[bytes] | None = None
         self._fetching = asyncio.Lock()
+        self._last_try = asyncio.Lock()
 
     async def prepare(self, request: preprocessor_pb2.PrepareRequest) -> preprocessor_pb2.PreparedPrompt:
-        try:
-            return await self._stub.Prepare(request)
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
+        return await self._call(lambda: self._stub.Prepare(request))
 
     async def token_bytes(self) -> list[bytes]:
         """Each token's bytes, fetched when a request first asks for logprobs."""
         async with self._fetching:
             if self._token_bytes is None:
-                try:
-                    vocabulary = await self._stub.GetVocabulary(preprocessor_pb2.GetVocabularyRequest())
-                except grpc.RpcError as error:
-                    raise self._translate(error) from None
+                vocabulary = await self._call(lambda: self._stub.GetVocabulary(preprocessor_pb2.GetVocabularyRequest()))
                 data, offsets = vocabulary.data, unpack(f"<{len(vocabulary.offsets) // 4}i", vocabulary.offsets)
                 self._token_bytes = [data[start:end] for start, end in pairwise(offsets)]
             return self._token_bytes
+
+    async def _call(self, begin: Callable[[], Awaitable[Received]]) -> Received:
+        """Last tries take turns, so that a request that kills the preprocessor takes no other with it."""
+        for tries_left in reversed(range(MAX_TRIES)):
+            async with nullcontext() if tries_left else self._last_try:
+                await self.wait_until_up(self._failover_timeout_s)
+                try:
+                    return await begin()
+                except grpc.RpcError as error:
+                    if (failure := RequestError.from_rpc(error)).status not in _GONE:
+                        raise failure from None
+                await asyncio.sleep(RETRY_DELAY_S)  # for the link to notice too
+        raise unavailable(f"the preprocessor stopped {MAX_TRIES} times during the request")
 
     async def _session(self) -> None:
         self.info = await self._stub.GetInfo(preprocessor_pb2.GetPreprocessorInfoRequest())

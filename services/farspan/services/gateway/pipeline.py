@@ -1,66 +1,129 @@
-"""The one path that a request takes, whichever API it came through: check, preprocess, admit, generate."""
+"""The one path that a request takes, whichever API it came through: check, preprocess, admit, route, generate."""
 
 import asyncio
 import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count, islice
 from struct import unpack
 
 import grpc
 
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
+from farspan.protos.v1.worker_pb2 import WorkerInfo
+from farspan.rpc import request_context
 from farspan.rpc.errors import RequestError, invalid
 from farspan.services.gateway.config import GatewayConfig
-from farspan.services.gateway.generation import Generation
+from farspan.services.gateway.dispatcher import NO_WORKER
+from farspan.services.gateway.generation import Generation, Observer
+from farspan.services.gateway.job import Job, media_bytes
 from farspan.services.gateway.links import Link, PreprocessorLink, unavailable
 from farspan.services.gateway.relay import Relay
 from farspan.services.gateway.sampling import check_can_stop, check_sampling, pick_seed, resolve_sampling
+from farspan.services.gateway.worker_link import WorkerLink
 
 MAX_OPEN_CHOICES = 4096  # from arrival until the client has read the reply
 MAX_OPEN_PROMPT_TOKENS = 1 << 27  # over those choices; 512 MiB of ids
+MAX_OPEN_MEDIA_BYTES = 4 << 30  # of pixels, over those choices
 MAX_CACHE_SALT_CHARS = 1024
+
+_SHUTTING_DOWN = "the server is shutting down"
+
+
+class _Quota:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        self._used = 0
+        self.is_unused = asyncio.Event()
+        self.is_unused.set()
+
+    @contextmanager
+    def hold(self, amount: int, limit: int) -> Iterator[None]:
+        if amount > limit:
+            raise invalid("n", f"is too large for this prompt: the server holds {limit} {self._unit}")
+        if self._used + amount > limit:
+            message = f"the server is at its limit of {limit} {self._unit}; try again later"
+            raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self._used += amount
+        self.is_unused.clear()
+        try:
+            yield
+        finally:
+            self._used -= amount
+            if not self._used:
+                self.is_unused.set()
 
 
 class Pipeline:
-    def __init__(self, config: GatewayConfig) -> None:
-        self._served_model_name = config.served_model_name
-        self._preprocessor = PreprocessorLink(config.preprocessor_address, self)
-        self._relay = Relay(config.worker_address, config.parser_address, self)
-        self.links = (self._relay.worker, self._preprocessor, self._relay.parser)
+    def __init__(self, config: GatewayConfig, observer: Observer | None = None) -> None:
+        self._config = config
+        self._observer = observer
+        self._preprocessor = PreprocessorLink(config.preprocessor_address, self, config.failover_timeout_s)
+        self._relay = Relay(config, self, observer)
+        self._helpers = (self._preprocessor, self._relay.parser)
         self.readiness_changed = asyncio.Event()
-        self._is_closing = False
-        self._num_open_choices = 0
-        self._num_open_prompt_tokens = 0
+        self._is_draining = self._is_closed = False
+        self._choice_ids = count(1)
+        self._open_choices = _Quota("open choices")
+        self._open_tokens = _Quota("prompt tokens in open choices")
+        self._open_media = _Quota("bytes of pixels in open choices")
+
+    async def run(self) -> None:
+        """Keep in touch with the other services until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            for link in self._helpers:
+                group.create_task(link.maintain())
+            group.create_task(self._relay.fleet.run())
+            group.create_task(self._relay.dispatcher.run())
+
+    @property
+    def links(self) -> list["Pipeline"]:
+        return [self]
+
+    maintain = run
+
+    @property
+    def model_name(self) -> str:
+        """Empty until it is known."""
+        return self._config.served_model_name or self._preprocessor.info.model
+
+    @property
+    def workers(self) -> list[WorkerLink]:
+        """Those that answer."""
+        return self._relay.fleet.up
 
     @property
     def is_ready(self) -> bool:
-        return not self._is_closing and all(link.is_up for link in self.links)
+        has_worker = self._relay.fleet.info is not None
+        return has_worker and not self._is_draining and all(link.is_up for link in self._helpers)
 
     def require_ready(self) -> None:
-        if self._is_closing:
-            raise unavailable("the server is shutting down")
-        for link in self.links:
-            if not link.is_up:
-                raise unavailable(f"the {link.name} is unavailable: it is still starting, or has stopped")
+        self._served_worker(patience_s=0)
 
     def link_changed(self, link: Link) -> None:
-        if not link.is_up and link is not self._preprocessor:
-            self._relay.fail_all(unavailable(f"the {link.name} became unavailable during the request"))
+        self._relay.link_changed(link)
         self.readiness_changed.set()
 
+    async def drain(self) -> None:
+        """Refuse new requests, and wait until the open ones have been read, or the time for that is up."""
+        self._is_draining = True
+        self.readiness_changed.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._config.shutdown_timeout_s):
+                await self._open_choices.is_unused.wait()
+
     def close(self) -> None:
-        self._is_closing = True
-        self._relay.fail_all(unavailable("the server is shutting down"))
+        self._is_draining = self._is_closed = True
+        self._relay.fail_all(unavailable(_SHUTTING_DOWN))
 
     def model_info(self, name: str = "") -> pb.ModelInfo:
         """Describes the served model, provided that `name` is its name or empty."""
-        self.require_ready()
-        worker, checkpoint = self._relay.worker.info, self._preprocessor.info
-        served = self._served_model_name or checkpoint.model
-        if name and name != served:
-            message = f"model {name[:200]!r} does not exist; this server has {served!r}"
-            raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
+        worker, checkpoint = self._served_worker(self._config.failover_timeout_s), self._preprocessor.info
+        self._check_name(name)
         return pb.ModelInfo(
-            name=served,
+            name=self.model_name,
             architecture=worker.architecture,
             vocab_size=worker.vocab_size,
             max_model_len=worker.max_model_len,
@@ -77,22 +140,31 @@ class Pipeline:
 
     async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
         """Accept `request` or raise. Use the result in a `with`: leaving that cancels whatever is unfinished."""
-        model = self.model_info(request.model)
-        check_sampling(request.sampling, model.vocab_size, self._preprocessor.info)
+        worker = self._served_worker(self._config.failover_timeout_s)
+        self._check_name(request.model)
+        check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
         if len(request.cache_salt) > MAX_CACHE_SALT_CHARS:
             raise invalid("cache_salt", f"can have at most {MAX_CACHE_SALT_CHARS} characters")
-        num_choices = request.sampling.n or 1
-        if self._num_open_choices + num_choices > MAX_OPEN_CHOICES:
-            raise _full(f"{MAX_OPEN_CHOICES} open choices")
-        self._num_open_choices += num_choices
+        holds = ExitStack()
         try:
-            return await self._launch(request, model.name, num_choices)
+            holds.enter_context(self._open_choices.hold(request.sampling.n or 1, MAX_OPEN_CHOICES))
+            job = await self._prepare(request, worker, holds)
+            holds.callback(job.generation.choices.clear)  # they point back at it, and would wait for the collector
+            holds.callback(self._relay.stop, job.generation)
+            await self._relay.parser.wait_until_up(self._config.failover_timeout_s)
+            await self._relay.start(job)
+            if self._is_closed:
+                raise unavailable(_SHUTTING_DOWN)
         except BaseException:
-            self._num_open_choices -= num_choices
+            holds.close()
             raise
+        if self._observer:
+            holds.callback(self._observer.finished, job.generation)
+        return job.generation
 
-    async def _launch(self, request: pb.ChatRequest | pb.GenerateRequest, name: str, num_choices: int) -> Generation:
-        worker, checkpoint, params = self._relay.worker.info, self._preprocessor.info, request.sampling
+    async def _prepare(self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack) -> Job:
+        arrived_at, context = time.monotonic(), request_context.current()
+        checkpoint, params = self._preprocessor.info, request.sampling
         target = PromptTarget(
             model_identity=worker.model_identity,
             vocab_size=worker.vocab_size,
@@ -103,36 +175,43 @@ class Pipeline:
         prompt = await self._preprocessor.prepare(_prompt_of(request, target))
         if prompt.HasField("grammar"):
             check_can_stop(params, checkpoint)
-            await self._relay.worker.compile_grammar(prompt.grammar)
-        token_bytes = await self._preprocessor.token_bytes() if params.HasField("logprobs") else None
-
-        self.require_ready()
-        if self._relay.worker.info != worker:
-            raise unavailable("the worker changed during the request")
-        token_ids = prompt.token_ids
+        token_ids, num_choices = prompt.token_ids, params.n or 1
         num_tokens = len(token_ids) // 4
-        if self._num_open_prompt_tokens + num_tokens * num_choices > MAX_OPEN_PROMPT_TOKENS:
-            raise _full(f"{MAX_OPEN_PROMPT_TOKENS} prompt tokens in open choices")
-        sampling = resolve_sampling(params, worker.vocab_size, checkpoint, worker.max_model_len - num_tokens)
+        holds.enter_context(self._open_tokens.hold(num_tokens * num_choices, MAX_OPEN_PROMPT_TOKENS))
+        holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices, MAX_OPEN_MEDIA_BYTES))
         header = pb.Reply(
-            id=secrets.token_hex(16),
-            model=name,
+            id=context.request_id or secrets.token_hex(16),
+            model=self.model_name,
             seed=params.seed if params.HasField("seed") else pick_seed(),
             prompt_token_ids=_unpacked(token_ids) if request.return_token_ids else (),
         )
-        names_its_tool = isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name")
         generation = Generation(
-            header, num_tokens, num_choices, request.return_token_ids, token_bytes, self._release, names_its_tool
+            header,
+            num_tokens,
+            resolve_sampling(params, worker.vocab_size, checkpoint, worker.max_model_len - num_tokens),
+            islice(self._choice_ids, num_choices),
+            arrived_at,
+            request.return_token_ids,
+            token_bytes=await self._preprocessor.token_bytes() if params.HasField("logprobs") else None,
+            on_close=holds.close,
+            names_its_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
         )
-        self._relay.start(generation, prompt, sampling, params.stop, request.cache_salt)
-        self._num_open_prompt_tokens += num_tokens * num_choices
-        return generation
+        return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
 
-    def _release(self, generation: Generation) -> None:
-        self._relay.stop(generation)
-        self._num_open_choices -= len(generation.choices)
-        self._num_open_prompt_tokens -= len(generation.choices) * generation.num_prompt_tokens
-        generation.choices.clear()  # they point back at it, and a long output should not wait for the collector
+    def _served_worker(self, patience_s: float) -> WorkerInfo:
+        """Raises unless there is a worker, and the other services are up or were within the last `patience_s`."""
+        if self._is_draining:
+            raise unavailable(_SHUTTING_DOWN)
+        if (info := self._relay.fleet.info) is None:
+            raise unavailable(NO_WORKER)
+        for link in self._helpers:
+            link.require_hope(patience_s)
+        return info
+
+    def _check_name(self, asked: str) -> None:
+        if asked and asked != self.model_name:
+            message = f"model {asked[:200]!r} does not exist; this server has {self.model_name!r}"
+            raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
 
 
 def _prompt_of(
@@ -152,7 +231,3 @@ def _prompt_of(
 
 def _unpacked(token_ids: bytes) -> tuple[int, ...]:
     return unpack(f"<{len(token_ids) // 4}I", token_ids)
-
-
-def _full(limit: str) -> RequestError:
-    return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the server is at its limit of {limit}; try again later")

@@ -1,100 +1,141 @@
-"""Carries every running choice between the worker and the parser, one message each way an engine step."""
+"""Carries every running choice between its worker and the parser, one message each way an engine step."""
 
-from collections.abc import Iterable
-from itertools import count
+import asyncio
+import logging
+import time
 
 from farspan.protos.v1.parser_pb2 import ParseResponse
-from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt
-from farspan.protos.v1.worker_pb2 import WorkerOutput, WorkerSampling
+from farspan.protos.v1.worker_pb2 import WorkerOutput
+from farspan.rpc import request_context
 from farspan.rpc.errors import RequestError
-from farspan.services.gateway.generation import Choice, Generation
-from farspan.services.gateway.links import LinkListener, ParserLink, WorkerLink
-from farspan.services.gateway.sampling import choice_seed
+from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.dispatcher import Dispatcher
+from farspan.services.gateway.fleet import Fleet
+from farspan.services.gateway.generation import Choice, Generation, Observer
+from farspan.services.gateway.job import Job
+from farspan.services.gateway.links import Link, LinkListener, ParserLink, unavailable
+from farspan.services.gateway.worker_link import WorkerLink
+
+logger = logging.getLogger(__name__)
+
+MAX_FRUITLESS_REPLAYS = 5
 
 
 class Relay:
-    """A choice has one id at both services, so a step's packed arrays pass to the parser as they are."""
+    """A choice has one id at every service, so a step's packed arrays pass to the parser as they are.
 
-    def __init__(self, worker_address: str, parser_address: str, listener: LinkListener) -> None:
-        self.worker = WorkerLink(worker_address, listener, self._on_worker_output)
-        self.parser = ParserLink(parser_address, listener, self._on_parse_response)
-        self._next_ids = count(1)
-        self._choices: dict[int, Choice] = {}
-        self._ids: dict[Generation, list[int]] = {}
+    Tokens gather in their choices whether the parser is there or not, and a new parser is sent them all again.
+    """
 
-    def start(
-        self, generation: Generation, prompt: PreparedPrompt, sampling: WorkerSampling, stop: Iterable[str], salt: str
-    ) -> None:
-        token_ids, block_hashes, stops = prompt.token_ids, prompt.block_hashes, list(stop)
-        parsing = prompt.parsing if prompt.HasField("parsing") else None
-        grammar = prompt.grammar if prompt.HasField("grammar") else None
-        parser_bytes = 4 * sum(map(len, stops)) + prompt.parsing.ByteSize()
-        worker_bytes = len(token_ids) + sampling.ByteSize() + prompt.grammar.ByteSize()
-        self._ids[generation] = []
-        for choice in generation.choices:
-            choice_id = next(self._next_ids)
-            self._choices[choice_id] = choice
-            self._ids[generation].append(choice_id)
-            sampling.seed = choice_seed(generation.header.seed, choice.index)
-            self.parser.outbox.next_message(parser_bytes).open.add(
-                id=choice_id,
-                stop=stops,
-                min_tokens=sampling.min_tokens,
-                hidden_token_ids=sampling.stop_token_ids,
-                parsing=parsing,
-            )
-            self.worker.outbox.next_message(worker_bytes).add.add(
-                id=choice_id,
-                prompt_token_ids=token_ids,
-                block_hashes=block_hashes,
-                cache_salt=salt,
-                sampling=sampling,
-                grammar=grammar,
-                media=prompt.media,
-            )
+    def __init__(self, config: GatewayConfig, listener: LinkListener, observer: Observer | None) -> None:
+        self.fleet = Fleet(config, listener, self._on_worker_output)
+        self.parser = ParserLink(config.parser_address, listener, self._on_parse_response)
+        self.dispatcher = Dispatcher(config, self.fleet, self._give_up)
+        self._observer = observer
+        self._failover_timeout_s = config.failover_timeout_s
+        self._parser_deadline: asyncio.TimerHandle | None = None
+        self._choices: dict[int, Choice] = {}  # those that the parser has not finished
+        self._jobs: dict[Generation, Job] = {}
+
+    async def start(self, job: Job) -> None:
+        """Whether it returns or raises, `stop` must follow."""
+        await self.dispatcher.start(job)
+        self.parser.require_hope(self._failover_timeout_s)
+        self._jobs[job.generation] = job
+        self._choices.update((choice.id, choice) for choice in job.generation.choices)
+        if self.parser.is_up:
+            job.send_to_parser(self.parser.outbox)
 
     def stop(self, generation: Generation) -> None:
         """Cancel whatever is still running."""
-        for choice_id in self._ids.pop(generation, ()):
-            if self._choices.pop(choice_id, None):
-                self.worker.outbox.next_message().cancel.append(choice_id)
-                self.parser.outbox.next_message().cancel.append(choice_id)
+        self.dispatcher.stop(generation)
+        self._jobs.pop(generation, None)
+        for choice in generation.choices:
+            if self._choices.pop(choice.id, None) and self.parser.is_up:
+                self.parser.outbox.next_message().cancel.append(choice.id)
 
     def fail_all(self, error: RequestError) -> None:
         for generation in {choice.generation for choice in self._choices.values()}:
-            generation.fail(RequestError(error.status, error.message))
-            self.stop(generation)
+            self._fail(generation, error)
+
+    def link_changed(self, link: Link) -> None:
+        if isinstance(link, WorkerLink):
+            self.fleet.refresh()
+            self.dispatcher.worker_changed(link)
+        elif link is self.parser and link.is_up:
+            self._replay()
+        elif link is self.parser:
+            error = unavailable("the parser became unavailable during the request, and did not come back in time")
+            loop = asyncio.get_running_loop()
+            self._parser_deadline = loop.call_later(self._failover_timeout_s, self.fail_all, error)
+
+    def _replay(self) -> None:
+        if self._parser_deadline:
+            self._parser_deadline.cancel()
+        for choice in list(self._choices.values()):
+            choice.num_fruitless_replays += choice.num_parsed_tokens < len(choice.token_ids)
+            if choice.num_fruitless_replays > MAX_FRUITLESS_REPLAYS:
+                self._fail(choice.generation, unavailable("the parser keeps stopping during the request"))
+        for job in self._jobs.values():
+            job.send_to_parser(self.parser.outbox)
+
+    def _give_up(self, job: Job, error: RequestError) -> None:
+        """End the choices as a worker's failure would, so that the tokens that are here still reach the client."""
+        with request_context.bound(job.context):
+            logger.warning("%s", error.message)
+        for choice in job.unfinished:
+            choice.worker_outcome = error
+            if self.parser.is_up:
+                self.parser.outbox.next_message().finish.append(choice.id)
+
+    def _fail(self, generation: Generation, error: RequestError) -> None:
+        generation.fail(RequestError(error.status, error.message))
+        self.stop(generation)
 
     def _on_worker_output(self, output: WorkerOutput) -> None:
+        now, choices = time.monotonic(), self._choices
         for start in output.starts:
-            if choice := self._choices.get(start.request_id):
-                choice.num_cached_tokens = start.num_cached_tokens
+            if choice := choices.get(start.request_id):
+                choice.generation.note_start(choice, start, now)
+                self.dispatcher.choice_started(choice, start.num_cached_tokens)
         choice_ids, counts, token_ids = output.request_ids[:], output.token_counts[:], output.token_ids[:]
-        end = 0
+        end, gaps_s = 0, []
         for choice_id, num_tokens in zip(choice_ids, counts, strict=True):
             end += num_tokens
-            if choice := self._choices.get(choice_id):
+            if choice := choices.get(choice_id):
+                if choice.token_ids:
+                    gaps_s.append(now - choice.last_token_at)
+                choice.last_token_at = now
                 choice.token_ids += token_ids[end - num_tokens : end]
         for logprobs in output.logprobs:
-            if choice := self._choices.get(logprobs.request_id):
+            if choice := choices.get(logprobs.request_id):
                 choice.add_logprobs(logprobs)
-
-        request = self.parser.outbox.next_message(16 * len(token_ids))
-        request.stream_ids.extend(choice_ids)
-        request.token_counts.extend(counts)
-        request.token_ids.extend(token_ids)
+        for drafts in output.drafts:
+            if choice := choices.get(drafts.request_id):
+                choice.num_draft_tokens += drafts.num_draft_tokens
+                choice.num_accepted_tokens += drafts.num_accepted_tokens
+        ended = []
         for ending in output.ends:
-            if choice := self._choices.get(ending.request_id):
+            if choice := choices.get(ending.request_id):
                 # Even a failure waits for the parser: it does not count if a stop string came first.
                 choice.worker_outcome = ending.finish_reason or RequestError.from_failure(ending.failure)
-                request.finish.append(ending.request_id)
+                self.dispatcher.choice_ended(choice)
+                ended.append(choice.id)
+
+        if self.parser.is_up:
+            request = self.parser.outbox.next_message(16 * len(token_ids))
+            request.stream_ids.extend(choice_ids)
+            request.token_counts.extend(counts)
+            request.token_ids.extend(token_ids)
+            request.finish.extend(ended)
+        if self._observer and token_ids:
+            self._observer.stepped(len(token_ids), gaps_s)
 
     def _on_parse_response(self, response: ParseResponse) -> None:
         for delta in response.deltas:
             if (choice := self._choices.get(delta.stream_id)) is None:
                 continue
             choice.generation.accept(choice, delta)
-            if delta.finished:
-                del self._choices[delta.stream_id]
-                if choice.worker_outcome is None:
-                    self.worker.outbox.next_message().cancel.append(delta.stream_id)
+            if choice.is_parsed:
+                del self._choices[choice.id]
+                self.dispatcher.choice_ended(choice)

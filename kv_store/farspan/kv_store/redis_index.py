@@ -1,0 +1,189 @@
+"""The prefix index and the list of workers, in a Redis that gateways share.
+
+`farspan:v1:workers` is a sorted set of "INCARNATION ADDRESS", scored by when each lease ends on Redis's clock.
+`farspan:v1:blocks:INCARNATION` is a hash from a block's key to a byte of tiers, and expires with the lease. Its field
+"version" counts the worker's writes, so that the worker notices a Redis that was emptied or set back.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from farspan.kv_store.block_ledger import BlockFeed, BlockLedger
+from farspan.kv_store.prefix_index import Match, keys_of
+from farspan.rpc.startup import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+LEASE_S = 10.0
+RENEWAL_S = 1.0
+LOOKUP_TIMEOUT_S = 0.5
+_TIMEOUT_S = 2.0
+_MAX_CONNECTIONS = 4
+
+_WORKERS = "farspan:v1:workers"
+_BLOCKS = "farspan:v1:blocks:"
+_FAILURES = (RedisError, OSError)  # TimeoutError is an OSError
+
+_NOW = """
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+"""
+
+_PUBLISH = f"""{_NOW}
+local workers, blocks = KEYS[1], KEYS[2]
+local member, lease_ms, version, keys, tiers, forgotten = unpack(ARGV)
+if version == '0' then
+  redis.call('UNLINK', blocks)
+elseif redis.call('HGET', blocks, 'version') ~= version then
+  return 0
+end
+redis.call('ZREMRANGEBYSCORE', workers, '-inf', now)
+redis.call('ZADD', workers, now + lease_ms, member)
+redis.call('PEXPIRE', workers, lease_ms)
+redis.call('HSET', blocks, 'version', version + 1)
+redis.call('PEXPIRE', blocks, lease_ms)
+for i = 1, #tiers do
+  redis.call('HSET', blocks, keys:sub(8 * i - 7, 8 * i), tiers:sub(i, i))
+end
+for i = 1, #forgotten, 8 do
+  redis.call('HDEL', blocks, forgotten:sub(i, i + 7))
+end
+return 1
+"""
+
+_LIST = _NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
+
+_LOOKUP = """
+local keys, counts = ARGV[1], {}
+local function count_leading(blocks, low, evicted_too)
+  local high, middle = #keys / 8, low  -- most searches end at the first block that they try
+  while low < high do
+    local tiers = redis.call('HGET', blocks, keys:sub(8 * middle + 1, 8 * middle + 8))
+    if tiers and (evicted_too or tiers:byte() > 0) then low = middle + 1 else high = middle end
+    middle = math.floor((low + high) / 2)
+  end
+  return low
+end
+for i, blocks in ipairs(KEYS) do
+  counts[2 * i - 1] = count_leading(blocks, 0, false)
+  counts[2 * i] = count_leading(blocks, counts[2 * i - 1], true)
+end
+return counts
+"""
+
+
+def connection_pool(url: str) -> BlockingConnectionPool:
+    """It connects when first used. Raises `StartupError` for a bad URL."""
+    try:
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=_MAX_CONNECTIONS,
+            socket_connect_timeout=_TIMEOUT_S,
+            socket_timeout=_TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+        )
+        pool.make_connection()  # refuses unknown options
+    except (ValueError, TypeError, RedisError):  # their messages may quote the password
+        form = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix://PATH"
+        raise StartupError(f"--redis-url must be {form}") from None
+    return pool
+
+
+class _Connection:
+    """Logs the loss of Redis once, and its return."""
+
+    def __init__(self, url: str) -> None:
+        self._redis = Redis.from_pool(connection_pool(url))
+        self._is_lost = False
+
+    def _note_failure(self, error: Exception) -> None:
+        if not self._is_lost:
+            logger.warning("Redis is unavailable, so requests are routed by load alone: %s", one_line(error))
+        self._is_lost = True
+
+    def _note_success(self) -> None:
+        if self._is_lost:
+            logger.info("Redis is back")
+        self._is_lost = False
+
+    async def close(self) -> None:
+        with suppress(*_FAILURES):
+            await self._redis.aclose()
+
+
+class RedisIndex(_Connection):
+    """A gateway's side. After a failure, lookups do not wait for Redis until `addresses` has reached it again."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._lookup = self._redis.register_script(_LOOKUP)
+        self._list = self._redis.register_script(_LIST)
+
+    async def lookup(self, block_hashes: bytes, incarnations: Sequence[str]) -> list[Match]:
+        """One round trip, in which Redis searches each worker's table."""
+        if block_hashes and not self._is_lost:
+            try:
+                async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                    counts = await self._lookup([_BLOCKS + name for name in incarnations], [keys_of(block_hashes)])
+                return list(map(Match, counts[::2], counts[1::2]))
+            except _FAILURES as error:
+                self._note_failure(error)
+        return [Match()] * len(incarnations)
+
+    async def addresses(self) -> set[str] | None:
+        """Those of the workers that hold a lease, or None if Redis does not answer."""
+        try:
+            members = await self._list([_WORKERS])
+        except _FAILURES as error:
+            self._note_failure(error)
+            return None
+        self._note_success()
+        return {member.decode(errors="replace").partition(" ")[2] for member in members} - {""}
+
+
+class RedisPublisher(_Connection):
+    """A worker's side."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._publish = self._redis.register_script(_PUBLISH)
+        self._version = 0
+
+    async def run(self, incarnation: str, address: str, ledger: BlockLedger) -> None:
+        """Hold a lease and keep the worker's entries current. Cancelling it withdraws both."""
+        member, blocks, has_news = f"{incarnation} {address}", _BLOCKS + incarnation, asyncio.Event()
+        try:
+            with ledger.follow(has_news.set) as feed:
+                while True:
+                    has_news.clear()
+                    try:
+                        await self._send(member, blocks, feed)
+                    except _FAILURES as error:
+                        self._note_failure(error)
+                        feed.start_over()
+                        await asyncio.sleep(RENEWAL_S)
+                    if not feed.has_news:
+                        with suppress(TimeoutError):
+                            async with asyncio.timeout(RENEWAL_S):
+                                await has_news.wait()
+        finally:
+            with suppress(*_FAILURES):  # or else the lease runs out
+                async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                    await self._redis.pipeline().zrem(_WORKERS, member).unlink(blocks).execute()
+            await self.close()
+
+    async def _send(self, member: str, blocks: str, feed: BlockFeed) -> None:
+        changes = feed.take()
+        version = 0 if changes.reset else self._version
+        entries = (changes.keys, changes.tiers, changes.forgotten_keys)
+        if not await self._publish([_WORKERS, blocks], [member, round(LEASE_S * 1000), version, *entries]):
+            feed.start_over()
+        self._version = version + 1
+        self._note_success()
