@@ -1,0 +1,98 @@
+"""Keeps the draft's cache in step with the target's, and runs the draft ahead of it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from farspan.kernels.sampling.settings import upload
+from farspan.kv_store.block_pool import blocks_for
+from farspan.model_worker.running.block_tables import BlockTables
+from farspan.model_worker.running.step_inputs import StepBuilder
+from farspan.model_worker.sampling import Sampler
+from farspan.model_worker.speculation.drafter import Computed, Draft
+from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.eagle3.spec import EMBEDDING
+
+_NUM_GRADES = 10
+_LAUNCH_COST = {"cpu": 8e6, "cuda": 1e9}  # the Python around one round, in weights read
+
+
+class Eagle3Drafter:
+    """A guess is graded by the probability that the draft gives it.
+
+    The draft's cache has the target's page numbers, so its entries are shared and evicted with their blocks. A block's
+    last entry depends on the token after it, so where prompts part just there, one entry is off: that can cost a guess.
+    """
+
+    prior_chances = tuple((grade + 0.5) / _NUM_GRADES for grade in range(_NUM_GRADES))
+
+    def __init__(self, model: DraftModel, sampler: Sampler, num_pages: int, max_num_seqs: int, max_model_len: int):
+        device, spec = model.ops.device, model.spec
+        num_weights = sum(math.prod(shape) for name, shape in spec.tensor_shapes().items() if name != EMBEDDING)
+        self.round_cost = num_weights + _LAUNCH_COST[device.type]
+        self.cache = model.ops.new_cache(spec.attention, num_pages)
+        self._model = model
+        self._sampler = sampler
+        self._tables = BlockTables(max_num_seqs, max_model_len, device)
+        self._table_width = blocks_for(max_model_len)
+        # By row: the draft's output for the last known token, and the arrival and position that it stands for.
+        self._finals = torch.zeros(max_num_seqs, spec.hidden_size, dtype=model.ops.activation_dtype, device=device)
+        self._states = torch.zeros(max_num_seqs, spec.hidden_size, device=device)
+        self._stands_for: dict[int, tuple[int, int]] = {}
+
+    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
+        builder, kept = StepBuilder(self._table_width), []
+        for entry in computed:
+            chunk, count = entry.chunk, len(entry.next_token_ids)
+            builder.add(chunk, chunk.start, entry.next_token_ids, int(chunk.samples))
+            kept += range(entry.first_row, entry.first_row + count)
+            self._stands_for[chunk.row] = chunk.sequence.arrival, chunk.start + count if chunk.samples else -1
+        if kept[-1] == len(kept) - 1:
+            taps = tuple(tap[: len(kept)] for tap in taps)
+        else:
+            index = self._index(kept)
+            taps = tuple(tap.index_select(0, index) for tap in taps)
+        rows, finals, states = self._forward(builder, self._model.fuse(taps))
+        self._finals.index_copy_(0, rows, finals)
+        self._states.index_copy_(0, rows, states)
+
+    def propose(self, drafts: list[Draft]) -> None:
+        drafts = [
+            it for it in drafts if self._stands_for.get(it.chunk.row) == (it.chunk.sequence.arrival, it.chunk.start)
+        ]
+        if not drafts:
+            return
+        rows = self._index([draft.chunk.row for draft in drafts])
+        finals, states = self._finals.index_select(0, rows), self._states.index_select(0, rows)
+        while going_on := self._guess(drafts, finals):
+            if len(going_on) < len(drafts):
+                drafts, states = [drafts[it] for it in going_on], states.index_select(0, self._index(going_on))
+            builder = StepBuilder(self._table_width)
+            for draft in drafts:
+                builder.add(draft.chunk, draft.chunk.start + len(draft.token_ids) - 1, draft.token_ids[-1:], 1)
+            _, finals, states = self._forward(builder, states)
+
+    def _guess(self, drafts: list[Draft], finals: Tensor) -> list[int]:
+        """Add a token to each draft, drawn with the random numbers that the target will use. Returns who wants more."""
+        logits, target_ids = self._model.logits(finals), self._model.target_ids
+        spread = logits
+        if target_ids is not None:
+            spread = logits.new_full((len(logits), self._model.spec.vocab_size), -math.inf)
+            spread.index_copy_(1, target_ids, logits)
+        positions = [draft.chunk.end + len(draft.token_ids) for draft in drafts]
+        token_ids = self._sampler.guess(spread, [draft.sampling for draft in drafts], positions)
+        chances = (spread.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(1)).exp_()
+        for draft, token_id, chance in zip(drafts, token_ids.tolist(), chances.tolist(), strict=True):
+            draft.add(token_id, min(int(chance * _NUM_GRADES), _NUM_GRADES - 1) if 0 < chance < 2 else 0)
+        return [place for place, draft in enumerate(drafts) if draft.wants_more]
+
+    def _forward(self, builder: StepBuilder, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        step = builder.upload(self._model.ops.device)
+        inputs = step.inputs()
+        self._tables.update(inputs)
+        return inputs.output_rows, *self._model.forward(self._tables.batch(step, inputs), states, self.cache)
+
+    def _index(self, places: list[int]) -> Tensor:
+        return upload(np.array(places, np.int64), self._model.ops.device)

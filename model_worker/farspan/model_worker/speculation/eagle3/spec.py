@@ -1,0 +1,126 @@
+"""A draft's config.json, in the layout of SpecForge, TorchSpec or speculators, checked against its target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from farspan.kernels.specs import AttentionSpec
+from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.llama import llama
+from farspan.model_worker.models.spec import ModelSpec, RopeSpec
+from farspan.rpc.startup import StartupError
+
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+LAYER = "layers.0."
+EMBEDDING, HEAD, OFFSETS = "embed_tokens.weight", "lm_head.weight", "d2t"
+
+
+@dataclass(frozen=True, slots=True)
+class DraftSpec:
+    hidden_size: int
+    target_hidden_size: int
+    vocab_size: int  # the target's
+    draft_vocab_size: int
+    attention: AttentionSpec
+    mlp_width: int
+    rope: RopeSpec
+    norm_eps: float
+    tapped_layers: tuple[int, ...]  # the target's layers whose inputs it reads
+    fc_norm: bool = False  # a norm on each tap
+    norm_before_fc: bool = False  # one norm over all the taps
+    norm_before_residual: bool = False  # the residual stream starts from the normed state
+    norm_output: bool = False  # the next step reads the state after the final norm
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """A checkpoint may lack the embedding, and with a whole vocabulary the head: the target's then serve."""
+        hidden, taps, heads = self.hidden_size, len(self.tapped_layers), self.attention
+        in_layer: dict[str, tuple[int, ...]] = {
+            **{
+                f"self_attn.{x}_proj": (rows, 2 * hidden)
+                for x, rows in zip("qkv", heads.projection_widths, strict=True)
+            },
+            "self_attn.o_proj": (hidden, heads.num_heads * heads.head_dim),
+            "mlp.gate_proj": (self.mlp_width, hidden),
+            "mlp.up_proj": (self.mlp_width, hidden),
+            "mlp.down_proj": (hidden, self.mlp_width),
+            **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), (hidden,)),
+        }
+        shapes = {f"{LAYER}{name}.weight": shape for name, shape in in_layer.items()}
+        shapes |= {"fc.weight": (hidden, taps * self.target_hidden_size), "norm.weight": (hidden,)}
+        shapes |= {EMBEDDING: (self.vocab_size, hidden), HEAD: (self.draft_vocab_size, hidden)}
+        if self.fc_norm:
+            shapes |= {f"fc_norm.{tap}.weight": (self.target_hidden_size,) for tap in range(taps)}
+        if self.norm_before_fc:
+            shapes["input_norm.weight"] = (taps * self.target_hidden_size,)
+        if self.draft_vocab_size < self.vocab_size:
+            shapes[OFFSETS] = (self.draft_vocab_size,)
+        return shapes
+
+
+def default_taps(num_layers: int) -> tuple[int, ...]:
+    return tuple(sorted(min(max(tap, 0), num_layers - 1) for tap in (2, num_layers // 2, num_layers - 3)))
+
+
+def draft_spec(values: dict[str, Any], target: ModelSpec, taps: tuple[int, ...] | None = None) -> DraftSpec:
+    """`taps` overrides the config's. Raises `StartupError`, with both values where the two models disagree."""
+    top = ConfigFile(values)
+    is_speculators = "speculators_model_type" in top
+    top.require("speculators_model_type", "eagle3")
+    if (
+        not is_speculators
+        and "draft_vocab_size" not in top
+        and "eagle3" not in str(values.get("architectures")).lower()
+    ):
+        raise StartupError(f"config.json does not describe an EAGLE3 draft: it has {values.get('architectures')}")
+    layer = top.section("transformer_layer_config") if is_speculators else top
+    layer.require("model_type", "llama")
+    layer.require("num_hidden_layers", 1)
+    nested = top.section("eagle_config")
+    nested.require("use_aux_hidden_state", True)
+    body = llama(layer)
+
+    def option(key: str, default: bool = False) -> bool:
+        return (nested if key in nested else top).flag(key, default)
+
+    spec = DraftSpec(
+        hidden_size=body.hidden_size,
+        target_hidden_size=top.integer("target_hidden_size", body.hidden_size),
+        vocab_size=body.vocab_size,
+        draft_vocab_size=top.integer("draft_vocab_size", body.vocab_size),
+        attention=body.layers[0].attention,
+        mlp_width=body.layers[0].mlp.width,
+        rope=body.rope,
+        norm_eps=body.norm_eps,
+        tapped_layers=taps or _taps(nested if TAPS_KEY in nested else top, is_speculators, len(target.layers)),
+        fc_norm=option("fc_norm"),
+        norm_before_fc=option("norm_before_fc"),
+        norm_before_residual=option("norm_before_residual", is_speculators),
+        norm_output=option("norm_output"),
+    )
+    _check_fits(spec, target)
+    return spec
+
+
+def _taps(config: ConfigFile, is_speculators: bool, num_layers: int) -> tuple[int, ...]:
+    if TAPS_KEY not in config:
+        return default_taps(num_layers)
+    taps = config.get(TAPS_KEY)
+    if not isinstance(taps, list) or not taps or any(type(tap) is not int for tap in taps):
+        config.refuse(TAPS_KEY, "it must be a list of layer numbers")
+    # Some trainers number a tap by the layer that it leaves. Their lists begin with 1 where the others' begin with 2.
+    return tuple(tap + (taps[0] == 1 and not is_speculators) for tap in taps)
+
+
+def _check_fits(spec: DraftSpec, target: ModelSpec) -> None:
+    taps, num_layers = spec.tapped_layers, len(target.layers)
+    if spec.target_hidden_size != target.hidden_size:
+        raise StartupError(
+            f"it reads hidden states of width {spec.target_hidden_size}; the model's is {target.hidden_size}"
+        )
+    if spec.vocab_size != target.vocab_size:
+        raise StartupError(f"it is for a vocabulary of {spec.vocab_size} tokens; the model has {target.vocab_size}")
+    if spec.draft_vocab_size > target.vocab_size:
+        raise StartupError(f"its draft_vocab_size is {spec.draft_vocab_size}; the model has {target.vocab_size} tokens")
+    if list(taps) != sorted(taps) or not 0 <= taps[0] <= taps[-1] < num_layers:
+        raise StartupError(
+            f"it taps the inputs of layers {list(taps)}; the model has {num_layers} layers, counted in order from 0"
+        )

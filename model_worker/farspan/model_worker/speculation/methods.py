@@ -1,0 +1,67 @@
+"""The ways of drafting, as start-up sees them: what each needs of memory, and how it joins an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from farspan.kernels.interface import Ops
+from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.running.executor import Executor
+from farspan.model_worker.sampling import Sampler
+from farspan.model_worker.scheduling.scheduler import Scheduler
+from farspan.model_worker.speculation.drafter import Drafter
+from farspan.model_worker.speculation.eagle3.loading import Eagle3
+from farspan.model_worker.speculation.ngram import NgramDrafter
+from farspan.model_worker.speculation.policy import StepCost
+from farspan.model_worker.speculation.runner import SpeculativeRunner
+from farspan.model_worker.speculation.settings import SpeculativeConfig, parse_speculative_config
+
+
+class Method(Protocol):
+    """All of it lives on the leading rank."""
+
+    tapped_layers: tuple[int, ...]
+    num_weights: int
+    cached_values_per_token: int
+
+    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+        """`read_target` gives one of the target's tensors whole, as floats."""
+
+    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Drafter: ...
+
+
+@dataclass(slots=True)
+class _Ngram:
+    config: SpeculativeConfig
+    tapped_layers: tuple[int, ...] = ()
+    num_weights: int = 0
+    cached_values_per_token: int = 0
+
+    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+        """It has no weights."""
+
+    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Drafter:
+        return NgramDrafter(self.config.prompt_lookup_min, self.config.prompt_lookup_max)
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    config: SpeculativeConfig
+    target: ModelSpec  # the whole model, not a rank's share
+    method: Method
+
+    @staticmethod
+    def from_flag(text: str, target: ModelSpec) -> "Speculation":
+        """Raises `StartupError` for bad settings, or a draft that does not fit. No weight is read."""
+        config = parse_speculative_config(text)
+        if config.model is None:
+            return Speculation(config, target, _Ngram(config))
+        return Speculation(config, target, Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids))
+
+    def new_runner(self, executor: Executor, sampler: Sampler, scheduler: Scheduler) -> SpeculativeRunner:
+        """The method must be loaded, and the executor's decoder must tap its layers."""
+        drafter = self.method.new_drafter(executor, sampler, scheduler.pool.num_pages)
+        cost = StepCost(self.target, executor.decoder.ops.device.type)
+        return SpeculativeRunner(executor, sampler, scheduler, drafter, cost, self.config)

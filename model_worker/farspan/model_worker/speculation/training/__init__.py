@@ -1,0 +1,1 @@
+"""`farspan train-draft`: distils an EAGLE3 draft from a model's own replies."""

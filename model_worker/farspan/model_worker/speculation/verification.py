@@ -1,0 +1,48 @@
+"""Draws tokens along each draft, for as long as they agree with it."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from farspan.kernels.sampling.settings import upload
+from farspan.model_worker.running.transfer import Draw, PendingDraws
+from farspan.model_worker.sampling import Sampler, SamplingState
+
+
+def verify(
+    sampler: Sampler,
+    logits: Tensor,
+    states: Sequence[SamplingState],
+    positions: Sequence[int],
+    drafts: Sequence[Sequence[int]],
+) -> list[list[Draw]]:
+    """Each request has a row of `logits` for its position, then one after each drafted token.
+
+    Every draw is the one that a step of its own would make. A state that remembers its draws, for penalties or a
+    grammar, is shown the next row only once the last has agreed, so there is nothing to undo.
+    """
+    first_rows = list(accumulate((len(draft) + 1 for draft in drafts), initial=0))
+    results: list[list[Draw]] = [[] for _ in states]
+    cells = [
+        (request, offset)
+        for request, (state, draft) in enumerate(zip(states, drafts, strict=True))
+        for offset in range(1 if state.remembers else len(draft) + 1)
+    ]
+    while cells:
+        rows = logits
+        if len(cells) < len(logits):
+            places = np.array([first_rows[request] + offset for request, offset in cells], np.int64)
+            rows = logits.index_select(0, upload(places, logits.device))
+        sampled = sampler.sample(rows, [states[it] for it, _ in cells], [positions[it] + at for it, at in cells])
+        for (request, offset), (draw,) in zip(cells, PendingDraws(sampled, logits.device).wait(), strict=True):
+            if offset == len(results[request]) and (not offset or _agrees(results[request], drafts[request])):
+                results[request].append(draw)
+        cells = [(it, at + 1) for it, at in cells if states[it].remembers and _agrees(results[it], drafts[it])]
+    return results
+
+
+def _agrees(draws: list[Draw], draft: Sequence[int]) -> bool:
+    """Whether the last draw is the token that was drafted for its place."""
+    return len(draws) <= len(draft) and not draws[-1].failed and draws[-1].token_id == draft[len(draws) - 1]

@@ -1,0 +1,51 @@
+"""`farspan train-draft`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.speculation.training.settings import TrainingConfig
+from farspan.rpc.startup import StartupError
+from farspan.services.cli.commands import worker
+from farspan.services.cli.commands.common import MODEL, TOKENIZER, values_of
+from farspan.services.cli.flags import Command, Flag, size
+
+_DEFAULTS = TrainingConfig(Path())
+
+_PROMPTS = Flag("--prompts", "a file with a prompt on each line, or a .jsonl file of chat requests")
+_FLAGS = (
+    Flag("--output", "a new or empty folder for the draft", Path),
+    Flag("--minutes", "the time to take: half for the model's replies, half for training", float, _DEFAULTS.minutes),
+    Flag("--max-replies", "stop answering after this many replies", size),
+    Flag("--max-epochs", "stop training after this many passes over the replies", size, _DEFAULTS.max_epochs),
+    Flag("--max-tokens", "the most tokens in a reply", size, _DEFAULTS.max_tokens),
+    Flag("--draft-vocab-size", "the tokens that the draft can guess; unset is a sixth, and at most 32,768", size),
+    Flag("--seed", "for the replies and the starting weights", int, _DEFAULTS.seed),
+)
+_MODEL_FLAGS = tuple(flag for flag in worker.MEMORY_FLAGS if not flag.name.startswith(("--spec", "--kv-offload")))
+
+
+def _run(args: Namespace) -> None:
+    from farspan.services.cli.prompt_file import read_prompts
+
+    for name in ("prompts", "output"):
+        if getattr(args, name) is None:
+            raise StartupError(f"--{name} is required")
+    config = TrainingConfig(**values_of(_FLAGS, args))
+    target = WorkerConfig(**values_of((MODEL, *_MODEL_FLAGS), args))
+    prompts, stop_token_ids = read_prompts(Path(args.prompts), args.model, args.tokenizer)
+    from farspan.model_worker.speculation.training.distil import train_draft
+
+    survivals = train_draft(target, config, prompts, stop_token_ids)
+    shares = ", ".join(f"{share:.0%}" for share in survivals)
+    print(f"On held-out replies, the first 1 to {len(survivals)} guesses are right at {shares} of positions.")
+    print(f"Serve with: --speculative-config '{json.dumps({'method': 'eagle3', 'model': str(config.output)})}'")
+
+
+COMMAND = Command(
+    "train-draft",
+    "Distil an EAGLE3 draft from a model's own replies.",
+    (MODEL, _PROMPTS, *_FLAGS, TOKENIZER, *_MODEL_FLAGS),
+    _run,
+)
