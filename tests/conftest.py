@@ -3,7 +3,8 @@ import importlib.util
 import pytest
 import torch
 
-from tests.support import interpreter
+from tests.support import interpreter, programs
+from tests.support.redis_server import redis_server  # noqa: F401  # a fixture
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -18,6 +19,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("triton") and not HAS_TRITON:
             item.add_marker(pytest.mark.skip(reason="Triton is for Linux only"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    programs.report_skipped(terminalreporter)
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -16,12 +17,25 @@ from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FARSPAN = (sys.executable, "-m", "farspan")
+TINY_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 384,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+}
 
-_READY = re.compile(r"ready: .* at (http://\S+)/v1 and gRPC (\S+)")
+_READY = re.compile(r"ready: .* at (https?://\S+)/v1 and gRPC (\S+)")
+_SERVICE = re.compile(r"farspan (gateway|preprocessor|worker|parser)\b(?: --listen=\S*/(worker-\d+))?")
 
 
 def clean_env():
-    return {name: value for name, value in os.environ.items() if not name.startswith("FARSPAN_")}
+    return {name: value for name, value in os.environ.items() if not name.startswith(("FARSPAN_", "OTEL_"))}
 
 
 def wait_until(condition, timeout_s=60):
@@ -51,18 +65,19 @@ class Server:
         self.http_url, self.grpc_address = wait_until(ready, timeout_s).groups()
 
     def services(self):
-        """The child processes, by the name that they show in ps."""
+        """The child processes, by the name that they show in ps. Several workers are worker-0, worker-1 and so on."""
         found = {}
         for child in psutil.Process(self.process.pid).children():
-            if match := re.search(r"farspan (gateway|preprocessor|worker|parser)\b", " ".join(child.cmdline())):
-                found[match[1]] = child
+            with suppress(psutil.NoSuchProcess):
+                if match := _SERVICE.search(" ".join(child.cmdline())):
+                    found[match[2] or match[1]] = child
         return found
 
-    def worker_address(self):
-        return next(word for word in self.services()["worker"].cmdline() if "--listen=" in word).partition("=")[2]
+    def worker_address(self, name="worker"):
+        return next(word for word in self.services()[name].cmdline() if "--listen=" in word).partition("=")[2]
 
-    def worker_stats(self):
-        with grpc.insecure_channel(self.worker_address()) as channel:
+    def worker_stats(self, name="worker"):
+        with grpc.insecure_channel(self.worker_address(name)) as channel:
             return worker_pb2_grpc.WorkerStub(channel).GetStats(worker_pb2.GetWorkerStatsRequest(), timeout=60)
 
 
@@ -79,5 +94,5 @@ def serve(model, *flags, command=FARSPAN, env=None, cwd=None, wait=True):
                 server.wait_until_ready()
             yield server
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # SIGTERM would wait for a failed test's open requests
             process.wait(60)

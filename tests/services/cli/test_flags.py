@@ -1,7 +1,9 @@
 import pytest
 
+from farspan.rpc.startup import StartupError
 from farspan.services.cli.commands import COMMANDS, DEFAULT_MODEL
-from farspan.services.cli.flags import parse_command_line, to_argv
+from farspan.services.cli.commands.common import inner_service
+from farspan.services.cli.flags import parse_command_line, to_argv, to_environ, without_secrets
 
 
 def parse(*argv, **environ):
@@ -26,6 +28,7 @@ def test_sizes(text, value):
         (["--port", "99999"], {}, "--port"),
         (["--max-model-len", "1.5"], {}, "--max-model-len"),
         (["--tool-call-parser", "klingon"], {}, "klingon"),
+        (["--shutdown-timeout", "nan"], {}, "--shutdown-timeout"),
         (["--prot", "1"], {}, "--prot"),
         ([], {"FARSPAN_ENFORCE_EAGER": "maybe"}, "FARSPAN_ENFORCE_EAGER"),
     ],
@@ -41,3 +44,42 @@ def test_settings_reach_a_child_unchanged_whatever_its_environment():
     worker = next(command for command in COMMANDS if command.name == "worker")
     args = parse("worker", "--no-enable-prefix-caching", "--max-num-seqs", "3", "--", "-odd name")
     assert parse("worker", *to_argv(worker.flags, vars(args)), FARSPAN_ENABLE_PREFIX_CACHING="1") == args
+
+
+def test_a_list_comes_from_flags_or_from_commas():
+    assert parse("gateway", "--worker-address", "a:1", "b:2", "--worker-address=c:3").worker_address == (
+        "a:1",
+        "b:2",
+        "c:3",
+    )
+    assert parse("gateway", FARSPAN_WORKER_ADDRESS="a:1, b:2").worker_address == ("a:1", "b:2")
+
+
+def test_secrets_reach_a_child_by_its_environment_alone():
+    gateway = next(command for command in COMMANDS if command.name == "gateway")
+    argv = ["gateway", "--api-key", "hidden1", "--port=1", "--redis-url=redis://:hidden2@r", "--worker-address", "a:1"]
+    args = parse(*argv)
+    child_argv = to_argv(gateway.flags, vars(args))
+    assert "hidden" not in str(child_argv)
+    assert parse("gateway", *child_argv, **to_environ(gateway.flags, vars(args))) == args
+    assert without_secrets(gateway.flags, argv) == ["gateway", "--port=1", "--worker-address", "a:1"]
+
+
+def test_a_secret_may_come_from_a_file_but_not_be_blank(tmp_path, capsys):
+    (path := tmp_path / "key").write_text("hidden\n")
+    assert parse("serve", FARSPAN_API_KEY_FILE=str(path)).api_key == "hidden"
+    for content, cause in [("\n", "is empty"), ("hidden words", "no spaces"), (None, "No such file")]:
+        path.unlink() if content is None else path.write_text(content)
+        with pytest.raises(SystemExit, match="2"):
+            parse("serve", FARSPAN_API_KEY_FILE=str(path))
+        assert cause in (line := capsys.readouterr().err) and "hidden" not in line
+    with pytest.raises(SystemExit, match="2"):
+        parse("serve", "--api-key=")
+
+
+def test_an_inner_service_beyond_loopback_needs_the_secret():
+    started = []
+    command = inner_service("parser", (), started.append)
+    with pytest.raises(StartupError, match="FARSPAN_SERVICE_SECRET"):
+        command.run(parse_command_line([command], ["parser", "--listen=0.0.0.0:1"], {})[1])
+    assert not started

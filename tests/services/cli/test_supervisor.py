@@ -9,29 +9,18 @@ from pathlib import Path
 import psutil
 import pytest
 
+from farspan.services.cli.child import next_delay_s
 from farspan.services.client import Client, RequestError
 from tests.support.byte_tokenizer import END, write_byte_tokenizer
-from tests.support.server import FARSPAN, clean_env, serve, wait_until
+from tests.support.server import FARSPAN, TINY_CONFIG, clean_env, serve, wait_until
 
 ROOT = Path(__file__).parents[3]
 DUMMY = ("--load-format=dummy", "--kv-cache-memory-bytes=16M")
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "vocab_size": 384,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-}
 
 
 @pytest.fixture
 def config_only(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG))
     return tmp_path
 
 
@@ -74,12 +63,47 @@ def test_a_supervisor_that_ends_during_start_up_leaves_nothing(config_only, numb
         assert "Traceback" not in server.log
 
 
-def test_a_service_that_dies_takes_the_server_down_by_name(config_only):
+def test_a_service_that_dies_before_it_has_served_takes_the_server_down_by_name(config_only):
     with serve(config_only, *DUMMY, wait=False) as server:
         services, _ = started_services(server)
-        services["parser"].kill()
+        services["worker"].kill()
         assert server.process.wait(60) == 1
-        assert "farspan: the parser was killed" in server.log and all(map(is_gone, services.values()))
+        assert "farspan: the worker was killed" in server.log and all(map(is_gone, services.values()))
+
+
+SUPERVISE_A_PARSER = """
+import logging
+from farspan.services.cli.child import Service
+from farspan.services.cli.supervisor import Supervisor
+
+logging.basicConfig()
+with Supervisor(drain_s=0, max_silence_s=4) as supervisor:
+    print(supervisor.address_of("parser"), flush=True)
+    supervisor.start(Service("parser", "parser", ["--listen", supervisor.address_of("parser")]))
+    supervisor.run()
+"""
+
+
+def test_a_frozen_service_is_replaced():
+    argv = [sys.executable, "-c", SUPERVISE_A_PARSER]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=clean_env()) as process:
+        try:
+            heartbeat = Path(process.stdout.readline().strip().removeprefix("unix:")).with_suffix(".alive")
+            wait_until(heartbeat.exists)
+            (first,) = psutil.Process(process.pid).children()
+            first.suspend()
+            wait_until(lambda: set(psutil.Process(process.pid).children()) - {first})
+            assert is_gone(first)
+        finally:
+            process.terminate()
+        assert "parser has been unhealthy" in process.stderr.read() and process.wait() == 0
+
+
+def test_restarts_back_off_until_a_service_stays_up():
+    delays = [0]
+    for uptime_s in [1] * 9 + [3600, 1]:
+        delays.append(next_delay_s(delays[-1], uptime_s))
+    assert delays[1:] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 0.25, 0.5]
 
 
 def test_flags_and_variables_reach_the_services_that_use_them(config_only):
@@ -122,7 +146,7 @@ def test_a_failure_that_several_services_meet_is_one_line(tmp_path):
 
 
 def test_the_workers_failure_is_one_line(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"architectures": ["Odd"], "model_type": "odd"}))
+    (tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG | {"architectures": ["Odd"], "model_type": "odd"}))
     assert "odd" in only_line_of_failure("serve", tmp_path, "--port=0", "--grpc-port=0").lower()
 
 

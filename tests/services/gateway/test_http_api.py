@@ -83,7 +83,7 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": ["hi"]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
-        (CHAT, {"messages": image}, "messages[0].content[0].type"),
+        (CHAT, {"messages": image}, "messages[0].content[0]"),
         (CHAT, {"temperature": float("nan")}, "temperature"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"n": True}, "n"),

@@ -15,6 +15,8 @@ class Timing:
     input_tokens: int
     cached_tokens: int
     output_tokens: int
+    draft_tokens: int
+    accepted_draft_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class BenchResult:
     input_tokens: int
     cached_tokens: int
     output_tokens: int
+    draft_tokens: int  # proposed by speculation, if the server tells
+    accepted_draft_tokens: int
     requests_per_s: float
     output_tokens_per_s: float
     total_tokens_per_s: float
@@ -56,6 +60,8 @@ def summarize(model: str, timings: Sequence[Timing], errors: list[str], duration
         input_tokens=input_tokens,
         cached_tokens=sum(timing.cached_tokens for timing in timings),
         output_tokens=output_tokens,
+        draft_tokens=sum(timing.draft_tokens for timing in timings),
+        accepted_draft_tokens=sum(timing.accepted_draft_tokens for timing in timings),
         requests_per_s=len(timings) / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         total_tokens_per_s=(input_tokens + output_tokens) / duration_s,

@@ -67,7 +67,8 @@ class GrpcTarget:
         except RequestError as error:
             raise BenchError(error.message) from None
         usage = reply.usage
-        return Timing(arrivals[0], arrivals[-1], usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+        return Timing(arrivals[0], arrivals[-1], *counts, usage.draft_tokens, usage.accepted_draft_tokens)
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -117,7 +118,10 @@ class OpenAITarget:
         if not arrivals or not usage:
             raise BenchError("the stream ended without tokens or without usage")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"], cached, usage["completion_tokens"])
+        details = usage.get("completion_tokens_details") or {}
+        accepted, rejected = (details.get(f"{fate}_prediction_tokens") or 0 for fate in ("accepted", "rejected"))
+        counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
+        return Timing(arrivals[0], arrivals[-1], *counts, accepted + rejected, accepted)
 
     async def aclose(self) -> None:
         await self._session.close()

@@ -28,10 +28,13 @@ def _report(result: BenchResult) -> str:
     def row(name: str, values: Percentiles | None) -> str:
         return f"{name:<12}" + ("".join(f"{value:>11.1f}" for value in asdict(values).values()) if values else "")
 
+    drafted, accepted = result.draft_tokens, result.accepted_draft_tokens
+    drafts = [f"drafts: {accepted} of {drafted} tokens accepted ({accepted / drafted:.1%})"] if drafted else []
     return "\n".join(
         [
             f"{result.model}: {result.completed} requests in {result.duration_s:.2f} s",
             f"tokens: {result.input_tokens} in ({result.cached_tokens} cached), {result.output_tokens} out",
+            *drafts,
             f"a second: {result.requests_per_s:.2f} requests, {result.output_tokens_per_s:.1f} output tokens, "
             f"{result.total_tokens_per_s:.1f} tokens in all",
             f"{'ms':<12}" + "".join(f"{name:>11}" for name in ("mean", "p50", "p90", "p99")),

@@ -1,5 +1,6 @@
 """The public Inference service."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import grpc
@@ -8,6 +9,7 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1 import inference_pb2_grpc
 from farspan.rpc.errors import report_errors
 from farspan.services.gateway.pipeline import Pipeline
+from farspan.services.gateway.root_span import CHAT, TEXT_COMPLETION, TOKENIZE, RootSpan, identify, root_span
 
 SERVICE_NAME = "farspan.v1.Inference"
 
@@ -22,22 +24,34 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
         self._pipeline = pipeline
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(request, context)
+        await self._stream(request, context, CHAT, "Chat")
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(request, context)
+        await self._stream(request, context, TEXT_COMPLETION, "Generate")
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with report_errors(context):
-            return await self._pipeline.tokenize(request)
+            with _root_span(context, TOKENIZE, "Tokenize"):
+                return await self._pipeline.tokenize(request)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         async with report_errors(context):
             return self._pipeline.model_info()
 
-    async def _stream(self, request: pb.ChatRequest | pb.GenerateRequest, context: Context) -> None:
+    async def _stream(
+        self, request: pb.ChatRequest | pb.GenerateRequest, context: Context, operation: str, method: str
+    ) -> None:
         async with report_errors(context):
-            with await self._pipeline.start(request) as generation:
+            with (
+                _root_span(context, operation, method) as span,
+                span.following(await self._pipeline.start(request), is_stream=True) as generation,
+            ):
                 await context.write(generation.header)
                 while not generation.is_over:
                     await context.write(await generation.read())
+
+
+def _root_span(context: Context, operation: str, method: str) -> AbstractContextManager[RootSpan]:
+    headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+    transport = {"rpc.system.name": "grpc", "rpc.method": f"{SERVICE_NAME}/{method}"}
+    return root_span(operation, identify(headers), headers, transport)

@@ -3,20 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 
 import grpc
 import orjson
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from farspan.protos.v1.inference_pb2 import ChatRequest, GenerateRequest, ModelInfo
+from farspan.rpc import auth, request_context
 from farspan.rpc.errors import RequestError
-from farspan.services.gateway import openai_requests
+from farspan.services.gateway import metrics, openai_requests
 from farspan.services.gateway.generation import Generation
 from farspan.services.gateway.openai_replies import ChatFormat, Json, ReplyFormat, TextFormat
 from farspan.services.gateway.pipeline import Pipeline
+from farspan.services.gateway.root_span import CHAT, TEXT_COMPLETION, RootSpan, identify, root_span
 from farspan.services.json_fields import Fields
 from farspan.services.replies import ReplyJoiner
 
@@ -32,17 +34,24 @@ _HTTP_STATUS = {
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _DONE = b"data: [DONE]\n\n"
+_REQUEST_ID = "X-Request-Id"
 
 
 class HttpApi:
-    def __init__(self, pipeline: Pipeline, keep_alive_s: float) -> None:
+    def __init__(
+        self, pipeline: Pipeline, keep_alive_s: float, api_key: str | None, render_metrics: Callable[[], bytes]
+    ) -> None:
         self._pipeline = pipeline
         self._keep_alive_s = keep_alive_s
+        self._api_key = api_key
+        self._render_metrics = render_metrics
         self._started_at = int(time.time())
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
+        guards = [_require_key(self._api_key)] if self._api_key else []
+        app = web.Application(middlewares=[_identify, *guards, _errors_as_json], client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_post("/v1/chat/completions", self._chat)
@@ -52,6 +61,9 @@ class HttpApi:
     async def _health(self, http: web.Request) -> web.Response:
         self._pipeline.require_ready()
         return _json({"status": "ok"})
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        return web.Response(body=self._render_metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._model_card(self._pipeline.model_info())]})
@@ -64,22 +76,29 @@ class HttpApi:
         return card | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
-        body = await _read_body(http)
-        return await self._complete(http, body, openai_requests.chat_request(body), ChatFormat)
+        with _root_span(http, CHAT) as span:
+            body = await _read_body(http)
+            return await self._complete(http, span, body, openai_requests.chat_request(body), ChatFormat)
 
     async def _text(self, http: web.Request) -> web.StreamResponse:
-        body = await _read_body(http)
-        return await self._complete(http, body, openai_requests.text_request(body), TextFormat)
+        with _root_span(http, TEXT_COMPLETION) as span:
+            body = await _read_body(http)
+            return await self._complete(http, span, body, openai_requests.text_request(body), TextFormat)
 
     async def _complete(
-        self, http: web.Request, body: Fields, request: ChatRequest | GenerateRequest, style: type[ReplyFormat]
+        self,
+        http: web.Request,
+        span: RootSpan,
+        body: Fields,
+        request: ChatRequest | GenerateRequest,
+        style: type[ReplyFormat],
     ) -> web.StreamResponse:
         streaming = body.get("stream", bool)
         with_usage = bool(body.child("stream_options").get("include_usage", bool))
-        with await self._pipeline.start(request) as generation:
+        with span.following(await self._pipeline.start(request), bool(streaming)) as generation:
             formatter = style(generation.header, len(generation.choices), request.sampling.HasField("logprobs"))
-            headers = {"X-Request-Id": generation.header.id}
             if streaming:
+                headers = {_REQUEST_ID: request_context.current().request_id}
                 response = web.StreamResponse(headers=headers | _STREAM_HEADERS)
                 with suppress(ConnectionError):  # the client left
                     await response.prepare(http)
@@ -88,7 +107,7 @@ class HttpApi:
             joiner = ReplyJoiner()
             while not generation.is_over:
                 joiner.add(await generation.read())
-            return _json(formatter.whole(joiner.whole()), headers=headers)
+            return _json(formatter.whole(joiner.whole()))
 
     async def _stream(
         self, response: web.StreamResponse, generation: Generation, formatter: ReplyFormat, with_usage: bool
@@ -117,6 +136,32 @@ async def _read_body(http: web.Request) -> Fields:
         return openai_requests.parse_body(await http.read())
     except web.RequestPayloadError:
         raise web.HTTPBadRequest(text="the body does not match its Content-Encoding or Transfer-Encoding") from None
+
+
+def _root_span(http: web.Request, operation: str) -> AbstractContextManager[RootSpan]:
+    transport = {"http.request.method": http.method, "http.route": http.path}
+    return root_span(operation, request_context.current(), http.headers, transport)
+
+
+@web.middleware
+async def _identify(request: web.Request, handler: Handler) -> web.StreamResponse:
+    caller = identify(request.headers)
+    with request_context.bound(caller):
+        response = await handler(request)
+    if not response.prepared:
+        response.headers[_REQUEST_ID] = caller.request_id
+    return response
+
+
+def _require_key(api_key: str) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path == "/health" or auth.is_authorized(request.headers.get("Authorization", ""), api_key):
+            return await handler(request)
+        message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        return _json(_error_body(401, message, code="invalid_api_key"), 401, {"WWW-Authenticate": "Bearer"})
+
+    return check
 
 
 @web.middleware

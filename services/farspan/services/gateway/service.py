@@ -8,13 +8,15 @@ from typing import Self
 from aiohttp import web
 
 from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from farspan.rpc import serving
-from farspan.rpc.addresses import join_address, require_free
+from farspan.rpc import serving, supervised
+from farspan.rpc.addresses import is_local, join_address, require_free
 from farspan.rpc.startup import StartupError
+from farspan.services.gateway import metrics
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
 from farspan.services.gateway.http_api import HttpApi
 from farspan.services.gateway.pipeline import Pipeline
+from farspan.services.tls import server_tls
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +28,16 @@ class Gateway:
 
     def __init__(self, config: GatewayConfig) -> None:
         self._config = config
-        self.pipeline = Pipeline(config)
+        self._ssl, credentials = (
+            server_tls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else (None, None)
+        )
+        self._request_metrics = metrics.RequestMetrics()
+        self.pipeline = Pipeline(config, self._request_metrics)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline))
-        self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register)
+        access = serving.PublicAccess(config.api_key, credentials)
+        self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         self._http = web.AppRunner(
-            HttpApi(self.pipeline, config.sse_keep_alive_s).application(),
+            HttpApi(self.pipeline, config.sse_keep_alive_s, config.api_key, self._render_metrics).application(),
             handler_cancellation=True,  # a disconnect stops the generation
             access_log=None,
             shutdown_timeout=_SHUTDOWN_GRACE_S,
@@ -43,7 +50,7 @@ class Gateway:
 
     @property
     def http_url(self) -> str:
-        return "http://" + join_address(self._config.host, self._http.addresses[0][1])
+        return ("https://" if self._ssl else "http://") + join_address(self._config.host, self._http.addresses[0][1])
 
     async def __aenter__(self) -> Self:
         host, port = self._config.host, self._config.port
@@ -51,14 +58,14 @@ class Gateway:
         await self._http.setup()
         try:
             require_free(join_address(host, port))
-            await web.TCPSite(self._http, host, port, backlog=1024).start()
+            await web.TCPSite(self._http, host, port, ssl_context=self._ssl, backlog=1024).start()
         except (OSError, StartupError) as error:
             await self.__aexit__()
             if isinstance(error, OSError):
                 raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
             raise
-        self._tasks = [asyncio.create_task(link.maintain()) for link in self.pipeline.links]
-        self._tasks.append(asyncio.create_task(self._publish_readiness()))
+        supervised.restart_with([f"--port={self._http.addresses[0][1]}", f"--grpc-port={self._grpc.port}"])
+        self._tasks = [asyncio.create_task(self.pipeline.run()), asyncio.create_task(self._publish_readiness())]
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -67,6 +74,21 @@ class Gateway:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuse new requests, and wait until the open ones end, the time is up or `hurry` is set."""
+        waits = [asyncio.create_task(self.pipeline.drain()), asyncio.create_task(hurry.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+    def _render_metrics(self) -> bytes:
+        static = self._config.worker_addresses
+        workers = [
+            (str(static.index(link.address)) if link.address in static else link.address, link.stats)
+            for link in self.pipeline.workers
+        ]
+        return metrics.render(self.pipeline.model_name, self._request_metrics, workers)
 
     async def _publish_readiness(self) -> None:
         was_ready = False
@@ -83,10 +105,14 @@ class Gateway:
 
 def run_gateway(config: GatewayConfig) -> None:
     """Serve until the process is told to stop."""
+    if not config.api_key and not is_local(join_address(config.host, config.port)):
+        logger.warning("there is no --api-key, so anyone who can reach %s can use the model", config.host)
 
     async def serve() -> None:
-        stop = serving.stop_on_signals()
-        async with Gateway(config):
+        stop = asyncio.Event()
+        hurry = serving.hurry_on_interrupt(stop)
+        async with Gateway(config) as gateway:
             await stop.wait()
+            await gateway.drain(hurry)
 
     serving.run(serve())

@@ -1,6 +1,17 @@
 """One module a command: its flags, and what it runs. Commands import late, so each process loads only its own code."""
 
-from farspan.services.cli.commands import bench, chat, gateway, health, parser, plan, preprocessor, serve, worker
+from farspan.services.cli.commands import (
+    bench,
+    chat,
+    gateway,
+    health,
+    parser,
+    plan,
+    preprocessor,
+    serve,
+    train_draft,
+    worker,
+)
 from farspan.services.cli.commands.common import DEFAULT_MODEL
 
 __all__ = ["COMMANDS", "DEFAULT_MODEL"]
@@ -10,6 +21,7 @@ COMMANDS = (
     chat.COMMAND,
     bench.COMMAND,
     plan.COMMAND,
+    train_draft.COMMAND,
     health.COMMAND,
     worker.COMMAND,
     preprocessor.COMMAND,

@@ -57,7 +57,6 @@ _ADDRESS_FLAGS = (
 def _run(args: Namespace) -> None:
     workers = args.worker_address or (() if args.redis_url else (INNER_ADDRESSES["worker"],))
     config = GatewayConfig(
-        worker_address=workers[0] if workers else "",
         worker_addresses=tuple(dict.fromkeys(workers)),
         preprocessor_address=args.preprocessor_address,
         parser_address=args.parser_address,

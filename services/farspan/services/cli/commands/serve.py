@@ -35,7 +35,7 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
         return Service(name, command.name, to_argv(command.flags, values), to_environ(command.flags, values))
 
     names = ["worker"] if args.workers == 1 else [f"worker-{index}" for index in range(args.workers)]
-    places = place_workers(args.workers, args.device, getattr(args, "tensor_parallel_size", 1))
+    places = place_workers(args.workers, args.device, args.tensor_parallel_size)
     for name, place in zip(names, places, strict=True):
         utilization = args.gpu_memory_utilization * place.gpu_share
         plain = service(worker.COMMAND, name, memory_share=1 / args.workers, gpu_memory_utilization=utilization)
