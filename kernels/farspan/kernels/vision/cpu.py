@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.vision import cpu_strassen
 from farspan.kernels.vision.cpu_activation import add_bias
 from farspan.kernels.vision.cpu_attention import attention
 from farspan.kernels.vision.cpu_norm import layer_norm
@@ -13,11 +14,13 @@ from farspan.kernels.vision.interface import Affine, Gelu, LayerNorm
 class CpuVision:
     def __init__(self, ops: CpuOps) -> None:
         self._ops = ops
-        self._isa, self._threads = ops._form.isa, ops._threads
+        self._isa, self._threads = ops.isa, ops.threads
 
     def affine(
         self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
+        if cpu_strassen.suits(self._isa, len(x), layer.weight):
+            return cpu_strassen.affine(self._threads, self._isa, x, layer, gelu)
         return add_bias(self._threads, self._isa, self._ops.linear(x, layer.weight), layer.bias, gelu)
 
     def layer_norm(

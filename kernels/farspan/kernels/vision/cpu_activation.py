@@ -16,11 +16,12 @@ from farspan.kernels.vision.interface import Gelu
 
 _LOG2_E = math.log2(math.e)
 _VALUES_PER_TASK = 32768
+_CACHE_LINE = 64
 # Abramowitz and Stegun's formula 7.1.26, within 1.5e-7: erfc(z) = t P(t) exp(-z^2), where t = 1 / (1 + p z).
 _ERFC_P, _ERFC_COEFFICIENTS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def gelu_of(e: Emitter, x: Value, gelu: Gelu | None) -> Value:
+def _gelu(e: Emitter, x: Value, gelu: Gelu | None) -> Value:
     if gelu is None:
         return x
     if gelu is Gelu.TANH:  # (1 + tanh u) / 2 is the logistic function of 2u
@@ -35,16 +36,22 @@ def gelu_of(e: Emitter, x: Value, gelu: Gelu | None) -> Value:
 
 
 def _finish(e: Emitter, gelu: Gelu | None) -> None:
-    """Add `bias` to the `count` floats of `row` and activate them, in place."""
-    row, bias, count = e.parameters(POINTER, POINTER, I64)
-    vectors = count / e.isa.lanes
-    for vector in e.loop(vectors):
-        offset = vector * e.vector_bytes
-        e.store(row + offset, gelu_of(e, e.load(row + offset) + e.load(bias + offset), gelu))
-    for index in e.loop(count - vectors * e.isa.lanes):
-        offset = vectors * e.vector_bytes + index * 4
-        x = e.spread(e.load(row + offset, F32) + e.load(bias + offset, F32))
-        e.store(row + offset, e.first_lane(gelu_of(e, x, gelu)))
+    """`target = gelu(source + addend)` for `count` floats, while as many at `following` are prefetched.
+
+    `source` comes in pieces as wide as a panel, which are `stride` bytes apart. Either input may be `target`.
+    """
+    target, source, addend, count, stride, following = e.parameters(POINTER, POINTER, POINTER, I64, I64, POINTER)
+    width, pieces = e.isa.panel_width, count / e.isa.panel_width
+    for piece in e.loop(pieces):
+        for lane in range(0, 4 * width, e.vector_bytes):
+            offset = piece * (4 * width) + lane
+            if lane % _CACHE_LINE == 0:
+                e.prefetch(following + offset)
+            e.store(target + offset, _gelu(e, e.load(source + piece * stride + lane) + e.load(addend + offset), gelu))
+    for index in e.loop(count - pieces * width):
+        offset = (pieces * width + index) * 4
+        x = e.spread(e.load(source + pieces * stride + index * 4, F32) + e.load(addend + offset, F32))
+        e.store(target + offset, e.first_lane(_gelu(e, x, gelu)))
 
 
 @functools.cache
@@ -54,6 +61,7 @@ def finish_address(isa: InstructionSet, gelu: Gelu | None) -> int:
 
 class _Finish(NamedTuple):
     routine: int
+    panel_width: int
     x: int
     bias: int
     rows: int
@@ -63,7 +71,8 @@ class _Finish(NamedTuple):
 def add_bias(threads: ThreadPool, isa: InstructionSet, x: Tensor, bias: Tensor, gelu: Gelu | None) -> Tensor:
     """`gelu(x + bias)`, in place."""
     rows, width = x.shape
-    _add_bias(threads, _Finish(finish_address(isa, gelu), address(x, x.shape), address(bias, (width,)), rows, width))
+    routine = finish_address(isa, gelu)
+    _add_bias(threads, _Finish(routine, isa.panel_width, address(x, x.shape), address(bias, (width,)), rows, width))
     return x
 
 
@@ -77,4 +86,5 @@ def _add_bias(context: int, a: _Finish) -> int:
 @native
 def _finish_rows(task: int, _: int, a: _Finish, per_task: int) -> None:
     for row in range(task * per_task, min(a.rows, (task + 1) * per_task)):
-        invoke(a.routine, (a.x + row * a.width * 4, a.bias, a.width))
+        start = a.x + row * a.width * 4
+        invoke(a.routine, (start, start, a.bias, a.width, 4 * a.panel_width, start + a.width * 4))

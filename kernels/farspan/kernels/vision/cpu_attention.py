@@ -89,6 +89,12 @@ def _source(a: _Attention, row: int, part: int, head: int) -> int:
 
 
 @native
+def _copy_head(a: _Attention, target: int, source: int) -> None:
+    for i in range(a.head_dim):
+        float32s(target)[i] = float32s(source)[i]
+
+
+@native
 def _rotate(a: _Attention, row: int, source: int) -> None:
     channels, cos_sin = float32s(source), float32s(a.cos_sin + row * a.pairs * 8)
     for i in range(a.pairs):
@@ -103,44 +109,51 @@ def _gather_task(task: int, _: int, a: _Attention, first_head: int, heads: int, 
         real = min(row, a.rows - 1)
         for head in range(heads):
             key = gathered + head * _head_bytes(a) + row * a.head_dim * 4
-            for part in range(2):
-                source = float32s(_source(a, real, 1 + part, first_head + head))
-                target = float32s(key + part * _head_bytes(a) // 2)
-                for i in range(a.head_dim):
-                    target[i] = source[i]
+            _copy_head(a, key, _source(a, real, 1, first_head + head))
+            _copy_head(a, key + _head_bytes(a) // 2, _source(a, real, 2, first_head + head))
             _rotate(a, real, key)
 
 
 @native
 def _attend_task(task: int, thread: int, a: _Attention, first_head: int, gathered: int, scratch: int) -> None:
-    runs, head_dim, width = ceil_div(a.rows, TASK_QUERIES), a.head_dim, a.width
+    runs = ceil_div(a.rows, TASK_QUERIES)
     head, first = first_head + task // runs, task % runs * TASK_QUERIES
-    queries, keys = min(TASK_QUERIES, a.rows - first), gathered + task // runs * _head_bytes(a)
-    scores = scratch + thread * _scratch_bytes(a)
-    panels, panel_bytes = scores + 4 * BLOCK_KEYS * width, 4 * width * (2 * head_dim + 2)
-    scale = float32(1.0 / (math.log(2.0) * math.sqrt(head_dim)))
-
-    for index in range(ceil_div(queries, width)):
-        panel = float32s(panels + index * panel_bytes)
-        for i in range(panel_bytes // 4):
-            panel[i] = 0.0
-        for lane in range(width):
-            panel[2 * head_dim * width + lane] = -math.inf
-    for query in range(queries):
-        source = _source(a, first + query, 0, head)
-        column = float32s(panels + query // width * panel_bytes + query % width * 4)
-        _rotate(a, first + query, source)
-        for i in range(head_dim):
-            column[i * width] = float32s(source)[i] * scale
-
+    keys, scores = gathered + task // runs * _head_bytes(a), scratch + thread * _scratch_bytes(a)
+    panels, panel_bytes = scores + 4 * BLOCK_KEYS * a.width, 4 * a.width * (2 * a.head_dim + 2)
+    count = ceil_div(min(TASK_QUERIES, a.rows - first), a.width)
+    for index in range(count):
+        _start_panel(a, panels + index * panel_bytes, first + index * a.width, head)
     for start in range(0, a.rows, BLOCK_KEYS):
-        block, count = keys + start * head_dim * 4, min(BLOCK_KEYS, a.rows - start)
-        for index in range(ceil_div(queries, width)):
-            invoke(a.routine, (panels + index * panel_bytes, block, block + _head_bytes(a) // 2, count, scores))
+        block, size = keys + start * a.head_dim * 4, min(BLOCK_KEYS, a.rows - start)
+        for index in range(count):
+            invoke(a.routine, (panels + index * panel_bytes, block, block + _head_bytes(a) // 2, size, scores))
+    for index in range(count):
+        _write_panel(a, panels + index * panel_bytes, first + index * a.width, head)
 
-    for query in range(queries):
-        column = float32s(panels + query // width * panel_bytes + (head_dim * width + query % width) * 4)
-        out = float32s(a.out + ((first + query) * a.heads + head) * head_dim * 4)
-        factor = float32(1.0) / column[(head_dim + 1) * width]
+
+# Both transpose within the panel and copy apart from that: a copy of whole vectors overlaps its cache misses.
+@native
+def _start_panel(a: _Attention, panel: int, first: int, head: int) -> None:
+    values, head_dim, width = float32s(panel), a.head_dim, a.width
+    plain, scale = panel + 4 * head_dim * width, float32(1.0 / (math.log(2.0) * math.sqrt(head_dim)))
+    for lane in range(width):
+        _copy_head(a, plain + 4 * lane * head_dim, _source(a, min(first + lane, a.rows - 1), 0, head))
+    for lane in range(width):
+        _rotate(a, min(first + lane, a.rows - 1), plain + 4 * lane * head_dim)
         for i in range(head_dim):
-            out[i] = column[i * width] * factor
+            values[i * width + lane] = float32s(plain)[lane * head_dim + i] * scale
+    for i in range((head_dim + 2) * width):
+        float32s(plain)[i] = 0.0
+    for lane in range(width):
+        values[2 * head_dim * width + lane] = -math.inf
+
+
+@native
+def _write_panel(a: _Attention, panel: int, first: int, head: int) -> None:
+    values, head_dim, width = float32s(panel), a.head_dim, a.width
+    for lane in range(width):
+        factor = float32(1.0) / values[(2 * head_dim + 1) * width + lane]
+        for i in range(head_dim):
+            values[lane * head_dim + i] = values[(head_dim + i) * width + lane] * factor
+    for lane in range(min(width, a.rows - first)):
+        _copy_head(a, a.out + ((first + lane) * a.heads + head) * head_dim * 4, panel + 4 * lane * head_dim)

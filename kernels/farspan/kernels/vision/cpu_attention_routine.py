@@ -52,7 +52,7 @@ def attend(e: Emitter, head_dim: int) -> None:
         store(scores + tile * (TILE_ROWS * row_bytes), sums)
         for lane, column in zip(lanes, zip(*sums, strict=True), strict=True):
             largest = functools.reduce(Value.at_least, (total.value for total in column))
-            e.store(peaks + lane, e.load(peaks + lane).at_least(largest))
+            e.store(peaks + lane, largest.at_least(e.load(peaks + lane)) + 0.0)  # the sum averts a slow masked store
 
     for lane in lanes:
         peak, mass = e.load(peaks + lane), Variable(e.constant(0.0))

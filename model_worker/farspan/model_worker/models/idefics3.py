@@ -16,7 +16,6 @@ _NAMES = WeightNames(
 
 
 def idefics3(top: ConfigFile) -> ModelSpec:
-    top.require("quantization_config")
     config = top.section("text_config")
     config.require("model_type", "llama")
     config.require("qk_layer_norms", False)

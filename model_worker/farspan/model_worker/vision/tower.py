@@ -14,6 +14,8 @@ from farspan.model_worker.media.item import MediaItem
 from farspan.model_worker.vision.patches import axial_cos_sin, cut_patches, patch_grid, patch_places
 from farspan.model_worker.vision.spec import ROUND_PATCHES, TowerSpec
 
+_WARM_UP_TOKENS_A_SIDE = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Block:
@@ -49,8 +51,8 @@ class Tower:
         return self.forward(item.pixels)
 
     def warm_up(self) -> None:
-        """Compile the kernels. No shape of item needs any that the smallest does not."""
-        side = self.spec.tile_size or self.spec.patch_size * self.spec.merge_size
+        """Compile the kernels, with one layer on an item that is large enough to take every path."""
+        side = self.spec.tile_size or self.spec.patch_size * self.spec.merge_size * _WARM_UP_TOKENS_A_SIDE
         self.forward(np.zeros((1, side, side, 3), np.uint8), num_layers=1)
 
     def forward(self, pixels: NDArray[np.uint8], num_layers: int | None = None) -> Tensor:

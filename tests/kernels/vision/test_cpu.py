@@ -1,0 +1,80 @@
+"""The towers' CPU kernels on every instruction set and thread count, across their rounds."""
+
+import functools
+
+import pytest
+import torch
+
+from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu import compiler
+from farspan.kernels.cpu.emitter import routines_ir
+from farspan.kernels.cpu.isa import INSTRUCTION_SETS, Processor
+from farspan.kernels.vision import cpu_attention, cpu_strassen, vision_ops
+from farspan.kernels.vision.cpu_attention_routine import attend
+from farspan.kernels.vision.cpu_strassen import GROUP_ROWS, MIN_ROWS, ROUND_DEPTH, ROUND_GROUPS
+from farspan.kernels.vision.cpu_strassen_routines import multiply
+from farspan.kernels.vision.interface import Affine, Gelu
+from tests.support.kernels import assert_close, randn
+
+
+@pytest.fixture(params=available_instruction_sets())
+def ops(request):
+    torch.manual_seed(0)
+    return CpuOps(torch.float32, request.param, threads=1)
+
+
+def with_threads(ops, threads):
+    return vision_ops(CpuOps(ops.dtype, ops.isa.name, threads))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth"),
+    [(MIN_ROWS, 64), (MIN_ROWS + 1, 2 * ROUND_DEPTH + 64), (ROUND_GROUPS * GROUP_ROWS + 7, ROUND_DEPTH + 64)],
+)
+def test_strassens_product_crosses_its_rounds(ops, reference, rows, depth):
+    x, weight, bias = randn(ops, rows, depth), randn(ops, 512, depth, scale=depth**-0.5), torch.randn(512)
+    layer = Affine(ops.pack_linear(weight), bias)
+    assert cpu_strassen.suits(ops.isa, rows, layer.weight)
+    vision_ops(ops).affine(torch.full((rows + GROUP_ROWS, depth), torch.nan), layer)  # stays in the workspace
+    got = vision_ops(ops).affine(x, layer, Gelu.ERF)
+    assert_close(ops, got, vision_ops(reference).affine(x, Affine(reference.pack_linear(weight), bias), Gelu.ERF))
+    for threads in (3, 7):
+        assert torch.equal(with_threads(ops, threads).affine(x, layer, Gelu.ERF), got)
+
+
+def test_bfloat16_weights_are_summed_in_float32(ops):
+    narrow = CpuOps(torch.bfloat16, ops.isa.name)
+    x, weight, bias = randn(narrow, 200, 832), randn(narrow, 256, 832), torch.randn(256)
+    got, want = (vision_ops(it).affine(x, Affine(it.pack_linear(weight), bias)) for it in (narrow, ops))
+    assert_close(ops, got, want)
+
+
+def test_attention_is_the_same_on_any_number_of_threads(ops, reference):
+    projected, cos_sin = randn(ops, 263, 3 * 2 * 80), torch.rand(263, 78)
+    vision_ops(ops).attention(torch.full((300, 3 * 2 * 80), torch.nan), 2)  # stays in the workspace
+    got = vision_ops(ops).attention(projected, 2, cos_sin)
+    assert_close(ops, got, vision_ops(reference).attention(projected, 2, cos_sin))
+    assert torch.equal(with_threads(ops, 3).attention(projected, 2, cos_sin), got)
+
+
+def test_heads_that_take_several_rounds_are_what_each_is_alone():
+    vision, rows, head_dim = vision_ops(CpuOps(torch.float32)), 66, 128
+    heads = cpu_attention.GATHERED_BYTES // (2 * rows * head_dim * 4) + 2
+    projected = torch.randn(rows, 3, heads, head_dim)
+    got = vision.attention(projected.flatten(1), heads).view(rows, heads, head_dim)
+    for head in (0, heads - 3, heads - 2, heads - 1):
+        assert torch.equal(got[:, head], vision.attention(projected[:, :, head].flatten(1).contiguous(), 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "processor", "instruction"),
+    [
+        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "ps\t%zmm"),
+        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fmla\tv"),
+    ],
+)
+def test_routines_compile_to_the_instructions_of_other_processors(name, processor, instruction):
+    isa, machine = next(isa for isa in INSTRUCTION_SETS if isa.name == name), compiler.target_machine(processor)
+    for routine in (multiply, functools.partial(attend, head_dim=80)):
+        module = compiler.optimize([routines_ir(isa, {"routine": routine})], ["routine"], machine)
+        assert machine.emit_assembly(module).count(instruction) >= 48
