@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu.timing import Ceilings, Result, elapsed_s, random, replayed_s
+from farspan.kernels.backends import load_backend
 from farspan.kernels.interface import Ops
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, IndexerSpec
+from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionBatch, AttentionSpec, IndexerSpec
 
 CONTEXT, CHUNK = 2**20, 8192
 HEADS, KV_HEADS, DIM = 64, 4, 128
@@ -29,7 +30,8 @@ class LongSequences:
         self.cache = ops.new_cache(SPEC, num_pages)
         for pages in (self.cache.keys, self.cache.values, self.cache.index_keys):
             assert pages is not None
-            pages.normal_()
+            for part in pages.chunk(STREAMS):
+                part.copy_(random(*part.shape))
         self.tables = torch.randperm(num_pages, dtype=torch.int32, device=ops.device).view(STREAMS, -1)
         self.queries, self.index_queries = random(CHUNK, HEADS, DIM), random(CHUNK, KV_HEADS, DIM)
 
@@ -120,7 +122,23 @@ def prefill(sequences: LongSequences) -> Iterator[Result]:
     yield Result("MSA prefill of 1M", f"{ours_s:.2f} s, torch {kernel.name} {torch_s:.1f} s", torch_s / ours_s, "x", 14)
 
 
+def fp8_cache(plain: LongSequences) -> Iterator[Result]:
+    small = LongSequences(load_backend(plain.ops.device, plain.ops.dtype, FP8))
+    steps = {"decode": plain.each_alone(), "prefill chunk": [plain.batch(slice(1), CHUNK)]}
+    for label, op, step in (
+        ("MSA", LongSequences.sparse, "decode"),
+        ("dense", LongSequences.dense, "decode"),
+        ("MSA", LongSequences.sparse, "prefill chunk"),
+    ):
+        plain_s, small_s = (
+            replayed_s([partial(op, cache, batch) for batch in steps[step]]) for cache in (plain, small)
+        )
+        detail = f"{small_s * 1e6:.0f} us, our BF16 {plain_s * 1e6:.0f} us"
+        yield Result(f"fp8 cache, {label} {step} at 1M", detail, plain_s / small_s, "x")
+
+
 def measure(ops: Ops, ceilings: Ceilings) -> Iterator[Result]:
     sequences = LongSequences(ops)
     yield from decode(sequences, ceilings)
     yield from prefill(sequences)
+    yield from fp8_cache(sequences)

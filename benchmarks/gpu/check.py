@@ -27,6 +27,7 @@ TESTS = [
     "tests/model_worker/sampling",
     "tests/model_worker/test_gpu_engine.py",
     "tests/model_worker/test_triton_engine.py",
+    "tests/model_worker/vision/test_triton_tower.py",
 ]
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from farspan.kernels.specs import Activation, Routing
+from farspan.kernels.specs import NO_EXPERT, Activation, Routing
 from tests.support.kernels import assert_close, randn, random_experts
 
 ROUTINGS = {
@@ -52,6 +52,28 @@ def test_moe_matches_the_reference(ops, reference, rows):
     ours, theirs = random_experts([ops, reference], 7, 136, 72)
     x, choice, activation = randn(ops, rows, 136), random_choice(ops, rows, 7, 3), Activation(1.702, 1.5, 1.0)
     assert_close(ops, ops.moe(x, ours, *choice, activation), reference.moe(x, theirs, *choice, activation))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_the_parts_of_a_split_stack_add_up_to_the_whole(ops, reference, rows):
+    ours, theirs = random_experts([ops, reference], 7, 64, 32)
+    x, (ids, weights) = randn(ops, rows, 64), random_choice(ops, rows, 7, 3)
+    parts = []
+    for held in (ids == 0, (ids > 0) & (ids < 4), ids >= 4):
+        choice = (ids.where(held, NO_EXPERT), weights.where(held, torch.nan), Activation(), torch.float32)
+        parts.append(ops.moe(x, ours, *choice, partial=True))
+        assert parts[-1].dtype == torch.float32 and not parts[-1][~held.any(dim=1)].any()
+        assert_close(ops, parts[-1], reference.moe(x, theirs, *choice, partial=True))
+    assert_close(ops, sum(parts), ops.moe(x, ours, ids, weights, Activation()))
+
+
+def test_a_row_may_have_more_slots_than_the_stack_has_experts(ops):
+    (experts,) = random_experts([ops], 1, 32, 32)
+    x, ids = randn(ops, 20, 32), torch.full((20, 5), NO_EXPERT, dtype=torch.int32, device=ops.device)
+    ids[:, 3] = 0
+    got = ops.moe(x, experts, ids, torch.ones_like(ids).float(), Activation(), partial=True)
+    assert torch.equal(got, ops.mlp(x, experts, Activation()))
+    assert ops.mlp(x, experts, Activation(), torch.float32).dtype == torch.float32
 
 
 def test_moe_gives_a_row_the_same_bits_in_any_batch(ops):

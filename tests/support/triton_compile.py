@@ -12,10 +12,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from farspan.kernels import mxfp8
 from farspan.kernels.backends.triton import TritonOps
 from farspan.kernels.sampling.settings import NUM_COLUMNS, Settings
 from farspan.kernels.sampling.triton import TritonSampling
 from farspan.kernels.specs import (
+    FP8,
     Activation,
     AttentionBatch,
     AttentionSpec,
@@ -25,11 +27,15 @@ from farspan.kernels.specs import (
     TokenPlacement,
 )
 from farspan.kernels.triton.chip import TARGETS
+from tests.support.vision_compile import run_towers
 
 HIDDEN, VOCAB, CONTEXT = 6144, 200_064, 2**20
 SPARSE = AttentionSpec(64, 4, 128, 64, 128**-0.5, IndexerSpec(128, 16))
 DENSE = AttentionSpec(64, 4, 128, 64, 128**-0.5)
 STEPS = [(1, 1), (32, 1), (64, 1), (256, 1), (2, 4096)]  # sequences, queries in each
+QUANTIZED_STEPS = [(1, 1), (2, 4096)]
+MATRIX_INSTRUCTION = r"wgmma\.mma_async|tcgen05\.mma(?:\S*block_scale)?|mma\.sync|v_mfma\w+"
+ACTIVATION = Activation(1.702, 7.0, 1.0)
 
 
 class AbsentGpu:
@@ -50,21 +56,19 @@ class AbsentGpu:
         return GPUTarget("cuda", int(self.chip.arch.removeprefix("sm_")), 32)
 
 
-def run_m3_step(ops, num_seqs, query_len):
-    tokens, activation = num_seqs * query_len, Activation(1.702, 7.0, 1.0)
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
-    def empty(*shape, dtype=torch.float32):
-        return torch.empty(shape, dtype=dtype, device="meta")
 
-    head = ops.pack_linear(empty(VOCAB, HIDDEN))
-    residual = ops.embed(empty(tokens, dtype=torch.int64), head)
-    x = ops.rms_norm(residual, empty(HIDDEN), 1e-6)
+def run_attention(ops, num_seqs, query_len, project):
+    """A dense layer and a sparse one. `project` gives the fused projection of that many columns."""
+    tokens = num_seqs * query_len
     ints = (empty(*shape, dtype=torch.int32) for shape in [(num_seqs + 1,), (num_seqs,), (num_seqs, CONTEXT // 128)])
     batch = AttentionBatch(*ints, query_len, CONTEXT)
     placement = TokenPlacement(empty(tokens, dtype=torch.int64), empty(tokens, 64))
     for spec in (DENSE, SPARSE):
         cache, norms = ops.new_cache(spec, 16_384), HeadNorms(1e-6, *[empty(128)] * (4 if spec.indexer else 2))
-        projected = ops.linear(x, ops.pack_linear(empty(sum(spec.projection_widths), HIDDEN)))
+        projected = project(sum(spec.projection_widths))
         queries, index_queries = ops.rope_and_cache(projected, spec, norms, placement, cache)
         if spec.indexer:
             out = ops.sparse_attention(
@@ -72,11 +76,30 @@ def run_m3_step(ops, num_seqs, query_len):
             )
         else:
             out = ops.attention(queries, spec, batch, cache)
+    return out
+
+
+def run_quantized_step(ops, num_seqs, query_len):
+    """What differs with MXFP8 weights, an fp8 cache and experts on other devices."""
+    tokens = num_seqs * query_len
+    matrix = ops.pack_linear(mxfp8.zeros(sum(SPARSE.projection_widths), HIDDEN, ops.device))
+    x = ops.embed(empty(tokens, dtype=torch.int64), matrix).to(ops.dtype)
+    ops.linear(x[:num_seqs], matrix)
+    run_attention(ops, num_seqs, query_len, lambda columns: empty(tokens, columns, dtype=ops.dtype))
+    experts, ids = ops.new_experts(17, HIDDEN, 3072, mxfp8=True), empty(tokens, 5, dtype=torch.int32)
+    ops.moe(x, experts, ids, empty(tokens, 5), ACTIVATION, torch.float32, partial=True)
+
+
+def run_m3_step(ops, num_seqs, query_len):
+    head = ops.pack_linear(empty(VOCAB, HIDDEN))
+    residual = ops.embed(empty(num_seqs * query_len, dtype=torch.int64), head)
+    x = ops.rms_norm(residual, empty(HIDDEN), 1e-6)
+    out = run_attention(ops, num_seqs, query_len, lambda n: ops.linear(x, ops.pack_linear(empty(n, HIDDEN))))
     x = ops.rms_norm(residual, empty(HIDDEN), 1e-6, ops.linear(out, ops.pack_linear(empty(HIDDEN, 8192))))
-    ops.mlp(x, ops.new_experts(1, HIDDEN, 12_288), activation)
+    ops.mlp(x, ops.new_experts(1, HIDDEN, 12_288), ACTIVATION)
     router = ops.pack_linear(empty(128, HIDDEN), torch.float32)
     choice = ops.route(x, router, empty(128), Routing(4, "sigmoid", scale=2.0, num_shared=1))
-    ops.moe(x, ops.new_experts(129, HIDDEN, 3072), *choice, activation)
+    ops.moe(x, ops.new_experts(129, HIDDEN, 3072), *choice, ACTIVATION)
     logits = ops.linear(x[:num_seqs], head, torch.float32)
     sampling, settings = TritonSampling(), Settings(empty(num_seqs, NUM_COLUMNS, dtype=torch.float64))
     sampling.keep_mask(logits, settings)
@@ -88,8 +111,9 @@ def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     return {
         "name": kernel.name,
+        "reads_fp8": "*fp8e4nv" in kernel.src.signature.values(),
         "shared_memory_bytes": kernel.metadata.shared,
-        "matrix_instructions": sorted(set(re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma\w+", assembly))),
+        "matrix_instructions": sorted(set(re.findall(MATRIX_INSTRUCTION, assembly))),
     }
 
 
@@ -111,6 +135,9 @@ def main(arch):
     kernels = compile_launches(chip)
     for step in STEPS:
         run_m3_step(TritonOps(torch.device("meta"), torch.bfloat16, chip), *step)
+    for step in QUANTIZED_STEPS:
+        run_quantized_step(TritonOps(torch.device("meta"), torch.bfloat16, chip, FP8), *step)
+    run_towers(TritonOps(torch.device("meta"), torch.bfloat16, chip))
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 

@@ -134,10 +134,12 @@ class Ops(Protocol):
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
+        partial: bool = False,
     ) -> Tensor:
         """The weighted sum of each row's experts, added in a fixed order. `out_dtype` may ask for float32.
 
-        An id of `NO_EXPERT` adds nothing and costs nothing, whatever its weight. A row's other ids are distinct.
+        A row's ids are distinct. With `partial`, any may be `NO_EXPERT`, which adds and costs nothing, whatever its
+        weight.
         """
 
     def rope_and_cache(

@@ -7,6 +7,7 @@ from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
 from farspan.kernels.cpu import compiler
 from farspan.kernels.cpu.emitter import routines_ir
 from farspan.kernels.cpu.isa import INSTRUCTION_SETS, Processor
+from farspan.kernels.linear.cpu_mxfp8_tiles import Mxfp8Format, mxfp8_tile_routines
 from farspan.kernels.linear.cpu_tiles import TileFormat, tile_routines
 from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, UnsupportedError
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
@@ -87,10 +88,28 @@ def test_the_emulation_stands_for_the_real_instruction():
 )
 def test_tiles_compile_to_the_instructions_of_other_processors(name, processor, instruction):
     isa = next(isa for isa in INSTRUCTION_SETS if isa.name == name)
-    tile = tile_routines(TileFormat(isa, True, isa.panel_width))["tile6"]
+    tile = tile_routines(TileFormat(isa, 2, isa.panel_width))["tile6"]
     machine = compiler.target_machine(processor)
     assembly = machine.emit_assembly(compiler.optimize([routines_ir(isa, {"tile": tile})], ["tile"], machine))
     assert assembly.count(instruction) >= 24
+
+
+@pytest.mark.parametrize(
+    ("name", "processor", "widening", "product"),
+    [
+        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "vcvtph2ps", "ps\t%zmm"),
+        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "znver4", ""), "vcvtph2ps", "ps\t%zmm"),
+        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fcvtl", "fmla\tv"),
+        ("portable", Processor("x86_64-unknown-linux-gnu", "x86-64", ""), "pslld", "mulps"),
+    ],
+)
+def test_fp8_tiles_compile_for_other_processors_with_no_library_calls(name, processor, widening, product):
+    isa, machine = next(isa for isa in INSTRUCTION_SETS if isa.name == name), compiler.target_machine(processor)
+    for routines in (tile_routines(TileFormat(isa, 1, isa.panel_width)), mxfp8_tile_routines(Mxfp8Format(isa, False))):
+        source = routines_ir(isa, {"tile": routines["tile6"]})
+        assembly = machine.emit_assembly(compiler.optimize([source], ["tile"], machine))
+        assert widening in assembly and assembly.count(product) >= 24
+        assert "__extendhfsf2" not in assembly and "memset" not in assembly
 
 
 def test_an_instruction_set_that_does_not_run_here_is_refused():

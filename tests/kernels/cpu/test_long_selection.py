@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from farspan.kernels.backends.cpu import CpuOps
-from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, IndexerSpec
+from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences
 
 
@@ -70,7 +70,7 @@ def parallel_to_the_limit(count, size):
     return torch.randn(count, 1).sign() * (1 + 0.05 * torch.rand(count, 1)) * torch.ones(size)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 48)])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 48), (FP8, 64)])
 @pytest.mark.parametrize(
     "make", [gaussian, tied, nearly_alike, one_loud_channel, scales_far_apart, extremes, parallel_to_the_limit]
 )
@@ -79,6 +79,7 @@ def test_prefill_selects_what_decode_does(make, dtype, size):
     torch.manual_seed(0)
     length, count = 300 * PAGE_SIZE, 80
     spec = AttentionSpec(1, 1, 16, 16, 1.0, IndexerSpec(size, 4, initial_blocks=1))
-    sequence = sequence_with(CpuOps(dtype), spec, make(count, size), make(length, size))
+    ops = CpuOps(torch.bfloat16, cache_dtype=FP8) if dtype == FP8 else CpuOps(dtype)
+    sequence = sequence_with(ops, spec, make(count, size), make(length, size))
     decoded = sequence.select_blocks([(0, position, position + 1) for position in range(length - count, length)])
     assert torch.equal(sequence.select_blocks([(0, length - count, length)]), decoded)

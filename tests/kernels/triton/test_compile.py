@@ -22,6 +22,8 @@ MATRIX_KERNELS = {
     "_scan_kernel",
     "_block_major_kernel",
     "_pick_major_kernel",
+    "_affine_kernel",
+    "_bidirectional_kernel",
 }
 INSTRUCTIONS = {
     "sm_90": "wgmma.mma_async",
@@ -29,6 +31,21 @@ INSTRUCTIONS = {
     "sm_103": "tcgen05.mma",
     "gfx942": "v_mfma_f32_16x16x16_bf16",
     "gfx950": "v_mfma_f32_16x16x32_bf16",
+}
+SCALED_INSTRUCTIONS = {
+    "sm_100": "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale",
+    "sm_103": "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale",
+    "gfx950": "v_mfma_scale_f32_16x16x128_f8f6f4",
+}
+PRODUCT_KERNELS = {"_linear_kernel", "_grouped_product_kernel"}
+FP8_KERNELS = PRODUCT_KERNELS | {
+    "_embed_kernel",
+    "_rope_and_cache_kernel",
+    "_prefill_kernel",
+    "_decode_kernel",
+    "_scan_kernel",
+    "_block_major_kernel",
+    "_pick_major_kernel",
 }
 
 
@@ -44,8 +61,13 @@ def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-4000:]
     kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() >= MATRIX_KERNELS
+    unused = set() if chip.arch in SCALED_INSTRUCTIONS else {"_quantize_kernel"}
+    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() - unused >= MATRIX_KERNELS
+    assert {kernel["name"] for kernel in kernels if kernel["reads_fp8"]} >= FP8_KERNELS
     for kernel in kernels:
         assert kernel["shared_memory_bytes"] <= chip.shared_memory_bytes, kernel
+        instruction = INSTRUCTIONS[chip.arch]
+        if kernel["reads_fp8"] and kernel["name"] in PRODUCT_KERNELS:
+            instruction = SCALED_INSTRUCTIONS.get(chip.arch, instruction)
         # One instruction throughout, since two kinds may sum in different orders and break batch invariance.
-        assert kernel["matrix_instructions"] == [INSTRUCTIONS[chip.arch]] * (kernel["name"] in MATRIX_KERNELS), kernel
+        assert kernel["matrix_instructions"] == [instruction] * (kernel["name"] in MATRIX_KERNELS), kernel

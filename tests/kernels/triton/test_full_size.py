@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from farspan.kernels.mxfp8 import quantize
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, TokenPlacement
 from tests.support.kernels import assert_close, randn
 
@@ -33,6 +34,27 @@ def test_experts_give_the_same_bits_under_every_tile(ops, reference):
     assert_close(ops, whole[-8:], reference.moe(x[-8:], experts, ids[-8:], weights[-8:], ACTIVATION))
     for count in (1, 16, 400, 1000, 3000):
         assert torch.equal(ops.moe(x[:count], experts, ids[:count], weights[:count], ACTIVATION), whole[:count])
+
+
+def test_mxfp8_gives_the_same_bits_under_every_tile(ops, reference):
+    x, weights = randn(ops, 8192, 6144), torch.rand(8192, 5, device=ops.device)
+    matrix, experts = ops.pack_linear(quantize(randn(ops, 9856, 6144))), ops.new_experts(129, 6144, 3072, mxfp8=True)
+    for index in range(experts.count):
+        gate, up, down = randn(ops, 3, 3072, 6144, scale=0.02)
+        ops.set_expert(experts, index, quantize(gate), quantize(up), quantize(down.view(6144, 3072)))
+    ids = torch.rand(8192, 128, device=ops.device).argsort(dim=1)[:, :5].int()
+    ids[:, -1] = 128
+
+    def products(ops, count):
+        mixed = ops.moe(x[:count], experts, ids[:count], weights[:count], ACTIVATION)
+        return ops.linear(x[:count], matrix, torch.float32), mixed
+
+    whole = products(ops, 8192)
+    for got, want in zip(whole, products(reference, 8), strict=True):
+        assert (got[:8] - want).norm() < (0.08 if ops.chip.has_scaled_products else 0.01) * want.norm()
+    for count in (1, 16, 17, 64, 100, 400, 1000, 3000):
+        for got, want in zip(products(ops, count), whole, strict=True):
+            assert torch.equal(got, want[:count])
 
 
 def test_a_million_tokens_far_into_the_cache(ops, reference):

@@ -1,6 +1,6 @@
 """The CPU's page layout, in which keys and values are panels that the matrix tiles read as they lie.
 
-A head's keys have a column for each token and its values a column for each channel, so BF16 words pair two channels
+A head's keys have a column for each token and its values a column for each channel, so BF16 and fp8 pair two channels
 of a key, and one channel of two tokens' values.
 """
 
@@ -9,8 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from farspan.kernels.cpu.fp8 import to_code
 from farspan.kernels.cpu.memory import allocate
-from farspan.kernels.cpu.native import float32s, native, to_bfloat16, uint16s
+from farspan.kernels.cpu.native import float32s, native, to_bfloat16, uint8s, uint16s
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache, UnsupportedError
 
 _HEAD_MULTIPLE = 16
@@ -24,7 +25,7 @@ def value_width(key_width: int, head_dim: int) -> int:
 
 def new_cache(spec: AttentionSpec, num_pages: int, dtype: torch.dtype, key_width: int) -> LayerCache:
     _check(spec)
-    per_word = 4 // dtype.itemsize
+    per_word = min(2, 4 // dtype.itemsize)
 
     def pages(heads: int, columns: int, depth: int, width: int) -> Tensor:
         shape = (num_pages, heads, columns // width, depth // per_word, width, per_word)
@@ -65,11 +66,14 @@ def pages_address(pages: Tensor | None, heads: int, head_dim: int, dtype: torch.
 @native
 def write_key(head: int, token: int, source: int, head_dim: int, width: int, value_bytes: int) -> None:
     """Store float32 channels as token `token` of the page's head at address `head`."""
-    column = head + token // width * width * head_dim * value_bytes + token % width * 4
+    column = head + token // width * width * head_dim * value_bytes + token % width * min(4, 2 * value_bytes)
     channels = float32s(source)
     if value_bytes == 4:
         for i in range(head_dim):
             float32s(column)[i * width] = channels[i]
+    elif value_bytes == 1:
+        for i in range(head_dim):
+            uint8s(column)[(i >> 1) * 2 * width + (i & 1)] = to_code(channels[i])
     else:
         for i in range(head_dim // 2):
             uint16s(column)[2 * i * width] = to_bfloat16(channels[2 * i])
@@ -83,6 +87,9 @@ def write_value(head: int, token: int, source: int, head_dim: int, width: int, v
         if value_bytes == 4:
             for i in range(width):
                 float32s(panel)[token * width + i] = channels[i]
+        elif value_bytes == 1:
+            for i in range(width):
+                uint8s(panel)[(token >> 1) * 2 * width + (token & 1) + 2 * i] = to_code(channels[i])
         else:
             for i in range(width):
                 uint16s(panel)[(token >> 1) * 2 * width + (token & 1) + 2 * i] = to_bfloat16(channels[i])

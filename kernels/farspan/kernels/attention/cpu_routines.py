@@ -32,7 +32,7 @@ def page_routines_address(form: TileFormat, head_dim: int) -> int:
     """Where the `PageRoutines` record lies for keys in `form`."""
     weigh = functools.partial(_weigh, bfloat16=form.bfloat16_rows)
     code = load_routines(__name__, form.bfloat16_rows, form.isa, {"weigh": weigh, "merge": _merge, "maximum": _maximum})
-    value_form = TileFormat(form.isa, form.bfloat16, value_width(form.width, head_dim))
+    value_form = TileFormat(form.isa, form.value_bytes, value_width(form.width, head_dim))
     return permanent_words(PageRoutines(matmul_address(form), matmul_address(value_form), *code))
 
 

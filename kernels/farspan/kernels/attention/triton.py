@@ -66,13 +66,13 @@ def _reduce_span(
     peak, mass, total = empty_partial(q.shape[0], CHANNELS)
     for first in range(start, unmasked_end, COLUMNS):
         place = _cached_row(table, first, KV_HEADS) * DIM
-        k = load_heads(keys + place + column * DIM, None, DIM, CHANNELS)
-        v = load_heads(values + place + column * DIM, None, DIM, CHANNELS)
+        k = load_heads(keys + place + column * DIM, None, DIM, CHANNELS).to(q.dtype)
+        v = load_heads(values + place + column * DIM, None, DIM, CHANNELS).to(q.dtype)
         peak, mass, total = absorb(peak, mass, total, tl.dot(q, k.T, input_precision="ieee"), v, scale)
     for first in tl.range(unmasked_end, end, COLUMNS, num_stages=1):
         place = _cached_row(table, first, KV_HEADS) * DIM
-        k = load_heads(keys + place + column * DIM, first + column < length, DIM, CHANNELS)
-        v = load_heads(values + place + column * DIM, first + column < length, DIM, CHANNELS)
+        k = load_heads(keys + place + column * DIM, first + column < length, DIM, CHANNELS).to(q.dtype)
+        v = load_heads(values + place + column * DIM, first + column < length, DIM, CHANNELS).to(q.dtype)
         scores = tl.dot(q, k.T, input_precision="ieee")
         scores = tl.where((first + column)[None, :] <= position[:, None], scores, -float("inf"))
         peak, mass, total = absorb(peak, mass, total, scores, v, scale)

@@ -21,10 +21,12 @@ def resolve_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def load_backend(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> Ops:
+def load_backend(
+    device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None, threads: int | None = None
+) -> Ops:
     """The tuned kernels for `device`. Each back end's compiler is imported only when it is chosen.
 
-    `cache_dtype` is `dtype`, which is the default, or `FP8`.
+    `cache_dtype` is `dtype`, which is the default, or `FP8`. `threads` is for the CPU, by default its usable cores.
     """
     if device.type == "cuda":
         from farspan.kernels.backends.triton import TritonOps
@@ -32,4 +34,4 @@ def load_backend(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dt
         return TritonOps(device, dtype, cache_dtype=cache_dtype)
     from farspan.kernels.backends.cpu import CpuOps
 
-    return CpuOps(dtype, cache_dtype=cache_dtype)
+    return CpuOps(dtype, threads=threads, cache_dtype=cache_dtype)

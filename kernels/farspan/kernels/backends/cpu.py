@@ -1,15 +1,19 @@
 """The tuned CPU back end."""
 
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 
 from farspan.kernels.attention.cpu import attention
 from farspan.kernels.attention.cpu_cache import new_cache
 from farspan.kernels.attention.cpu_routines import page_routines_address
-from farspan.kernels.cpu.isa import available_instruction_sets, choose_instruction_set
+from farspan.kernels.cpu.isa import available_instruction_sets, choose_instruction_set, host_processor
 from farspan.kernels.cpu.kernel import shared_pool
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.linear.cpu import linear
+from farspan.kernels.linear.cpu_mxfp8 import embed_mxfp8, mxfp8_matmul_address, new_mxfp8_panels, pack_mxfp8
+from farspan.kernels.linear.cpu_mxfp8_tiles import Mxfp8Format
 from farspan.kernels.linear.cpu_packing import embed, new_panels, pack
 from farspan.kernels.linear.cpu_routines import matmul_address
 from farspan.kernels.linear.cpu_tiles import TileFormat
@@ -18,9 +22,11 @@ from farspan.kernels.moe.cpu_routing import route
 from farspan.kernels.msa.cpu_attention import sparse_attention
 from farspan.kernels.msa.cpu_screen import screen_address
 from farspan.kernels.msa.cpu_selection import select_blocks
+from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.norm.cpu import rms_norm
 from farspan.kernels.rope.cpu import rope_and_cache
 from farspan.kernels.specs import (
+    FP8,
     Activation,
     AttentionBatch,
     AttentionSpec,
@@ -35,15 +41,25 @@ from farspan.kernels.specs import (
 __all__ = ["CpuOps", "available_instruction_sets"]
 
 
+@dataclass(frozen=True, slots=True)
+class PanelLinear(PackedLinear):
+    extreme: bool = False  # it is MXFP8 with NaN or a huge scale, which rules out the shifted tiles
+
+
+@dataclass(frozen=True, slots=True)
+class PanelExperts(PackedExperts):
+    extreme: set[int] = field(default_factory=set)  # the experts that are
+
+
 class CpuOps:
     """Each kernel is compiled, or read from the cache on disk, when it is first called.
 
     `isa` is one of `available_instruction_sets()`, by default the fastest. `threads` defaults to the usable cores and
     never affects a result. Packed weights and caches suit only a back end with the same instruction set.
+    `shift_codes` chooses between the two MXFP8 tiles, by default the faster one on this processor.
     """
 
     device = torch.device("cpu")
-    mxfp8_method = "expanded to float32 inside the products"
     activation_dtype = torch.float32
 
     def __init__(
@@ -52,61 +68,68 @@ class CpuOps:
         isa: str | None = None,
         threads: int | None = None,
         cache_dtype: torch.dtype | None = None,
+        shift_codes: bool | None = None,
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float32):
             raise UnsupportedError(f"dtype {dtype} cannot run on the CPU: use bfloat16 or float32")
         chosen = choose_instruction_set(isa)
         self.dtype = dtype
         self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
-        self._threads = shared_pool(threads)
-        self.name = f"cpu ({chosen.name}, {self._threads.threads} threads)"
-        self._width = chosen.panel_width
-        forms = {kind: TileFormat(chosen, kind is torch.bfloat16, self._width) for kind in {dtype, torch.float32}}
-        self._form = forms[dtype]
-        self._matmuls = {kind: matmul_address(form) for kind, form in forms.items()}
+        self.threads = shared_pool(threads)
+        self.name = f"cpu ({chosen.name}, {self.threads.threads} threads)"
+        self.isa, self._width = chosen, chosen.panel_width
+        self._matmuls = {
+            kind: matmul_address(TileFormat(chosen, kind.itemsize, self._width)) for kind in {dtype, torch.float32}
+        }
+        self._mxfp8_matmuls: dict[bool, int] = {}  # by whether the matrix is extreme
+        self._shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
+        self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
+        self._cache_form = TileFormat(chosen, self.cache_dtype.itemsize, self._width)
         self._page_routines: dict[int, int] = {}  # by head size
 
-    def pack_linear(self, weight: Tensor, dtype: torch.dtype | None = None) -> PackedLinear:
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         out_features, in_features = weight.shape
-        panels = new_panels((), out_features, in_features, self._width, dtype or self.dtype)
-        pack(self._threads, panels, weight)
-        return PackedLinear(panels, out_features, in_features)
+        mxfp8 = isinstance(weight, Mxfp8Matrix)
+        panels, scales = self._new_panels((), out_features, in_features, FP8 if mxfp8 else dtype or self.dtype)
+        extreme = self._pack(weight, panels, scales, slice(None))
+        return PanelLinear(panels, out_features, in_features, scales, extreme)
 
     def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        padded_width = width + -width % self._width
-        gate_up = new_panels((count,), 2 * padded_width, hidden_size, self._width, self.dtype)
-        down = new_panels((count,), hidden_size, width, self._width, self.dtype)
-        return PackedExperts(gate_up, down, count, hidden_size, width)
+        padded_width, dtype = width + -width % self._width, FP8 if mxfp8 else self.dtype
+        gate_up, gate_up_scales = self._new_panels((count,), 2 * padded_width, hidden_size, dtype)
+        down, down_scales = self._new_panels((count,), hidden_size, width, dtype)
+        return PanelExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales)
 
-    def set_expert(self, experts: PackedExperts, index: int, gate: Tensor, up: Tensor, down: Tensor) -> None:
-        shape = (experts.width, experts.hidden_size)
-        if not gate.shape == up.shape == down.shape[::-1] == shape:
-            raise ValueError(f"gate and up must have shape {shape}, and down its transpose")
-        pack(self._threads, experts.gate_up[index, 0::2], gate)
-        pack(self._threads, experts.gate_up[index, 1::2], up)
-        pack(self._threads, experts.down[index], down)
+    def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
+        assert isinstance(experts, PanelExperts)
+        experts.check_fits(gate, up, down)
+        extreme = self._pack(gate, experts.gate_up, experts.gate_up_scales, (index, slice(0, None, 2)))
+        extreme |= self._pack(up, experts.gate_up, experts.gate_up_scales, (index, slice(1, None, 2)))
+        extreme |= self._pack(down, experts.down, experts.down_scales, index)
+        if extreme:
+            experts.extreme.add(index)
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
-        return new_cache(spec, num_pages, self.dtype, self._width)
+        return new_cache(spec, num_pages, self.cache_dtype, self._width)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
-        return embed(self._threads, token_ids, table, scale)
+        return (embed if table.scales is None else embed_mxfp8)(self.threads, token_ids, table, scale)
 
     def rms_norm(
         self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
     ) -> Tensor:
-        return rms_norm(self._threads, residual, weight, eps, branch, branch_scale)
+        return rms_norm(self.threads, residual, weight, eps, branch, branch_scale)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear(self._threads, self._matmuls[weight.data.dtype], x, weight)
+        return linear(self.threads, self._matmul(weight, weight.data.dtype), x, weight)
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        return run_experts(self._threads, self._matmuls[weights.down.dtype], x, weights, None, activation)
+        return run_experts(self.threads, self._matmul(weights, weights.down.dtype), x, weights, None, activation)
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return route(self._threads, self.linear(x, router), bias, routing)
+        return route(self.threads, self.linear(x, router), bias, routing)
 
     def moe(
         self,
@@ -116,9 +139,10 @@ class CpuOps:
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
+        partial: bool = False,
     ) -> Tensor:
-        matmul = self._matmuls[experts.down.dtype]
-        return run_experts(self._threads, matmul, x, experts, (expert_ids, expert_weights), activation)
+        matmul = self._matmul(experts, experts.down.dtype)
+        return run_experts(self.threads, matmul, x, experts, (expert_ids, expert_weights), activation, partial)
 
     def rope_and_cache(
         self,
@@ -128,23 +152,51 @@ class CpuOps:
         placement: TokenPlacement,
         cache: LayerCache,
     ) -> tuple[Tensor, Tensor | None]:
-        return rope_and_cache(self._threads, projected, spec, norms, placement, cache)
+        return rope_and_cache(self.threads, projected, spec, norms, placement, cache)
 
     def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return attention(self._threads, self._routines(spec), self.dtype, queries, spec, batch, cache)
+        return attention(self.threads, self._routines(spec), self.cache_dtype, queries, spec, batch, cache)
 
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        routines, screen = self._routines(spec), screen_address(self._form)
-        return select_blocks(self._threads, routines, screen, self.dtype, index_queries, spec, batch, cache)
+        routines, screen = self._routines(spec), screen_address(self._cache_form)
+        return select_blocks(self.threads, routines, screen, self.cache_dtype, index_queries, spec, batch, cache)
 
     def sparse_attention(
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        return sparse_attention(self._threads, self._routines(spec), self.dtype, queries, blocks, spec, batch, cache)
+        return sparse_attention(
+            self.threads, self._routines(spec), self.cache_dtype, queries, blocks, spec, batch, cache
+        )
 
     def _routines(self, spec: AttentionSpec) -> int:
         if spec.head_dim not in self._page_routines:
-            self._page_routines[spec.head_dim] = page_routines_address(self._form, spec.head_dim)
+            self._page_routines[spec.head_dim] = page_routines_address(self._cache_form, spec.head_dim)
         return self._page_routines[spec.head_dim]
+
+    def _new_panels(
+        self, stack: tuple[int, ...], columns: int, depth: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        if dtype is FP8:
+            return new_mxfp8_panels(stack, columns, depth, self._width)
+        return new_panels(stack, columns, depth, self._width, dtype), None
+
+    def _pack(
+        self, weight: Weight, panels: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]
+    ) -> bool:
+        """Returns whether `weight` is an extreme MXFP8 matrix."""
+        if isinstance(weight, Tensor):
+            pack(self.threads, panels[place], weight)
+            return False
+        assert scales is not None
+        return pack_mxfp8(self.threads, panels[place], scales[place], weight)
+
+    def _matmul(self, weights: PackedLinear | PackedExperts, dtype: torch.dtype) -> int:
+        if dtype is not FP8:
+            return self._matmuls[dtype]
+        assert isinstance(weights, PanelLinear | PanelExperts)
+        extreme = bool(weights.extreme)
+        if extreme not in self._mxfp8_matmuls:
+            self._mxfp8_matmuls[extreme] = mxfp8_matmul_address(Mxfp8Format(self.isa, self._shifted and not extreme))
+        return self._mxfp8_matmuls[extreme]

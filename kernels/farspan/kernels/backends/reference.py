@@ -54,6 +54,7 @@ class ReferenceOps(RowMajorStorage):
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
+        partial: bool = False,
     ) -> Tensor:
         return moe.moe(x, experts, expert_ids, expert_weights, activation).float()
 

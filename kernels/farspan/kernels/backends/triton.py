@@ -14,11 +14,16 @@ from farspan.kernels.msa.triton_selection import select_blocks
 from farspan.kernels.norm.triton import rms_norm
 from farspan.kernels.rope.triton import rope_and_cache
 from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
+from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip, chip_of
 
 _HEAD_DIMS = range(16, 129, 16)
 _MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
 _MAX_TOP_K = 64
+
+
+def _first(scales: Tensor | None) -> Tensor | None:
+    return None if scales is None else scales[0]
 
 
 class TritonOps(RowMajorStorage):
@@ -33,6 +38,12 @@ class TritonOps(RowMajorStorage):
         self.chip = chip or chip_of(device)
         self.name = f"triton ({self.chip.arch})"
         self.activation_dtype = dtype
+        native = tiles.multiplies_codes(self.chip, dtype)
+        self.mxfp8_method = (
+            "block-scaled matrix instructions, with activations quantized too"
+            if native
+            else f"weight-only, expanded to {str(dtype).removeprefix('torch.')} inside the products"
+        )
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         head_dims = {"head_dim": spec.head_dim}
@@ -50,7 +61,7 @@ class TritonOps(RowMajorStorage):
         return super().new_cache(spec, num_pages)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
-        return embed(token_ids, table.data, scale)
+        return embed(token_ids, table.data, table.scales, scale)
 
     def rms_norm(
         self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
@@ -58,18 +69,28 @@ class TritonOps(RowMajorStorage):
         return rms_norm(residual, weight, eps, branch, branch_scale, self.dtype)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear(self.chip, x, weight.data, out_dtype)
+        return linear(self.chip, x, weight.data, out_dtype, scales=weight.scales)
 
-    def mlp(self, x: Tensor, weights: PackedExperts, activation: Activation) -> Tensor:
-        return linear(self.chip, linear(self.chip, x, weights.gate_up[0], activation=activation), weights.down[0])
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        gated = linear(self.chip, x, weights.gate_up[0], activation=activation, scales=_first(weights.gate_up_scales))
+        return linear(self.chip, gated, weights.down[0], out_dtype, scales=_first(weights.down_scales))
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return route(self.chip, x, router.data, bias, routing)
 
     def moe(
-        self, x: Tensor, experts: PackedExperts, expert_ids: Tensor, expert_weights: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
+        partial: bool = False,
     ) -> Tensor:
-        return moe(self.chip, x, experts, expert_ids, expert_weights, activation)
+        return moe(self.chip, x, experts, expert_ids, expert_weights, activation, out_dtype, partial)
 
     def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
         return attention(self.chip, queries, spec, batch, cache)

@@ -11,8 +11,9 @@ from numba.core import cgutils
 from farspan.kernels.cpu import compiler
 from farspan.kernels.cpu.isa import InstructionSet
 
-I16, I32, I64, F32, F64 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
-POINTER = ir.IntType(8).as_pointer()
+I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+POINTER = I8.as_pointer()
 
 # 2 ** x on [-0.5, 0.5], highest power first: Taylor's series, whose error at this degree is below one rounding.
 _EXP2_COEFFICIENTS = [0.6931471805599453**n / factorial for n, factorial in enumerate([1, 1, 2, 6, 24, 120, 720])][::-1]
@@ -68,11 +69,18 @@ class Value:
     def __and__(self, other: "Value | int") -> "Value":
         return self._binary(other, "and_")
 
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "or_")
+
     def __lshift__(self, other: int) -> "Value":
         return self._binary(other, "shl")
 
     def __rshift__(self, other: int) -> "Value":
         return self._binary(other, "lshr")
+
+    def signed_shift(self, bits: int) -> "Value":
+        """To the right, with copies of the sign."""
+        return self._binary(bits, "ashr")
 
     def compare(self, operator: str, other: "Value | float") -> "Value":
         """False if either side is NaN."""

@@ -17,6 +17,7 @@ class InstructionSet:
     features: tuple[str, ...] = ()  # LLVM's names for what the processor must have
     bf16_dot: Literal["native", "emulated"] | None = None  # multiplies pairs of BF16 values, as vdpbf16ps does
     byte_dot: bool = False  # multiplies pairs of bytes, with AVX2's vpmaddubsw
+    half_floats: bool = False  # widens float16 values
 
     @property
     def panel_width(self) -> int:
@@ -26,10 +27,10 @@ class InstructionSet:
 
 # Fastest first. The last two run anywhere, since LLVM cuts vectors to the size that the processor has.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-bf16", 16, 32, ("avx512f", "avx512bw", "avx512bf16"), "native"),
-    InstructionSet("avx512", 16, 32, ("avx512f",)),
-    InstructionSet("avx2", 8, 16, ("avx2", "fma"), byte_dot=True),
-    InstructionSet("neon", 4, 32, ("neon",)),
+    InstructionSet("avx512-bf16", 16, 32, ("avx512f", "avx512bw", "avx512bf16"), "native", half_floats=True),
+    InstructionSet("avx512", 16, 32, ("avx512f",), half_floats=True),
+    InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c"), byte_dot=True, half_floats=True),
+    InstructionSet("neon", 4, 32, ("neon",), half_floats=True),
     InstructionSet("portable", 4, 16),
     InstructionSet("avx512-bf16-emulated", 16, 32, (), "emulated"),
 )
@@ -42,6 +43,11 @@ class Processor:
     triple: str
     name: str
     features: str  # such as "+avx2,-avx512f"
+
+    @property
+    def has_fast_subnormals(self) -> bool:
+        """Whether it is known to multiply them at about full speed. Others may take a hundred cycles over each."""
+        return self.name.startswith("znver")
 
 
 @functools.cache

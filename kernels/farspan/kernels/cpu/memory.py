@@ -43,6 +43,10 @@ def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.f
     return tensor.data_ptr()
 
 
+def optional_address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
     if math.prod(shape) * 4 >= _MALLOC_REUSES_BELOW:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from farspan.kernels.cpu.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.memory import address, new_result
+from farspan.kernels.cpu.memory import address, new_result, optional_address
 from farspan.kernels.cpu.native import ceil_div
 from farspan.kernels.cpu.pool import out_of_room, reserve, thread_count
 from farspan.kernels.interface import PackedLinear
@@ -29,6 +29,7 @@ class _Linear(NamedTuple):
     x: int
     rows: int
     weights: int
+    scales: int  # or 0
     depth: int
     columns: int
     out: int
@@ -37,8 +38,8 @@ class _Linear(NamedTuple):
 def linear(threads: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) -> Tensor:
     rows, depth, columns = x.shape[0], weight.in_features, weight.out_features
     out = new_result(rows, columns)
-    start = address(x, (rows, depth))
-    _linear(threads, _Linear(matmul, start, rows, weight.data.data_ptr(), depth, columns, out.data_ptr()))
+    start, scales = address(x, (rows, depth)), optional_address(weight.scales)
+    _linear(threads, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, depth, columns, out.data_ptr()))
     return out
 
 
@@ -57,6 +58,6 @@ def _linear(context: int, a: _Linear) -> int:
         rows = min(per_round, a.rows - first)
         stage_rows(context, matmul, staged, a.x + first * a.depth * 4, rows, a.depth, 0)
         out = Operand(a.out + first * a.columns * 4, a.columns * 4)
-        product = Product(staged, a.weights, a.depth, a.columns, out, 0, Gate(0.0, 0.0, 0.0))
+        product = Product(staged, a.weights, a.scales, a.depth, a.columns, out, 0, Gate(0.0, 0.0, 0.0))
         run_product(context, matmul, product, blocks, add_blocks(blocks, 0, 0, 0, rows), scratch)
     return 0

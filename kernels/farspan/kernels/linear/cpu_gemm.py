@@ -6,6 +6,7 @@ from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, nativ
 from farspan.kernels.cpu.pool import parallel, thread_count
 from farspan.kernels.linear.cpu_routines import Matmul, Operand, multiply, panel_bytes, stage
 from farspan.kernels.linear.cpu_tiles import OVERWRITE, RESUME
+from farspan.kernels.mxfp8 import BLOCK
 
 BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache while the panels pass
 BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first row, the row count
@@ -29,6 +30,7 @@ class Product(NamedTuple):
 
     rows: Operand  # staged
     weights: int  # a stack of packed matrices
+    scales: int  # theirs, if they are MXFP8
     depth: int
     columns: int  # of `out`
     out: Operand
@@ -59,7 +61,7 @@ def _stage_task(
 ) -> None:
     for row in range(task * per_task, min(rows, (task + 1) * per_task)):
         source_row = int64s(order)[row] if order else row
-        stage(matmul, target.start + row * target.stride, source + source_row * 4 * depth, depth, 1.0)
+        stage(matmul, target.start + row * target.stride, source + source_row * 4 * depth, depth, matmul.row_scale)
 
 
 @native
@@ -112,14 +114,15 @@ def _product_task(
             depth = min(_CHUNK_DEPTH, product.depth - start)
             a_part = Operand(a + start * matmul.row_bytes, product.rows.stride)
             b_part = Operand(b + panel_bytes(matmul, start), panel_stride)
-            multiply(matmul, a_part, rows, b_part, count, depth, sums, RESUME if start else OVERWRITE, following)
+            scales, mode = product.scales + (b_part.start - product.weights) // BLOCK, RESUME if start else OVERWRITE
+            multiply(matmul, a_part, rows, b_part, scales, count, depth, sums, mode, following)
 
         for row in range(0 if direct else rows):
             source, target = spare.start + row * spare.stride, out + row * product.out.stride
             if product.gated:
                 gate = product.gate
                 invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
-                stage(matmul, target + first_column * matmul.row_bytes, source, columns, 1.0)
+                stage(matmul, target + first_column * matmul.row_bytes, source, columns, matmul.row_scale)
             else:
                 for column in range(columns):
                     float32s(target)[first_column + column] = float32s(source)[column]

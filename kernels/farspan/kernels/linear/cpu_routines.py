@@ -20,6 +20,7 @@ class Matmul(NamedTuple):
     width: int  # columns in a panel
     weight_bytes: int  # of one value in a panel
     row_bytes: int  # of one value in a staged row
+    row_scale: int  # by which the rows of a linear layer are multiplied as they are staged
     tiles: int  # the address of the tiles' addresses, by row count minus one
     activate: int
 
@@ -34,8 +35,8 @@ class Operand(NamedTuple):
 @functools.cache
 def matmul_address(form: TileFormat) -> int:
     """Where the `Matmul` record for `form` lies, for `read_matmul`."""
-    *tiles, activate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": _activate})
-    matmul = Matmul(form.width, 4 >> form.bfloat16, 4 >> form.bfloat16_rows, permanent_words(tiles), activate)
+    *tiles, gate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": activate})
+    matmul = Matmul(form.width, form.value_bytes, 4 >> form.bfloat16_rows, 1, permanent_words(tiles), gate)
     return permanent_words(matmul)
 
 
@@ -90,19 +91,31 @@ def prefetch_share(start: int, size: int, tile: int, tiles: int) -> tuple[int, i
 
 @native
 def multiply(
-    matmul: Matmul, a: Operand, rows: int, b: Operand, panels: int, depth: int, out: Operand, mode: int, following: int
+    matmul: Matmul,
+    a: Operand,
+    rows: int,
+    b: Operand,
+    scales: int,
+    panels: int,
+    depth: int,
+    out: Operand,
+    mode: int,
+    following: int,
 ) -> None:
-    """`out = a @ b`. Several tiles prefetch the panels at `following` between them, unless that is 0."""
+    """`out = a @ b`. Several tiles prefetch the panels at `following` between them, unless that is 0.
+
+    `scales` are those of `b`, if it is MXFP8.
+    """
     tiles = ceil_div(rows, TILE_ROWS)
     for tile in range(tiles):
         first, count = tile_span(rows, tile)
         prefetch = prefetch_share(following, panels * b.stride, tile, tiles) if following and tiles > 1 else (0, 0)
         a_rows, out_rows = a.start + first * a.stride, out.start + first * out.stride
-        arguments = (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, 0)
+        arguments = (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, scales)
         invoke(tile_routine(matmul, count), arguments + prefetch)
 
 
-def _activate(e: Emitter) -> None:
+def activate(e: Emitter) -> None:
     """Gate `pairs` pairs of a gate panel's and an up panel's outputs, each `width` wide, into the front of `row`."""
     row, pairs, width, alpha, limit, up_offset = e.parameters(POINTER, I64, I64, F32, F32, F32)
     slope, limit, up_offset = e.spread(alpha * -LOG2_E), e.spread(limit), e.spread(up_offset)

@@ -1,12 +1,14 @@
 """The register tile behind every CPU matrix product: a few rows times a run of packed panels.
 
 A panel holds `width` columns as [step][column] 32-bit words. A word is one float32, or the BF16 values of two
-consecutive depths. Each output is one chain of multiply-adds in order of depth, whatever the tile's shape.
+consecutive depths. An fp8 panel has such pairs too, in 16 bits. Each output is one chain of multiply-adds in order of
+depth, whatever the tile's shape.
 """
 
 import functools
 from dataclasses import dataclass
 
+from farspan.kernels.cpu import fp8
 from farspan.kernels.cpu.emitter import F32, I32, I64, POINTER, Emitter, Routines, Value, Variable
 from farspan.kernels.cpu.isa import InstructionSet
 
@@ -19,21 +21,31 @@ OVERWRITE = 0
 RESUME = 1  # continue its sums
 BLEND = 2  # out = out * factors[row, 0] + product * factors[row, 1]
 
+TILE_PARAMETERS = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, POINTER, I64)
+
 
 @dataclass(frozen=True, slots=True)
 class TileFormat:
     isa: InstructionSet
-    bfloat16: bool  # of the panels
+    value_bytes: int  # in the panels: 4 for float32, 2 for BF16, 1 for fp8
     width: int
+
+    @property
+    def step_depths(self) -> int:
+        return 1 if self.value_bytes == 4 else 2
+
+    @property
+    def step_bytes(self) -> int:
+        return self.step_depths * self.value_bytes * self.width
 
     @property
     def bfloat16_rows(self) -> bool:
         """Whether the left operand is BF16 too."""
-        return self.bfloat16 and self.isa.bf16_dot is not None
+        return self.value_bytes == 2 and self.isa.bf16_dot is not None
 
     def panels_at_once(self, rows: int) -> int:
         """Short tiles take several panels, so that there are enough sums to hide the latency of each."""
-        return max(1, 8 // (rows * self.width // self.isa.lanes))
+        return max(1, (4 if self.value_bytes == 1 else 8) // (rows * self.width // self.isa.lanes))
 
 
 def tile_routines(form: TileFormat) -> Routines:
@@ -47,11 +59,14 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
     For each cache line of panels that it reads, the tile prefetches at `following` and moves that on by `pace` bytes.
     With a `pace` of 0 it prefetches its own panels instead, a little ahead.
     """
-    kinds = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, POINTER, I64)
-    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, following, pace = e.parameters(*kinds)
+    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, following, pace = e.parameters(
+        *TILE_PARAMETERS
+    )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
-    vectors, lines = form.width // e.isa.lanes, -(-4 * form.width // CACHE_LINE)  # in a step of one panel
-    steps, own_panels = depth >> 1 if form.bfloat16 else depth, pace.compare("==", 0)
+    vectors, lines = form.width // e.isa.lanes, -(-form.step_bytes // CACHE_LINE)  # in a step of one panel
+    steps, own_panels = depth / form.step_depths, pace.compare("==", 0)
+    if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
+        pace = pace / (CACHE_LINE // form.step_bytes)
 
     def multiply(first_panel: Value, count: int) -> None:
         starts = [b + (first_panel + panel) * panel_stride for panel in range(count)]
@@ -66,25 +81,28 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
             ]
 
         def advance(step: Value, half: bool) -> None:
-            places = [start + step * (4 * form.width) + v * e.vector_bytes for start in starts for v in range(vectors)]
-            _step(e, form, sums, a_rows, places, step, half)
+            _step(e, form, sums, a_rows, [start + step * form.step_bytes for start in starts], step, half)
 
         with e.when(mode.compare("==", RESUME)):
             for _, total, place in outputs():
-                total.value = e.load(place)
+                total.value = e.load(place) * 2.0**-fp8.WIDENED_SHIFT if form.value_bytes == 1 else e.load(place)
         cursors = [
             (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + _NEAR_AHEAD)
             for panel, start in enumerate(starts)
         ]
-        cursor_step = (pace * (count * lines)).unless(own_panels, 4 * form.width)
+        cursor_step = (pace * (count * lines)).unless(own_panels, form.step_bytes)
         for step in e.loop(steps):
             for cursor in cursors:
                 for line in range(lines):
                     e.prefetch(cursor + step * cursor_step + line * CACHE_LINE)
             advance(step, half=False)
-        if form.bfloat16:
+        if form.step_depths == 2:
             with e.when((depth & 1).compare("==", 1)):
                 advance(depth >> 1, half=True)
+        if form.value_bytes == 1:
+            for row_sums in sums:
+                for total in row_sums:
+                    total.value *= 2.0**fp8.WIDENED_SHIFT
         with e.when(mode.compare("==", BLEND)):
             for row, total, place in outputs():
                 old, new = (e.spread(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
@@ -106,11 +124,12 @@ def _step(
     form: TileFormat,
     sums: list[list[Variable]],
     a_rows: list[Value],
-    places: list[Value],
+    starts: list[Value],
     step: Value,
     half: bool,
 ) -> None:
     """Add one word of each column to the sums. With `half`, the word's second value may be anything and is ignored."""
+    places = [start + offset for start in starts for offset in range(0, form.step_bytes, e.vector_bytes)]
     if form.bfloat16_rows:
         mask = 0xFFFF if half else -1
         columns = [e.load(place, e.words) & mask for place in places]
@@ -126,10 +145,15 @@ def _step(
             for total, column in zip(totals, columns, strict=True):
                 total.value = e.fma(column, factor, total.value)
 
-    if not form.bfloat16:
+    def widened(second: bool) -> list[Value]:
+        if form.value_bytes == 1:
+            return [vector for start in starts for vector in fp8.widen(e, start, form.width, second)]
+        return [(e.high_halves if second else e.low_halves)(e.load(place, e.words)) for place in places]
+
+    if form.value_bytes == 4:
         add([e.load(place) for place in places], step * 4)
         return
-    add([e.low_halves(e.load(place, e.words)) for place in places], step * 8)
+    add(widened(second=False), step * 8)
     if not half:
         e.fence()  # keeps the words from staying in registers, of which there are none to spare
-        add([e.high_halves(e.load(place, e.words)) for place in places], step * 8 + 4)
+        add(widened(second=True), step * 8 + 4)

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.linear.triton_mxfp8 import operands, scaled_product_tile
 from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.fp8 import BLOCK, scale_factors
 from farspan.kernels.triton.work import cdiv, padded
 
 
@@ -21,7 +23,9 @@ def gate_constants(activation: Activation | None) -> tuple[float, float, float] 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _linear_kernel(
     x: tl.tensor,
+    x_scales: tl.tensor | None,
     weights: tl.tensor,
+    scales: tl.tensor | None,
     out: tl.tensor,
     num_tokens: tl.tensor,
     N: tl.constexpr,
@@ -36,20 +40,32 @@ def _linear_kernel(
     token = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     part = tl.program_id(1)
-    x_rows = x + tl.minimum(token, num_tokens - 1) * K + part * PART
-    channels = K if PART == K else tl.minimum(PART, K - part * PART)
-    total = product_tile(x_rows, weights + part * PART, column, channels, N, K, DEPTH, GATE)
+    row = tl.minimum(token, num_tokens - 1)
+    if scales is None:
+        x_rows = x + row * K + part * PART
+        channels = K if PART == K else tl.minimum(PART, K - part * PART)
+        total = product_tile(x_rows, weights + part * PART, column, channels, N, K, DEPTH, GATE)
+    else:
+        tl.static_assert(PART == K)
+        total = scaled_product_tile(x, x_scales, row, weights, scales, column, N, K, DEPTH, GATE)
     target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
 
 
 def _launch(
-    chip: Chip, tile: tiles.Tile, x: Tensor, weight: Tensor, out: Tensor, part: int, activation: Activation | None
+    chip: Chip,
+    tile: tiles.Tile,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    part: int,
+    activation: Activation | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     (num_tokens, in_features), out_features = x.shape, out.shape[-1]
     grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
     _linear_kernel[grid](
-        x, weight, out, num_tokens,
+        *operands(chip, x, scales), weight, scales, out, num_tokens,
         N=out_features, K=in_features, PART=part, GATE=gate_constants(activation),
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
     )  # fmt: skip
@@ -57,16 +73,27 @@ def _launch(
 
 
 def linear(
-    chip: Chip, x: Tensor, weight: Tensor, out_dtype: torch.dtype | None = None, activation: Activation | None = None
+    chip: Chip,
+    x: Tensor,
+    weight: Tensor,
+    out_dtype: torch.dtype | None = None,
+    activation: Activation | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide."""
+    """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide.
+
+    With `scales`, `weight` holds MXFP8 codes.
+    """
     gated = activation is not None
     out_features = len(weight) // 2 if gated else len(weight)
-    if weight.dtype == x.dtype:
+    if scales is not None:
+        tile = tiles.mxfp8_tile(chip, x.dtype, len(x), out_features, gated)
+    elif weight.dtype == x.dtype:
         tile = tiles.product_tile(chip, x.dtype, len(x), out_features, gated)
     else:
         tile = tiles.router_tile(chip, x.dtype)
-    return _launch(chip, tile, x, weight, x.new_empty(len(x), out_features, dtype=out_dtype), x.shape[1], activation)
+    out = x.new_empty(len(x), out_features, dtype=out_dtype)
+    return _launch(chip, tile, x, weight, out, x.shape[1], activation, scales)
 
 
 def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
@@ -77,13 +104,14 @@ def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
     in_features = x.shape[1]
     part = min(512, in_features)
     out = x.new_empty(cdiv(in_features, part), len(x), len(weight), dtype=torch.float32)
-    return _launch(chip, tiles.router_tile(chip, x.dtype), x, weight, out, part, None)
+    return _launch(chip, tiles.router_tile(chip, x.dtype), x, weight, out, part)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _embed_kernel(
     token_ids: tl.tensor,
     table: tl.tensor,
+    scales: tl.tensor | None,
     out: tl.tensor,
     scale: tl.tensor,
     num_tokens: tl.tensor,
@@ -94,15 +122,19 @@ def _embed_kernel(
     token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (token < num_tokens) & (column < WIDTH)
-    rows = tl.load(table + tl.load(token_ids + token, token < num_tokens, 0) * WIDTH + column, inside)
+    start = tl.load(token_ids + token, token < num_tokens, 0) * WIDTH
+    rows = tl.load(table + start + column, inside)
+    if scales is not None:
+        rows = rows.to(tl.float32) * scale_factors(tl.load(scales + (start + column) // BLOCK, inside))
     tl.store(out + token * WIDTH + column, rows.to(tl.float32) * scale, inside)
 
 
-def embed(token_ids: Tensor, table: Tensor, scale: float) -> Tensor:
+def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
     num_tokens, width = len(token_ids), table.shape[1]
     out = table.new_empty(num_tokens, width, dtype=torch.float32)
     rows, columns = tiles.rows_per_program(table, 1), min(1024, padded(width))
     _embed_kernel[cdiv(num_tokens, rows), cdiv(width, columns)](
-        token_ids, table, out, float(scale), num_tokens, WIDTH=width, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False
-    )
+        token_ids, table, scales, out, float(scale), num_tokens,
+        WIDTH=width, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+    )  # fmt: skip
     return out

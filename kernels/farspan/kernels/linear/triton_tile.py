@@ -18,7 +18,7 @@ def _accumulate(weights: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
+def load_tile(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
     return tl.load(pointers) if EVEN else tl.load(pointers, inside, 0.0)
 
 
@@ -49,17 +49,22 @@ def product_tile(
     up = tl.zeros_like(total)
     for done in range(0, channels, DEPTH):
         inside = channel < channels - done
-        x = _load(x_pointers, inside[:, None], EVEN)
-        total = _accumulate(_load(weight_pointers, inside[None, :], EVEN), x, total)
+        x = load_tile(x_pointers, inside[:, None], EVEN)
+        total = _accumulate(load_tile(weight_pointers, inside[None, :], EVEN), x, total)
         if GATE is not None:
-            up = _accumulate(_load(weight_pointers + N * K, inside[None, :], EVEN), x, up)
+            up = _accumulate(load_tile(weight_pointers + N * K, inside[None, :], EVEN), x, up)
         x_pointers += DEPTH
         weight_pointers += DEPTH
     if GATE is not None:
-        gate = tl.where(total > GATE[1], GATE[1], total)  # unlike minimum, this lets NaN through
-        up = tl.where(up > GATE[1], GATE[1], tl.where(up < -GATE[1], -GATE[1], up))
-        total = gate * tl.sigmoid(GATE[0] * gate) * (up + GATE[2])
+        total = activate(total, up, GATE)
     return total
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    gate = tl.where(gate > GATE[1], GATE[1], gate)  # unlike minimum, this lets NaN through
+    up = tl.where(up > GATE[1], GATE[1], tl.where(up < -GATE[1], -GATE[1], up))
+    return gate * tl.sigmoid(GATE[0] * gate) * (up + GATE[2])
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.cpu.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.memory import address, new_result
+from farspan.kernels.cpu.memory import address, new_result, optional_address
 from farspan.kernels.cpu.native import ceil_div, float32s, int32s, int64s, native
 from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.interface import PackedExperts
@@ -34,12 +34,15 @@ class _Experts(NamedTuple):
     tokens: int
     gate_up: int
     down: int
+    gate_up_scales: int  # or 0
+    down_scales: int
     stacked: int  # experts in the stack
     hidden: int
     width: int
     ids: int  # or 0 for a dense MLP
     weights: int
     choices: int  # experts for each token
+    lowest_id: int
     alpha: float
     limit: float
     up_offset: float
@@ -53,6 +56,7 @@ def run_experts(
     experts: PackedExperts,
     routed: tuple[Tensor, Tensor] | None,
     activation: Activation,
+    partial: bool = False,
 ) -> Tensor:
     """`routed` holds expert ids and weights. Without it every row takes the first expert."""
     tokens, ids, weights, choices = x.shape[0], 0, 0, 1
@@ -66,12 +70,15 @@ def run_experts(
         tokens=tokens,
         gate_up=experts.gate_up.data_ptr(),
         down=experts.down.data_ptr(),
+        gate_up_scales=optional_address(experts.gate_up_scales),
+        down_scales=optional_address(experts.down_scales),
         stacked=experts.count,
         hidden=experts.hidden_size,
         width=experts.width,
         ids=ids,
         weights=weights,
         choices=choices,
+        lowest_id=NO_EXPERT if partial else 0,
         alpha=activation.alpha,
         limit=activation.limit,
         up_offset=activation.up_offset,
@@ -87,7 +94,7 @@ def _experts(context: int, a: _Experts) -> int:
     if a.tokens == 0:
         return 0
     for pair in range(a.tokens * a.choices if a.ids else 0):
-        if not NO_EXPERT <= int32s(a.ids)[pair] < a.stacked:
+        if not a.lowest_id <= int32s(a.ids)[pair] < a.stacked:
             return 1
     matmul = read_matmul(a.matmul)
     input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
@@ -114,12 +121,10 @@ def _experts(context: int, a: _Experts) -> int:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
         stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
-        run_product(
-            context, matmul, Product(inputs, a.gate_up, a.hidden, a.width, gated, 1, gate), blocks, count, scratch
-        )
-        run_product(
-            context, matmul, Product(gated, a.down, a.width, a.hidden, outputs, 0, gate), blocks, count, scratch
-        )
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, gated, 1, gate)
+        run_product(context, matmul, gate_up, blocks, count, scratch)
+        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, gate)
+        run_product(context, matmul, down, blocks, count, scratch)
         if a.ids:
             parallel(context, _combine, ceil_div(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
     return 0

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.linear.triton import gate_constants
+from farspan.kernels.linear.triton_mxfp8 import operands, scaled_product_tile
 from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.fp8 import BLOCK
 from farspan.kernels.triton.work import cdiv, locate, padded
 
 
@@ -40,7 +42,9 @@ def _group_kernel(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_product_kernel(
     x: tl.tensor,
+    x_scales: tl.tensor | None,
     weights: tl.tensor,
+    scales: tl.tensor | None,
     out: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
@@ -67,8 +71,13 @@ def _grouped_product_kernel(
     member = row_tile * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
-    x_rows = x + (choice // CHOICES_PER_ROW).to(tl.int64) * K
-    total = product_tile(x_rows, weights + expert.to(tl.int64) * EXPERT_SIZE, column, K, N, K, DEPTH, GATE)
+    row = (choice // CHOICES_PER_ROW).to(tl.int64)
+    if scales is None:
+        total = product_tile(x + row * K, weights + expert.to(tl.int64) * EXPERT_SIZE, column, K, N, K, DEPTH, GATE)
+    else:
+        weights += expert.to(tl.int64) * EXPERT_SIZE
+        scales += expert.to(tl.int64) * (EXPERT_SIZE // BLOCK)
+        total = scaled_product_tile(x, x_scales, row, weights, scales, column, N, K, DEPTH, GATE)
     target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (member < count)[None, :] & (column < N)[:, None])
 
@@ -76,6 +85,7 @@ def _grouped_product_kernel(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _combine_kernel(
     results: tl.tensor,
+    ids: tl.tensor | None,  # if some may have no expert, and so no result
     weights: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
@@ -90,14 +100,28 @@ def _combine_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for slot in tl.static_range(SLOTS):
         choice = token * SLOTS + slot
-        result = tl.load(results + choice * WIDTH + column, inside, 0.0).to(tl.float32)
-        total += result * tl.load(weights + choice, token < num_tokens, 0.0)
+        if ids is None:
+            result = tl.load(results + choice * WIDTH + column, inside, 0.0).to(tl.float32)
+            total += result * tl.load(weights + choice, token < num_tokens, 0.0)
+        else:
+            ran = tl.load(ids + choice, token < num_tokens, -1) >= 0
+            result = tl.load(results + choice * WIDTH + column, inside & ran, 0.0).to(tl.float32)
+            total += result * tl.load(weights + choice, ran, 0.0)
     tl.store(out + token * WIDTH + column, total.to(out.dtype.element_ty), inside)
 
 
-def moe(chip: Chip, x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+def moe(
+    chip: Chip,
+    x: Tensor,
+    experts: PackedExperts,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    out_dtype: torch.dtype | None,
+    partial: bool,
+) -> Tensor:
     num_tokens, num_slots = ids.shape
-    out = torch.empty_like(x)
+    out = torch.empty_like(x, dtype=out_dtype)
     if not num_tokens:
         return out
     num_choices = num_tokens * num_slots
@@ -107,24 +131,28 @@ def moe(chip: Chip, x: Tensor, experts: PackedExperts, ids: Tensor, weights: Ten
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
     )
 
-    def product(rows: Tensor, stack: Tensor, out_features: int, gate: Activation | None) -> Tensor:
+    def product(
+        rows: Tensor, stack: Tensor, scales: Tensor | None, out_features: int, gate: Activation | None
+    ) -> Tensor:
         # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
         busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
-        tile = tiles.product_tile(chip, x.dtype, busy_count, out_features, gate is not None, most_active)
+        choose_tile = tiles.product_tile if scales is None else tiles.mxfp8_tile
+        tile = choose_tile(chip, x.dtype, busy_count, out_features, gate is not None, most_active)
         row_tiles = most_active + (num_choices - most_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
-            rows, stack, result, groups, counts, num_tokens,
+            *operands(chip, rows, scales), stack, scales, result, groups, counts, num_tokens,
             EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), N=out_features, K=rows.shape[1],
             GATE=gate_constants(gate), LANES=padded(experts.count),
             ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
         )  # fmt: skip
         return result
 
-    results = product(product(x, experts.gate_up, experts.width, activation), experts.down, experts.hidden_size, None)
+    gated = product(x, experts.gate_up, experts.gate_up_scales, experts.width, activation)
+    results = product(gated, experts.down, experts.down_scales, experts.hidden_size, None)
     rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
     _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
-        results, weights, out, num_tokens,
+        results, ids if partial else None, weights, out, num_tokens,
         SLOTS=num_slots, WIDTH=experts.hidden_size, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
     )  # fmt: skip
     return out

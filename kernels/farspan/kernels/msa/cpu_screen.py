@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from farspan.kernels.cpu import fp8
 from farspan.kernels.cpu.emitter import F32, I16, I32, I64, POINTER, ROUNDER, Emitter, Value, Variable, load_routines
 from farspan.kernels.cpu.memory import permanent_words
 from farspan.kernels.cpu.native import ceil_div, float32s, float64s, int32s, int64s, invoke, native, uint8s
@@ -126,10 +127,13 @@ def screen_block(screen: Screen, keys: int, following: int, rankings: int, top_k
 
 
 def _four_channels(e: Emitter, form: TileFormat, panel: Value, group: Value, vector: int) -> list[Value]:
-    step_bytes, steps = 4 * form.width, 2 if form.bfloat16 else 4
-    places = [panel + (group * steps + step) * step_bytes + vector * e.vector_bytes for step in range(steps)]
-    if not form.bfloat16:
+    steps, first = 4 // form.step_depths, vector * e.isa.lanes * form.step_bytes // form.width
+    places = [panel + (group * steps + step) * form.step_bytes + first for step in range(steps)]
+    if form.value_bytes == 4:
         return [e.load(place) for place in places]
+    if form.value_bytes == 1:
+        parts = [fp8.widen(e, place, e.isa.lanes, second) for place in places for second in (False, True)]
+        return [part * 2.0**fp8.WIDENED_SHIFT for (part,) in parts]
     return [half(e.load(place, e.words)) for place in places for half in (e.low_halves, e.high_halves)]
 
 
@@ -137,7 +141,7 @@ def _measure(e: Emitter, form: TileFormat) -> None:
     keys, head_dim, facts = e.parameters(POINTER, I64, POINTER)
     vectors = range(form.width // e.isa.lanes)
     for panel in e.loop(head_dim.like(PAGE_SIZE // form.width)):
-        start = keys + panel * head_dim * (form.width * 4 >> form.bfloat16)
+        start = keys + panel * head_dim * (form.width * form.value_bytes)
         norms, peaks = ([Variable(e.constant(0.0)) for _ in vectors] for _ in range(2))
         for group in e.loop(head_dim >> 2):
             for vector in vectors:
@@ -155,7 +159,7 @@ def _quantize(e: Emitter, form: TileFormat) -> None:
     vectors, scale = range(form.width // e.isa.lanes), e.spread(scale)
     rounder_bits = e.constant(ROUNDER).bits_as(e.words)
     for panel in e.loop(head_dim.like(PAGE_SIZE // form.width)):
-        start = keys + panel * head_dim * (form.width * 4 >> form.bfloat16)
+        start = keys + panel * head_dim * (form.width * form.value_bytes)
         totals = [Variable(e.constant(0.0)) for _ in vectors]
         for group in e.loop(head_dim >> 2):
             for vector in vectors:
@@ -176,7 +180,7 @@ def _estimate(e: Emitter, form: TileFormat) -> None:
     queries, offsets, tiles, keys, head_dim, out, following = e.parameters(*kinds)
     shorts, octets = ir.VectorType(I16, 2 * e.isa.lanes), ir.VectorType(ir.IntType(8), 4 * e.isa.lanes)
     rows, vectors, panels = range(TILE_ROWS), range(form.width // e.isa.lanes), PAGE_SIZE // form.width
-    pace = (tiles + (CACHE_LINE * 4 >> form.bfloat16) - 1) / tiles
+    pace = (tiles + CACHE_LINE * form.value_bytes - 1) / tiles
     best = e.stack(TILE_ROWS * e.vector_bytes)
     for tile in e.loop(tiles):
         starts = [e.opaque(queries + (tile * TILE_ROWS + row) * head_dim) for row in rows]

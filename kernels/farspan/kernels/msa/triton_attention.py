@@ -24,13 +24,19 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 
 @triton.jit
 def _load_block(
-    keys: tl.tensor, values: tl.tensor, block: tl.tensor, filled: tl.tensor, DIM: tl.constexpr, CHANNELS: tl.constexpr
+    keys: tl.tensor,
+    values: tl.tensor,
+    block: tl.tensor,
+    filled: tl.tensor,
+    dtype: tl.constexpr,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     column = tl.arange(0, _PAGE)
     place = block.to(tl.int64) * (_PAGE * DIM) + column * DIM
     return (
-        load_heads(keys + place, column < filled, DIM, CHANNELS),
-        load_heads(values + place, column < filled, DIM, CHANNELS),
+        load_heads(keys + place, column < filled, DIM, CHANNELS).to(dtype),
+        load_heads(values + place, column < filled, DIM, CHANNELS).to(dtype),
     )
 
 
@@ -82,7 +88,7 @@ def _block_major_kernel(
 ) -> None:
     for index in range(tl.program_id(0), tl.load(num_jobs), tl.num_programs(0)):
         job = jobs + 4 * index
-        k, v = _load_block(keys, values, tl.load(job), tl.load(job + 1), DIM, CHANNELS)
+        k, v = _load_block(keys, values, tl.load(job), tl.load(job + 1), queries.dtype.element_ty, DIM, CHANNELS)
         first_member, num_pairs = members + tl.load(job + 2), tl.load(job + 3) * GROUP
         for first in range(0, num_pairs, ROWS):
             pair = first + tl.arange(0, ROWS)
@@ -126,7 +132,7 @@ def _pick_major_kernel(
     )  # fmt: skip
     block, last_seen = tl.max(block, 0), tl.max(last_seen, 0)
     if block >= 0:
-        k, v = _load_block(keys, values, block, last_seen + 1, DIM, CHANNELS)
+        k, v = _load_block(keys, values, block, last_seen + 1, queries.dtype.element_ty, DIM, CHANNELS)
         member, zeros = tl.arange(0, ROWS), tl.zeros((ROWS,), tl.int32)
         _attend(
             queries, k, v, partials, log_masses, pick + zeros, member, last_seen + zeros, member < GROUP, scale,

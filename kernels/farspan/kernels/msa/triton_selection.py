@@ -79,7 +79,8 @@ def _scan_kernel(
         best = tl.zeros((ROWS, _SEGMENT), tl.float32)
         for step in range(tl.minimum(_SEGMENT, tl.cdiv(length, _PAGE) - first_block)):
             page = index_keys + tl.load(pages + step).to(tl.int64) * (_PAGE * DIM)
-            scores = tl.dot(q, load_heads(page + column * DIM, None, DIM, CHANNELS).T, input_precision="ieee")
+            k = load_heads(page + column * DIM, None, DIM, CHANNELS).to(q.dtype)
+            scores = tl.dot(q, k.T, input_precision="ieee")
             if LOCAL == 0:  # otherwise the only block that a query sees in part is forced, whatever its score
                 seen = ((first_block + step) * _PAGE + column)[None, :] <= position[:, None]
                 scores = tl.where(seen, scores, -float("inf"))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 from farspan.kernels.triton import tiles
+from farspan.kernels.triton.fp8 import stored_as
 from farspan.kernels.triton.work import cdiv, padded
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -38,7 +39,7 @@ def _move_head(
             x *= scale * tl.load(norm + channel, channel < DIM, 0.0)
             other *= scale * tl.load(norm + partner, rotates, 0.0)
         x = x * cos + tl.where(low, -other, other) * sin
-    tl.store(target + channel, x.to(target.dtype.element_ty), inside)
+    tl.store(target + channel, stored_as(x, target.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])

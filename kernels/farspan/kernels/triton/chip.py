@@ -16,6 +16,11 @@ class Chip:
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
+    @property
+    def has_scaled_products(self) -> bool:
+        """Whether its matrix instructions take MXFP8 blocks."""
+        return self.arch in ("sm_100", "sm_103", "gfx950")
+
 
 HOPPER = Chip("sm_90", 132, 227 * 1024)
 TARGETS = (

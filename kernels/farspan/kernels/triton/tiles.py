@@ -51,6 +51,21 @@ def product_tile(chip: Chip, dtype: torch.dtype, tokens: int, out_features: int,
     return Tile(64, 64, warps=4, stages=4, depth=64 if gated else 128)
 
 
+def multiplies_codes(chip: Chip, dtype: torch.dtype) -> bool:
+    """Whether MXFP8 products run on block-scaled instructions. Float32 activations are never quantized."""
+    return chip.has_scaled_products and dtype.itemsize == 2
+
+
+def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, out_features: int, gated: bool, stack: int = 1) -> Tile:
+    """As `product_tile`. Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a depth of 128."""
+    if not multiplies_codes(chip, dtype):
+        return product_tile(chip, dtype, tokens, out_features, gated, stack)
+    rows = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
+    if chip.is_amd:
+        return Tile(rows, 64 if gated or rows < 128 else 128, warps=4, stages=2, depth=128)
+    return Tile(rows, 128, warps=4, stages=4, depth=128)
+
+
 def router_tile(chip: Chip, dtype: torch.dtype) -> Tile:
     return Tile(32, 64, warps=4, stages=3 if _is_roomy(chip, dtype) else 2, depth=64 if dtype.itemsize == 2 else 32)
 
