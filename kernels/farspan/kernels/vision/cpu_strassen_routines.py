@@ -77,7 +77,7 @@ def _blocks(e: Emitter, terms: tuple[Value, Value], corner: Value) -> Iterator[t
 
 
 def _sum_rows(e: Emitter) -> None:
-    """Stage one tile of `depth` from `PARTS` tiles of rows, each `PARTS` times as deep, and prefetch one at `following`."""
+    """Stage a tile of `depth` from `PARTS` tiles of rows, each `PARTS` times as deep. Prefetches `following`."""
     target, source, stride, depth, table, following = e.parameters(POINTER, POINTER, I64, I64, POINTER, POINTER)
     terms, step_bytes = _resolve(e, table, stride * TILE_ROWS, depth * 4), TILE_ROWS * e.vector_bytes
     for step in e.loop(depth / e.isa.lanes):

@@ -1,4 +1,4 @@
-"""The towers' ops on a GPU. Tiles follow the layer and not the item, so one warm-up pass compiles all that is needed."""
+"""The towers' ops on a GPU. Tiles follow the layer and not the item, so one warm-up pass compiles them all."""
 
 import torch
 import triton

@@ -32,7 +32,8 @@ def patch_grid(spec: TowerSpec, shape: tuple[int, ...]) -> Grid:
         raise ValueError(f"pixels must be [frames, height, width, 3], not {list(shape)}")
     frames, height, width, _ = shape
     if not 1 <= frames <= spec.max_frames:
-        raise ValueError(f"the vision tower takes 1 to {spec.max_frames} frames at a time, not {frames}")
+        allowed = f"1 to {spec.max_frames} frames" if spec.max_frames > 1 else "one frame"
+        raise ValueError(f"the vision tower takes {allowed} at a time, not {frames}")
     unit = spec.patch_size * spec.merge_size
     if spec.tile_size is not None:
         if not height == width == spec.tile_size:
