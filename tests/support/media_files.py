@@ -4,9 +4,11 @@ import base64
 import io
 import json
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
+import openai
 from PIL import Image
 
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
@@ -63,6 +65,15 @@ def video_part(data, **settings):
 
 def text_part(text):
     return {"type": "text", "text": text}
+
+
+def user(*parts):
+    return [{"role": "user", "content": [text_part(part) if isinstance(part, str) else part for part in parts]}]
+
+
+def openai_for(server):
+    client = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key="unused", max_retries=0)
+    return partial(client.chat.completions.create, model=client.models.list().data[0].id, temperature=0)
 
 
 def url_part(kind, source, **settings):

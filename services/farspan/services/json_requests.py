@@ -148,26 +148,27 @@ def _part(part: Any, param: str) -> pb.ContentPart:
     if kind in ("text", "refusal"):
         return pb.ContentPart(text=fields.require(kind, str))
     if kind in ("image", "image_url"):
-        settings, source = _media_source(fields, kind)
-        return pb.ContentPart(image=pb.Image(detail=settings.one_of("detail", _DETAILS), **source))
+        return pb.ContentPart(image=pb.Image(**_media_fields(fields, kind)[1]))
     if kind in ("video", "video_url"):
-        settings, source = _media_source(fields, kind)
-        detail, fps = settings.one_of("detail", _DETAILS), settings.get("fps", float)
-        return pb.ContentPart(video=pb.Video(detail=detail, fps=fps, **source))
+        settings, shared = _media_fields(fields, kind)
+        return pb.ContentPart(video=pb.Video(fps=settings.get("fps", float), **shared))
     raise invalid(fields.param("type"), f"must be text, image_url or video_url, not {kind[:40]!r}")
 
 
-def _media_source(fields: Fields, kind: str) -> tuple[Fields, dict[str, Any]]:
-    """The object that has a part's settings, and its file. JSON has no bytes, so `data` is for the Python client."""
-    if not kind.endswith("_url"):
-        if not isinstance(data := fields.values.get("data"), bytes | bytearray | memoryview):
-            raise invalid(fields.param("type"), f"must be {kind}_url, unless the part has bytes in data")
-        return fields, {"data": bytes(data)}
-    if isinstance(url := fields.values.get(kind), str):
-        return fields, {"url": url}
-    inner = fields.child(kind)
-    inner.refuse("max_long_side_pixel")
-    return inner, {"url": inner.require("url", str)}
+def _media_fields(part: Fields, kind: str) -> tuple[Fields, dict[str, Any]]:
+    """The object that has the part's settings, and the fields that Image and Video share."""
+    source: dict[str, Any]
+    if not kind.endswith("_url"):  # for the Python client, since JSON has no bytes
+        if not isinstance(data := part.values.get("data"), bytes | bytearray | memoryview):
+            raise invalid(part.param("type"), f"must be {kind}_url, unless the part has bytes in data")
+        settings, source = part, {"data": bytes(data)}
+    elif isinstance(url := part.values.get(kind), str):
+        settings, source = part, {"url": url}
+    else:
+        settings = part.child(kind)
+        source = {"url": settings.require("url", str)}
+    settings.refuse("max_long_side_pixel")
+    return settings, source | {"detail": settings.one_of("detail", _DETAILS)}
 
 
 def _tool(fields: Fields) -> Tool:

@@ -33,7 +33,7 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
 }
-_UNSERVED_IN_CHAT = _UNSERVED | {
+_UNSERVED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSERVED | {
     "functions": ([],),
     "function_call": ("auto", "none"),
     "modalities": (["text"],),

@@ -23,6 +23,7 @@ from farspan.services.preprocessor.media.parts import MediaPart, find_media
 from farspan.services.preprocessor.media.processor import Checkpoint, Item, MediaProcessor
 from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
+from farspan.services.preprocessor.piece_cache import PieceCache
 from farspan.services.preprocessor.template import ChatTemplate, read_template_sources
 from farspan.services.preprocessor.template_traits import TemplateTraits, probe_template
 from farspan.services.preprocessor.tokenizer import PromptTokenizer
@@ -55,6 +56,7 @@ class PromptBuilder:
         self.tokenizer = tokenizer = PromptTokenizer(
             folder / "tokenizer.json", config, self.eos_ids, self._media_tokens
         )
+        self._pieces = PieceCache(tokenizer)
         enders = [config.named_tokens.get("eos_token")]
         for name, source in read_template_sources(folder, config, chat_template_path).items():
             template = ChatTemplate(source, tokenizer, config.named_tokens)
@@ -98,7 +100,7 @@ class PromptBuilder:
             items: list[Item] = []
             if marks.shown:
                 text, items = self._with_media(text, marks.shown, target, root, checkpoint)
-            token_ids = self._tokenize(text, target, param).view("<u4")
+            token_ids = self._tokenize(text, target, root, param).view("<u4")
             if items:
                 token_ids, run_starts = placement.repeat_placeholders(token_ids, self._placeholder_ids(), items)
                 if target:
@@ -154,18 +156,22 @@ class PromptBuilder:
             return Reasoning.OPEN
         return Reasoning.OPTIONAL if dialect.think_closer in template.source else Reasoning.NONE
 
-    def _tokenize(self, text: str, target: PromptTarget | None, param: str) -> NDArray[np.int32]:
+    def _tokenize(self, text: str, target: PromptTarget | None, root: bytes, param: str) -> NDArray[np.int32]:
         assert self.tokenizer is not None
         limit = target.max_model_len if target else MAX_TOKENIZE_TOKENS
         with tracing.span("tokenize", {"farspan.characters": len(text)}):
-            if self.tokenizer.surely_exceeds(text, limit):
-                if target:
-                    raise _overflow(limit, f"more than {limit}", param)
-                raise invalid(param, f"is over {limit} tokens")
             try:
-                return self.tokenizer.encode(text, add_bos=param == "prompt")
+                if target and param == "messages":  # with no target there is no tenant to keep pieces for
+                    token_ids = self._pieces.encode(text, root, limit)
+                elif self.tokenizer.surely_exceeds(text, limit):
+                    token_ids = None
+                else:
+                    token_ids = self.tokenizer.encode(text, add_bos=param == "prompt")
             except TypeError:  # how the library refuses a string that is not Unicode
                 raise invalid(param, "has JSON with a lone surrogate in it") from None
+        if token_ids is None:
+            raise _overflow(limit, f"more than {limit}", param) if target else invalid(param, f"is over {limit} tokens")
+        return token_ids
 
     def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, TemplateTraits]:
         found = (self._templates.get("tool_use") if shows_tools(conversation) else None) or self._templates.get(

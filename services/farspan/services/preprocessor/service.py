@@ -77,11 +77,12 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
                 raise RequestError(grpc.StatusCode.CANCELLED, "the caller has gone")
 
         async with report_errors(context):
-            parts = self._builder.media_parts(request)
-            await self._fetcher.fetch(parts)
+            has_parts = request.HasField("conversation")
+            parts = await asyncio.to_thread(self._builder.media_parts, request) if has_parts else []
             work = partial(contextvars.copy_context().run, self._builder.prepare, request, checkpoint)
             try:
-                return await asyncio.get_running_loop().run_in_executor(self._lane_for(request, parts), work)
+                async with self._fetcher.fetched(parts):
+                    return await asyncio.get_running_loop().run_in_executor(self._lane_for(request, parts), work)
             finally:
                 is_over.set()
 

@@ -61,6 +61,13 @@ class PromptTokenizer:
         self._true_ids = np.arange(max([tokenizer.get_vocab_size(), *added, *stand_in_ids]) + 1, dtype="<i4")
         self._true_ids[stand_in_ids] = list(self.special_ids.values())
 
+        # The tokenizer first cuts at its added tokens, and reads the parts alone. A cut before a stand-in is therefore
+        # exact, unless some added token looks across it.
+        every = (*added.values(), *special.values())
+        looks_across = any(token.single_word or token.content[-1:].isdigit() for token in every)
+        plain = (self._stand_ins[token.content] for token in special.values() if not (token.lstrip or token.normalized))
+        self._cut_marks = frozenset(() if looks_across else plain)
+
     def trust(self, text: str) -> str:
         """`text` with its special tokens as stand-ins, so that they count as special."""
         return self._special_pattern.sub(lambda match: self._stand_ins[match[0]], text)
@@ -78,6 +85,15 @@ class PromptTokenizer:
         # The batch form releases the GIL and skips the offsets.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
         return self._true_ids[np.array(encoding.ids, dtype=np.intp)]
+
+    def encode_each(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [self._true_ids[np.array(encoding.ids, dtype=np.intp)] for encoding in encodings]
+
+    def next_cut(self, text: str, start: int) -> int | None:
+        """The first place from `start` on at which the ids of the two sides join to those of the whole."""
+        matches = self._stand_in_pattern.finditer(text, start)
+        return next((match.start() for match in matches if match[0] in self._cut_marks), None)
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Whether a very long `text` is over the limit, found without tokenizing much more than the limit."""

@@ -13,6 +13,7 @@ from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import find_media
 from tests.support.media_files import request_for, url_part
+from tests.support.scripted import until
 
 
 class Mock:
@@ -62,8 +63,8 @@ async def mocks():
 
 async def fetched(allowed, *urls, timeout_s=60):
     request = request_for([url_part("image", url) for url in urls])
-    await MediaFetcher(AllowedHosts(allowed), timeout_s).fetch(find_media(request.conversation))
-    return [part.read() for part in find_media(request.conversation)]
+    async with MediaFetcher(AllowedHosts(allowed), timeout_s).fetched(find_media(request.conversation)):
+        return [part.read() for part in find_media(request.conversation)]
 
 
 async def test_listed_hosts_are_fetched_through_redirects(mocks):
@@ -129,6 +130,23 @@ async def test_a_requests_downloads_are_bounded_together(mocks, monkeypatch):
     monkeypatch.setattr(fetch, "MAX_MESSAGE_BYTES", 5)
     with pytest.raises(RequestError, match="downloads over the limit"):
         await fetched([listed.place], *(listed.url(path) for path in "abc"))
+
+
+async def test_only_a_few_requests_hold_downloads_at_once(mocks):
+    listed, _ = mocks
+    fetcher, holding, counts = MediaFetcher(AllowedHosts([listed.place])), set(), []
+
+    async def hold(number):
+        request = request_for([url_part("image", listed.url("a"))])
+        async with fetcher.fetched(find_media(request.conversation)):
+            holding.add(number)
+            counts.append(len(holding))
+            await until(lambda: len(counts) >= 8)
+            await asyncio.sleep(0.05)
+            holding.remove(number)
+
+    await asyncio.gather(*map(hold, range(12)))
+    assert max(counts) == 8
 
 
 def test_hosts_are_matched_whole():

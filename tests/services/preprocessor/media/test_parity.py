@@ -60,7 +60,7 @@ def compare(builder, oracle, messages, **inputs):
     return prepared, expected
 
 
-def user(*parts):
+def turn(*parts):
     return {"role": "user", "content": list(parts)}
 
 
@@ -83,9 +83,9 @@ def test_m3_images_match(m3, m3_oracle):
     pictures = [texture(*size, seed) for seed, size in enumerate(sizes)]
     parts = [image_part(saved(picture, "BMP")) for picture in pictures]
     messages = [
-        user(parts[0], text_part("What is this?"), *parts[1:3]),
+        turn(parts[0], text_part("What is this?"), *parts[1:3]),
         {"role": "assistant", "content": "Noise."},
-        user(text_part("And "), *parts[3:]),
+        turn(text_part("And "), *parts[3:]),
     ]
     prepared, expected = compare(m3, m3_oracle, messages, images=pictures)
     assert filled_places(prepared) == np.flatnonzero(expected["input_ids"][0] == IMAGE_ID).tolist()
@@ -118,7 +118,7 @@ def test_m3_videos_match(m3, m3_oracle, size, rate, count, fps, indices):
     data = encoded(frames, "mov", "qtrle", rate, format="rgb24")
     decoded = [frame.to_ndarray(format="rgb24") for frame in av.open(io.BytesIO(data)).decode()]
     picture = texture(60, 60)
-    messages = [user(text_part("Compare"), video_part(data, fps=fps), image_part(saved(picture)))]
+    messages = [turn(text_part("Compare"), video_part(data, fps=fps), image_part(saved(picture)))]
     metadata = VideoMetadata(total_num_frames=count, fps=rate, frames_indices=indices)
     inputs = {"videos": [np.stack(decoded)[indices]], "video_metadata": [metadata], "images": [picture]}
     prepared, expected = compare(
@@ -155,7 +155,7 @@ def test_smolvlm_matches_exactly(smol, size, detail):
     builder, oracle = smol
     picture = texture(*size)
     part = image_part(saved(picture, "BMP"), detail=detail)
-    messages = [user(part, text_part("Is it 1  2?")) if size[0] == 640 else user(text_part("See\n"), part)]
+    messages = [turn(part, text_part("Is it 1  2?")) if size[0] == 640 else turn(text_part("See\n"), part)]
     prepared, expected = compare(builder, oracle, messages, images=[picture], do_image_splitting=detail != "low")
     assert filled_places(prepared) == np.flatnonzero(expected["input_ids"][0] == oracle.image_token_id).tolist()
     tiles = np.rint(127.5 * (expected["pixel_values"][0] + 1)).transpose(0, 2, 3, 1)

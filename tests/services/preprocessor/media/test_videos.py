@@ -3,6 +3,7 @@ import random
 import re
 import struct
 import tracemalloc
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -53,7 +54,7 @@ def remuxed(data, container="mp4", change=lambda packet: packet):
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as output:
         stream = output.add_stream_from_template(source.streams.video[0])
         for packet in source.demux():
-            if packet.size and change(packet) is not None:
+            if packet.size and (packet := change(packet)) is not None:
                 packet.stream = stream
                 output.mux(packet)
     return file.getvalue()
@@ -230,8 +231,8 @@ def test_memory_follows_the_frames_sampled_and_not_the_length(m3):
 
 
 def test_only_the_frames_that_the_sample_needs_are_decoded(m3, monkeypatch):
-    decoded = []
-    monkeypatch.setattr(videos, "_whole", lambda frames: decoded.extend(frames) or frames)
+    decoded, decode = [], videos.Video._decode
+    monkeypatch.setattr(videos.Video, "_decode", lambda *args: (decoded.append(f) or f for f in decode(*args)))
     data = encoded(numbered_frames(200), rate=20, options={"x264-params": "keyint=8:bframes=0:scenecut=0"})
     assert numbers(m3, data, fps=0.2) == [0, 100, 199, 199]
     assert [frame_number(frame.to_ndarray(format="rgb24")) for frame in decoded] == [
@@ -303,10 +304,32 @@ def test_limits_are_checked_before_anything_is_decoded(m3, refusal, monkeypatch)
         assert "limit of 7,200 s" in refusal(video_part(encoded(**hours, **how)))
     gif = saved(quadrants(), "GIF")
     assert "35,389,440 pixels" in refusal(video_part(gif[:6] + struct.pack("<HH", 9000, 9000) + gif[10:]))
+    wide = encoded([quadrants(64, 1024)], setup=lambda s: setattr(s.codec_context, "sample_aspect_ratio", 1000))
+    assert "64000x1024" in refusal(video_part(wide))
     with pytest.raises(RequestError, match=r"content\[20\] is over the limit of 20 videos"):
         m3.prepare(request_for([video_part(gif)] * 21))
     monkeypatch.setattr(limits, "MAX_VIDEO_FRAMES", 3)
     assert "limit of 3 frames" in refusal(video_part(encoded(numbered_frames(4), **with_no_stated_length)))
+
+
+def test_frames_that_grow_midway_are_scaled_and_counted(m3, refusal, monkeypatch):
+    how = {"codec": "libvpx", "container": "webm", "options": FAST_VPX}
+    small, large = (encoded([quadrants(*size)] * 10, **how) for size in ((112, 56), (448, 224)))
+    later = iter(av.open(io.BytesIO(large)).demux())
+
+    def second_half_larger(packet):
+        if packet.pts < 500:
+            return packet
+        other = next(later)
+        other.pts = other.dts = packet.pts
+        return other
+
+    data = remuxed(small, "webm", second_half_larger)
+    frames = watched(m3, data)[0]
+    assert frames.shape == (2, 56, 112, 3)
+    assert_corners(frames[1])
+    monkeypatch.setitem(limits.LIMITS, "video", replace(limits.LIMITS["video"], decoded_pixels=20 * 112 * 56))
+    assert "pixels to decode" in refusal(video_part(data), cache_salt="anew")
 
 
 def test_a_file_cannot_name_another_to_be_read(tmp_path, refusal):

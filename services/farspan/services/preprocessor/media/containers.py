@@ -75,7 +75,7 @@ def _declared_bytes(demuxer: str, data: bytes) -> int:
 
 
 def _end_of_boxes(data: bytes) -> int:
-    start = 0
+    start: int = 0
     for _ in range(1 << 16):
         if start + 16 > len(data):
             break

@@ -1,7 +1,8 @@
 """Downloads media from the hosts that the operator has allowed, and from nowhere else."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
 
 import aiohttp
 from yarl import URL
@@ -15,7 +16,8 @@ from farspan.services.preprocessor.media.parts import MediaPart, is_data_url
 
 _TIMEOUT_S = 30.0
 _MAX_REDIRECTS = 5
-_MAX_CONNECTIONS = 8
+_MAX_CONNECTIONS = 8  # for one request
+_MAX_REQUESTS = 8  # that hold downloads: a request of a few bytes can fetch hundreds of megabytes
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
@@ -24,17 +26,23 @@ class MediaFetcher:
         """`timeout_s` is for all of a request's downloads together."""
         self._allowed = allowed
         self._timeout_s = timeout_s
+        self._turns = asyncio.Semaphore(_MAX_REQUESTS)
 
-    async def fetch(self, parts: Iterable[MediaPart]) -> None:
-        """Replaces each web URL with its file. Nothing is requested unless every URL is allowed."""
+    @asynccontextmanager
+    async def fetched(self, parts: Iterable[MediaPart]) -> AsyncIterator[None]:
+        """Inside the block, each web URL has become its file. Nothing is requested unless every URL is allowed."""
         wanted = []
         for part in parts:
             if part.source.HasField("url") and not is_data_url(text := part.source.url):
                 with part.blamed():
                     wanted.append((part, self._checked(text)))
-        if wanted:
+        if not wanted:
+            yield
+            return
+        async with self._turns:
             with tracing.span("fetch", {"farspan.media.files": len(wanted)}):
                 await self._download_all(wanted)
+            yield
 
     async def _download_all(self, wanted: Sequence[tuple[MediaPart, URL]]) -> None:
         deadline = asyncio.get_running_loop().time() + self._timeout_s

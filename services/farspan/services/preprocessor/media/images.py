@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as ExifTag
 
 from farspan.rpc.startup import one_line
@@ -76,7 +76,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise BadMedia(f"is over the limit of {LIMITS['image'].picture_pixels:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadMedia(f"is a damaged {name} file: its header cannot be read") from None
     except Exception as error:  # Pillow's readers raise whatever their parsing runs into
         raise BadMedia(f"is a damaged {name} file: {one_line(error)}") from None

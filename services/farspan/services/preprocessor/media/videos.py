@@ -68,6 +68,7 @@ class Video:
         self._stored_pixels = width * height
         self.size = max(1, round(width * aspect)), height
         """Width and height as shown, but before any rotation."""
+        check_picture_size("video", *self.size)
         self._ticks = np.frombuffer(ticks, np.int64)
         self._keys = np.flatnonzero(np.frombuffer(is_key, np.bool_))
         shown = np.frombuffer(is_shown, np.bool_)
@@ -125,6 +126,15 @@ class Video:
         yield showing
 
     def _decode(self, needed: NDArray[np.bool_], checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
+        room = limits.LIMITS["video"].decoded_pixels
+        for frame in self._decode_packets(needed, checkpoint):
+            if frame.is_corrupt:
+                raise BadMedia("is a damaged video: a frame cannot be decoded whole")
+            if (room := room - frame.width * frame.height) < 0:  # frames can be larger than the header says
+                raise BadMedia(f"is over the limit of {limits.LIMITS['video'].decoded_pixels:,} pixels to decode")
+            yield frame
+
+    def _decode_packets(self, needed: NDArray[np.bool_], checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
         with open_video(self._data) as (container, stream):
             decoder = stream.codec_context
             decoder.options = dict(DECODER_OPTIONS)
@@ -133,13 +143,13 @@ class Video:
             for is_needed, packet in zip(needed, (p for p in container.demux(stream) if p.size), strict=False):
                 checkpoint()
                 if is_needed:
-                    yield from _whole(decoder.decode(packet))
+                    yield from decoder.decode(packet)
                 elif is_running:
-                    yield from _whole(decoder.decode(None))
+                    yield from decoder.decode(None)
                     decoder.flush_buffers()
                 is_running = is_needed
             if is_running:
-                yield from _whole(decoder.decode(None))
+                yield from decoder.decode(None)
 
     def _key_before(self, packet: int) -> int:
         """A frame that is stored after a key frame but shown before it depends on the group before."""
@@ -157,12 +167,6 @@ def _check_length(seconds: float, num_frames: int) -> None:
         raise BadMedia(f"is {seconds:,.0f} s long, which is over the limit of {limits.MAX_VIDEO_SECONDS:,} s")
     if num_frames > limits.MAX_VIDEO_FRAMES:
         raise BadMedia(f"is over the limit of {limits.MAX_VIDEO_FRAMES:,} frames")
-
-
-def _whole(frames: list[VideoFrame]) -> list[VideoFrame]:
-    if any(frame.is_corrupt for frame in frames):
-        raise BadMedia("is a damaged video: a frame cannot be decoded whole")
-    return frames
 
 
 def _turn(frame: VideoFrame) -> Image.Transpose | None:
