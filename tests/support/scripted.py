@@ -21,6 +21,7 @@ from farspan.services.preprocessor.service import PreprocessorServicer
 
 FAIL = "fail"  # in a script: the request fails here
 HANG = "hang"  # in a script: the request makes no more progress
+PAUSE = "pause"  # in a script: the request waits here while its worker is paused
 
 
 async def until(condition):
@@ -39,7 +40,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.info = worker_pb2.WorkerInfo(model_identity="script", vocab_size=vocab_size, max_model_len=max_model_len)
         self.info.incarnation = secrets.token_hex(8)
         self.state = worker_pb2.WORKER_STATE_SERVING
-        self.is_silent = False
+        self.is_silent = False  # it sends no heartbeats
+        self.is_paused = False
+        self.compiles_grammars = True  # or else it hangs
+        self.has_crashed = False  # it makes no steps
+        self._news = asyncio.Event()
         self.num_drafts_per_step = 0
         self.script = [HANG]
         self.tokens_per_step = 1
@@ -48,6 +53,10 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.grammars = []
         self.running = {}
         self.num_steps = 0
+
+    def resume(self):
+        self.is_paused = False
+        self._news.set()
 
     async def GetInfo(self, request, context):
         return self.info
@@ -63,11 +72,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
     async def CompileGrammar(self, request, context):
         self.grammars.append(request)
+        await until(lambda: self.compiles_grammars)
         return worker_pb2.CompileGrammarResponse()
 
     async def Run(self, inputs, context):
-        news = asyncio.Event()
-        stepper = asyncio.create_task(self._step_forever(context, news))
+        stepper = asyncio.create_task(self._step_forever(context))
         try:
             async for message in inputs:
                 for request in message.add:
@@ -76,24 +85,24 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
                     self.running[request.id] = (request, self._play(request, list(script)))
                 for request_id in message.cancel:
                     self.running.pop(request_id, None)
-                news.set()
+                self._news.set()
         finally:
             stepper.cancel()
             self.running.clear()
 
-    async def _step_forever(self, context, news):
+    async def _step_forever(self, context):
         while True:
             output = worker_pb2.WorkerOutput()
             for request, player in list(self.running.values()):
                 output.MergeFrom(next(player))
                 if output.ends and output.ends[-1].request_id == request.id:
                     del self.running[request.id]
-            if output.ByteSize():
+            if output.ByteSize() and not self.has_crashed:
                 self.num_steps += 1
                 await context.write(output)
             else:
-                news.clear()
-                await news.wait()
+                self._news.clear()
+                await self._news.wait()
 
     def _play(self, request, script):
         sampling, ids = request.sampling, {"request_id": request.id}
@@ -116,8 +125,10 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
             return done
 
         num_resumed = len(request.generated_token_ids) // 4
+        pause = script.index(PAUSE) + 1 if PAUSE in script else None
+        script = [token for token in script if token != PAUSE]
         for count, token in enumerate(script[num_resumed:], num_resumed + 1):
-            while token == HANG:
+            while token == HANG or (count == pause and self.is_paused):
                 yield step()
             if token == FAIL:
                 output.ends.add(**ids, failure=failure(grpc.StatusCode.INTERNAL, "the logits were NaN"))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from farspan.kv_store.block_hash import HASH_BYTES
+from farspan.kv_store.block_pool import DEVICE_TIER
 from farspan.protos.v1.worker_pb2 import BlockChanges
 
 KEY_BYTES = 8
@@ -22,6 +23,7 @@ class Match:
 
     num_held: int = 0  # in any tier
     num_known: int = 0  # those, and the ones after them that it has evicted
+    num_offloaded: int = 0  # the last of num_held, which are only in a tier below the device
 
 
 class PrefixIndex(Protocol):
@@ -66,5 +68,7 @@ def _match(table: Mapping[bytes, int], block_hashes: bytes) -> Match:
     starts = range(0, len(block_hashes), HASH_BYTES)
     if tiers(0) is None:
         return Match()
-    num_held = bisect_left(starts, True, key=lambda start: not tiers(start))
-    return Match(num_held, bisect_left(starts, True, num_held, key=lambda start: tiers(start) is None))
+    num_on_device = bisect_left(starts, True, key=lambda start: not (tiers(start) or 0) & DEVICE_TIER)
+    num_held = bisect_left(starts, True, num_on_device, key=lambda start: not tiers(start))
+    num_known = bisect_left(starts, True, num_held, key=lambda start: tiers(start) is None)
+    return Match(num_held, num_known, num_held - num_on_device)

@@ -62,18 +62,22 @@ _LIST = _NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 _LOOKUP = """
 local keys, counts = ARGV[1], {}
-local function count_leading(blocks, low, evicted_too)
+local function count_leading(blocks, low, counts_in)
   local high, middle = #keys / 8, low  -- most searches end at the first block that they try
   while low < high do
     local tiers = redis.call('HGET', blocks, keys:sub(8 * middle + 1, 8 * middle + 8))
-    if tiers and (evicted_too or tiers:byte() > 0) then low = middle + 1 else high = middle end
+    if tiers and counts_in(tiers:byte()) then low = middle + 1 else high = middle end
     middle = math.floor((low + high) / 2)
   end
   return low
 end
+local function is_on_device(tiers) return tiers % 2 == 1 end
+local function is_held(tiers) return tiers > 0 end
+local function is_known() return true end
 for i, blocks in ipairs(KEYS) do
-  counts[2 * i - 1] = count_leading(blocks, 0, false)
-  counts[2 * i] = count_leading(blocks, counts[2 * i - 1], true)
+  local on_device = count_leading(blocks, 0, is_on_device)
+  local held = count_leading(blocks, on_device, is_held)
+  counts[3 * i - 2], counts[3 * i - 1], counts[3 * i] = held, count_leading(blocks, held, is_known), held - on_device
 end
 return counts
 """
@@ -85,8 +89,7 @@ def connection_pool(url: str) -> BlockingConnectionPool:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=_MAX_CONNECTIONS,
-            socket_connect_timeout=_TIMEOUT_S,
-            socket_timeout=_TIMEOUT_S,
+            socket_timeout=None,  # the client's own timeouts can swallow a cancellation, so callers set theirs
             retry=Retry(NoBackoff(), 0),
         )
         pool.make_connection()  # refuses unknown options
@@ -132,7 +135,7 @@ class RedisIndex(_Connection):
             try:
                 async with asyncio.timeout(LOOKUP_TIMEOUT_S):
                     counts = await self._lookup([_BLOCKS + name for name in incarnations], [keys_of(block_hashes)])
-                return list(map(Match, counts[::2], counts[1::2]))
+                return list(map(Match, counts[::3], counts[1::3], counts[2::3]))
             except _FAILURES as error:
                 self._note_failure(error)
         return [Match()] * len(incarnations)
@@ -140,7 +143,8 @@ class RedisIndex(_Connection):
     async def addresses(self) -> set[str] | None:
         """Those of the workers that hold a lease, or None if Redis does not answer."""
         try:
-            members = await self._list([_WORKERS])
+            async with asyncio.timeout(_TIMEOUT_S):
+                members = await self._list([_WORKERS])
         except _FAILURES as error:
             self._note_failure(error)
             return None
@@ -164,7 +168,8 @@ class RedisPublisher(_Connection):
                 while True:
                     has_news.clear()
                     try:
-                        await self._send(member, blocks, feed)
+                        async with asyncio.timeout(_TIMEOUT_S):
+                            await self._send(member, blocks, feed)
                     except _FAILURES as error:
                         self._note_failure(error)
                         feed.start_over()
@@ -176,7 +181,8 @@ class RedisPublisher(_Connection):
         finally:
             with suppress(*_FAILURES):  # or else the lease runs out
                 async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                    await self._redis.pipeline().zrem(_WORKERS, member).unlink(blocks).execute()
+                    await self._redis.zrem(_WORKERS, member)
+                    await self._redis.unlink(blocks)
             await self.close()
 
     async def _send(self, member: str, blocks: str, feed: BlockFeed) -> None:

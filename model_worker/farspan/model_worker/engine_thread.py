@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from farspan.kv_store.tiers import TierStats
 from farspan.model_worker import host_memory
 from farspan.model_worker.engine import Engine
 from farspan.model_worker.request import Output, Request
@@ -34,6 +35,7 @@ class Load:
     num_drafts: int
     num_draft_tokens: int
     num_accepted_tokens: int
+    tiers: TierStats | None
 
 
 class EngineThread:
@@ -126,4 +128,5 @@ class EngineThread:
             speculation.num_drafts,
             speculation.num_draft_tokens,
             speculation.num_accepted_tokens,
+            scheduler.tier_stats(),
         )

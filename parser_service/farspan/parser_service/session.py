@@ -129,7 +129,10 @@ class ParseSession:
         text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
         self._streams[settings.id] = OutputStream(text, parser, settings.num_replayed_tokens)
         if tracing.is_sampled(settings.traceparent):
-            attributes = {"farspan.dialect": parsing.dialect, "farspan.replayed_tokens": settings.num_replayed_tokens}
+            attributes: tracing.Attributes = {
+                "farspan.dialect": parsing.dialect,
+                "farspan.replayed_tokens": settings.num_replayed_tokens,
+            }
             self._spans[settings.id] = tracing.start("parse", settings.traceparent, attributes)
         return None
 

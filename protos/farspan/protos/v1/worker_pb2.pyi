@@ -147,6 +147,7 @@ class WorkerStats(_message.Message):
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     num_running: _builtins.int
     """Requests that hold KV blocks."""
     num_waiting: _builtins.int
@@ -163,6 +164,10 @@ class WorkerStats(_message.Message):
     """The tokens in those drafts."""
     num_accepted_tokens: _builtins.int
     """Those of num_draft_tokens that were accepted."""
+    @_builtins.property
+    def tiers(self) -> Global___TierStats:
+        """Unset if the worker offloads nothing."""
+
     def __init__(
         self,
         *,
@@ -174,14 +179,73 @@ class WorkerStats(_message.Message):
         num_drafts: _builtins.int = ...,
         num_draft_tokens: _builtins.int = ...,
         num_accepted_tokens: _builtins.int = ...,
+        tiers: Global___TierStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tiers", b"tiers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_blocks", b"num_blocks", "num_draft_tokens", b"num_draft_tokens", "num_drafts", b"num_drafts", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_blocks", b"num_blocks", "num_draft_tokens", b"num_draft_tokens", "num_drafts", b"num_drafts", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class TierStats(_message.Message):
+    """The tiers below the device, as the leading rank sees them. Counts are since start-up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_USED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    USED_DISK_BYTES_FIELD_NUMBER: _builtins.int
+    NUM_RESTORED_FROM_HOST_FIELD_NUMBER: _builtins.int
+    NUM_RESTORED_FROM_DISK_FIELD_NUMBER: _builtins.int
+    NUM_WRITTEN_TO_DISK_FIELD_NUMBER: _builtins.int
+    NUM_DISK_ERRORS_FIELD_NUMBER: _builtins.int
+    NUM_RESIDENT_HITS_FIELD_NUMBER: _builtins.int
+    NUM_RESIDENT_MISSES_FIELD_NUMBER: _builtins.int
+    num_host_blocks: _builtins.int
+    """The size of the host tier, in blocks."""
+    num_used_host_blocks: _builtins.int
+    """Those that are filled."""
+    disk_bytes: _builtins.int
+    """The cap on the disk tier's folder."""
+    used_disk_bytes: _builtins.int
+    """What all workers' files there took when this one last looked."""
+    num_restored_from_host: _builtins.int
+    """Blocks brought back from host memory."""
+    num_restored_from_disk: _builtins.int
+    """Blocks brought back from disk."""
+    num_written_to_disk: _builtins.int
+    """Blocks written to disk."""
+    num_disk_errors: _builtins.int
+    """Writes that failed, and files that were unreadable or damaged."""
+    num_resident_hits: _builtins.int
+    """Blocks selected by a sparse layer whose keys and values were on the device."""
+    num_resident_misses: _builtins.int
+    """Those that had to be fetched."""
+    def __init__(
+        self,
+        *,
+        num_host_blocks: _builtins.int = ...,
+        num_used_host_blocks: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        used_disk_bytes: _builtins.int = ...,
+        num_restored_from_host: _builtins.int = ...,
+        num_restored_from_disk: _builtins.int = ...,
+        num_written_to_disk: _builtins.int = ...,
+        num_disk_errors: _builtins.int = ...,
+        num_resident_hits: _builtins.int = ...,
+        num_resident_misses: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_bytes", b"disk_bytes", "num_disk_errors", b"num_disk_errors", "num_host_blocks", b"num_host_blocks", "num_resident_hits", b"num_resident_hits", "num_resident_misses", b"num_resident_misses", "num_restored_from_disk", b"num_restored_from_disk", "num_restored_from_host", b"num_restored_from_host", "num_used_host_blocks", b"num_used_host_blocks", "num_written_to_disk", b"num_written_to_disk", "used_disk_bytes", b"used_disk_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierStats: _TypeAlias = TierStats  # noqa: Y015
 
 @_typing.final
 class WatchWorkerRequest(_message.Message):
@@ -254,7 +318,9 @@ class BlockChanges(_message.Message):
     keys: _builtins.bytes
     """The keys of the entries to set, concatenated."""
     tiers: _builtins.bytes
-    """A byte for each of keys, with a bit for each tier that holds the block: 1 is the device. 0 means evicted."""
+    """A byte for each of keys, with a bit for each tier that holds the block: 1 is the device, 2 host memory and 4
+    the disk. 0 means evicted.
+    """
     forgotten_keys: _builtins.bytes
     """The keys of the entries to remove, concatenated."""
     def __init__(

@@ -11,7 +11,6 @@ _MIN_WORKER_TIMEOUT_S = 2.0  # several heartbeats
 
 @dataclass(frozen=True, slots=True)
 class GatewayConfig:
-    worker_address: str = ""
     preprocessor_address: str = ""
     parser_address: str = ""
     host: str = "127.0.0.1"

@@ -196,7 +196,8 @@ class Dispatcher:
         latest = islice(reversed(prefills), _MAX_PREFILLS_COMPARED)
         num_coming = max((num_shared_blocks(job.block_hashes, it.job.block_hashes) for it in latest), default=0)
         num_held = max(match.num_held, num_coming)
-        return Candidate(worker.info.incarnation, num_held, worker.num_requests, sum(prefills.values()))
+        num_offloaded = min(match.num_offloaded, num_held - num_coming)
+        return Candidate(worker.info.incarnation, num_held, worker.num_requests, sum(prefills.values()), num_offloaded)
 
     def _send(self, placement: _Placement, worker: WorkerLink) -> None:
         placement.job.send_to_worker(worker.outbox)

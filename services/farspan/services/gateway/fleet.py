@@ -28,7 +28,7 @@ class Fleet:
         self._new_link = lambda address: WorkerLink(
             address, listener, receive, config.worker_timeout_s, None if self._redis else memory
         )
-        self._static = {*config.worker_addresses, *filter(None, [config.worker_address])}
+        self._static = set(config.worker_addresses)
         self._links = {address: self._new_link(address) for address in sorted(self._static)}
         self._unusable: set[str] = set()
         self._identity = ""

@@ -79,12 +79,6 @@ class Pipeline:
             group.create_task(self._relay.dispatcher.run())
 
     @property
-    def links(self) -> list["Pipeline"]:
-        return [self]
-
-    maintain = run
-
-    @property
     def model_name(self) -> str:
         """Empty until it is known."""
         return self._config.served_model_name or self._preprocessor.info.model

@@ -13,6 +13,7 @@ from farspan.kv_store.prefix_index import Match
 # Costs are in prompt tokens to compute.
 _COST_PER_REQUEST = 128
 _COST_PER_QUEUED_TOKEN = 0.25  # a short prefill overtakes a long one, so a queue delays it by only a part of its length
+_COST_PER_OFFLOADED_TOKEN = 0.1
 _MAX_HOT_PREFIXES = 4096
 _FILL_DECAY = 0.99  # with each request
 
@@ -23,6 +24,7 @@ class Candidate:
     num_held_blocks: int = 0  # of this prompt; those that it is computing for another request count
     num_requests: int = 0
     num_queued_tokens: int = 0  # that it has yet to prefill
+    num_offloaded_blocks: int = 0  # those of num_held_blocks that it must fetch from a lower tier
 
 
 class Policy(Protocol):
@@ -63,8 +65,10 @@ class PrefixPolicy:
         num_new_tokens = (num_tokens // BLOCK_SIZE - best) * BLOCK_SIZE
         total_fill = sum(self._fill.get(candidate.name, 0.0) for candidate in candidates) or 1.0
 
-        def rank(candidate: Candidate) -> tuple[float, int, float]:
-            num_lost = (best - candidate.num_held_blocks) * BLOCK_SIZE
+        def rank(candidate: Candidate) -> tuple[float, float, float]:
+            num_lost = BLOCK_SIZE * (
+                best - candidate.num_held_blocks + _COST_PER_OFFLOADED_TOKEN * candidate.num_offloaded_blocks
+            )
             load = _COST_PER_REQUEST * candidate.num_requests + _COST_PER_QUEUED_TOKEN * candidate.num_queued_tokens
             fill = self._fill.get(candidate.name, 0.0) / total_fill
             return (num_lost + heat * num_new_tokens * fill) / (1 + heat) + load, num_lost, fill

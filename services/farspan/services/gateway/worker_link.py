@@ -84,7 +84,7 @@ class WorkerLink(Link):
                 self._index.drop(self.info.incarnation)
 
     async def _follow(self, news: "grpc.aio.UnaryStreamCall[Any, pb.WorkerNews]") -> None:
-        while (item := await news.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+        while (item := await news.read()) is not grpc.aio.EOF:
             self._note(item)
 
     def _note(self, news: Any) -> None:
