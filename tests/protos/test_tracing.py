@@ -1,5 +1,6 @@
 import logging
 import os
+import socket
 
 import pytest
 
@@ -9,6 +10,7 @@ from farspan.rpc.otlp_settings import find_endpoint
 from farspan.rpc.request_context import RequestContext
 from farspan.rpc.startup import StartupError
 from tests.support.collector import collecting
+from tests.support.server import wait_until
 
 TRACE, SPAN = "4bf9" * 8, "00f0" * 4
 PARENT = f"00-{TRACE}-{SPAN}-01"
@@ -58,6 +60,18 @@ def test_spans_nest_keep_given_times_and_hide_error_messages():
     assert outer.failed and outer.attributes == {"error.type": "KeyError"} and "private" not in str(collector.requests)
     assert (inner.parent_id, inner.start_ns, inner.end_ns) == (outer.span_id, 1000, 3000)
     assert inner.attributes == {"farspan.count": 2}
+
+
+def test_a_collector_that_is_down_is_mentioned_once(monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.05")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with tracing.exporting("test", f"127.0.0.1:{deaf.getsockname()[1]}"):
+            tracing.record("lost", PARENT, 1, 2)
+            wait_until(lambda: caplog.records)
+            tracing.record("lost too", PARENT, 1, 2)
+    assert ["export" in message for message in caplog.messages] == [True]
 
 
 def test_with_tracing_off_the_callers_context_passes_through():

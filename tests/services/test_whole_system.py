@@ -1,9 +1,11 @@
-"""SmolLM2 behind one `farspan serve --workers 2`, while its services are killed. The last test ends the server."""
+"""SmolLM2 behind one `farspan serve --workers 2`, while its services are killed."""
 
 import os
 import secrets
 import signal
 import time
+from contextlib import ExitStack
+from functools import cache
 
 import grpc
 import openai
@@ -29,23 +31,38 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def server(collector):
+def start_server(collector):
     flags = ["--workers=2", "--max-model-len=1K", "--api-key", KEY, "--otlp-traces-endpoint", collector.endpoint]
     patience = ["--failover-timeout=120", "--shutdown-timeout=120", "--worker-timeout=60"]  # for a busy machine
-    with serve(SMOL, *flags, *patience, env={"OTEL_BSP_SCHEDULE_DELAY": "100"}) as server:
-        yield server
+    env = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
+    with ExitStack() as exits:
+        yield cache(lambda: exits.enter_context(serve(SMOL, *flags, *patience, env=env)))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def server(start_server):
+    """Shared, until a test ends it."""
+    if start_server().process.poll() is not None:
+        start_server.cache_clear()
+    wait_until_whole(start_server())
+    return start_server()
+
+
+@pytest.fixture
 def client(server):
     with Client(server.grpc_address, timeout_s=300, api_key=KEY) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
-def undisturbed(server, client):
-    wait_until_whole(server)
-    return told(client.chat_stream(STORY, **OPTIONS))
+@pytest.fixture
+def undisturbed(server):
+    return story_of(server)
+
+
+@cache
+def story_of(server):
+    with Client(server.grpc_address, api_key=KEY) as client:
+        return told(client.chat_stream(STORY, **OPTIONS))
 
 
 def wait_until_whole(server):
@@ -85,7 +102,7 @@ def disturbed(server, client, disturb):
     return told([*replies, *stream])
 
 
-def test_one_trace_crosses_all_four_services(server, collector, undisturbed):
+def test_one_trace_crosses_all_four_services(server, collector):
     trace_id, caller = secrets.token_hex(16), secrets.token_hex(8)
     with openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=KEY, max_retries=0) as sdk:
         headers = {"traceparent": f"00-{trace_id}-{caller}-01"}
@@ -106,7 +123,7 @@ def test_one_trace_crosses_all_four_services(server, collector, undisturbed):
     assert "lighthouse" not in str(collector.requests)
 
 
-def test_the_key_shows_nowhere_and_the_workers_share_the_cores(server, collector, undisturbed):
+def test_the_key_shows_nowhere_and_the_workers_share_the_cores(server, collector):
     services = server.services()
     command_lines = [process.cmdline() for process in (psutil.Process(server.process.pid), *services.values())]
     assert len(command_lines) == 6 and KEY not in f"{command_lines} {server.log} {collector.requests}"
@@ -118,7 +135,6 @@ def test_the_key_shows_nowhere_and_the_workers_share_the_cores(server, collector
 
 @pytest.mark.parametrize("victim", ["worker", "parser", "preprocessor"])
 def test_a_service_killed_mid_stream_changes_nothing_and_comes_back(server, client, undisturbed, victim):
-    wait_until_whole(server)
     killed = {}
 
     def kill(worker):
@@ -146,8 +162,7 @@ def test_a_killed_gateway_comes_back_on_its_ports(server, undisturbed):
         assert told(client.chat_stream(STORY, **OPTIONS)) == undisturbed
 
 
-def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(server, undisturbed):
-    wait_until_whole(server)
+def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(server, client, undisturbed):
     services = server.services()
 
     def is_refused():
@@ -160,7 +175,6 @@ def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(server, undistur
         server.process.send_signal(signal.SIGTERM)
         wait_until(is_refused)
 
-    with Client(server.grpc_address, api_key=KEY) as client:
-        assert disturbed(server, client, terminate) == undisturbed
+    assert disturbed(server, client, terminate) == undisturbed
     assert server.process.wait(60) == 0 and not any(process.is_running() for process in services.values())
     assert "Traceback" not in server.log

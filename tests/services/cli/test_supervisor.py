@@ -72,31 +72,38 @@ def test_a_service_that_dies_before_it_has_served_takes_the_server_down_by_name(
 
 
 SUPERVISE_A_PARSER = """
-import logging
+import logging, sys
 from farspan.services.cli.child import Service
 from farspan.services.cli.supervisor import Supervisor
 
 logging.basicConfig()
 with Supervisor(drain_s=0, max_silence_s=4) as supervisor:
-    print(supervisor.address_of("parser"), flush=True)
-    supervisor.start(Service("parser", "parser", ["--listen", supervisor.address_of("parser")]))
+    print(address := supervisor.address_of("parser"), flush=True)
+    supervisor.start(Service("parser", "parser", ["--listen", address, sys.argv[1]]))
     supervisor.run()
 """
 
 
-def test_a_frozen_service_is_replaced():
-    argv = [sys.executable, "-c", SUPERVISE_A_PARSER]
+def test_a_frozen_service_is_replaced_and_a_restart_that_fails_is_tried_again(tmp_path):
+    model = write_byte_tokenizer(tmp_path / "model")
+    argv = [sys.executable, "-c", SUPERVISE_A_PARSER, model]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=clean_env()) as process:
         try:
-            heartbeat = Path(process.stdout.readline().strip().removeprefix("unix:")).with_suffix(".alive")
+            address = process.stdout.readline().strip()
+            heartbeat = Path(address.removeprefix("unix:")).with_suffix(".alive")
             wait_until(heartbeat.exists)
             (first,) = psutil.Process(process.pid).children()
             first.suspend()
-            wait_until(lambda: set(psutil.Process(process.pid).children()) - {first})
-            assert is_gone(first)
+            moved = model.rename(tmp_path / "moved")
+            assert "parser has been unhealthy" in process.stderr.readline()
+            assert "(SIGKILL); restarting parser in 0.25 s" in process.stderr.readline() and is_gone(first)
+            assert f"no such folder: {model}; restarting parser in 0.5 s" in process.stderr.readline()
+            moved.rename(model)
+            wait_until(heartbeat.exists)
+            assert subprocess.check_output([*FARSPAN, "health", address], env=clean_env()) == b"serving\n"
         finally:
             process.terminate()
-        assert "parser has been unhealthy" in process.stderr.read() and process.wait() == 0
+        assert process.wait(60) == 0
 
 
 def test_restarts_back_off_until_a_service_stays_up():

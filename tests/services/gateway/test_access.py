@@ -54,6 +54,15 @@ async def test_http_needs_the_key_for_all_but_health(folder):
             assert response.status == 200
 
 
+async def test_a_key_in_a_malformed_header_is_not_logged(folder, caplog):
+    async with scripted_stack(folder, api_key=KEY) as stack:
+        reader, writer = await asyncio.open_connection(*stack.gateway.http_url.removeprefix("http://").split(":"))
+        writer.write(f"GET /v1/models HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\r\n\r\n".encode())
+        assert b" 400 " in await reader.readline()
+        writer.close()
+    assert KEY not in caplog.text
+
+
 async def test_grpc_needs_the_key_for_all_but_health(folder):
     async with scripted_stack(folder, api_key=KEY) as stack:
         stack.worker.script, address = [97], stack.gateway.grpc_address

@@ -38,7 +38,7 @@ class Child:
         self.num_restarts = 0
         self._mailbox = supervised.Mailbox(folder / service.name)
         self._process: subprocess.Popen[bytes] | None = None
-        self._served_before = False
+        self._served_before = self._was_given_up = False
         self._delay_s = 0.0
         self._last_beat_ns = 0
         self._looked_at = self._uptime_s = self._silence_s = 0.0
@@ -56,7 +56,7 @@ class Child:
         return self._mailbox.error.exists()
 
     def start(self) -> None:
-        self._served_before = self.has_served
+        self._served_before, self._was_given_up = self.has_served, False
         self._mailbox.path.parent.mkdir(mode=0o700, exist_ok=True)
         self._mailbox.error.unlink(missing_ok=True)
         self._mailbox.heartbeat.unlink(missing_ok=True)
@@ -101,9 +101,7 @@ class Child:
         name, status = self.service.name, self._process.returncode
         who = f"the {name}" if name == self.service.command else name
         if status == -signal.SIGKILL:
-            return f"{who} was killed (SIGKILL)" + (
-                "" if self._silence_s > _STABLE_S else ", perhaps for lack of memory"
-            )
+            return f"{who} was killed (SIGKILL)" + ("" if self._was_given_up else ", perhaps for lack of memory")
         return f"{who} ended: " + (f"exit status {status}" if status >= 0 else str(signal.strsignal(-status)))
 
     def send_signal(self, number: int) -> None:
@@ -113,6 +111,10 @@ class Child:
     def stop_now(self) -> None:
         """SIGTERM would let a running service drain, and SIGINT would make one that is starting print a traceback."""
         self.send_signal(signal.SIGINT if self._mailbox.heartbeat.exists() else signal.SIGTERM)
+
+    def give_up(self) -> None:
+        self._was_given_up = True
+        self.reap(0)
 
     def reap(self, timeout_s: float) -> None:
         """Wait for it to end, then kill what is left of it and of the processes that it started."""

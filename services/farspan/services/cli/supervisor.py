@@ -99,7 +99,7 @@ class Supervisor:
                 logger.warning("%s; restarting %s in %g s", cause, name, child.plan_restart())
             elif child.silence_s() > self._max_silence_s:
                 logger.warning("%s has been unhealthy for %d s; killing it", name, self._max_silence_s)
-                child.reap(0)
+                child.give_up()
 
     def _may_restart(self, child: Child) -> bool:
         """Only what is known to be able to start: this service, or its twin unless this one says why it cannot."""

@@ -3,9 +3,12 @@
 import asyncio
 import logging
 from functools import partial
+from ssl import SSLContext
 from typing import Self
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from farspan.rpc import serving, supervised
@@ -28,14 +31,16 @@ class Gateway:
 
     def __init__(self, config: GatewayConfig) -> None:
         self._config = config
-        self._ssl, credentials = (
-            server_tls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else (None, None)
-        )
+        self._ssl: SSLContext | None = None
+        credentials = None
+        if config.ssl_certfile is not None:
+            self._ssl, credentials = server_tls(config.ssl_certfile, config.ssl_keyfile)
         self._request_metrics = metrics.RequestMetrics()
         self.pipeline = Pipeline(config, self._request_metrics)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline))
         access = serving.PublicAccess(config.api_key, credentials)
         self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
+        server_logger.addFilter(_is_our_fault)
         self._http = web.AppRunner(
             HttpApi(self.pipeline, config.sse_keep_alive_s, config.api_key, self._render_metrics).application(),
             handler_cancellation=True,  # a disconnect stops the generation
@@ -101,6 +106,11 @@ class Gateway:
                 name = self.pipeline.model_info().name
                 logger.info("ready: %s at %s/v1 and gRPC %s", name, self.http_url, self.grpc_address)
             await self._grpc.set_serving(was_ready)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with the line at fault, which may hold the API key. The client has its 400."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def run_gateway(config: GatewayConfig) -> None:
