@@ -1,6 +1,6 @@
 import pytest
 
-from farspan.protos.v1.worker_pb2 import WorkerStats
+from farspan.protos.v1.worker_pb2 import TierStats, WorkerStats
 from farspan.services.client import RequestError
 from farspan.services.gateway import metrics
 from tests.support.byte_tokenizer import END
@@ -49,6 +49,24 @@ async def test_metrics_outlive_the_workers(stack):
     await until(lambda: not stack.gateway.pipeline.is_ready)
     samples = await scrape(stack)
     assert samples.by("model_name", "num_workers") == {"tiny": 0} and not samples.by("engine", "num_requests_running")
+
+
+def test_only_a_worker_that_offloads_has_series_for_its_tiers():
+    tiers = TierStats(**{field.name: field.number for field in TierStats.DESCRIPTOR.fields} | {"num_host_blocks": 8})
+    workers = [("0", WorkerStats()), ("1", WorkerStats(tiers=tiers))]
+    samples = Samples(metrics.render("m", metrics.RequestMetrics(), workers).decode())
+    for metric, value in {
+        "offload_host_usage_perc": 0.25,
+        "offload_disk_bytes": tiers.used_disk_bytes,
+        "offload_disk_limit_bytes": tiers.disk_bytes,
+        "offload_host_restored_blocks_total": tiers.num_restored_from_host,
+        "offload_disk_restored_blocks_total": tiers.num_restored_from_disk,
+        "offload_disk_written_blocks_total": tiers.num_written_to_disk,
+        "offload_disk_errors_total": tiers.num_disk_errors,
+        "resident_hits_total": tiers.num_resident_hits,
+        "resident_misses_total": tiers.num_resident_misses,
+    }.items():
+        assert samples.by("engine", f"kv_{metric}") == {"1": value}
 
 
 def test_each_worker_has_its_series_and_a_bucket_includes_its_bound():

@@ -24,14 +24,38 @@ _COUNTERS: tuple[_Row, ...] = (
     ("spec_decode_num_draft_tokens", "Tokens in those drafts.", lambda stats: stats.num_draft_tokens),
     ("spec_decode_num_accepted_tokens", "Draft tokens accepted.", lambda stats: stats.num_accepted_tokens),
 )
+# Only for workers that offload.
+_TIER_GAUGES: tuple[_Row, ...] = (
+    (
+        "kv_offload_host_usage_perc",
+        "The share of the host tier that is filled, from 0 to 1.",
+        lambda stats: stats.tiers.num_used_host_blocks / max(1, stats.tiers.num_host_blocks),
+    ),
+    ("kv_offload_disk_bytes", "What the disk tier's folder holds.", lambda stats: stats.tiers.used_disk_bytes),
+    ("kv_offload_disk_limit_bytes", "The cap on that folder.", lambda stats: stats.tiers.disk_bytes),
+)
+_TIER_COUNTERS: tuple[_Row, ...] = (
+    ("kv_offload_host_restored_blocks", "Blocks read from the host.", lambda stats: stats.tiers.num_restored_from_host),
+    ("kv_offload_disk_restored_blocks", "Blocks read from disk.", lambda stats: stats.tiers.num_restored_from_disk),
+    ("kv_offload_disk_written_blocks", "Blocks written to disk.", lambda stats: stats.tiers.num_written_to_disk),
+    ("kv_offload_disk_errors", "Failed writes, and unusable files.", lambda stats: stats.tiers.num_disk_errors),
+    ("kv_resident_hits", "Selected blocks that were on the device.", lambda stats: stats.tiers.num_resident_hits),
+    ("kv_resident_misses", "Selected blocks that had to be fetched.", lambda stats: stats.tiers.num_resident_misses),
+)
 
 
 def worker_metrics(model_name: str, workers: Sequence[tuple[str, WorkerStats]]) -> Iterator[Metric]:
     labels = ["model_name", "engine"]
-    for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+    offloading = [(engine, stats) for engine, stats in workers if stats.HasField("tiers")]
+    for kind, rows, members in (
+        (GaugeMetricFamily, _GAUGES, workers),
+        (CounterMetricFamily, _COUNTERS, workers),
+        (GaugeMetricFamily, _TIER_GAUGES, offloading),
+        (CounterMetricFamily, _TIER_COUNTERS, offloading),
+    ):
         for name, meaning, read in rows:
             family = kind(f"farspan:{name}", meaning, labels=labels)
-            for engine, stats in workers:
+            for engine, stats in members:
                 family.add_metric([model_name, engine], read(stats))
             yield family
 
