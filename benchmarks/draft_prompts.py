@@ -12,15 +12,16 @@ photosynthesis, the French Revolution, black holes, inflation, machine learning,
 vaccines, electric cars, solar power, democracy, the internet, meditation, volcanoes, earthquakes, the water cycle,
 evolution, gravity, quantum computing, cryptography, the stock market, remote work, social media, recycling, sleep,
 nutrition, exercise, the human brain, the immune system, ancient Egypt, the Renaissance, the Cold War, jazz, classical
-music, photography, architecture, chess, football, yoga, gardening, baking bread, coffee, wine, coral reefs, rainforests,
-deserts, whales, dinosaurs, insects, birds, the Moon, Mars, space travel, robots, cloud computing, databases, computer
-networks, operating systems, open-source software, video games, film making, poetry, philosophy, ethics, psychology,
-economics, taxes, banking, marketing, leadership, teamwork, public speaking, time management, online learning,
-libraries, journalism, human rights, immigration, urban planning, public transport, farming, fishing, mining, nuclear
-energy, wind power, batteries, plastics, chemistry, algebra, geometry, statistics, probability, calculus, electricity,
-magnetism, sound waves, light, weather forecasting, antibiotics, diabetes, stress, friendship, parenting, retirement,
-travel, camping, painting, theatre, mythology, world religions, languages, the Industrial Revolution, the printing press,
-the Silk Road, medieval castles, the Olympic Games, trade, small businesses, customer service, data privacy, smartphones
+music, photography, architecture, chess, football, yoga, gardening, baking bread, coffee, wine, coral reefs,
+rainforests, deserts, whales, dinosaurs, insects, birds, the Moon, Mars, space travel, robots, cloud computing,
+databases, computer networks, operating systems, open-source software, video games, film making, poetry, philosophy,
+ethics, psychology, economics, taxes, banking, marketing, leadership, teamwork, public speaking, time management, online
+learning, libraries, journalism, human rights, immigration, urban planning, public transport, farming, fishing, mining,
+nuclear energy, wind power, batteries, plastics, chemistry, algebra, geometry, statistics, probability, calculus,
+electricity, magnetism, sound waves, light, weather forecasting, antibiotics, diabetes, stress, friendship, parenting,
+retirement, travel, camping, painting, theatre, mythology, world religions, languages, the Industrial Revolution, the
+printing press, the Silk Road, medieval castles, the Olympic Games, trade, small businesses, customer service, data
+privacy, smartphones
 """
 _SUBJECT_TASKS = """
 Explain {} in simple terms.|What should everyone know about {}?|Write a short essay on {}.|Give me five facts about {}.
@@ -47,12 +48,14 @@ Give me a Python script to {}, with comments.|What mistakes do programmers make 
 """
 _GOALS = """
 save money, learn a language, get fit, sleep better, find a job, cook pasta, plan a trip to Japan, write a novel, make
-friends in a new city, train a puppy, start a business, buy a house, reduce stress, run a marathon, learn the guitar, stop
-procrastinating, eat healthily, negotiate a raise, organize my home, grow tomatoes, study for exams, make pancakes, plan a
-wedding, build a website, choose a laptop, apologize to a friend, manage a project, pay off debt, paint a room, read more
+friends in a new city, train a puppy, start a business, buy a house, reduce stress, run a marathon, learn the guitar,
+stop procrastinating, eat healthily, negotiate a raise, organize my home, grow tomatoes, study for exams, make pancakes,
+plan a wedding, build a website, choose a laptop, apologize to a friend, manage a project, pay off debt, paint a room,
+read more
 """
 _GOAL_TASKS = """
-How can I {}?|Give me some tips to {}.|I want to {}, but I have little time. Any advice?|Make a weekly plan to help me {}.
+How can I {}?|Give me some tips to {}.|I want to {}, but I have little time. Any advice?
+Make a weekly plan to help me {}.
 What are the steps to {}?|I tried to {} and failed. What should I do differently?|What do I need in order to {}?
 Write a note encouraging someone who wants to {}.
 """

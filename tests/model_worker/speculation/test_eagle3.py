@@ -23,7 +23,7 @@ def target(tmp_path_factory):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_draft_matches_plain_torch_over_transformers_hidden_states(target, tmp_path, name):
-    """Through chunked prefill, a prefix hit, a batch, and drafts that are accepted and rejected across a page's edge."""
+    """Through chunked prefill, a prefix hit, a batch, and drafts accepted and rejected across a page's edge."""
     folder, oracle = target
     weights = {"embed_tokens": oracle.get_input_embeddings().weight.detach()} | save_draft(tmp_path, **LAYOUTS[name])
     engine = small_engine(
@@ -135,3 +135,16 @@ def test_bad_settings_name_the_key(text, words):
     with pytest.raises(StartupError, match="--speculative-config") as caught:
         Speculation.from_flag(text, model_spec(TARGET))
     assert words in str(caught.value)
+
+
+def test_the_identity_of_a_drafts_cache_follows_its_weights_and_taps_and_not_its_place(target, tmp_path):
+    def identity(name, **settings):
+        return small_engine(target[0], speculative_config=eagle3(tmp_path / name, **settings)).runner.caches_identity
+
+    for name in "abc":
+        save_draft(tmp_path / name)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "c/model.safetensors").items()}
+    tensors["fc.weight"][5, 5] += 1
+    save_file(tensors, tmp_path / "c/model.safetensors")
+    assert identity("a") == identity("b")
+    assert len({identity("a"), identity("c"), identity("a", **{TAPS_KEY: [2, 4, 6]})}) == 3

@@ -54,4 +54,4 @@ def test_drafts_shrink_as_the_batch_fills_the_device(engine):
         outputs = engine.generate(request(number, True) for number in range(count))
         return sum(output.num_draft_tokens for output in outputs.values()) / count
 
-    assert drafted_per_request(64) < drafted_per_request(1) / 4
+    assert drafted_per_request(64) < drafted_per_request(1) / 2

@@ -140,6 +140,7 @@ def test_each_method_greedy_and_seeded(folder, tmp_path, method, adaptive):
         for n, length in enumerate([100, 1, 120, 380, 500, 630])
     ]
     engine = small_engine(folder, dtype="bfloat16", speculative_config=config, max_num_batched_tokens=200)
+    engine.runner.drafter.round_cost = 0.0  # or no draft would pay beside so small a model
     outputs = invariance.solo_answers(engine, requests) if adaptive else answers(engine.generate(requests))
     assert outputs == answers(small_engine(folder, dtype="bfloat16").generate(requests))
     assert 0 < engine.speculation_counts.num_accepted_tokens < engine.speculation_counts.num_draft_tokens

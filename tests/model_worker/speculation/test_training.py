@@ -1,5 +1,6 @@
 import codecs
 import json
+import os
 import subprocess
 import sys
 
@@ -27,7 +28,7 @@ def folder(tmp_path_factory):
 
 def train(folder, *flags):
     command = [sys.executable, "-m", "farspan", "train-draft", folder, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
 def test_a_trained_draft_is_accepted_on_new_prompts_and_changes_no_reply(folder, tmp_path):

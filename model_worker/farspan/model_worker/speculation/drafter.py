@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from farspan.kernels.specs import LayerCache
 from farspan.model_worker.sampling import SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 
@@ -52,6 +53,14 @@ class Drafter(Protocol):
     @property
     def round_cost(self) -> float:
         """The time to guess one more token for a batch, in weights read."""
+
+    @property
+    def caches(self) -> Sequence[LayerCache]:
+        """Its own, with the target's page numbers. Their pages move between tiers with the target's."""
+
+    @property
+    def caches_identity(self) -> str:
+        """A digest of all that decides their contents, beside the target."""
 
     def propose(self, drafts: list[Draft]) -> None:
         """Add tokens to each draft while it wants more and there is a guess."""

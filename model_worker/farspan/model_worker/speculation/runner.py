@@ -39,6 +39,7 @@ class SpeculativeRunner(Runner):
     ) -> None:
         super().__init__(executor, sampler)
         self.drafter = drafter
+        self.caches, self.caches_identity = drafter.caches, drafter.caches_identity
         self._scheduler = scheduler
         self._cost = cost
         self._config = config

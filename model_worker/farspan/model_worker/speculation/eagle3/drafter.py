@@ -32,7 +32,8 @@ class Eagle3Drafter:
         device, spec = model.ops.device, model.spec
         num_weights = sum(math.prod(shape) for name, shape in spec.tensor_shapes().items() if name != EMBEDDING)
         self.round_cost = num_weights + _LAUNCH_COST[device.type]
-        self.cache = model.ops.new_cache(spec.attention, num_pages)
+        self.caches = (model.ops.new_cache(spec.attention, num_pages),)
+        self.caches_identity = model.identity
         self._model = model
         self._sampler = sampler
         self._tables = BlockTables(max_num_seqs, max_model_len, device)
@@ -92,7 +93,7 @@ class Eagle3Drafter:
         step = builder.upload(self._model.ops.device)
         inputs = step.inputs()
         self._tables.update(inputs)
-        return inputs.output_rows, *self._model.forward(self._tables.batch(step, inputs), states, self.cache)
+        return inputs.output_rows, *self._model.forward(self._tables.batch(step, inputs), states, *self.caches)
 
     def _index(self, places: list[int]) -> Tensor:
         return upload(np.array(places, np.int64), self._model.ops.device)

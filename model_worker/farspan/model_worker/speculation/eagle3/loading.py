@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
@@ -84,10 +85,12 @@ class Eagle3:
 
     def _load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> DraftModel:
         spec, names = self._spec, self._target.names
+        digest = xxhash.xxh3_128(repr(spec).encode())
 
         def read(name: str) -> Tensor:
             path, stored = self._places[name]
             tensor: Tensor = open_weights(path).get_tensor(stored)
+            digest.update(tensor.view(torch.uint8).numpy().data)
             return tensor
 
         def matrix(name: str) -> Tensor:
@@ -121,6 +124,7 @@ class Eagle3:
             final_norm=norm("norm"),
             head=ops.pack_linear(head),
             target_ids=None if target_ids is None else target_ids.to(ops.device),
+            identity=digest.hexdigest(),  # last, since the arguments above read tensors
         )
 
     def _target_ids(self, offsets: Tensor) -> Tensor:

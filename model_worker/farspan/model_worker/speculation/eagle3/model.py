@@ -18,6 +18,7 @@ class DraftModel:
 
     ops: Ops
     spec: DraftSpec
+    identity: str  # a digest of the spec and the weights
     rotary: Rotary
     embedding: PackedLinear
     tap_norms: tuple[Tensor, ...]  # with `fc_norm`

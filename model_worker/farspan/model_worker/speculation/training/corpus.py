@@ -33,7 +33,7 @@ class Example:
 
 
 class Corpus:
-    """The hidden states outgrow memory, so they lie in a file in `folder` that has no name and goes with the process."""
+    """The hidden states outgrow memory, so they lie in a nameless file in `folder`, which goes with the process."""
 
     def __init__(self, folder: Path, taps_width: int) -> None:
         self.examples: list[Example] = []
@@ -59,6 +59,8 @@ class TapRecorder:
 
     prior_chances = (0.0,)
     round_cost = 0.0
+    caches = ()
+    caches_identity = ""
     num_weights = 0
     cached_values_per_token = 0
 

@@ -79,7 +79,7 @@ def answer(
 
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)  # the kernels have threads of their own
-    engine = start_engine(replace(worker, enable_prefix_caching=False), speculation=listen)
+    engine = start_engine(replace(worker, enable_prefix_caching=False), warm_up=False, speculation=listen)
     (target, recorder), began = found[0], time.monotonic()
     if (longest := max(map(len, prompts))) + 2 > engine.info.max_model_len:
         raise StartupError(f"a prompt has {longest} tokens, and the context holds {engine.info.max_model_len}")
