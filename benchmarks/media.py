@@ -1,11 +1,11 @@
 """SmolVLM's first token beside transformers, and the preprocessor's memory against a video's length.
 
-python -m benchmarks.media [--only first-token|memory]
+python -m benchmarks.media [--only first-token|memory] [--small]
 
 First token: each side gets the same 1600x1200 JPEG (13 tiles) and a question, then the same file and another question,
 and the clock runs from the file's bytes to one generated token. They run one after the other, each warmed up on a
 picture of one tile. Farspan answers over HTTP. transformers runs in this process, in whichever of float32 and bfloat16
-is faster on the warm-up, and `generate` keeps nothing between calls. The prompts' ids must be equal.
+runs a layer of the tower faster, and `generate` keeps nothing between calls. The prompts' ids must be equal.
 
 Memory: a fresh preprocessor with M3's default settings reads one 720p H.264 video. The figure is its peak resident
 memory, less its peak before the request. The file itself travels in the request, so its size is shown too. Linux only.
@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,8 @@ def jpeg(seed: int) -> bytes:
     return file.getvalue()
 
 
-def time_farspan() -> list[FirstToken]:
-    def ask(file: bytes, question: str, detail: str = "auto") -> FirstToken:
+def time_farspan(splits: bool) -> list[FirstToken]:
+    def ask(file: bytes, question: str, detail: str) -> FirstToken:
         start = time.perf_counter()
         image = {"url": f"data:image/jpeg;base64,{base64.b64encode(file).decode()}", "detail": detail}
         content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
@@ -78,15 +79,15 @@ def time_farspan() -> list[FirstToken]:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with running(farspan_command(MODEL)) as server:
         ask(jpeg(0), QUESTIONS[0], "low")
-        return [ask(jpeg(1), question) for question in QUESTIONS]
+        return [ask(jpeg(1), question, "auto" if splits else "low") for question in QUESTIONS]
 
 
-def time_transformers() -> tuple[str, list[FirstToken]]:
+def time_transformers(splits: bool) -> tuple[str, list[FirstToken]]:
     import torch
     import transformers
     from transformers.models.idefics3 import image_processing_pil_idefics3, processing_idefics3
 
-    def ask(model: Any, file: bytes, question: str, splits: bool = True) -> FirstToken:
+    def ask(model: Any, file: bytes, question: str, splits: bool) -> FirstToken:
         start = time.perf_counter()
         messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -95,22 +96,27 @@ def time_transformers() -> tuple[str, list[FirstToken]]:
         model.generate(**inputs, max_new_tokens=1, do_sample=False)
         return FirstToken(time.perf_counter() - start, inputs["input_ids"][0].tolist())
 
+    @torch.no_grad()
+    def layer_seconds(model: Any) -> float:
+        patches = torch.randn(1, 1024, model.config.vision_config.hidden_size, dtype=model.dtype)
+        return min(timeit.repeat(lambda: model.model.vision_model.encoder.layers[0](patches, None), number=1, repeat=2))
+
+    transformers.logging.disable_progress_bar()
     folder = resolve_checkpoint(MODEL, weights=True)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     image_processor = image_processing_pil_idefics3.Idefics3ImageProcessorPil.from_pretrained(folder)
     processor: Any = processing_idefics3.Idefics3Processor(image_processor, tokenizer, image_seq_len=64)
     load = transformers.AutoModelForImageTextToText.from_pretrained
-    candidates = [load(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    ask(candidates[0], jpeg(0), QUESTIONS[0], splits=False)  # so that neither pays for torch's own start
-    best = min(candidates, key=lambda model: ask(model, jpeg(0), QUESTIONS[0], splits=False).seconds)
-    return str(best.dtype).removeprefix("torch."), [ask(best, jpeg(1), question) for question in QUESTIONS]
+    best = min((load(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)), key=layer_seconds)
+    ask(best, jpeg(0), QUESTIONS[0], splits=False)
+    return str(best.dtype).removeprefix("torch."), [ask(best, jpeg(1), question, splits) for question in QUESTIONS]
 
 
-def compare_first_tokens() -> None:
+def compare_first_tokens(splits: bool) -> None:
     note("Farspan")
-    ours = time_farspan()
+    ours = time_farspan(splits)
     note("transformers")
-    dtype, theirs = time_transformers()
+    dtype, theirs = time_transformers(splits)
     print(f"| First token, {len(ours[0].prompt_ids)} in | Farspan | transformers, {dtype} | Ratio | Target |")
     print("|---|---|---|---|---|")
     for (name, target), our, their in zip(TARGETS.items(), ours, theirs, strict=True):
@@ -199,11 +205,12 @@ def measure_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=("first-token", "memory"))
-    only = parser.parse_args().only
+    parser.add_argument("--small", action="store_true", help="a picture of one tile, to see that the script works")
+    args = parser.parse_args()
     try:
-        if only != "memory":
-            compare_first_tokens()
-        if only != "first-token":
+        if args.only != "memory":
+            compare_first_tokens(splits=not args.small)
+        if args.only != "first-token":
             measure_memory()
     except BenchError as error:
         sys.exit(str(error))
