@@ -72,7 +72,7 @@ def measure_m3(ops: CpuOps) -> None:
 
     for patches in M3_PATCHES:
         attend = partial(vision.attention, torch.randn(patches, 3 * hidden), M3_HEADS, torch.rand(patches, 78))
-        cases = {
+        cases: dict[str, tuple[Callable[[], object], int]] = {
             "MLP": (partial(mlp, torch.randn(patches, hidden)), 16 * patches * hidden**2),
             "attention": (attend, 4 * patches**2 * hidden),
         }

@@ -12,12 +12,13 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Value, Variable, load_routines
+from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Routines, Value, Variable, load_routines
 from farspan.kernels.cpu.isa import InstructionSet
 from farspan.kernels.cpu.memory import permanent_words
 
 _LEVELS = 2
-PARTS, PRODUCTS = 2**_LEVELS, 7**_LEVELS
+PARTS: int = 2**_LEVELS
+PRODUCTS: int = 7**_LEVELS
 TILE_ROWS = 6
 TERMS_BYTES = 8 * (1 + 3 * PARTS)
 _CACHE_LINE = 64
@@ -46,7 +47,7 @@ class Scheme(NamedTuple):
 def load_scheme(isa: InstructionSet, bfloat16: bool) -> Scheme:
     """For panels of BF16 or float32 weights."""
     sum_weights = functools.partial(_sum_weights, bfloat16=bfloat16)
-    routines = {"sum_rows": _sum_rows, "sum_weights": sum_weights, "multiply": multiply}
+    routines: Routines = {"sum_rows": _sum_rows, "sum_weights": sum_weights, "multiply": multiply}
     return Scheme(permanent_words(list(_table())), *load_routines(__name__, bfloat16, isa, routines))
 
 
