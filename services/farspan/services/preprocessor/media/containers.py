@@ -75,7 +75,7 @@ def _declared_bytes(demuxer: str, data: bytes) -> int:
 
 
 def _end_of_boxes(data: bytes) -> int:
-    start: int = 0
+    start = 0
     for _ in range(1 << 16):
         if start + 16 > len(data):
             break
@@ -85,5 +85,5 @@ def _end_of_boxes(data: bytes) -> int:
             break
         start += size
         if start > len(data) and name in (b"mdat", b"moov", b"moof"):  # some cameras add a trailer that is no box
-            return start
+            return int(start)
     return 0
