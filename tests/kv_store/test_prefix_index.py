@@ -14,7 +14,7 @@ from farspan.kv_store.block_pool import BlockPool
 from farspan.kv_store.prefix_index import Match, MemoryIndex
 from farspan.kv_store.redis_index import RedisIndex, RedisPublisher
 from farspan.rpc.startup import StartupError
-from tests.support.redis_server import redis_server  # noqa: F401
+from tests.support.scripted import until
 
 
 def chain(*blocks, salt=""):
@@ -76,7 +76,7 @@ class Shared:
 
 
 @pytest.fixture
-async def shared(redis_server, monkeypatch):  # noqa: F811
+async def shared(redis_server, monkeypatch):
     monkeypatch.setattr(redis_index, "RENEWAL_S", 0.05)
     async with AsyncExitStack() as exits:
         yield Shared(redis_server, exits)
@@ -179,6 +179,21 @@ async def test_workers_publish_again_when_redis_has_lost_their_entries(shared, m
     await shared.shows(new, a=Match(4, 4))
     await shared.shows(old, a=Match())
     assert await shared.index.addresses() == {"a:1"}
+
+
+async def test_a_slow_redis_is_not_sent_everything_again(shared, monkeypatch, caplog):
+    shared.join("a", cache := Cache(4, 0))
+    cache.serve(chain(1))
+    await shared.shows(chain(1), a=Match(1, 1))
+    shared.server.client.hset("farspan:v1:blocks:a", "witness", 1)
+    monkeypatch.setattr(redis_index, "_TIMEOUT_S", 0.2)
+    shared.server.process.send_signal(signal.SIGSTOP)
+    cache.serve(chain(1, 2))
+    await until(lambda: "Redis is unavailable" in caplog.text)
+    shared.server.process.send_signal(signal.SIGCONT)
+    cache.serve(chain(1, 2, 3))
+    await shared.shows(chain(1, 2, 3), a=Match(3, 3))
+    assert shared.server.client.hexists("farspan:v1:blocks:a", "witness")
 
 
 async def test_a_worker_that_leaves_or_goes_silent_leaves_nothing_behind(shared, monkeypatch):

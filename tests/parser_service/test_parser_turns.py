@@ -9,10 +9,14 @@ import pytest
 
 from farspan.parser_service.output_stream import CHARS_PER_TURN
 from farspan.parser_service.session import ParseSession
+from farspan.parser_service.stream_parser import StreamParser
 from farspan.protos.v1.common_pb2 import Tool
+from farspan.protos.v1.inference_pb2 import ChoiceDelta
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseSettings, ParseStream, ParseText
 from farspan.protos.v1.parser_pb2_grpc import ParserStub
 from farspan.rpc.channels import CHANNEL_OPTIONS
+from farspan.rpc.vocabulary import Vocabulary
+from farspan.services.replies import join_output
 from tests.support.server import FARSPAN, clean_env
 
 HERMES = ParseSettings(dialect="hermes")
@@ -88,3 +92,43 @@ def test_a_stream_that_comes_later_waits_one_turn_and_cancelling_frees_the_backl
     assert session.backlog_chars == len(LONG_CALL) - 2 * CHARS_PER_TURN
     session.accept(ParseRequest(cancel=[1]))
     assert (session.backlog_chars, session.has_work) == (0, False)
+
+
+def drained(session, **request):
+    session.accept(ParseRequest(**request))
+    deltas = []
+    while session.has_work:
+        deltas += session.next_response().deltas
+    return deltas
+
+
+def test_a_replayed_stream_goes_on_from_any_token():
+    vocabulary = Vocabulary([bytes([byte]) for byte in range(256)], frozenset())
+    call = json.dumps({"name": "write", "arguments": {"text": "é" * 130}}, ensure_ascii=False)
+    tokens = list(f"<think>Hm</think>So. <tool_call>{call}</tool_call> THE END".encode())
+
+    def read(count, num_replayed=0):
+        opened = ParseStream(id=1, parsing=HERMES, stop=["THE END"], num_replayed_tokens=num_replayed)
+        session = ParseSession(vocabulary, {})
+        return drained(session, open=[opened], stream_ids=[1], token_counts=[count], token_ids=tokens[:count])
+
+    def summary(deltas):
+        joined = ChoiceDelta()
+        join_output(deltas, joined)
+        num_ids = sum(bool(call.id) for delta in deltas for call in delta.tool_calls)
+        joined.tool_calls[0].ClearField("id")
+        counts = [sum(getattr(delta, name) for delta in deltas) for name in ("num_tokens", "num_reasoning_tokens")]
+        return joined, num_ids, counts, deltas[-1].matched_stop
+
+    expected = summary(read(len(tokens)))
+    assert (expected[0].reasoning, expected[1], expected[2][0], expected[3]) == ("Hm", 1, len(tokens), "THE END")
+    for cut in range(1, len(tokens)):
+        assert summary(read(cut) + read(len(tokens), cut)) == expected
+
+
+def test_a_stream_that_breaks_the_parser_fails_alone(monkeypatch):
+    monkeypatch.setattr(StreamParser, "finish", None)
+    opened = [ParseStream(id=1, parsing=HERMES), ParseStream(id=2)]
+    texts = [ParseText(stream_id=number, text="hi") for number in (1, 2)]
+    broken, whole = drained(ParseSession(None, {}), open=opened, texts=texts, finish=[1, 2])
+    assert (broken.finished, broken.failure.code, whole.content) == (True, grpc.StatusCode.INTERNAL.value[0], "hi")

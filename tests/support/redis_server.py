@@ -1,16 +1,15 @@
 """A real `redis-server` of the test's own, on a free loopback port."""
 
-import os
-import shutil
 import socket
 import subprocess
 import tempfile
 import time
-import warnings
 from contextlib import contextmanager
 
 import pytest
 import redis
+
+from tests.support.programs import require
 
 
 class RedisServer:
@@ -53,17 +52,8 @@ def running_redis():
                 server.kill()
 
 
-def require_redis():
-    if shutil.which("redis-server"):
-        return
-    if os.environ.get("CI"):
-        pytest.fail("redis-server is not installed, and CI must run the tests that need it")
-    warnings.warn("redis-server is not installed, so the tests that need it were SKIPPED", stacklevel=1)
-    pytest.skip("needs redis-server")
-
-
 @pytest.fixture
 def redis_server():
-    require_redis()
+    require("redis-server")
     with running_redis() as server:
         yield server

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from farspan.kv_store.prefix_index import KEY_BYTES
 from farspan.protos.v1.worker_pb2 import BlockChanges
 
-MAX_KEYS_PER_MESSAGE = 2048  # Redis serves nobody else while it applies one
+MAX_KEYS_PER_MESSAGE = 2048  # Redis serves nobody else while it applies one, and its Lua unpacks 8,000 values at most
 
 
 class BlockLedger:

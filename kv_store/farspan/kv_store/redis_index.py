@@ -15,8 +15,9 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from farspan.kv_store.block_ledger import BlockFeed, BlockLedger
+from farspan.kv_store.block_ledger import BlockLedger
 from farspan.kv_store.prefix_index import Match, keys_of
+from farspan.protos.v1.worker_pb2 import BlockChanges
 from farspan.rpc.startup import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -36,25 +37,29 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 """
 
+# A write whose answer was lost can be sent again.
 _PUBLISH = f"""{_NOW}
 local workers, blocks = KEYS[1], KEYS[2]
 local member, lease_ms, version, keys, tiers, forgotten = unpack(ARGV)
+local stored = tonumber(redis.call('HGET', blocks, 'version'))
 if version == '0' then
   redis.call('UNLINK', blocks)
-elseif redis.call('HGET', blocks, 'version') ~= version then
+elseif stored ~= version + 0 and stored ~= version + 1 then
   return 0
 end
 redis.call('ZREMRANGEBYSCORE', workers, '-inf', now)
 redis.call('ZADD', workers, now + lease_ms, member)
 redis.call('PEXPIRE', workers, lease_ms)
-redis.call('HSET', blocks, 'version', version + 1)
-redis.call('PEXPIRE', blocks, lease_ms)
+local entries, gone = {{'version', version + 1}}, {{}}
 for i = 1, #tiers do
-  redis.call('HSET', blocks, keys:sub(8 * i - 7, 8 * i), tiers:sub(i, i))
+  entries[2 * i + 1], entries[2 * i + 2] = keys:sub(8 * i - 7, 8 * i), tiers:sub(i, i)
 end
-for i = 1, #forgotten, 8 do
-  redis.call('HDEL', blocks, forgotten:sub(i, i + 7))
+for i = 1, #forgotten / 8 do
+  gone[i] = forgotten:sub(8 * i - 7, 8 * i)
 end
+redis.call('HSET', blocks, unpack(entries))
+redis.call('PEXPIRE', blocks, lease_ms)
+if #gone > 0 then redis.call('HDEL', blocks, unpack(gone)) end
 return 1
 """
 
@@ -167,13 +172,8 @@ class RedisPublisher(_Connection):
             with ledger.follow(has_news.set) as feed:
                 while True:
                     has_news.clear()
-                    try:
-                        async with asyncio.timeout(_TIMEOUT_S):
-                            await self._send(member, blocks, feed)
-                    except _FAILURES as error:
-                        self._note_failure(error)
+                    if not await self._send(member, blocks, feed.take()):
                         feed.start_over()
-                        await asyncio.sleep(RENEWAL_S)
                     if not feed.has_news:
                         with suppress(TimeoutError):
                             async with asyncio.timeout(RENEWAL_S):
@@ -185,11 +185,20 @@ class RedisPublisher(_Connection):
                     await self._redis.unlink(blocks)
             await self.close()
 
-    async def _send(self, member: str, blocks: str, feed: BlockFeed) -> None:
-        changes = feed.take()
+    async def _send(self, member: str, blocks: str, changes: BlockChanges) -> bool:
+        """False if Redis has lost the earlier writes. It tries until Redis answers, as starting over would add to the
+        load of a Redis that is only slow.
+        """
         version = 0 if changes.reset else self._version
-        entries = (changes.keys, changes.tiers, changes.forgotten_keys)
-        if not await self._publish([_WORKERS, blocks], [member, round(LEASE_S * 1000), version, *entries]):
-            feed.start_over()
-        self._version = version + 1
-        self._note_success()
+        arguments = [member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys]
+        while True:
+            try:
+                async with asyncio.timeout(_TIMEOUT_S):
+                    is_applied = await self._publish([_WORKERS, blocks], arguments)
+            except _FAILURES as error:
+                self._note_failure(error)
+                await asyncio.sleep(RENEWAL_S)
+            else:
+                self._note_success()
+                self._version = version + 1
+                return bool(is_applied)

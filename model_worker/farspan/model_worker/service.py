@@ -278,7 +278,7 @@ async def serve_engine(
         for task in tasks:
             task.cancel()
         await asyncio.gather(server.stop(_FLUSH_S), *tasks, return_exceptions=True)
-        servicer.thread.stop(0 if servicer.presence.is_stalled else settings.step_timeout_s)
+        await asyncio.to_thread(servicer.thread.stop, 0 if servicer.presence.is_stalled else settings.step_timeout_s)
 
 
 def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfig | None = None) -> None:
