@@ -124,6 +124,35 @@ CONFIGS = {
 }
 CONFIGS["qwen3_moe_unnormalized"] = {**CONFIGS["qwen3_moe"], "norm_topk_prob": False}
 
+_SPARSE_LAYERS = [0] * 3 + [1] * 57
+FULL_M3 = m3_config(
+    {
+        "sparse_num_index_heads": 4,
+        "sparse_attention_freq": _SPARSE_LAYERS,
+        "sparse_disable_index_value": _SPARSE_LAYERS,
+    },
+    vocab_size=200064,
+    hidden_size=6144,
+    num_hidden_layers=60,
+    num_attention_heads=64,
+    num_key_value_heads=4,
+    dense_intermediate_size=12288,
+    intermediate_size=3072,
+    shared_intermediate_size=3072,
+    num_local_experts=128,
+    num_experts_per_tok=4,
+    moe_layer_freq=_SPARSE_LAYERS,
+) | {
+    "projector_hidden_size": 6144,
+    "vision_config": {
+        "hidden_size": 1280,
+        "intermediate_size": 5120,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "patch_size": 14,
+    },
+}
+
 # It divides among 8 ranks, in MXFP8 too, and they then outnumber its KV heads as they do M3's.
 M3_FOR_EIGHT_RANKS = m3_config(
     {"sparse_num_index_heads": 4},

@@ -124,7 +124,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     each = f" on each of {share.layout.size} ranks" if ranks else ""
     task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {share.spec.architecture} weights{each}"
     with progress(task, sum(entry.size for entry in share.table.values()), shown=share.rank == 0) as advance:
-        reader = ShareReader(checked.source, share, ops.device, advance)
+        reader = ShareReader(checked.source, share, ops, advance)
         decoder = load_decoder(share.spec, ops, reader.read)
         tower = load_tower(share.tower, ops, reader.read_tensor) if share.tower else None
     if share.speculation is not None:

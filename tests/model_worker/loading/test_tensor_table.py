@@ -9,23 +9,7 @@ from farspan.model_worker.loading.sources import RandomWeights
 from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table, weight_bytes
 from farspan.model_worker.models import model_spec
 from farspan.rpc.startup import StartupError
-from tests.support.checkpoints import CONFIGS, m3_config
-
-SPARSE_LAYERS = [0] * 3 + [1] * 57
-FULL_M3 = m3_config(
-    {"sparse_num_index_heads": 4, "sparse_attention_freq": SPARSE_LAYERS, "sparse_disable_index_value": SPARSE_LAYERS},
-    vocab_size=200064,
-    hidden_size=6144,
-    num_hidden_layers=60,
-    num_attention_heads=64,
-    num_key_value_heads=4,
-    dense_intermediate_size=12288,
-    intermediate_size=3072,
-    shared_intermediate_size=3072,
-    num_local_experts=128,
-    num_experts_per_tok=4,
-    moe_layer_freq=SPARSE_LAYERS,
-)
+from tests.support.checkpoints import CONFIGS, FULL_M3
 
 
 def published_text_shapes():

@@ -7,6 +7,7 @@ import xxhash
 from torch import Tensor
 
 from farspan.kernels import mxfp8
+from farspan.kernels.interface import Ops
 from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
 from farspan.model_worker.loading.checkpoint import Share
 from farspan.model_worker.loading.sources import WeightSource
@@ -18,10 +19,10 @@ _RANDOM_VALUES_HASHED = 1 << 16  # of a tensor on a GPU; enough to show that two
 class ShareReader:
     """A tensor comes as a view of its file, so the pages of other ranks' slices are never asked for."""
 
-    def __init__(self, source: WeightSource, share: Share, device: torch.device, advance: Callable[[int], None]):
+    def __init__(self, source: WeightSource, share: Share, ops: Ops, advance: Callable[[int], None]) -> None:
         self._source = source
         self._share = share
-        self._device = device
+        self._ops = ops
         self._advance = advance
         self._digests: dict[str, bytes] = {}
 
@@ -33,7 +34,7 @@ class ShareReader:
             scales = self._slice(name, scale_name(name))
             matrix = Mxfp8Matrix(values.flatten(0, -2), scales.view(torch.uint8).flatten(0, -2))
             return matrix if keep_mxfp8 else mxfp8.dequantize(matrix).view(values.shape)
-        return mxfp8.quantize(values.flatten(0, -2).to(self._device)) if keep_mxfp8 else values
+        return self._ops.quantize(values.flatten(0, -2)) if keep_mxfp8 else values
 
     def read_tensor(self, name: str) -> Tensor:
         """For a part of the model that is never kept as MXFP8."""

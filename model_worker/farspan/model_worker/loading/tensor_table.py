@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from farspan.kernels.mxfp8 import BLOCK
@@ -48,8 +48,9 @@ def tensor_table(spec: ModelSpec) -> Table:
         table[names.embedding] = TensorEntry(vocabulary, Role.EMBEDDING)
         table[names.head] = TensorEntry(vocabulary)
     for number, layer in enumerate(spec.layers):
-        for name, entry in (*_attention_tensors(spec, layer), *_mlp_tensors(spec, layer)):
-            table[names.layer.format(number) + name] = replace(entry, pack=entry.pack and f"{number}.{entry.pack}")
+        prefix = names.layer.format(number)
+        for name, entry in (*_attention_tensors(spec, layer, prefix), *_mlp_tensors(spec, layer, prefix + "mlp")):
+            table[prefix + name] = entry
     return table
 
 
@@ -103,24 +104,25 @@ def _and_more(names: list[str]) -> str:
     return f" and {len(names) - 1} more" if len(names) > 1 else ""
 
 
-def _attention_tensors(spec: ModelSpec, layer: LayerSpec) -> Iterator[tuple[str, TensorEntry]]:
+def _attention_tensors(spec: ModelSpec, layer: LayerSpec, prefix: str) -> Iterator[tuple[str, TensorEntry]]:
     names, hidden, attention = spec.names, spec.hidden_size, layer.attention
     yield names.attention_norm, TensorEntry((hidden,), Role.NORM)
     for name, width in zip(names.projections, attention.projection_widths, strict=False):
-        yield name, TensorEntry((width, hidden), pack="projection")
+        yield name, TensorEntry((width, hidden), pack=prefix + "projection")
     if spec.head_norms:
         widths = [attention.head_dim] * 2 + ([attention.indexer.head_dim] * 2 if attention.indexer else [])
         for name, width in zip(names.head_norms, widths, strict=False):
             yield name, TensorEntry((width,), Role.NORM)
-    yield names.output, TensorEntry((hidden, attention.num_heads * attention.head_dim), pack="output")
+    yield names.output, TensorEntry((hidden, attention.num_heads * attention.head_dim), pack=prefix + "output")
 
 
-def _mlp_tensors(spec: ModelSpec, layer: LayerSpec) -> Iterator[tuple[str, TensorEntry]]:
+def _mlp_tensors(spec: ModelSpec, layer: LayerSpec, pack: str) -> Iterator[tuple[str, TensorEntry]]:
     names, hidden, mlp = spec.names, spec.hidden_size, layer.mlp
 
     def gated(gate_up_down: tuple[str, ...], width: int, expert: int = 0) -> Iterator[tuple[str, TensorEntry]]:
-        for name, shape in zip(gate_up_down, [(width, hidden), (width, hidden), (hidden, width)], strict=True):
-            yield name.format(expert), TensorEntry(shape, pack="mlp")
+        wide, tall = TensorEntry((width, hidden), pack=pack), TensorEntry((hidden, width), pack=pack)
+        for name, entry in zip(gate_up_down, (wide, wide, tall), strict=True):
+            yield name.format(expert), entry
 
     yield names.mlp_norm, TensorEntry((hidden,), Role.NORM)
     if isinstance(mlp, MlpSpec):
@@ -131,8 +133,8 @@ def _mlp_tensors(spec: ModelSpec, layer: LayerSpec) -> Iterator[tuple[str, Tenso
         yield names.router_bias, TensorEntry((mlp.num_routed,), Role.BIAS)
     if names.stacked_experts:
         count = len(mlp.routed_ids)
-        yield names.stacked_experts[0], TensorEntry((count, 2 * mlp.width, hidden), pack="mlp", gate_then_up=True)
-        yield names.stacked_experts[1], TensorEntry((count, hidden, mlp.width), pack="mlp")
+        yield names.stacked_experts[0], TensorEntry((count, 2 * mlp.width, hidden), pack=pack, gate_then_up=True)
+        yield names.stacked_experts[1], TensorEntry((count, hidden, mlp.width), pack=pack)
     else:
         for expert in mlp.routed_ids:
             yield from gated(names.expert, mlp.width, expert)

@@ -55,7 +55,10 @@ class Collectives:
 
     def _gather_everywhere(self, flat: Tensor) -> Tensor:
         parts = flat.new_empty(self.size * len(flat))
-        _run(self._all_gather, parts, flat)
+        if flat.is_cpu:  # gloo gathers around a ring, which takes a hop for each rank; this takes one
+            _run(dist.all_to_all_single, parts, flat.repeat(self.size))
+        else:
+            _run(self._all_gather, parts, flat)
         return parts.view(self.size, -1)
 
 

@@ -25,7 +25,7 @@ class HeldExperts:
         moe = self.moe
         expert_ids, expert_weights = moe.ops.route(x, moe.router, moe.bias, moe.routing)
         places = self.places.index_select(0, expert_ids.view(-1)).view_as(expert_ids)
-        routed = moe.ops.moe(x, moe.experts, places, expert_weights, moe.activation)
+        routed = moe.ops.moe(x, moe.experts, places, expert_weights, moe.activation, partial=True)
         return routed if self.shared is None else routed.add_(self.shared(x))
 
 

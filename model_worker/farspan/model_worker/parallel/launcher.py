@@ -11,7 +11,7 @@ import threading
 import time
 from dataclasses import asdict
 
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.parallel.links import LOOPBACK, end_worker
@@ -22,11 +22,11 @@ _FOLLOWER_MODULE = "farspan.model_worker.parallel"
 _WAIT_FOR_LINK_S = 1.0
 
 
-def loopback_store() -> dist.TCPStore:
+def loopback_store() -> TCPStore:
     """Where ranks on this machine meet. Left to itself, a store listens on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         LOOPBACK, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 

@@ -18,7 +18,7 @@ import time
 from enum import IntEnum
 from typing import NoReturn
 
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from farspan.model_worker.parallel.placement import Placement
 from farspan.rpc.startup import StartupError

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, init_process_group, rendezvous  # type: ignore[attr-defined]
 
 from farspan.model_worker.parallel.collectives import Collectives
 from farspan.model_worker.parallel.links import JOIN_TIMEOUT_S, Links, connect
 from farspan.model_worker.parallel.placement import Placement
 from farspan.rpc.startup import StartupError, one_line
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT = timedelta(seconds=JOIN_TIMEOUT_S)
 
@@ -35,20 +38,22 @@ class Ranks:
         return list(json.loads(message))
 
 
-def join(placement: Placement, device: torch.device, store: dist.Store | None = None) -> Ranks:
+def join(placement: Placement, device: torch.device, store: Store | None = None) -> Ranks:
     """Once for each process. Without a `store`, the ranks meet at MASTER_ADDR and MASTER_PORT."""
     if placement.on_one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+    if placement.leads and store is None:
+        logger.info("Waiting for %d ranks to join", placement.size)
     try:
-        store = store or next(dist.rendezvous("env://", placement.rank, placement.size, timeout=TIMEOUT))[0]
+        store = store or next(rendezvous("env://", placement.rank, placement.size, timeout=TIMEOUT))[0]
         # torchrun's store may outlive an attempt, with that attempt's addresses in it.
-        store = dist.PrefixStore(f"farspan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        store = PrefixStore(f"farspan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         links = connect(placement, store, os.environ.get("MASTER_ADDR", ""))
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(device)
-        dist.init_process_group(
+        init_process_group(
             "nccl" if on_gpu else "gloo",  # which is RCCL in a ROCm build
             store=store,
             rank=placement.rank,

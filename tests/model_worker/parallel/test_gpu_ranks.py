@@ -1,0 +1,29 @@
+"""Ranks on NCCL or RCCL, with graphs and overlap. A group of one makes every call that a larger one does."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import M3_FOR_EIGHT_RANKS, write_config
+from tests.support.engines import relative_errors
+from tests.support.ranks import config_of, run_case, start_group
+
+pytestmark = pytest.mark.gpu
+
+LENGTHS = [2302, 70]
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_ranks_match_one_process_and_their_replies_do_not_follow_the_batch(size, tmp_path):
+    if torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    folder = write_config(tmp_path / "model", M3_FOR_EIGHT_RANKS)
+    with start_group(size, tmp_path, "cuda") as group:
+        for quantization, expert_parallel in ((None, False), ("mxfp8", True)):
+            settings = {"dtype": "bfloat16", "load_format": "dummy", "language_model_only": True}
+            settings |= {"quantization": quantization, "enable_expert_parallel": expert_parallel}
+            (expected,) = run_case(config_of(folder, device="cuda", **settings), [LENGTHS])["batches"]
+            (together,) = group.run(folder, [LENGTHS], **settings)["batches"]
+            solo = group.run(folder, [[it] for it in LENGTHS], max_num_batched_tokens=255, **settings)["batches"]
+            assert together == [batch[0] for batch in solo]
+            first_rows = [torch.tensor([reply["logits"][0] for reply in batch]) for batch in (together, expected)]
+            assert relative_errors(*first_rows).min() < 0.03  # rounding may change a close choice in one of them

@@ -1,0 +1,114 @@
+"""A group of ranks, as real processes, that runs one case after another.
+
+The group imports once and then forks, which is what makes 8 ranks affordable. A case loads its own model.
+"""
+
+import importlib
+import json
+import math
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.follower import follow
+from farspan.model_worker.media.item import MediaItem
+from farspan.model_worker.parallel.placement import Placement
+from farspan.model_worker.parallel.ranks import join
+from farspan.model_worker.rank import check_rank, load_rank, rank_backend
+from farspan.model_worker.startup import start_engine
+from tests.support.checkpoints import held_weight_bytes
+from tests.support.engines import generate_with_logits, random_tokens, seeded
+
+WITH_IMAGE = 41
+
+_SETTINGS = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 27}
+
+
+def config_of(folder, **settings):
+    return WorkerConfig(str(folder), **_SETTINGS | settings)
+
+
+def run_case(config, batches, ranks=None):
+    """Each batch is a list of prompt lengths. A length's prompt and seed are always the same.
+
+    A prompt of `WITH_IMAGE` tokens shows M3 an image.
+    """
+    engine = start_engine(config, warm_up=False, ranks=ranks)
+    engine.scheduler.budget.cost_per_second = math.inf
+    results, cached_tokens = [], []
+    for lengths in batches:
+        outputs, logits = generate_with_logits(engine, [_request(length) for length in lengths])
+        results.append([{"token_ids": outputs[it].token_ids, "logits": logits[it].tolist()} for it in lengths])
+        cached_tokens += [outputs[it].num_cached_tokens for it in lengths]
+    weight_bytes = [held_weight_bytes(engine.runner.executor.decoder)]
+    if ranks is not None:
+        ranks.links.send(b"")
+        weight_bytes = ranks.exchange(weight_bytes[0])
+    identity = engine.info.model_identity
+    return {"batches": results, "cached_tokens": cached_tokens, "weight_bytes": weight_bytes, "identity": identity}
+
+
+def _request(length):
+    request = seeded(length, random_tokens(length, length), max_tokens=5)
+    if length != WITH_IMAGE:
+        return request
+    pixels = np.random.default_rng(0).integers(256, size=(1, 56, 84, 3), dtype=np.uint8)
+    request.prompt_ids[5:11] = [513] * 6
+    return replace(request, media=(MediaItem(b"image", pixels, (5,), 6),))
+
+
+class Group:
+    def __init__(self, process, size, device):
+        self._process = process
+        self._device = device
+        self.size = size
+
+    def run(self, folder, batches, **settings):
+        config = config_of(folder, device=self._device, tensor_parallel_size=self.size, **settings)
+        print(json.dumps([asdict(config), batches]), file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        assert reply, "the ranks have ended"
+        return json.loads(reply)
+
+
+@contextmanager
+def start_group(size, folder, device="cpu"):
+    argv = [sys.executable, "-m", __name__, str(size), str(folder / "store"), device]
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=root) as process:
+        try:
+            yield Group(process, size, device)
+        finally:
+            process.kill()  # the followers see their links close
+
+
+def _main(size, store_path, device):
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # gloo prints a greeting
+    torch.set_num_threads(1)
+    if device == "cpu":
+        importlib.import_module("farspan.kernels.backends.cpu")
+    rank = next((rank for rank in range(1, size) if os.fork() == 0), 0)
+    placement = Placement(rank, size, rank, size)
+    ranks = join(placement, torch.device(device, rank if device == "cuda" else None), dist.FileStore(store_path, size))
+    while rank > 0:
+        config = WorkerConfig(**ranks.exchange(None)[0])
+        decoder = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks).decoder
+        follow(config, decoder, ranks)
+        ranks.exchange(held_weight_bytes(decoder))
+    for line in sys.stdin:
+        settings, batches = json.loads(line)
+        ranks.exchange(settings)
+        print(json.dumps(run_case(WorkerConfig(**settings), batches, ranks)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), *sys.argv[2:])
