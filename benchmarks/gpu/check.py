@@ -16,7 +16,7 @@ import torch
 import triton
 
 from benchmarks import top_p
-from benchmarks.gpu import attention, engine, products
+from benchmarks.gpu import attention, engine, offload, products
 from benchmarks.gpu.timing import Ceilings, Result
 from farspan.kernels.backends import load_backend, resolve_device
 from farspan.kernels.specs import UnsupportedError
@@ -24,10 +24,13 @@ from farspan.kernels.specs import UnsupportedError
 ROOT = Path(__file__).parents[2]
 TESTS = [
     "tests/kernels",
+    "tests/model_worker/offload",
     "tests/model_worker/sampling",
     "tests/model_worker/test_gpu_engine.py",
     "tests/model_worker/test_triton_engine.py",
     "tests/model_worker/vision/test_triton_tower.py",
+    "tests/model_worker/parallel/test_gpu_ranks.py",
+    "tests/model_worker/speculation/test_triton.py",
 ]
 
 
@@ -59,6 +62,7 @@ def measure(device: torch.device) -> Iterator[Result]:
     yield from products.measure(ops, ceilings)
     yield from attention.measure(ops, ceilings)
     yield from engine.measure()
+    yield from offload.measure()
 
 
 def row(result: Result) -> str:

@@ -1,5 +1,6 @@
 """A worker's settings. This module does not import torch, so that the CLI can."""
 
+import math
 from dataclasses import dataclass
 
 from farspan.model_worker.speculation.settings import parse_speculative_config
@@ -9,6 +10,7 @@ DTYPES = ("bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
 QUANTIZATIONS = ("mxfp8",)
 KV_CACHE_DTYPES = ("auto", "fp8")
+GIB = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,10 @@ class WorkerConfig:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None  # on each rank
+    kv_offloading_size: float | None = None  # GiB of host memory, over all ranks
+    kv_offload_dir: str | None = None
+    kv_offload_dir_size: float = 64.0  # GiB, over all ranks and workers
+    kv_resident_share: float = 1.0  # of the sparse layers' keys and values
     gpu_memory_utilization: float = 0.9
     memory_share: float = 1.0  # of the machine's available memory, from which a CPU's default cache is sized
     enforce_eager: bool = False
@@ -48,11 +54,36 @@ class WorkerConfig:
             value = getattr(self, name)
             if value is not None and value < minimum:
                 raise StartupError(f"{_flag(name)} must be at least {minimum}, not {value}")
-        for name in ("gpu_memory_utilization", "memory_share"):
+        for name in ("gpu_memory_utilization", "memory_share", "kv_resident_share"):
             if not 0 < getattr(self, name) <= 1:
                 raise StartupError(f"{_flag(name)} must be in (0, 1], not {getattr(self, name)}")
         if self.speculative_config is not None:
             parse_speculative_config(self.speculative_config)
+        self._check_tiers()
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size) or self.kv_offload_dir is not None
+
+    @property
+    def host_tier_bytes(self) -> int:
+        """On each rank."""
+        return int((self.kv_offloading_size or 0) * GIB) // self.tensor_parallel_size
+
+    @property
+    def disk_tier_bytes(self) -> int:
+        return 0 if self.kv_offload_dir is None else int(self.kv_offload_dir_size * GIB)
+
+    def _check_tiers(self) -> None:
+        for name in ("kv_offloading_size", "kv_offload_dir_size"):
+            if not 0 <= (getattr(self, name) or 0) * GIB < math.inf:
+                raise StartupError(f"{_flag(name)} must be a number of GiB, not {getattr(self, name)}")
+        if self.kv_offload_dir == "":
+            raise StartupError("--kv-offload-dir must name a folder")
+        if self.kv_resident_share < 1 and not self.offloads:
+            raise StartupError("--kv-resident-share needs --kv-offloading-size or --kv-offload-dir to hold the rest")
+        if self.offloads and not self.enable_prefix_caching:
+            raise StartupError("offloaded blocks are found by their hashes, so offloading needs prefix caching")
 
 
 def _flag(field: str) -> str:

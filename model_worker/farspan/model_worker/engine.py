@@ -12,7 +12,7 @@ from farspan.model_worker.request import Ending, Output, Request, SpeculationCou
 from farspan.model_worker.running.runner import LaunchedStep, Runner
 from farspan.model_worker.running.transfer import Draw
 from farspan.model_worker.sampling import SamplingParams, SamplingState
-from farspan.model_worker.scheduling.scheduler import Scheduler
+from farspan.model_worker.scheduling.scheduler import BlocksLost, Scheduler
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 
 
@@ -62,7 +62,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._ended_on_arrival or self._in_flight)
+        return bool(self._jobs or self._ended_on_arrival or self._in_flight or self.scheduler.is_busy)
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `ValueError` naming what is wrong with it."""
@@ -88,7 +88,13 @@ class Engine:
         self._ended_on_arrival.clear()
         if self._in_flight is None:
             self._busy_since = time.monotonic()
-        launched = self._launch(self.scheduler.plan())
+        chunks, launched = self.scheduler.plan(), None
+        try:
+            launched = self._launch(chunks)
+        except BlocksLost as lost:
+            outputs += map(self._give_up, self.scheduler.retract(chunks, lost.pages))
+        if not (chunks or outputs or self._in_flight):
+            self.scheduler.wait()
         if self._overlap:
             launched, self._in_flight = self._in_flight, launched
         return outputs + self._collect(launched) if launched else outputs
@@ -154,7 +160,7 @@ class Engine:
         outputs = []
         results = zip(step.draws.wait(), step.num_drafted or repeat(0), strict=False)
         began, self._busy_since = self._busy_since, time.monotonic()
-        self.scheduler.budget.record(step.chunks, self._busy_since - began)
+        self.scheduler.record(step.chunks, self._busy_since - began)
         for chunk in step.chunks:
             draws, num_drafted = next(results) if chunk.samples else ((), 0)
             if chunk.sequence not in self._jobs:
@@ -194,6 +200,12 @@ class Engine:
         if output.ending is not None:
             self._drop(sequence)
         return output
+
+    def _give_up(self, sequence: Sequence) -> Output:
+        job = self._jobs[sequence]
+        self._drop(sequence)
+        counts = sequence.num_cached_tokens, sequence.num_preemptions, job.num_draft_tokens, job.num_accepted_tokens
+        return Output(job.request_id, [], [], Ending.FAILED, *counts, job.timings)
 
     def _drop(self, sequence: Sequence) -> None:
         del self._sequences[self._jobs.pop(sequence).request_id]

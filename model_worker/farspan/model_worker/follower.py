@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 import time
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from farspan.model_worker import host_memory
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.models.decoder import Decoder
+from farspan.model_worker.offload.assembly import RankOffload
 from farspan.model_worker.parallel.mirror import serve_calls
 from farspan.model_worker.parallel.placement import launched_placement
 from farspan.model_worker.parallel.ranks import Ranks, join
@@ -22,8 +24,11 @@ logger = logging.getLogger(__name__)
 _WAIT_FOR_LEADER_S = 2.0
 
 
-def run_follower(config: WorkerConfig) -> None:
-    """Lasts until the leader stops. Raises `StartupError` only before it has a link on which to tell the leader."""
+def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
+    """Lasts until the leader stops. Raises `StartupError` only before it has a link on which to tell the leader.
+
+    A launcher sends SIGTERM to every rank. A follower then works on for `shutdown_timeout_s`, while the leader drains.
+    """
     torch.set_num_threads(1)  # the kernels have threads of their own
     placement = launched_placement(config.tensor_parallel_size)
     assert placement is not None
@@ -35,6 +40,7 @@ def run_follower(config: WorkerConfig) -> None:
             decoder = load_rank(check_rank(config, ops, placement), ranks).decoder
             host_memory.release_free_heap()
             gc.freeze()  # a full collection here would hold up every rank
+            _put_off_sigterm(shutdown_timeout_s)
             follow(config, decoder, ranks)
     except StartupError as error:
         time.sleep(_WAIT_FOR_LEADER_S)  # it has most likely met the same, and ends this process when it has said so
@@ -44,12 +50,18 @@ def run_follower(config: WorkerConfig) -> None:
         ranks.links.report_failure(one_line(error))
 
 
+def _put_off_sigterm(delay_s: float) -> None:
+    if delay_s > 0:
+        signal.signal(signal.SIGTERM, lambda *_: signal.setitimer(signal.ITIMER_REAL, delay_s))  # SIGALRM ends us
+
+
 def follow(config: WorkerConfig, decoder: Decoder, ranks: Ranks) -> None:
     executor: DeviceExecutor
+    offload = RankOffload(config, decoder, ranks)
 
     def open_executor(num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
         nonlocal executor
-        executor = DeviceExecutor(decoder, num_pages, max_num_seqs, max_model_len)
+        executor = DeviceExecutor(offload.decoder, num_pages, max_num_seqs, max_model_len)
 
     serve_calls(
         ranks,
@@ -59,5 +71,6 @@ def follow(config: WorkerConfig, decoder: Decoder, ranks: Ranks) -> None:
             "record_graphs": lambda max_num_tokens: executor.record_graphs(CudaRecorder(), max_num_tokens),
             "run": lambda step: executor.run(step),
             "measure_memory": lambda: ranks.exchange(available_bytes(config, decoder.ops.device)),
+            **offload.handlers(lambda: executor.caches),
         },
     )

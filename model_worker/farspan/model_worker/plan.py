@@ -1,5 +1,6 @@
 """`farspan plan`: start-up's sums, from a config alone, for devices that need not be present."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,10 +23,11 @@ class LayoutPlan:
     footprint: Footprint
     available_bytes: int  # for weights and cache
     cache_bytes: int
+    config: WorkerConfig
 
     @property
     def cached_tokens(self) -> int:
-        return self.cache_bytes // self.footprint.page_bytes * PAGE_SIZE
+        return self.footprint.num_pages(self.config, self.cache_bytes) * PAGE_SIZE
 
     @property
     def longest_context(self) -> int:
@@ -54,15 +56,20 @@ class Plan:
         memory = "the memory that is free here" if self.device_bytes is None else format_bytes(self.device_bytes)
         device = f"GPUs with {memory}, used up to {config.gpu_memory_utilization:.0%}" if self.on_gpu else None
         rows = [_HEADINGS, *(self._row(size, layout) for size, layout in self.layouts.items())]
+        for heading, count in _tiers(config).items():
+            tokens = [f"{count(it.footprint, it.config) * PAGE_SIZE:,}" for it in self.layouts.values()]
+            rows = [(*row, cell) for row, cell in zip(rows, [heading, *tokens], strict=True)]
+        resident = f"A rank holds {100 * config.kv_resident_share:g}% of the sparse layers' keys and values."
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             [
                 f"{spec.architecture}: {parameters / 1e9:.2f} billion parameters, {spec.max_positions:,} positions",
-                f"{weights} weights and a {cache} cache, on {device or f'a CPU with {memory}'}",
+                f"Weights in {weights} and the cache in {cache}, on {device or f'a CPU with {memory}'}",
                 "",
                 *("  ".join(map(str.rjust, row, widths)) for row in rows),
                 "",
                 "Figures are for one rank, and * marks the layout asked for.",
+                *([resident] if config.kv_resident_share < 1 else []),
                 *(["Start-up also keeps room for its largest step, which it measures."] if self.on_gpu else []),
             ]
         )
@@ -78,6 +85,11 @@ class Plan:
         )
 
 
+def _tiers(config: WorkerConfig) -> dict[str, Callable[[Footprint, WorkerConfig], int]]:
+    host = {"Tokens in host memory": Footprint.host_blocks} if config.kv_offloading_size else {}
+    return {**host, **({"Tokens on disk": Footprint.disk_blocks} if config.kv_offload_dir else {})}
+
+
 def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     """`device_bytes` is one GPU's memory or, if the config names the CPU, the machine's, which all ranks share."""
     checkpoint = open_checkpoint(config, weights=False)
@@ -88,7 +100,8 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     on_gpu, value_bytes = device.type == "cuda", getattr(torch, config.dtype).itemsize
 
     def layout_plan(size: int) -> LayoutPlan:
-        share = share_of(checkpoint, replace(config, tensor_parallel_size=size))
+        sized = replace(config, tensor_parallel_size=size)
+        share = share_of(checkpoint, sized)
         footprint = share.footprint(value_bytes, 1 if config.kv_cache_dtype == "fp8" else value_bytes)
         if device_bytes is None:
             available = available_bytes(config, device, size)
@@ -101,7 +114,7 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
             room = config.kv_cache_memory_bytes if config.kv_cache_memory_bytes <= room else 0
         elif on_gpu:
             room -= GPU_MARGIN_BYTES + footprint.tower_working_bytes
-        return LayoutPlan(footprint, available, max(0, room))
+        return LayoutPlan(footprint, available, max(0, room), sized)
 
     mxfp8 = config.quantization is not None or checkpoint.spec.stored_as_mxfp8
     sizes = sizes_that_divide(checkpoint.spec, config.enable_expert_parallel, mxfp8)

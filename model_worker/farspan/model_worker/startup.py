@@ -13,7 +13,9 @@ from farspan.model_worker.capacity import GPU_MARGIN_BYTES, format_bytes
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.engine import Engine, EngineInfo
 from farspan.model_worker.media.embedder import MediaEmbedder
+from farspan.model_worker.models.decoder import Decoder
 from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.offload.assembly import RankOffload, assemble_tiered
 from farspan.model_worker.parallel.launcher import loopback_store, start_followers
 from farspan.model_worker.parallel.mirror import MirroredExecutor, send_call
 from farspan.model_worker.parallel.placement import Placement, launched_placement
@@ -21,7 +23,7 @@ from farspan.model_worker.parallel.ranks import Ranks, join
 from farspan.model_worker.rank import LoadedRank, available_bytes, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.running import rehearsal
 from farspan.model_worker.running.decode_graphs import CudaRecorder
-from farspan.model_worker.running.executor import DeviceExecutor
+from farspan.model_worker.running.executor import DeviceExecutor, Executor
 from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.budget import StepBudget
@@ -74,13 +76,20 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     tokens_per_seq = 1 + (speculation.config.num_speculative_tokens if speculation else 0)
     max_graph_tokens = min(max_tokens, max_num_seqs * tokens_per_seq)
 
-    def assemble(num_pages: int, max_model_len: int) -> tuple[Scheduler, Runner]:
-        shape = (loaded.decoder, num_pages, max_num_seqs, max_model_len)
-        executor = MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape)
+    def new_runner(executor: Executor, scheduler: Scheduler) -> Runner:
+        return speculation.new_runner(executor, sampler, scheduler) if speculation else Runner(executor, sampler)
+
+    def assemble(num_pages: int, max_model_len: int, with_tiers: bool = False) -> tuple[Scheduler, Runner]:
+        def new_executor(decoder: Decoder) -> Executor:
+            shape = (decoder, num_pages, max_num_seqs, max_model_len)
+            return MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape)
+
         budget = StepBudget(max_tokens, spec.doubling_depth)
+        if with_tiers:
+            offload = RankOffload(config, loaded.decoder, ranks)
+            return assemble_tiered(offload, loaded.model_identity, num_pages, budget, new_executor, new_runner)
         scheduler = Scheduler(BlockPool(num_pages), budget, max_num_seqs, config.enable_prefix_caching)
-        runner = speculation.new_runner(executor, sampler, scheduler) if speculation else Runner(executor, sampler)
-        return scheduler, runner
+        return scheduler, new_runner(new_executor(loaded.decoder), scheduler)
 
     logger.info("Preparing the kernels for %s; the first start compiles them", ops.name)
     if config.kv_cache_memory_bytes:
@@ -92,7 +101,7 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     else:
         cache_bytes = footprint.host_cache_bytes(config, loaded.host_room_bytes)
     capacity = footprint.capacity(config, cache_bytes)
-    scheduler, runner = assemble(capacity.num_pages, capacity.max_model_len)
+    scheduler, runner = assemble(capacity.num_pages, capacity.max_model_len, config.offloads)
     if warm_up:
         rehearsal.warm_up(runner, max_tokens)
         if loaded.tower is not None:

@@ -1,5 +1,6 @@
 """The tuned CPU back end."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +16,12 @@ from farspan.kernels.linear.cpu import linear
 from farspan.kernels.linear.cpu_mxfp8 import embed_mxfp8, mxfp8_matmul_address, new_mxfp8_panels, pack_mxfp8
 from farspan.kernels.linear.cpu_mxfp8_tiles import Mxfp8Format
 from farspan.kernels.linear.cpu_packing import embed, new_panels, pack
+from farspan.kernels.linear.cpu_quantizing import quantize
 from farspan.kernels.linear.cpu_routines import matmul_address
 from farspan.kernels.linear.cpu_tiles import TileFormat
 from farspan.kernels.moe.cpu import run_experts
 from farspan.kernels.moe.cpu_routing import route
-from farspan.kernels.msa.cpu_attention import sparse_attention
+from farspan.kernels.msa.cpu_attention import sparse_attention, sparse_attention_in_waves
 from farspan.kernels.msa.cpu_screen import screen_address
 from farspan.kernels.msa.cpu_selection import select_blocks
 from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
@@ -43,7 +45,7 @@ __all__ = ["CpuOps", "available_instruction_sets"]
 
 @dataclass(frozen=True, slots=True)
 class PanelLinear(PackedLinear):
-    extreme: bool = False  # it is MXFP8 with NaN or a huge scale, which rules out the shifted tiles
+    extreme: bool = False  # it is MXFP8 with NaN or a huge scale, which takes slower tiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,7 @@ class CpuOps:
 
     `isa` is one of `available_instruction_sets()`, by default the fastest. `threads` defaults to the usable cores and
     never affects a result. Packed weights and caches suit only a back end with the same instruction set.
-    `shift_codes` chooses between the two MXFP8 tiles, by default the faster one on this processor.
+    `shift_codes` chooses how MXFP8 codes become floats, by default the faster way on this processor.
     """
 
     device = torch.device("cpu")
@@ -86,6 +88,9 @@ class CpuOps:
         self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
         self._cache_form = TileFormat(chosen, self.cache_dtype.itemsize, self._width)
         self._page_routines: dict[int, int] = {}  # by head size
+
+    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
+        return quantize(self.threads, self.isa, weight)
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         out_features, in_features = weight.shape
@@ -170,6 +175,17 @@ class CpuOps:
             self.threads, self._routines(spec), self.cache_dtype, queries, blocks, spec, batch, cache
         )
 
+    def sparse_attention_in_waves(
+        self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        """The bits of `sparse_attention`, from a selection in parts, each with later blocks than the one before.
+
+        Only a wave's own blocks need be in the cache and the block tables, which may be rewritten before each.
+        """
+        return sparse_attention_in_waves(
+            self.threads, self._routines(spec), self.cache_dtype, queries, waves, spec, batch, cache
+        )
+
     def _routines(self, spec: AttentionSpec) -> int:
         if spec.head_dim not in self._page_routines:
             self._page_routines[spec.head_dim] = page_routines_address(self._cache_form, spec.head_dim)
@@ -198,5 +214,6 @@ class CpuOps:
         assert isinstance(weights, PanelLinear | PanelExperts)
         extreme = bool(weights.extreme)
         if extreme not in self._mxfp8_matmuls:
-            self._mxfp8_matmuls[extreme] = mxfp8_matmul_address(Mxfp8Format(self.isa, self._shifted and not extreme))
+            form = Mxfp8Format(self.isa, self._shifted and not extreme, extreme)
+            self._mxfp8_matmuls[extreme] = mxfp8_matmul_address(form)
         return self._mxfp8_matmuls[extreme]

@@ -4,6 +4,7 @@ With many queries, a task walks the blocks that a run of them chose and reads ea
 few, every selected block is a task of its own, and the partial states are merged afterwards.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -37,12 +38,14 @@ from farspan.kernels.cpu.memory import address, new_result
 from farspan.kernels.cpu.native import int32s, native
 from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.linear.cpu_routines import Operand
+from farspan.kernels.linear.cpu_tiles import CACHE_LINE
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
 
 _TASKS_PER_THREAD = 16
 _SPLIT_BELOW_TASKS_PER_THREAD = 2
 _RUN_ROWS = 1024  # at most, so that their states stay in cache
 _NO_BLOCK = 1 << 31
+_CLEAR, _FOLD, _WRITE = range(3)
 
 
 class _Sparse(NamedTuple):
@@ -50,6 +53,15 @@ class _Sparse(NamedTuple):
     batch: Batch
     blocks: int
     top_k: int
+
+
+class _Wave(NamedTuple):
+    layer: Layer
+    batch: Batch
+    blocks: int
+    top_k: int
+    states: int  # [kv_heads, tokens, group]
+    stage: int
 
 
 def sparse_attention(
@@ -71,6 +83,72 @@ def sparse_attention(
     return out
 
 
+def sparse_attention_in_waves(
+    threads: ThreadPool,
+    routines: int,
+    dtype: torch.dtype,
+    queries: Tensor,
+    waves: Iterable[Tensor],
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+) -> Tensor:
+    """The states are carried from one wave to the next, so a query folds in the same blocks in the same order."""
+    tokens = queries.shape[0]
+    out = new_result(tokens, spec.num_heads * spec.head_dim)
+    layer = describe_layer(routines, queries, out, spec, cache, dtype)
+    described = describe_batch(batch, tokens, len(cache.keys))
+    states = new_result(spec.num_kv_heads, tokens, spec.group_size, spec.head_dim + CACHE_LINE // 4)
+
+    def run(stage: int, chosen: int = 0, top_k: int = 0) -> None:
+        if _wave(threads, _Wave(layer, described, chosen, top_k, states.data_ptr(), stage)):
+            raise IndexError(BAD_BATCH)
+
+    run(_CLEAR)
+    for blocks in waves:
+        run(_FOLD, address(blocks, (tokens, spec.num_kv_heads, blocks.shape[-1]), torch.int32), blocks.shape[-1])
+    run(_WRITE)
+    return out
+
+
+@Kernel
+def _wave(context: int, wave: _Wave) -> int:
+    a, threads = _Sparse(wave.layer, wave.batch, wave.blocks, wave.top_k), thread_count(context)
+    if not is_sound(a.batch):
+        return 1
+    most_queries = _most_queries(a, threads)
+    scratch_bytes = 4 * PAGE_SIZE + rows_bytes(a.layer, most_queries)
+    scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
+    runs = reserve(context, a.batch.tokens * RUN_BYTES)
+    if out_of_room(context):
+        return 0
+    count = cut_runs(a.batch, most_queries, runs)
+    parallel(context, _wave_task, count * a.layer.kv_heads, (wave, runs, count, scratch))
+    return 0
+
+
+@native
+def _wave_task(task: int, thread: int, wave: _Wave, runs: int, count: int, scratch: Operand) -> None:
+    a = _Sparse(wave.layer, wave.batch, wave.blocks, wave.top_k)
+    run, head = read_run(runs, task % count), task // count
+    stride, memory = state_stride(a.layer), scratch.start + thread * scratch.stride
+    states = wave.states + (head * a.batch.tokens + run.token) * a.layer.group * stride
+    if wave.stage == _CLEAR:
+        clear_states(a.layer, states, run.queries * a.layer.group)
+    elif wave.stage == _FOLD:
+        rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+        _fold_blocks(a, run, head, Rows(rows.scores, rows.queries, Operand(states, stride)), memory)
+    else:
+        write_output(a.layer, run, head, states)
+
+
+@native
+def _most_queries(a: _Sparse, threads: int) -> int:
+    """In one run."""
+    pairs = a.batch.tokens * a.layer.kv_heads
+    return max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // a.layer.group, PAGE_SIZE))
+
+
 @Kernel
 def _sparse_attention(context: int, a: _Sparse) -> int:
     if not is_sound(a.batch):
@@ -78,7 +156,7 @@ def _sparse_attention(context: int, a: _Sparse) -> int:
     layer, threads = a.layer, thread_count(context)
     pairs = a.batch.tokens * layer.kv_heads
     split = threads > 1 and pairs < _SPLIT_BELOW_TASKS_PER_THREAD * threads
-    most_queries = max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // layer.group, PAGE_SIZE))
+    most_queries = _most_queries(a, threads)
     scratch_bytes = 4 * PAGE_SIZE + rows_bytes(layer, most_queries)
     scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
     state_bytes = layer.group * state_stride(layer)
@@ -106,10 +184,16 @@ def _chosen(a: _Sparse, run: Run, query: int, head: int, rank: int) -> int:
 
 @native
 def _run_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch: Operand) -> None:
-    """Invert the selection by merging the queries' sorted lists."""
     run, head, memory = read_run(runs, task % count), task // count, scratch.start + thread * scratch.stride
-    ranks, rows = int32s(memory), stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
-    block = _NO_BLOCK
+    rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+    _fold_blocks(a, run, head, rows, memory)
+    write_output(a.layer, run, head, rows.states.start)
+
+
+@native
+def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> None:
+    """Invert the selection by merging the queries' sorted lists. `memory` has room for a number a query."""
+    ranks, block = int32s(memory), _NO_BLOCK
     for query in range(run.queries):
         ranks[query] = 0
         block = min(block, _chosen(a, run, query, head, 0))
@@ -128,7 +212,6 @@ def _run_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch
                 attend_page(a.layer, run, head, rows, first, query - first, block, then)
             first = query + 1
         block = following
-    write_output(a.layer, run, head, rows.states.start)
 
 
 @native

@@ -1,5 +1,6 @@
 """What is known of a model before any weight is read, and the part of it that a rank holds."""
 
+import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
@@ -64,6 +65,7 @@ class Share:
     table: Table  # the tower's tensors too
     whole_table: Table
     mxfp8: frozenset[str]  # the tensors that are kept as MXFP8
+    resident_share: float = 1.0  # of the sparse layers' keys and values
 
     def footprint(self, value_bytes: int, cache_value_bytes: int) -> Footprint:
         weights, working = table_bytes(tensor_table(self.spec), value_bytes, self.mxfp8), 0
@@ -74,7 +76,11 @@ class Share:
         if self.speculation is not None:
             weights += self.speculation.method.num_weights * value_bytes
             cached_values += self.speculation.method.cached_values_per_token
-        return Footprint(weights, cached_values * PAGE_SIZE * cache_value_bytes, self.spec.max_positions, working)
+        sparse = [layer.attention for layer in self.spec.layers if layer.attention.indexer]
+        sparse_bytes = sum(2 * it.num_kv_heads * it.head_dim for it in sparse) * PAGE_SIZE * cache_value_bytes
+        offloaded = math.ceil(sparse_bytes * (1 - self.resident_share))
+        page_bytes = cached_values * PAGE_SIZE * cache_value_bytes - offloaded
+        return Footprint(weights, page_bytes, self.spec.max_positions, working, offloaded)
 
 
 def share_of(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, scaled: Set[str] | None = None) -> Share:
@@ -84,6 +90,8 @@ def share_of(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, scaled
     """
     size, quantize, whole = config.tensor_parallel_size, config.quantization == "mxfp8", checkpoint.spec
     Layout(size, config.enable_expert_parallel).check(whole, quantize or whole.stored_as_mxfp8)
+    if config.kv_resident_share < 1 and not any(layer.attention.indexer for layer in whole.layers):
+        raise StartupError(f"--kv-resident-share is for sparse attention, which {whole.architecture} does not have")
     layout = Layout(size, config.enable_expert_parallel and size > 1)
     spec, whole_table = layout.share(whole, rank), tensor_table(whole)
     if scaled is None:
@@ -91,4 +99,14 @@ def share_of(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, scaled
     tower, speculation = (checkpoint.tower, checkpoint.speculation) if rank == 0 else (None, None)
     own = tower_table(tower) if tower else {}
     mxfp8 = mxfp8_names(whole_table, quantize, scaled)
-    return Share(rank, layout, spec, tower, speculation, tensor_table(spec) | own, whole_table | own, mxfp8)
+    return Share(
+        rank,
+        layout,
+        spec,
+        tower,
+        speculation,
+        tensor_table(spec) | own,
+        whole_table | own,
+        mxfp8,
+        config.kv_resident_share,
+    )

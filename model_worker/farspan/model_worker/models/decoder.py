@@ -1,7 +1,8 @@
 """The pre-norm decoder that every architecture runs on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -52,6 +53,29 @@ class ForwardBatch:
     media: MediaRows | None = None
 
 
+class SparseOps(Protocol):
+    """The part of `Ops` that touches a sparse layer's cache."""
+
+    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache: ...
+
+    def rope_and_cache(
+        self,
+        projected: Tensor,
+        spec: AttentionSpec,
+        norms: HeadNorms | None,
+        placement: TokenPlacement,
+        cache: LayerCache,
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+    def select_blocks(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor: ...
+
+    def sparse_attention(
+        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Attention:
     ops: Ops
@@ -59,17 +83,23 @@ class Attention:
     projection: PackedLinear  # q, k and v, then the indexer's q and k
     norms: HeadNorms | None
     output: PackedLinear
+    pager: SparseOps | None = field(default=None, kw_only=True)  # stands in for `ops` where the cache is offloaded
+
+    @property
+    def cache_ops(self) -> SparseOps:
+        return self.pager or self.ops
 
     def project(self, x: Tensor, placement: TokenPlacement, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
         """Cache the tokens' keys and values; return their queries and index queries."""
-        return self.ops.rope_and_cache(self.ops.linear(x, self.projection), self.spec, self.norms, placement, cache)
+        projected = self.ops.linear(x, self.projection)
+        return self.cache_ops.rope_and_cache(projected, self.spec, self.norms, placement, cache)
 
     def attend(self, queries: Tensor, index_queries: Tensor | None, batch: AttentionBatch, cache: LayerCache) -> Tensor:
         if index_queries is None:
             mixed = self.ops.attention(queries, self.spec, batch, cache)
         else:
-            blocks = self.ops.select_blocks(index_queries, self.spec, batch, cache)
-            mixed = self.ops.sparse_attention(queries, blocks, self.spec, batch, cache)
+            blocks = self.cache_ops.select_blocks(index_queries, self.spec, batch, cache)
+            mixed = self.cache_ops.sparse_attention(queries, blocks, self.spec, batch, cache)
         return self.ops.linear(mixed, self.output)
 
 
@@ -117,7 +147,7 @@ class Decoder:
     tapped_layers: tuple[int, ...] = ()  # ascending
 
     def new_caches(self, num_pages: int) -> list[LayerCache]:
-        return [self.ops.new_cache(layer.attention.spec, num_pages) for layer in self.layers]
+        return [layer.attention.cache_ops.new_cache(layer.attention.spec, num_pages) for layer in self.layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.ops.embed(token_ids, self.embedding, self.spec.embedding_scale)

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from farspan.kernels.specs import LayerCache
 from farspan.model_worker.models.decoder import Decoder
 from farspan.model_worker.running.block_tables import BlockTables
 from farspan.model_worker.running.decode_graphs import DecodeGraphs, Recorder
@@ -25,6 +26,9 @@ class Executor(Protocol):
     def decoder(self) -> Decoder: ...
 
     @property
+    def caches(self) -> list[LayerCache]: ...
+
+    @property
     def max_num_seqs(self) -> int: ...
 
     @property
@@ -42,13 +46,13 @@ class DeviceExecutor:
         self.decoder = decoder
         self.max_num_seqs = max_num_seqs
         self.max_model_len = max_model_len
-        self._caches = decoder.new_caches(num_pages)
+        self.caches = decoder.new_caches(num_pages)
         self._tables = BlockTables(max_num_seqs, max_model_len, decoder.ops.device)
         self._graphs: DecodeGraphs | None = None
 
     def record_graphs(self, record: Recorder, max_num_tokens: int) -> None:
         tables = self._tables.pages
-        self._graphs = DecodeGraphs(self.decoder, self._caches, tables, self.max_model_len, max_num_tokens, record)
+        self._graphs = DecodeGraphs(self.decoder, self.caches, tables, self.max_model_len, max_num_tokens, record)
 
     def run(self, step: DeviceStep) -> StepResult:
         if self.decoder.ops.device.type == "cuda":
@@ -60,5 +64,5 @@ class DeviceExecutor:
         if only_decodes and self._graphs is not None and num_outputs <= self._graphs.max_batch_size:
             hidden = self._graphs.run(inputs)
         else:
-            hidden = self.decoder.forward(self._tables.batch(step, inputs), self._caches)
+            hidden = self.decoder.forward(self._tables.batch(step, inputs), self.caches)
         return StepResult(self.decoder.logits(hidden.final) if num_outputs else None, hidden.taps)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from farspan.kernels.specs import LayerCache
 from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.running.executor import Executor
 from farspan.model_worker.running.step_inputs import StepBuilder
@@ -30,6 +31,8 @@ class Runner:
     """Draws one token for each chunk that samples, and never waits for the device."""
 
     can_overlap = True
+    caches: Sequence[LayerCache] = ()  # beside the executor's and with its page numbers, so they move with its blocks
+    caches_identity = ""  # all that decides their bytes, beyond the model and the back end
 
     def __init__(self, executor: Executor, sampler: Sampler) -> None:
         self.executor = executor

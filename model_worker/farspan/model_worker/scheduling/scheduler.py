@@ -6,10 +6,18 @@ from itertools import count
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.block_pool import BlockPool, blocks_for
+from farspan.kv_store.tiers import TierStats
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 
 _MAX_OVERTAKEN = 16  # waiting sequences that a step looks past for one that fits
+
+
+class BlocksLost(Exception):
+    """A step needed the contents of these pages, which are gone. It has drawn nothing, and must be retracted."""
+
+    def __init__(self, pages: set[int]) -> None:
+        self.pages = pages
 
 
 class Scheduler:
@@ -28,6 +36,17 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._free_rows = list(reversed(range(min(max_num_seqs, budget.max_tokens))))
         self._arrivals = count()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work of its own, which calls to `plan` carry on."""
+        return False
+
+    def wait(self) -> None:
+        """Pause briefly for that work, when there is nothing to compute."""
+
+    def tier_stats(self) -> TierStats | None:
+        return None
 
     def add(self, sequence: Sequence) -> None:
         assert len(sequence.token_ids) < sequence.max_len and blocks_for(sequence.max_len) <= self.pool.num_pages
@@ -55,7 +74,8 @@ class Scheduler:
                 self._take_cached_blocks(sequence)
                 if any(_is_computing_for(elder, sequence) for elder in publishers):
                     continue
-                prefills.append(sequence)
+                if self._may_prefill(sequence):
+                    prefills.append(sequence)
             elif sequence.num_tokens < sequence.max_len:  # or else its last token is on the way
                 streams.append(sequence)
             if sequence.num_published < len(sequence.block_hashes):
@@ -63,10 +83,26 @@ class Scheduler:
         grants = dict.fromkeys(streams, 1) | self.budget.share(prefills, len(streams))
         chunks = []
         for sequence in [sequence for sequence in self.running if sequence in grants]:
-            end = sequence.num_computed + grants[sequence]
+            end = self._chunk_end(sequence, grants[sequence])
             if self._allocate(sequence, blocks_for(end)):
                 chunks.append(_advance(sequence, end))
         return chunks
+
+    def record(self, chunks: list[Chunk], duration_s: float) -> None:
+        """Learn from the time that a step took."""
+        self.budget.record(chunks, duration_s)
+
+    def retract(self, chunks: list[Chunk], lost_pages: set[int]) -> list[Sequence]:
+        """Undo the last `plan`, and preempt whoever holds a lost page. Returns the sequences that cannot go on."""
+        for chunk in chunks:
+            sequence, num_kept = chunk.sequence, blocks_for(chunk.start)
+            self.pool.release(sequence.pages[num_kept:])
+            del sequence.pages[num_kept:]
+            sequence.num_computed, sequence.num_pages_planned = chunk.start, 0
+            sequence.num_pending -= chunk.samples
+        for sequence in [sequence for sequence in self.running if not lost_pages.isdisjoint(sequence.pages)]:
+            self._preempt(sequence)
+        return []
 
     def commit(self, chunk: Chunk, token_id: int | None) -> None:
         """Record that a chunk has run, and the token that it sampled, if any."""
@@ -94,6 +130,12 @@ class Scheduler:
         sequence.token_ids.append(token_id)
         sequence.num_computed += 1
         self._publish(sequence, sequence.num_computed // BLOCK_SIZE)
+
+    def _may_prefill(self, sequence: Sequence) -> bool:
+        return True
+
+    def _chunk_end(self, sequence: Sequence, num_granted: int) -> int:
+        return sequence.num_computed + num_granted
 
     def _publish(self, sequence: Sequence, num_whole_blocks: int) -> None:
         if self._prefix_caching:
@@ -136,10 +178,7 @@ class Scheduler:
             if page is None:
                 return
             sequence.pages.append(page)
-            sequence.num_published += 1
-            sequence.num_computed += BLOCK_SIZE
-            if sequence.num_preemptions == 0:
-                sequence.num_cached_tokens += max(0, min(BLOCK_SIZE, sequence.num_prompt_tokens - block * BLOCK_SIZE))
+            sequence.skip_block()
 
     def _allocate(self, sequence: Sequence, num_pages: int) -> bool:
         """Grow the block table, preempting as needed. False if the sequence itself has had to give way."""

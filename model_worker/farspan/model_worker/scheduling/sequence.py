@@ -64,6 +64,13 @@ class Sequence:
         costs = self.media.encoder_costs(self.num_computed, self.num_computed + count) if self.media else ()
         return sum(cost for _, cost in costs)
 
+    def skip_block(self) -> None:
+        """Move past the next block, which a cache has supplied."""
+        if self.num_preemptions == 0:
+            self.num_cached_tokens += max(0, min(BLOCK_SIZE, self.num_prompt_tokens - self.num_computed))
+        self.num_published += 1
+        self.num_computed += BLOCK_SIZE
+
     def extend_hashes(self) -> None:
         """Carry the chain over every full block."""
         start = len(self.block_hashes) * BLOCK_SIZE

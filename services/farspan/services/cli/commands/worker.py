@@ -31,6 +31,10 @@ MEMORY_FLAGS = (
     Flag("--speculative-config", "JSON: method (eagle3 or ngram), model, num_speculative_tokens"),
     Flag("--max-model-len", "the most tokens in a prompt and its output together", size),
     Flag("--kv-cache-memory-bytes", "the size of the KV cache on each rank", size),
+    Flag("--kv-offloading-size", "GiB of host memory for evicted KV blocks, over all ranks", float),
+    Flag("--kv-offload-dir", "a folder that keeps KV blocks across restarts, and that workers may share"),
+    Flag("--kv-offload-dir-size", "the most GiB to keep there", float, _DEFAULTS.kv_offload_dir_size),
+    Flag("--kv-resident-share", "the share of sparse layers' KV on the device", float, _DEFAULTS.kv_resident_share),
     Flag("--gpu-memory-utilization", "the share of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
 )
 _ENGINE_FLAGS = (
@@ -72,7 +76,7 @@ def _run(args: Namespace) -> None:
     if placement is not None and not placement.leads:
         from farspan.model_worker.follower import run_follower
 
-        run_follower(config)
+        run_follower(config, args.shutdown_timeout)
         return
     require_free(args.listen)
     from farspan.model_worker.service import run_worker

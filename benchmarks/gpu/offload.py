@@ -1,0 +1,65 @@
+"""The host tier, on three of M3's sparse layers at their real size with random weights."""
+
+import gc
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from benchmarks.gpu.engine import MODEL
+from benchmarks.gpu.timing import Result
+from farspan.model_worker.config import GIB, WorkerConfig
+from farspan.model_worker.engine import Engine
+from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.request import Request
+from farspan.model_worker.sampling import SamplingParams
+from farspan.model_worker.startup import start_engine
+
+PAGES = 1024
+PROMPT_TOKENS = (PAGES - 1) * 128 + 1
+DECODE_TOKENS = 100
+
+
+def _start(share: float) -> Engine:
+    """The device has room for one prompt, and the host for three."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    probe = WorkerConfig(str(MODEL), kv_offloading_size=1, kv_resident_share=share)
+    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(2, 2)
+    config = WorkerConfig(
+        str(MODEL),
+        "cuda",
+        load_format="dummy",
+        max_num_seqs=8,
+        kv_cache_memory_bytes=PAGES * footprint.page_bytes,
+        kv_offloading_size=3 * PAGES * footprint.block_bytes / GIB,
+        kv_resident_share=share,
+    )
+    return start_engine(config)
+
+
+def _seconds(engine: Engine, seed: int, max_tokens: int = 1) -> float:
+    prompt = np.random.default_rng(seed).integers(engine.info.vocab_size, size=PROMPT_TOKENS)
+    start = time.perf_counter()
+    engine.generate([Request(seed, prompt, SamplingParams(seed=seed, max_tokens=max_tokens))])
+    return time.perf_counter() - start
+
+
+def _step_s(engine: Engine) -> float:
+    return (_seconds(engine, 0, 1 + DECODE_TOKENS) - _seconds(engine, 0)) / DECODE_TOKENS
+
+
+def measure() -> Iterator[Result]:
+    engine = _start(1.0)
+    cold_s, _, restored_s = (_seconds(engine, seed) for seed in (0, 1, 0))
+    detail = f"{restored_s:.2f} s, cold prefill {cold_s:.2f} s"
+    yield Result("First token at 128K, from the host tier", detail, cold_s / restored_s, "x")
+    resident_s = _step_s(engine)
+    del engine
+    engine = _start(0.1)
+    prefill_s = _seconds(engine, 0)
+    yield Result("Prefill of 128K, a tenth resident", f"{prefill_s:.2f} s", 100 * cold_s / prefill_s, "%")
+    paged_s = _step_s(engine)
+    detail = f"{paged_s * 1e3:.2f} ms a step, all resident with graphs {resident_s * 1e3:.2f} ms"
+    yield Result("Decode at 128K, a tenth resident", detail, 100 * resident_s / paged_s, "%")

@@ -1,0 +1,61 @@
+"""Pages as opaque bytes, and the host memory that they are copied to."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.specs import LayerCache
+
+_SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
+
+
+def rows_of(pages: Tensor) -> Tensor:
+    """[pages, bytes], sharing their memory."""
+    return pages.flatten(1).view(torch.uint8)
+
+
+def sections_of(caches: Iterable[LayerCache]) -> list[list[Tensor]]:
+    """The tensors of each section of a block: all that every step reads, then each sparse layer's keys and values."""
+    always: list[Tensor] = []
+    sections = [always]
+    for cache in caches:
+        if cache.index_keys is None:
+            always += cache.keys, cache.values
+        else:
+            always.append(cache.index_keys)
+            sections.append([cache.keys, cache.values])
+    return sections
+
+
+def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Uninitialized, and pinned if `device` is a GPU."""
+    return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
+def host_buffers(count: int, size: int, device: torch.device) -> list[Tensor]:
+    per_slab = max(1, _SLAB_BYTES // size)
+    slabs = (host_bytes((min(per_slab, count - first), size), device) for first in range(0, count, per_slab))
+    return [buffer for slab in slabs for buffer in slab]
+
+
+def copy_out(rows: Sequence[Tensor], buffer: Tensor) -> None:
+    """Queue a copy of rows on the device, end to end, into a host buffer. It crosses the bus in one piece."""
+    if rows[0].is_cpu:
+        torch.cat(list(rows), out=buffer)
+    else:
+        buffer.copy_(torch.cat(list(rows)), non_blocking=True)
+
+
+def copy_in(buffer: Tensor, rows: Sequence[Tensor]) -> None:
+    """The reverse of `copy_out`."""
+    on_device = buffer.to(rows[0].device, non_blocking=True)
+    torch.split_with_sizes_copy(on_device, [len(row) for row in rows], out=list(rows))
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """A function that waits, on any thread, for what this thread has queued on the device so far."""
+    if device.type != "cuda":
+        return lambda: None
+    wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize
+    return wait

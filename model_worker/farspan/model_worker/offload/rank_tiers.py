@@ -1,0 +1,228 @@
+"""One rank's host buffers and files, and the threads that move its pages to and from them.
+
+Only the step loop's thread touches the books of the host tier and of the slots.
+"""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from farspan.kv_store.block_file import BlockFormat
+from farspan.kv_store.disk_tier import DiskTier
+from farspan.kv_store.host_tier import HostTier
+from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.offload.pages import copy_in, copy_out, fence, host_buffers, host_bytes, rows_of
+from farspan.model_worker.offload.slots import Slots
+
+_RESTORES_AT_ONCE = 2
+_MAX_QUEUED_TOUCHES = 64
+
+
+@dataclass(slots=True)
+class RestoreJob:
+    hashes: Sequence[bytes]
+    buffers: list[int | None]  # pinned, for the blocks that the host tier has
+    pages: Sequence[int] = ()
+    num_done: int = 0
+    num_read: int = 0  # of those, from the disk
+    read_s: float = 0.0
+    copy_s: float = 0.0
+    is_stopped: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)  # held while a page is written
+    future: Future[None] | None = None
+
+
+class RankTiers:
+    """`sections` are as `sections_of` gives them. With `slots`, pages hold only the first.
+
+    At most `max_writes` blocks wait for the disk. The constructor raises `OSError` if the folder cannot be used.
+    """
+
+    def __init__(
+        self, config: WorkerConfig, description: str, sections: list[list[Tensor]], slots: Slots | None, max_writes: int
+    ) -> None:
+        self.form = BlockFormat(description, [sum(tensor[0].nbytes for tensor in section) for section in sections])
+        self.slots = slots
+        self.device = sections[0][0].device
+        self.jobs: dict[int, RestoreJob] = {}
+        self.progress = threading.Event()  # set whenever background work ends
+        in_pages = sections[:1] if slots else sections
+        self._num_sections = len(in_pages)
+        self._tensors = [rows_of(tensor) for section in in_pages for tensor in section]
+        self._page_bytes = sum(self.form.section_bytes[: len(in_pages)])
+        self._sealed: Counter[bytes] = Counter()
+        self._kept: set[bytes] = set()  # those of them that are pinned in the host tier
+        self.disk = None
+        if config.kv_offload_dir is not None:
+            self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._sealed)
+        num_blocks = config.host_tier_bytes // self.form.block_bytes
+        self.host = HostTier(max(num_blocks, max_writes if self.disk else 0), retains=num_blocks > 0)
+        self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, self.device)
+        self._max_writes = max_writes
+        self._writes: deque[tuple[Future[None], bytes]] = deque()
+        self._chores: deque[Future[None]] = deque()
+        self._writer = ThreadPoolExecutor(1, "kv-writer")
+        self._readers = ThreadPoolExecutor(_RESTORES_AT_ONCE, "kv-reader")
+        if slots:
+            slots.source, slots.on_unseal = self._fetch, self._unseal
+        if self.disk:
+            self._chores.append(self.submit(self._writer, self.disk.survey))
+
+    def submit(self, threads: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
+        future = threads.submit(work)
+        future.add_done_callback(lambda _: self.progress.set())
+        return future
+
+    def poll(self) -> tuple[int, bool, list[int]]:
+        """The blocks that `store` can take, whether the writer has work, and the restores that have ended."""
+        while self._writes and self._writes[0][0].done():
+            future, block_hash = self._writes.popleft()
+            future.result()
+            self.host.unpin(block_hash)
+        while self._chores and self._chores[0].done():
+            self._chores.popleft().result()
+        room = (
+            min(self.host.num_unpinned, self._max_writes - len(self._writes)) if self.disk else self.host.num_unpinned
+        )
+        ended = [number for number, job in self.jobs.items() if job.future and job.future.done()]
+        return room, bool(self._writes or self._chores), ended
+
+    def store(self, pages: Sequence[int], hashes: Sequence[bytes], is_new: bool) -> None:
+        """A block that there is no room for is dropped."""
+        for page, block_hash in zip(pages, hashes, strict=True):
+            buffer = self.host.pin(block_hash)
+            if buffer is None and (buffer := self.host.add(block_hash)) is not None:
+                rows = [tensor[page] for tensor in self._tensors]
+                copy_out(rows + self.slots.rows(page) if self.slots else rows, self._buffers[buffer])
+            self._seal(page, block_hash)
+            if buffer is None:
+                continue
+            if self.disk and is_new and len(self._writes) < self._max_writes:
+                write = partial(_write, self.disk, block_hash, self._buffers[buffer], fence(self.device))
+                self._writes.append((self.submit(self._writer, write), block_hash))
+            else:
+                self.host.unpin(block_hash)
+
+    def touch(self, hashes: Sequence[bytes]) -> None:
+        self.host.touch(hashes)
+        if self.disk and len(self._chores) < _MAX_QUEUED_TOUCHES:
+            self._chores.append(self.submit(self._writer, partial(self.disk.touch, hashes)))
+
+    def hold(self, number: int, hashes: Sequence[bytes]) -> None:
+        """Open a restore. Finding its pages may evict blocks, which must not push its own out of the host tier."""
+        self.jobs[number] = RestoreJob(hashes, [self.host.pin(block_hash) for block_hash in hashes])
+
+    def start(self, number: int, pages: Sequence[int]) -> None:
+        job = self.jobs[number]
+        job.pages = pages
+        if self.slots:
+            for page in pages:
+                self.slots.clear(page)
+        job.future = self.submit(self._readers, partial(self._restore, job, fence(self.device)))
+
+    def finish(self, number: int) -> int:
+        job = self.jobs.pop(number)
+        with job.lock:
+            job.is_stopped = True
+        if job.future and job.future.done():
+            job.future.result()
+        for page, block_hash in zip(job.pages[: job.num_done], job.hashes, strict=False):
+            self._seal(page, block_hash)
+        for block_hash, buffer in reversed(list(zip(job.hashes, job.buffers, strict=True))):
+            if buffer is not None:
+                self.host.unpin(block_hash)
+        return job.num_done
+
+    def take_lost(self) -> list[int]:
+        """The pages that the last step missed and, if there are any, the others that are gone too."""
+        slots = self.slots
+        if slots is None or not slots.lost:
+            return []
+        lost, slots.lost = slots.lost, set()
+        for page, block_hash in slots.sealed.items():
+            if not (
+                slots.is_whole(page) or block_hash in self.host.buffer_of or (self.disk and self.disk.has(block_hash))
+            ):
+                lost.add(page)
+        for page in lost:
+            slots.clear(page)
+        return sorted(lost)
+
+    def _seal(self, page: int, block_hash: bytes) -> None:
+        """The last tier keeps the block for as long as the page needs it."""
+        if self.slots:
+            self.slots.seal(page, block_hash)
+            self._sealed[block_hash] += 1
+            if self.disk is None and block_hash not in self._kept and self.host.pin(block_hash) is not None:
+                self._kept.add(block_hash)
+
+    def _unseal(self, block_hash: bytes) -> None:
+        self._sealed[block_hash] -= 1
+        if self._sealed[block_hash] == 0:
+            del self._sealed[block_hash]
+            if block_hash in self._kept:
+                self._kept.remove(block_hash)
+                self.host.unpin(block_hash)
+
+    def _restore(self, job: RestoreJob, wait_for_steps: Callable[[], None]) -> None:
+        wait_for_steps()  # they may still be using the pages
+        staging = host_bytes((self._page_bytes,), self.device)
+        with torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext():
+            for page, block_hash, buffer in zip(job.pages, job.hashes, job.buffers, strict=True):
+                began = time.monotonic()
+                if buffer is None and not (
+                    self.disk and self.disk.read(block_hash, staging.numpy(), self._num_sections)
+                ):
+                    return
+                read = time.monotonic()
+                with job.lock:
+                    if job.is_stopped:
+                        return
+                    source = staging if buffer is None else self._buffers[buffer][: self._page_bytes]
+                    copy_in(source, [tensor[page] for tensor in self._tensors])
+                    fence(self.device)()
+                    job.num_done += 1
+                    job.num_read += buffer is None
+                    job.read_s += read - began
+                    job.copy_s += time.monotonic() - read
+
+    def _fetch(self, layer: int, hashes: Sequence[bytes], targets: Sequence[int]) -> list[bool]:
+        """The slots' `Source`. The step cannot go on without these, so they are read on its own thread."""
+        assert self.slots is not None
+        keys, values, number = self.slots.keys, self.slots.values, 1 + layer
+        size = self.form.section_bytes[number]
+        start, found, absent = self._page_bytes + layer * size, [], []
+        for place, block_hash in enumerate(hashes):
+            buffer = self.host.buffer_of.get(block_hash)
+            found.append(buffer is not None)
+            if buffer is None:
+                absent.append(place)
+            else:
+                copy_in(self._buffers[buffer][start : start + size], [keys[targets[place]], values[targets[place]]])
+        if not absent or self.disk is None:
+            return found
+        on_cpu = self.device.type == "cpu"  # where the disk fills the slots themselves
+        staging = host_bytes((0 if on_cpu else len(absent), 2, size // 2), self.device)
+        key_rows, value_rows = (it.numpy() for it in ((keys, values) if on_cpu else staging.unbind(1)))
+        slots = [targets[place] for place in absent]
+        rows = slots if on_cpu else range(len(absent))
+        reads = [(hashes[place], (key_rows[row], value_rows[row])) for place, row in zip(absent, rows, strict=True)]
+        for place, is_found in zip(absent, self.disk.read_sections(number, reads), strict=True):
+            found[place] = is_found
+        if not on_cpu:
+            keys[slots], values[slots] = staging.to(self.device, non_blocking=True).unbind(1)
+        return found
+
+
+def _write(disk: DiskTier, block_hash: bytes, buffer: Tensor, wait_for_copy: Callable[[], None]) -> None:
+    wait_for_copy()
+    disk.write(block_hash, buffer.numpy())

@@ -1,0 +1,82 @@
+"""Small engines with tiers, and the ways in which their files go bad."""
+
+import os
+import shutil
+from pathlib import Path
+
+from farspan.model_worker.config import GIB, WorkerConfig
+from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup import start_engine
+
+
+def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, share=1.0, overlap=None, **settings):
+    """Its steps are not timed, so that it always prefers restoring."""
+    settings = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "kv_resident_share": share, **settings}
+    settings["load_format"] = "auto" if any(folder.glob("*.safetensors")) else "dummy"
+    probe = WorkerConfig(str(folder), kv_offloading_size=1, **settings)
+    value_bytes = 4 if probe.dtype == "float32" else 2
+    sizes = value_bytes, 1 if probe.kv_cache_dtype == "fp8" else value_bytes
+    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(*sizes)
+    config = WorkerConfig(
+        str(folder),
+        kv_cache_memory_bytes=num_pages * footprint.page_bytes,
+        kv_offloading_size=host_blocks * footprint.block_bytes / GIB,
+        kv_offload_dir=disk and str(disk),
+        **settings,
+    )
+    engine = start_engine(config, ops, overlap=overlap, warm_up=False)
+    engine.scheduler.budget.doubling_depth = float("inf")
+    engine.scheduler.record = lambda chunks, duration_s: None
+    return engine
+
+
+def block_files(disk):
+    return sorted(path for path in Path(disk).glob("*/*/*/*") if not path.suffix)
+
+
+def count_computed(engine):
+    """A list that gains the number of tokens in each step from now on."""
+    counts, launch = [], engine.runner.launch
+
+    def counting(chunks, states):
+        counts.append(sum(chunk.end - chunk.start for chunk in chunks))
+        return launch(chunks, states)
+
+    engine.runner.launch = counting
+    return counts
+
+
+def is_at_rest(engine):
+    scheduler, own = engine.scheduler, engine.scheduler.tiers.own
+    num_kept = len(set(own.slots.sealed.values())) if own.slots and not own.disk else 0
+    is_unpinned = own.host.num_unpinned == own.host.num_buffers - num_kept
+    return scheduler.pool.num_free == scheduler.pool.num_pages and not own.jobs and is_unpinned
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+def _swap(path):
+    shutil.copyfile(next(other for other in block_files(path.parents[3]) if other != path), path)
+
+
+def _zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+def _pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
+DAMAGES = {
+    "deleted": Path.unlink,
+    "torn": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "zeroed": _zero,
+    "flipped": lambda path: flip(path, -100),  # in the last section
+    "foreign": _swap,
+    "pipe": _pipe,
+}
