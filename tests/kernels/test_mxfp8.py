@@ -50,9 +50,10 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(bad):
     assert_same(dequantize(quantize(weight)), want)
 
 
-def test_cutting_before_or_after_quantizing_is_the_same():
+def test_cutting_before_or_after_quantizing_is_the_same(monkeypatch):
+    monkeypatch.setattr("farspan.kernels.mxfp8._VALUES_AT_ONCE", 7 * 288)
     torch.manual_seed(0)
-    weight = torch.randn(300, 2048)  # more than is done at once
+    weight = torch.randn(300, 288)
     whole = quantize(weight)
     for dim, size in enumerate((100, 96)):
         parts = [quantize(part) for part in weight.split(size, dim)]

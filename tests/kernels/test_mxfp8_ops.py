@@ -125,6 +125,18 @@ def test_nan_spoils_only_the_rows_that_meet_it(ops):
     assert torch.equal(got[0], clean[0]) and got[1:].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_every_back_end_quantizes_to_the_same_bits(ops, dtype):
+    weight = (torch.randn(280, 320) * 2.0 ** (torch.arange(-150, 130)[:, None] - 16 * torch.rand(320)).double()).to(
+        dtype
+    )
+    weight[100, 7], weight[101, 40], weight[102] = torch.nan, -torch.inf, 0
+    for source in (weight, weight[:, 32:96]):
+        got, want = ops.quantize(source), quantize(source)
+        assert_same(got.scales, want.scales)
+        assert_same(dequantize(got, torch.float64), dequantize(want, torch.float64))
+
+
 def test_weights_take_33_bytes_for_32(ops):
     assert ops.pack_linear(random_mxfp8(128, 64)).nbytes == 128 * 2 * 33
     assert ops.new_experts(5, 128, 64, mxfp8=True).nbytes == 5 * 3 * 128 * 2 * 33

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from farspan.kernels.mxfp8 import Weight
+from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -88,6 +88,9 @@ class Ops(Protocol):
 
     @property
     def activation_dtype(self) -> torch.dtype: ...
+
+    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
+        """`mxfp8.quantize` of `weight`, which may be on any device, done on this one."""
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         """Copy `weight` [out, in], of any float type and on any device. `dtype` may ask for float32 storage.

@@ -12,8 +12,7 @@ BLOCK = 32
 """Consecutive inputs that share a scale."""
 
 NAN_SCALE = 255
-_CPU_VALUES_AT_ONCE = 1 << 18  # temporaries stay in the processor's cache
-_GPU_VALUES_AT_ONCE = 1 << 25
+_VALUES_AT_ONCE = 1 << 24  # bounds the temporaries
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +76,7 @@ def quantize(weight: Tensor) -> Mxfp8Matrix:
     """
     rows, blocks = scales_shape(weight.shape)
     codes, scales = weight.new_empty(rows, blocks, BLOCK, dtype=FP8), weight.new_empty(rows, blocks, dtype=torch.uint8)
-    at_once = max(1, (_CPU_VALUES_AT_ONCE if weight.is_cpu else _GPU_VALUES_AT_ONCE) // max(1, blocks * BLOCK))
+    at_once = max(1, _VALUES_AT_ONCE // max(1, blocks * BLOCK))
     for first in range(0, rows, at_once):
         part = slice(first, first + at_once)
         values = weight[part].to(torch.float32, copy=True).unflatten(1, (blocks, BLOCK))
@@ -95,7 +94,7 @@ def dequantize(matrix: Mxfp8Matrix, dtype: torch.dtype = torch.float32) -> Tenso
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     factors = ((matrix.scales.long() + (1023 - 127)) << 52).view(torch.float64).to(wide)
     factors.masked_fill_(matrix.scales == NAN_SCALE, torch.nan)
-    values = matrix.codes.to(wide).unflatten(1, (factors.shape[1], BLOCK))
+    values: Tensor = matrix.codes.to(wide).unflatten(1, (factors.shape[1], BLOCK))
     return (values * factors.unsqueeze(2)).flatten(1).to(dtype)
 
 

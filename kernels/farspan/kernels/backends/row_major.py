@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts, PackedLinear
-from farspan.kernels.mxfp8 import Weight, scales_shape
+from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight, quantize, scales_shape
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
 
 
@@ -15,6 +15,9 @@ class RowMajorStorage:
         self.device = device
         self.dtype = dtype
         self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
+
+    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
+        return quantize(weight.to(self.device))
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         out_features, in_features = weight.shape

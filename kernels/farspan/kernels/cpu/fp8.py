@@ -20,13 +20,15 @@ def _code_on_top(e: Emitter, place: Value, columns: int, second: bool) -> Value:
     return pairs if second else pairs << 8
 
 
-def widen(e: Emitter, place: Value, columns: int, second: bool) -> list[Value]:
+def widen(e: Emitter, place: Value, columns: int, second: bool, with_nan: bool = True) -> list[Value]:
     """Float vectors of the first or second codes in `columns` pairs.
 
-    A code's bits make a float16, which the processor widens at full speed even if it is subnormal.
+    A code's bits make a float16, which the processor widens at full speed even if it is subnormal. Without
+    `with_nan`, NaN's code is taken for 480.
     """
     halves = _code_on_top(e, place, columns, second).signed_shift(1) & ~0x407F
-    halves |= (halves + 0x80) & 0x4000  # only NaN's code carries into the top bit of the exponent
+    if with_nan:
+        halves |= (halves + 0x80) & 0x4000  # only NaN's code carries into the top bit of the exponent
     parts = [e.shuffle(halves, range(first, first + e.isa.lanes)) for first in range(0, columns, e.isa.lanes)]
     if e.isa.half_floats:
         kind = ir.VectorType(ir.HalfType(), e.isa.lanes)

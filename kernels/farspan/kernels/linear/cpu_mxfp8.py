@@ -13,7 +13,7 @@ from farspan.kernels.cpu.memory import address, allocate, new_result, permanent_
 from farspan.kernels.cpu.native import ceil_div, float32s, int64s, native, uint8s, uint16s
 from farspan.kernels.cpu.pool import parallel
 from farspan.kernels.interface import PackedLinear
-from farspan.kernels.linear.cpu_mxfp8_tiles import LARGEST_SHIFTED_SCALE, Mxfp8Format, mxfp8_tile_routines
+from farspan.kernels.linear.cpu_mxfp8_tiles import LARGEST_USUAL_SCALE, Mxfp8Format, mxfp8_tile_routines
 from farspan.kernels.linear.cpu_routines import Matmul, activate
 from farspan.kernels.mxfp8 import BLOCK, Mxfp8Matrix, dequantize, scales_shape
 from farspan.kernels.specs import FP8
@@ -49,7 +49,7 @@ class _Pack(NamedTuple):
 
 
 def pack_mxfp8(threads: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Matrix) -> bool:
-    """Copy `matrix` into panels, which may have gaps between them. Returns whether the shifted tiles cannot take it."""
+    """Copy `matrix` into panels, which may have gaps between them. Returns whether it needs the extreme tiles."""
     (count, blocks, width), columns = scales.shape, matrix.shape[0]
     assert -(-columns // width) == count
     source_codes, source_scales = matrix.codes.view(torch.uint8).cpu().contiguous(), matrix.scales.cpu().contiguous()
@@ -90,7 +90,7 @@ def _pack_panel(panel: int, _: int, a: _Pack) -> None:
                 pair = uint16s(a.source_codes + row * BLOCK)[step]
                 codes[step * a.width + column] = pair
                 carries |= (pair & 0x7F7F) + 0x0101  # only NaN's code carries into the top bit of its byte
-    if carries & 0x8080 or largest_scale > LARGEST_SHIFTED_SCALE:
+    if carries & 0x8080 or largest_scale > LARGEST_USUAL_SCALE:
         uint8s(a.extreme)[0] = 1
 
 

@@ -18,7 +18,7 @@ from farspan.kernels.mxfp8 import BLOCK, NAN_SCALE
 
 _ROW_SHIFT = 62  # rows are staged this many binades up, so that their products with shifted codes are normal numbers
 _SCALE_OFFSET = fp8.SHIFTED_SHIFT - _ROW_SHIFT
-LARGEST_SHIFTED_SCALE = 254 - _SCALE_OFFSET
+LARGEST_USUAL_SCALE = 254 - _SCALE_OFFSET
 
 _DEPTHS_AT_ONCE = 4
 _AHEAD = 2048  # bytes
@@ -26,10 +26,9 @@ _AHEAD = 2048  # bytes
 
 @dataclass(frozen=True, slots=True)
 class Mxfp8Format:
-    """With `shifted`, the matrix may hold no NaN, and no scale above `LARGEST_SHIFTED_SCALE`."""
-
     isa: InstructionSet
-    shifted: bool
+    shifted: bool = False  # codes are shifted into place, not widened
+    extreme: bool = False  # the matrix may hold NaN, or scales above `LARGEST_USUAL_SCALE`; never with `shifted`
 
     @property
     def row_scale(self) -> int:
@@ -109,7 +108,7 @@ def _steps(e: Emitter, form: Mxfp8Format, sums: list[list[Variable]], a_rows: li
             parts = range(0, 2 * width, e.vector_bytes)
             columns = [v for place in places for part in parts for v in fp8.shift_into_place(e, place + part, second)]
         else:
-            columns = [vector for place in places for vector in fp8.widen(e, place, width, second)]
+            columns = [vector for place in places for vector in fp8.widen(e, place, width, second, form.extreme)]
         for a_row, totals in zip(a_rows, sums, strict=True):
             factor = e.spread(e.load(a_row + 4 * depth, F32))
             for total, column in zip(totals, columns, strict=True):
@@ -130,9 +129,11 @@ def _factors(e: Emitter, form: Mxfp8Format, scales: Value) -> list[tuple[Value |
     if form.shifted:
         pairs = [words(offset, I16) for offset in range(0, e.isa.panel_width, 2 * e.isa.lanes)]
         return [(None, power(scale + _SCALE_OFFSET)) for pair in pairs for scale in (pair & 0xFF, pair >> 8)]
+    vectors = [words(offset, I8) for offset in range(0, e.isa.panel_width, e.isa.lanes)]
+    if not form.extreme:
+        return [(None, power(scale + fp8.WIDENED_SHIFT)) for scale in vectors]
     factors: list[tuple[Value | None, Value]] = []
-    for offset in range(0, e.isa.panel_width, e.isa.lanes):  # float32 has no room for the largest scales in one factor
-        scale = words(offset, I8)
+    for scale in vectors:  # float32 has no room for the largest scales in one factor
         half = (scale >> 1) + 64
         rest = power(scale - half + (127 + fp8.WIDENED_SHIFT)).unless(scale.compare("==", NAN_SCALE), math.nan)
         factors.append((power(half), rest))

@@ -65,6 +65,9 @@ def scaled_product_tile(
         if GATE is not None:
             weights = load_tile(code_pointers + N * K, inside[None, :], EVEN)
             up_scales = load_tile(scale_pointers + N * BLOCKS, blocks_inside, EVEN)
+            if x_scales is not None:
+                # Triton 3.6 cannot give one tile of scales to two Blackwell products. The hint keeps the loads apart.
+                input_scales = tl.load(x_scales + place, blocks_inside, 0, eviction_policy="evict_last")
             up = _accumulate(weights, up_scales, inputs, input_scales, up)
         x_pointers += DEPTH
         code_pointers += DEPTH
