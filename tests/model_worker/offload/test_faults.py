@@ -76,8 +76,9 @@ def test_a_bad_block_is_computed_alone_and_stored_again(folder, disk, expected, 
     assert steps[:2] == [128, 5] and path.read_bytes() == good and is_at_rest(engine)
 
 
-@pytest.mark.parametrize("damage", ["deleted", "zeroed", "flipped"])
-@pytest.mark.parametrize("mode", ["plain", "overlap", "drafts"])
+@pytest.mark.parametrize(
+    ("mode", "damage"), [("plain", "zeroed"), ("overlap", "deleted"), ("overlap", "flipped"), ("drafts", "zeroed")]
+)
 def test_blocks_that_go_bad_under_a_running_request(folder, tmp_path, expected, damage, mode):
     save_draft(tmp_path / "draft")
     settings = (

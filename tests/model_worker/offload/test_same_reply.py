@@ -108,7 +108,8 @@ def test_a_crowd_with_overlap_graphs_preemption_and_cancelling(tmp_path, folder,
             got[output.request_id] = (tokens + output.token_ids, logprobs + output.logprobs, output.ending)
     for key, answer in got.items():
         assert answer[0] == expected[key][0][: len(answer[0])] if key in cancelled else answer == expected[key]
-    assert is_at_rest(engine)
+    stats = engine.scheduler.tier_stats()
+    assert stats.num_restored_from_host + stats.num_restored_from_disk > 0 and is_at_rest(engine)
 
 
 @pytest.mark.parametrize("share", [1.0, 0.05])
@@ -191,3 +192,13 @@ def test_the_triton_kernels_read_slots(tiny, triton_device):
     engine = tiered_engine(tiny, ops, num_pages=4, host_blocks=4, share=0.1)
     assert answers(engine.generate([request])) == answers(small_engine(tiny, ops).generate([request]))
     assert engine.scheduler.tiers.own.slots.capacity == 2
+
+
+def test_a_worker_takes_over_from_another_through_their_folder(folder, tmp_path):
+    first, second = (tiered_engine(folder, disk=tmp_path / "kv") for _ in range(2))
+    second.generate([])  # it has found the folder empty
+    request = seeded(0, random_tokens(635), max_tokens=12)
+    token_ids = first.generate([request])[0].token_ids
+    steps = count_computed(second)
+    assert second.generate([replace(request, generated_ids=token_ids[:8])])[0].token_ids == token_ids[8:]
+    assert steps[0] == 3

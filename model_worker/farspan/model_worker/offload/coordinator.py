@@ -24,6 +24,7 @@ CALL = "tiers"
 _MOMENT_S = 0.002
 _LOOKUP_PATIENCE_S = 5.0
 _MIN_RESTORE_PATIENCE_S = 10.0
+_UNTIMED_BLOCK_S = 1.0  # stands for the time to compute a block until a prefill has been timed
 _RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
 
 _ANSWERED = ("poll", "finish", "take_lost")
@@ -180,7 +181,7 @@ class _Restore:
 
     def start(self, pages: Sequence[int], recompute_s: float) -> None:
         self._began = time.monotonic()
-        self._deadline = self._began + max(recompute_s or math.inf, _MIN_RESTORE_PATIENCE_S)
+        self._deadline = self._began + max(recompute_s or _UNTIMED_BLOCK_S * len(pages), _MIN_RESTORE_PATIENCE_S)
         self._tiers.call("start", number=self._number, pages=list(pages))
 
     def finish(self) -> int:

@@ -61,6 +61,11 @@ class Pager:
         num_slots = max(math.floor(resident_share * num_pages * len(sparse)), spec.num_kv_heads * spec.indexer.top_k)
         self.slots = Slots(self.ops.new_cache(replace(spec, indexer=None), 1 + num_slots), len(sparse), num_pages)
         self._scratch = self.ops.new_cache(spec, min(_WRITES_AT_ONCE, num_slots))
+        assert self._scratch.index_keys is not None
+        self._scratch_words = [
+            _words(it) for it in (self._scratch.keys, self._scratch.values, self._scratch.index_keys)
+        ]
+        self._slot_words = _words(self.slots.cache.keys), _words(self.slots.cache.values)
         self._writes: tuple[TokenPlacement | None, list[_Write]] = None, []  # every layer is given the same object
         self._batch: tuple[AttentionBatch, _HostBatch] | None = None  # likewise
         numbers = iter(range(len(sparse)))
@@ -77,12 +82,10 @@ class Pager:
     ) -> tuple[Tensor, Tensor]:
         if self._writes[0] is not placement:
             self._writes = placement, list(self._plan_writes(placement))
-        scratch, results = self._scratch, []
-        assert scratch.index_keys is not None
-        homes = [_words(it) for it in (self.slots.cache.keys, self.slots.cache.values, index_keys)]
+        scratch, results, homes = self._scratch, [], (*self._slot_words, _words(index_keys))
         for write in self._writes[1]:
             slots = self._upload(self.slots.for_writing(layer, write.pages))
-            copies = [_words(it)[: len(slots)] for it in (scratch.keys, scratch.values, scratch.index_keys)]
+            copies = [words[: len(slots)] for words in self._scratch_words]
             moves = list(zip(homes, (slots, slots, write.device_pages), copies, strict=True))
             for home, places, copy in moves:
                 torch.index_select(home, 0, places, out=copy)

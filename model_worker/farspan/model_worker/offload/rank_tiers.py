@@ -175,8 +175,8 @@ class RankTiers:
 
     def _restore(self, job: RestoreJob, wait_for_steps: Callable[[], None]) -> None:
         wait_for_steps()  # they may still be using the pages
-        staging = host_bytes((self._page_bytes,), self.device)
         with torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext():
+            staging = host_bytes((self._page_bytes,), self.device)
             for page, block_hash, buffer in zip(job.pages, job.hashes, job.buffers, strict=True):
                 began = time.monotonic()
                 if buffer is None and not (

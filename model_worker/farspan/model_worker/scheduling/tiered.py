@@ -110,6 +110,8 @@ class TieredScheduler(Scheduler):
             stored = self._stored[sequence] = _Stored(block, lookup)
         if stored.tiers is None:
             stored.tiers = stored.lookup()
+            if self.tiers.backs_pages and any(stored.tiers or ()):
+                self.tiers.touch(sequence.block_hashes)  # so that other workers' sweeps spare them
         if stored.tiers is None or stored.restore is not None:
             return False
         if offset or not self._is_cached(sequence, block):
