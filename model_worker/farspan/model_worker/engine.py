@@ -205,7 +205,7 @@ class Engine:
         job = self._jobs[sequence]
         self._drop(sequence)
         counts = sequence.num_cached_tokens, sequence.num_preemptions, job.num_draft_tokens, job.num_accepted_tokens
-        return Output(job.request_id, [], [], Ending.FAILED, *counts, job.timings)
+        return Output(job.request_id, [], [], Ending.LOST, *counts, job.timings)
 
     def _drop(self, sequence: Sequence) -> None:
         del self._sequences[self._jobs.pop(sequence).request_id]

@@ -130,8 +130,11 @@ def test_a_full_disk_is_logged_once_and_serving_goes_on(folder, tmp_path, expect
 def test_with_a_full_disk_only_what_outgrows_the_device_fails(folder, tmp_path, expected, full_disk, caplog):
     engine = tiered_engine(folder, disk=tmp_path, share=0.05, max_num_batched_tokens=256)
     outputs = engine.generate([seeded(0, random_tokens(4000)), SHORT])
-    assert answers(outputs) == {0: ([], [], Ending.FAILED), 1: expected[1]} and is_at_rest(engine)
+    assert answers(outputs) == {0: ([], [], Ending.LOST), 1: expected[1]} and is_at_rest(engine)
     assert "the disk loses its blocks" in caplog.text
+    wire = pytest.importorskip("farspan.model_worker.wire")  # `make gpu-check` runs without gRPC
+    wire.encode_output(message := wire.worker_pb2.WorkerOutput(), 0, outputs[0], None)
+    assert "disk tier is full or failing" in str(message)
 
 
 @pytest.fixture
