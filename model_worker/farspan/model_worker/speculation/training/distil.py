@@ -31,6 +31,7 @@ from farspan.rpc.startup import StartupError
 _ANSWERING_SHARE = 0.5  # of the time
 _FITTING_END = 0.99
 _MAX_HELD_OUT = 64  # replies
+_MAX_VALUE_WIDTH = 1024  # the newest token must pass through the values, but they also fill the cache
 
 
 def train_draft(
@@ -100,6 +101,8 @@ def answer(
 def draft_config(target: ModelSpec, draft_vocab_size: int | None) -> dict[str, object]:
     """One Llama layer of the target's width, in SpecForge's layout."""
     attention, mlp = target.layers[0].attention, target.layers[0].mlp
+    divisors = [count for count in range(1, attention.num_heads + 1) if attention.num_heads % count == 0]
+    num_kv_heads = max((count for count in divisors if count * attention.head_dim <= _MAX_VALUE_WIDTH), default=1)
     usual_vocab_size = min(target.vocab_size, 32768, max(1024, target.vocab_size // 6 // 1024 * 1024))
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -108,7 +111,7 @@ def draft_config(target: ModelSpec, draft_vocab_size: int | None) -> dict[str, o
         "hidden_size": target.hidden_size,
         "intermediate_size": mlp.width if isinstance(mlp, MlpSpec) else 3 * target.hidden_size,
         "num_attention_heads": attention.num_heads,
-        "num_key_value_heads": attention.num_kv_heads,
+        "num_key_value_heads": num_kv_heads,
         "head_dim": attention.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": target.norm_eps,

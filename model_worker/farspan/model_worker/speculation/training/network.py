@@ -31,13 +31,8 @@ class DraftNetwork:
     def __init__(self, spec: DraftSpec, embedding: Tensor, head: Tensor, final_norm: Tensor) -> None:
         self._spec, self._embedding, self._head = spec, embedding, head
         self._rotary = Rotary(spec.rope, head.device)
-        self.weights: dict[str, nn.Parameter] = {}
-        for name, shape in spec.tensor_shapes().items():
-            if name not in (EMBEDDING, HEAD, OFFSETS):
-                start = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * (0.5 * shape[1] ** -0.5)
-                self.weights[name] = nn.Parameter(
-                    (final_norm.clone() if name == "norm.weight" else start).to(head.device)
-                )
+        starts = _starting_weights(spec) | {"norm.weight": final_norm.clone()}
+        self.weights = {name: nn.Parameter(start.to(head.device)) for name, start in starts.items()}
 
     def unroll(self, batch: Batch, depth: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each step of drafting: the entries that it stands in for, and its logits for them.
@@ -120,3 +115,22 @@ class DraftNetwork:
         x = self._norm(states, f"{LAYER}post_attention_layernorm")
         states = states + self._project(silu(self._project(x, "mlp.gate")) * self._project(x, "mlp.up"), "mlp.down")
         return self._norm(states, "norm")
+
+
+def _starting_weights(spec: DraftSpec) -> dict[str, Tensor]:
+    """The newest token reaches the residual stream only through attention, so most KV heads begin by attending to it.
+
+    A query that equals its key does that. Left to itself, training takes long to find it.
+    """
+    shapes = {name: shape for name, shape in spec.tensor_shapes().items() if name not in (EMBEDDING, HEAD, OFFSETS)}
+    weights = {
+        name: torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * (0.5 * shape[1] ** -0.5)
+        for name, shape in shapes.items()
+    }
+    heads = spec.attention
+    queries = weights[f"{LAYER}self_attn.q_proj.weight"].view(heads.num_kv_heads, heads.group_size, heads.head_dim, -1)
+    keys = weights[f"{LAYER}self_attn.k_proj.weight"].view(heads.num_kv_heads, heads.head_dim, -1)
+    count = -(-2 * heads.num_kv_heads // 3)
+    keys[:count] *= 2.4
+    queries[:count, 0] = keys[:count]
+    return weights
