@@ -69,5 +69,9 @@ def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
         instruction = INSTRUCTIONS[chip.arch]
         if kernel["reads_fp8"] and kernel["name"] in PRODUCT_KERNELS:
             instruction = SCALED_INSTRUCTIONS.get(chip.arch, instruction)
+        if (chip.arch, kernel["name"]) == ("gfx950", "_bidirectional_kernel"):
+            # A head of 80 ends in 16 channels, too few for the usual instruction. They take the short one in any batch.
+            assert kernel["matrix_instructions"] in ([instruction], [INSTRUCTIONS["gfx942"], instruction]), kernel
+            continue
         # One instruction throughout, since two kinds may sum in different orders and break batch invariance.
         assert kernel["matrix_instructions"] == [instruction] * (kernel["name"] in MATRIX_KERNELS), kernel
