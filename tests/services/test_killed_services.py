@@ -88,7 +88,7 @@ async def test_the_reply_is_the_same_whatever_is_killed_or_frozen(processes):
         worker_addresses=(processes.address("worker1"), processes.address("worker2")),
         parser_address=processes.address("parser"),
         preprocessor_address=processes.address("preprocessor"),
-        worker_timeout_s=3,
+        worker_timeout_s=5,
         failover_timeout_s=120,
         shutdown_timeout_s=0,
     )

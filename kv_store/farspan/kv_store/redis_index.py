@@ -190,7 +190,7 @@ class RedisPublisher(_Connection):
         load of a Redis that is only slow.
         """
         version = 0 if changes.reset else self._version
-        arguments = [member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys]
+        arguments = (member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys)
         while True:
             try:
                 async with asyncio.timeout(_TIMEOUT_S):

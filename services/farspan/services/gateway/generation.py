@@ -100,6 +100,7 @@ class Generation:
         self._num_open = len(self.choices)
         self._with_news: dict[Choice, None] = {}
         self._changed = asyncio.Event()
+        self.wake = self._changed.set
 
     def __enter__(self) -> "Generation":
         return self
@@ -119,6 +120,9 @@ class Generation:
             self.first_token_at, self.queue_s, self.prefill_s = now, start.queue_s, start.prefill_s
 
     def accept(self, choice: Choice, delta: ParseDelta) -> None:
+        """A choice's first and last deltas wake the reader. For the others, `wake` must follow."""
+        if not choice.num_parsed_tokens:
+            self.wake()
         choice.unsent.append(delta)
         if num_tokens := delta.num_tokens:
             choice.num_parsed_tokens += num_tokens
@@ -127,9 +131,9 @@ class Generation:
         if delta.tool_calls:
             choice.last_call_is_complete = delta.tool_calls[-1].complete
         self._with_news[choice] = None
-        self._changed.set()
         if not delta.finished:
             return
+        self.wake()
         choice.is_parsed = True
         outcome = FINISH_REASON_STOP if delta.matched_stop else choice.worker_outcome
         if outcome is None or delta.HasField("failure"):
@@ -143,20 +147,19 @@ class Generation:
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error
-        self._changed.set()
+        self.wake()
 
     async def read(self) -> Reply:
         """All that is new, as one message. Raises once the output before a failure is read. Safe to cancel."""
         while True:
-            if self._with_news:
-                reply = self._drain()
-                if reply.choices:
-                    return reply
-            elif self.error:
+            await self._changed.wait()  # even with news at hand, so that a busy gateway can pace its readers
+            if self.error and not self._with_news:
                 raise self.error
-            else:
+            reply = self._drain()
+            if not self._with_news and not self.error:
                 self._changed.clear()
-                await self._changed.wait()
+            if reply.choices:
+                return reply
 
     def _drain(self) -> Reply:
         reply, budget = Reply(), _MAX_TOKENS_PER_REPLY

@@ -14,6 +14,7 @@ from farspan.services.gateway.fleet import Fleet
 from farspan.services.gateway.generation import Choice, Generation, Observer
 from farspan.services.gateway.job import Job
 from farspan.services.gateway.links import Link, LinkListener, ParserLink, unavailable
+from farspan.services.gateway.pacer import Pacer
 from farspan.services.gateway.worker_link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Relay:
         self.parser = ParserLink(config.parser_address, listener, self._on_parse_response)
         self.dispatcher = Dispatcher(config, self.fleet, self._give_up)
         self._observer = observer
+        self._pacer = Pacer()
         self._failover_timeout_s = config.failover_timeout_s
         self._parser_deadline: asyncio.TimerHandle | None = None
         self._choices: dict[int, Choice] = {}  # those that the parser has not finished
@@ -139,3 +141,6 @@ class Relay:
             if choice.is_parsed:
                 del self._choices[choice.id]
                 self.dispatcher.choice_ended(choice)
+            else:
+                self._pacer.add(choice.generation.wake)
+        self._pacer.release()
