@@ -157,10 +157,24 @@ def available_bytes(config: WorkerConfig, device: torch.device, local_ranks: int
 
 
 def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
-    """All that decides the bits of a cached value but the back end. No path, time or file boundary counts."""
+    """All that decides the bits of a cached value but the back end. No path, time or file boundary counts.
+
+    Blocks on disk are found by it, so a later release must compute the same.
+    """
     ops, checkpoint, share = checked.ops, checked.checkpoint, checked.share
-    settings = [str(ops.dtype), str(ops.cache_dtype), sorted(share.mxfp8), asdict(share.layout)]
-    parts = [checkpoint.config, repr(checkpoint.tower), settings, fingerprints]
+    settings = [
+        str(ops.dtype),
+        str(ops.cache_dtype),
+        sorted(share.mxfp8),
+        share.layout.size,
+        share.layout.expert_parallel,
+    ]
+    parts = [
+        checkpoint.config,
+        checkpoint.tower and [checkpoint.tower.mean, checkpoint.tower.std],
+        settings,
+        fingerprints,
+    ]
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -44,7 +44,8 @@ class Eagle3Drafter:
         self._stands_for: dict[int, tuple[int, int]] = {}
 
     def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
-        builder, kept = StepBuilder(self._table_width), []
+        builder = StepBuilder(self._table_width)
+        kept: list[int] = []
         for entry in computed:
             chunk, count = entry.chunk, len(entry.next_token_ids)
             builder.add(chunk, chunk.start, entry.next_token_ids, int(chunk.samples))

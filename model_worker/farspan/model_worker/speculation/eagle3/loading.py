@@ -1,5 +1,6 @@
 """A draft checkpoint: checked against its target from the headers, then loaded."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,7 +40,8 @@ class Eagle3:
             folder = resolve_checkpoint(name, weights=True)
             if not (folder / "config.json").exists():
                 raise StartupError("it has no config.json")
-            self._spec = draft_spec(read_json(folder / "config.json"), target, taps)
+            self._config = read_json(folder / "config.json")
+            self._spec = draft_spec(self._config, target, taps)
             self._check_tensors(folder)
         self.tapped_layers = self._spec.tapped_layers
         self.num_weights = sum(map(math.prod, self._spec.tensor_shapes().values()))
@@ -85,7 +87,7 @@ class Eagle3:
 
     def _load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> DraftModel:
         spec, names = self._spec, self._target.names
-        digest = xxhash.xxh3_128(repr(spec).encode())
+        digest = xxhash.xxh3_128(json.dumps([self._config, spec.tapped_layers], sort_keys=True).encode())
 
         def read(name: str) -> Tensor:
             path, stored = self._places[name]

@@ -1,0 +1,73 @@
+"""Blocks that a release stored must open in every later one.
+
+`stored_v1/` holds one block for each page layout. If this test fails, the model's identity, the block hash, the file
+format or a page layout has changed: migrate the old blocks. Never write these files again.
+"""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.backends.reference import ReferenceOps
+from farspan.model_worker.loading.tensor_table import tensor_table
+from farspan.model_worker.models import model_spec
+from tests.support.checkpoints import write_config
+from tests.support.engines import generate_with_logits, relative_errors, seeded, small_engine
+
+STORED = Path(__file__).with_name("stored_v1")
+CONFIG = {
+    "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+    "text_config": {
+        "vocab_size": 64,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "dense_intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "max_position_embeddings": 1024,
+        "moe_layer_freq": [0, 0],
+        "sparse_attention_config": {
+            "sparse_attention_freq": [0, 1],
+            "sparse_num_index_heads": 1,
+            "sparse_index_dim": 16,
+        },
+    },
+}
+REQUEST = seeded(0, [number * number % 61 for number in range(130)], max_tokens=1)
+
+
+def write_model(folder):
+    """Python's generator gives the same numbers everywhere, and BF16 holds these exactly."""
+    rng, tensors = random.Random(0), {}
+    for name, entry in sorted(tensor_table(model_spec(CONFIG)).items()):
+        values = [(int(rng.random() * 64) - 32) / 128 for _ in range(entry.size)]
+        tensors[name] = torch.tensor(values, dtype=torch.bfloat16).view(entry.shape)
+    save_file(tensors, write_config(folder, CONFIG) / "model.safetensors")
+    return folder
+
+
+def backend(name):
+    if name == "row-major":  # which is the GPU's layout too
+        return ReferenceOps(torch.device("cpu"), torch.bfloat16)
+    if name not in available_instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
+    return CpuOps(torch.bfloat16, name)
+
+
+@pytest.mark.parametrize("name", ["row-major", "avx2"])
+def test_a_block_of_the_first_release_is_restored_and_gives_the_logits_of_a_computed_one(tmp_path, name):
+    ops, folder = backend(name), write_model(tmp_path / "model")
+    shutil.copytree(STORED, tmp_path / "kv" / f"farspan-kv-{os.geteuid()}")
+    outputs, logits = generate_with_logits(small_engine(folder, ops, kv_offload_dir=str(tmp_path / "kv")), [REQUEST])
+    assert outputs[0].num_cached_tokens == 128
+    _, expected = generate_with_logits(small_engine(folder, ops), [REQUEST])
+    assert relative_errors(logits[0], expected[0]).max() < 0.01
