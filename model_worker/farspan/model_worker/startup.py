@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from farspan.kernels.backends.cpu import CpuOps
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import BlockPool
@@ -76,13 +77,16 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     tokens_per_seq = 1 + (speculation.config.num_speculative_tokens if speculation else 0)
     max_graph_tokens = min(max_tokens, max_num_seqs * tokens_per_seq)
 
+    # Other ranks and offloaded pages put Python between the kernels, which a tape would skip.
+    taped = isinstance(ops, CpuOps) and not config.enforce_eager and config.kv_resident_share == 1
+
     def new_runner(executor: Executor, scheduler: Scheduler) -> Runner:
         return speculation.new_runner(executor, sampler, scheduler) if speculation else Runner(executor, sampler)
 
     def assemble(num_pages: int, max_model_len: int, with_tiers: bool = False) -> tuple[Scheduler, Runner]:
         def new_executor(decoder: Decoder) -> Executor:
             shape = (decoder, num_pages, max_num_seqs, max_model_len)
-            return MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape)
+            return MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape, taped=taped)
 
         budget = StepBudget(max_tokens, spec.doubling_depth)
         if with_tiers:

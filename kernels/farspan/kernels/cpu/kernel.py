@@ -18,6 +18,7 @@ from numba import types
 from farspan.kernels.cpu import compiler, pool
 from farspan.kernels.cpu.memory import allocate, permanent_words
 from farspan.kernels.cpu.native import native, record_type
+from farspan.kernels.cpu.tape import current
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 
@@ -93,13 +94,10 @@ class Kernel(Generic[Arguments]):
     def __call__(self, threads: ThreadPool, arguments: Arguments) -> int:
         entry, pack = self._loaded
         context = threads.context
-        words = context.words
-        while True:
-            words[pool.RESERVED_BYTES] = 0
-            result: int = entry(pack(context.address, *arguments))
-            if words[pool.RESERVED_BYTES] <= words[pool.WORKSPACE_BYTES]:
-                return result
-            context.grow()
+        call = entry, pack(context.address, *arguments), context, context.words
+        if (tape := current.tape) is not None:
+            tape.calls.append(functools.partial(_run, *call))
+        return _run(*call)
 
     @functools.cached_property
     def _loaded(self) -> tuple[Any, Callable[..., bytes]]:
@@ -112,6 +110,15 @@ class Kernel(Generic[Arguments]):
         if len(codes) == 1 + len(record._fields):
             return entry, pack
         return entry, lambda *fields: pack(*_flatten(fields))
+
+
+def _run(entry: Any, packed: bytes, context: _Context, words: Any) -> int:
+    while True:
+        words[pool.RESERVED_BYTES] = 0
+        result: int = entry(packed)
+        if words[pool.RESERVED_BYTES] <= words[pool.WORKSPACE_BYTES]:
+            return result
+        context.grow()
 
 
 def _struct_codes(kind: Any) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from farspan.kernels.cpu.tape import current
+
 _HUGE_PAGE_BYTES = 2 << 20
 _MALLOC_REUSES_BELOW = 32 << 20  # glibc maps larger blocks afresh each time, to be faulted in 4 KiB at a time
 
@@ -49,9 +51,10 @@ def optional_address(tensor: Tensor | None) -> int:
 
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
-    if math.prod(shape) * 4 >= _MALLOC_REUSES_BELOW:
-        return allocate(shape, dtype)
-    return torch.empty(shape, dtype=dtype)
+    result = allocate(shape, dtype) if math.prod(shape) * 4 >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
+    if (tape := current.tape) is not None:
+        tape.results.append(result)
+    return result
 
 
 def permanent_words(words: Sequence[int]) -> int:

@@ -154,21 +154,32 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> Hidden:
         """Cache every token, and return the final hidden states of those that the batch asks for."""
-        norm, eps, scale = self.ops.rms_norm, self.spec.norm_eps, self.spec.branch_scale
         placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
         residual = self.embed(batch.token_ids)
         if batch.media is not None:
             residual.index_copy_(0, batch.media.rows, batch.media.embeddings)
-        attention, branch = batch.attention, None
+        return self.run_layers(residual, placement, batch.attention, caches, batch.outputs)
+
+    def run_layers(
+        self,
+        residual: Tensor,
+        placement: TokenPlacement,
+        attention: AttentionBatch,
+        caches: list[LayerCache],
+        outputs: OutputRows | None = None,
+        copy: Callable[[Tensor], Tensor] = Tensor.clone,
+    ) -> Hidden:
+        """Without `outputs` this calls only ops and `copy`, so that it can be recorded."""
+        norm, eps, scale, branch = self.ops.rms_norm, self.spec.norm_eps, self.spec.branch_scale, None
         taps: tuple[Tensor, ...] = ()
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = norm(residual, layer.attention_norm, eps, branch, scale)
             if number in self.tapped_layers:
-                taps += (residual.clone(),) * self.tapped_layers.count(number)
+                taps += (copy(residual),) * self.tapped_layers.count(number)
             queries, index_queries = layer.attention.project(x, placement, cache)
-            if batch.outputs is not None and layer is self.layers[-1]:
+            if outputs is not None and layer is self.layers[-1]:
                 # Later tokens need only this layer's keys and values, so the rest of it runs for the outputs alone.
-                rows, attention = batch.outputs.rows, batch.outputs.attention
+                rows, attention = outputs.rows, outputs.attention
                 if len(rows) == 0:
                     return Hidden(x[:0], taps)
                 residual, queries = residual.index_select(0, rows), queries.index_select(0, rows)

@@ -42,7 +42,7 @@ _ENGINE_FLAGS = (
     Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
-    Flag("--enforce-eager", "do not use CUDA graphs", switch, _DEFAULTS.enforce_eager),
+    Flag("--enforce-eager", "do not replay recorded steps, such as CUDA graphs", switch, _DEFAULTS.enforce_eager),
     Flag("--enable-prefix-caching", "reuse the KV of earlier prompts", switch, _DEFAULTS.enable_prefix_caching),
 )
 # `farspan serve` has these too, and passes them on.
