@@ -2,7 +2,8 @@
 
     python -m benchmarks.draft_prompts > prompts.txt
 
-prints the training prompts: every task with every subject of its kind. `UNSEEN` shares no task or subject with them.
+prints the training prompts: every task with every subject of its kind, but for a few pairs that are held out. `UNSEEN`
+shares no task or subject with them.
 """
 
 import random
@@ -80,14 +81,15 @@ UNSEEN = (
 )
 
 
-def training_prompts() -> list[str]:
+def split_prompts() -> tuple[list[str], list[str]]:
+    """Those to train on, and those held out."""
     prompts = []
     for tasks, fillers in ((_SUBJECT_TASKS, _SUBJECTS), (_JOB_TASKS, _JOBS), (_GOAL_TASKS, _GOALS)):
         for task in tasks.strip().replace("\n", "|").split("|"):
             prompts += [task.format(filler) for filler in " ".join(fillers.split()).split(", ")]
     random.Random(0).shuffle(prompts)
-    return prompts
+    return prompts[: -len(UNSEEN)], prompts[-len(UNSEEN) :]
 
 
 if __name__ == "__main__":
-    print(*training_prompts(), sep="\n")
+    print(*split_prompts()[0], sep="\n")

@@ -35,7 +35,7 @@ from farspan.model_worker.rank import check_rank, load_rank, rank_backend
 
 SECTIONS = ("execmodel", "types", "import", "formatstrings")
 SECTION_TOKENS = 384
-TURNS = 3
+TURNS = 5
 MOST_BYTES, LEAST_SPEED_UP = 0.56, 1.5
 
 

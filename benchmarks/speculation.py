@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.draft_prompts import UNSEEN
+from benchmarks.draft_prompts import UNSEEN, split_prompts
 from benchmarks.granite import MODEL as GRANITE
 from benchmarks.servers import farspan_command, note, running
 from farspan.services.bench import BenchError
@@ -114,8 +114,9 @@ def main() -> None:
     greedy, sampled = {"temperature": 0, "max_tokens": 128}, {"temperature": 0.7, "seed": 1, "max_tokens": 128}
     if args.draft:
         works: list[Work] = [
-            ("EAGLE3, greedy", "targets: 1.3x, 1.8 a step", UNSEEN, greedy),
-            ("EAGLE3, temperature 0.7", "no target", UNSEEN[::2], sampled),
+            ("EAGLE3, held-out prompts", "targets: 1.3x, 1.8 a step", split_prompts()[1], greedy),
+            ("EAGLE3, other tasks and subjects", "the same", UNSEEN, greedy),
+            ("EAGLE3, held-out prompts at temperature 0.7", "no target", split_prompts()[1][::2], sampled),
         ]
         compare(SMOL, {"method": "eagle3", "model": str(args.draft)}, works)
     if not args.skip_ngram:

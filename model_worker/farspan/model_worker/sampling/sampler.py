@@ -31,6 +31,7 @@ class SamplingState:
     stop_ban: StopBan | None
     constraint: Constraint | None
     remembers: bool  # whether a draw changes the next, through penalties or a grammar
+    takes_likeliest: bool  # greedy, with no penalty or bias
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,8 @@ class Sampler:
         grammar = params.grammar
         constraint = Constraint(grammar.start(params.stop_token_ids), output.tolist()) if grammar else None
         bias, stop_ban = bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
-        state = SamplingState(row.tobytes(), params.seed % 2**64, bias, stop_ban, constraint, bool(slot or constraint))
+        traits = bool(slot or constraint), not (row[columns.TEMPERATURE] or slot or bias)
+        state = SamplingState(row.tobytes(), params.seed % 2**64, bias, stop_ban, constraint, *traits)
         if slot:
             weakref.finalize(state, self._history.release, slot)
         return state

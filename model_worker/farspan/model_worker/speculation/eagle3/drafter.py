@@ -78,17 +78,23 @@ class Eagle3Drafter:
 
     def _guess(self, drafts: list[Draft], finals: Tensor) -> list[int]:
         """Add a token to each draft, drawn with the random numbers that the target will use. Returns who wants more."""
-        logits, target_ids = self._model.logits(finals), self._model.target_ids
-        spread = logits
+        token_ids, chances = self._draw(drafts, self._model.logits(finals))
+        for draft, token_id, chance in zip(drafts, token_ids.tolist(), chances.tolist(), strict=True):
+            draft.add(token_id, min(int(chance * _NUM_GRADES), _NUM_GRADES - 1) if 0 < chance < 2 else 0)
+        return [place for place, draft in enumerate(drafts) if draft.wants_more]
+
+    def _draw(self, drafts: list[Draft], logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens of the target's vocabulary, and the draft's probabilities for them."""
+        target_ids, spread = self._model.target_ids, logits
+        if all(draft.sampling.takes_likeliest for draft in drafts):
+            chances, places = logits.softmax(1).max(1)
+            return places if target_ids is None else target_ids[places], chances
         if target_ids is not None:
             spread = logits.new_full((len(logits), self._model.spec.vocab_size), -math.inf)
             spread.index_copy_(1, target_ids, logits)
         positions = [draft.chunk.end + len(draft.token_ids) for draft in drafts]
         token_ids = self._sampler.guess(spread, [draft.sampling for draft in drafts], positions)
-        chances = (spread.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(1)).exp_()
-        for draft, token_id, chance in zip(drafts, token_ids.tolist(), chances.tolist(), strict=True):
-            draft.add(token_id, min(int(chance * _NUM_GRADES), _NUM_GRADES - 1) if 0 < chance < 2 else 0)
-        return [place for place, draft in enumerate(drafts) if draft.wants_more]
+        return token_ids, (spread.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(1)).exp_()
 
     def _forward(self, builder: StepBuilder, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         step = builder.upload(self._model.ops.device)
