@@ -9,7 +9,7 @@ from tests.support.collector import collecting
 from tests.support.drafts import eagle3, save_draft
 from tests.support.media_files import IMAGE_ID, VIDEO_ID, image_part, openai_for, saved, texture, user, write_m3_folder
 from tests.support.metrics import Samples
-from tests.support.server import serve, wait_until
+from tests.support.server import serve, wait_until, while_crawling
 from tests.support.vision_checkpoints import M3, save_vision_checkpoint
 
 BITS = ["--quantization=mxfp8", "--kv-cache-dtype=fp8", "--tensor-parallel-size=2", "--enable-expert-parallel"]
@@ -64,9 +64,7 @@ def test_the_reply_is_the_same_bits(case, tmp_path):
         followers = {name: server.services()[name].children()[0] for name in ("worker-0", "worker-1")}
         wait_until(lambda: not any(server.worker_stats(name).num_running for name in followers))
         stream = client.chat_stream(MESSAGES, **OPTIONS)
-        replies = [next(stream), next(stream)]
-        for follower in followers.values():
-            follower.suspend()  # so that the reply cannot end first
+        replies = while_crawling(followers.values(), lambda: [next(stream), next(stream)])
         for follower, is_busy in [(it, server.worker_stats(name).num_running) for name, it in followers.items()]:
             (follower.kill if is_busy else follower.resume)()
         replies += stream

@@ -8,6 +8,7 @@ import tempfile
 import grpc
 import pytest
 
+from farspan.protos.v1.worker_pb2 import Grammar
 from farspan.services.client import AsyncClient, RequestError
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.service import Gateway
@@ -15,7 +16,7 @@ from farspan.services.replies import ReplyJoiner
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.scripted import until
-from tests.support.server import FARSPAN, clean_env
+from tests.support.server import FARSPAN, clean_env, nudge, signal_all
 
 PARAMETERS = {
     "type": "object",
@@ -50,6 +51,9 @@ class Processes:
         argv = [*FARSPAN, service, self._folder, f"--listen={self.address(name)}", *flags * (service == "worker")]
         self.running[self.address(name)] = subprocess.Popen(argv, env=clean_env())
 
+    def workers(self):
+        return [it for address, it in self.running.items() if address[:-1].endswith("worker") and it.poll() is None]
+
     def kill(self, address):
         process = self.running.pop(address)
         process.kill()
@@ -67,11 +71,19 @@ def processes(tmp_path):
                 processes.kill(address)
 
 
-async def chat(client, disturb=None):
-    """`disturb` runs once a call's arguments have begun."""
-    joiner = ReplyJoiner()
+async def crawl(workers):
+    while True:
+        nudge(workers)
+        await asyncio.sleep(0.03)
+
+
+async def chat(client, workers=(), disturb=None):
+    """`disturb` runs once a call's arguments have begun. Until then `workers` crawl, or the reply could end first."""
+    joiner, crawling = ReplyJoiner(), asyncio.create_task(crawl(workers)) if workers else None
     async for message in client.chat_stream(**REQUEST):
         if disturb and any(call.arguments_json for delta in message.choices for call in delta.tool_calls):
+            crawling.cancel()
+            signal_all(workers, signal.SIGCONT)
             disturb = disturb()
         joiner.add(message)
     reply = joiner.whole()
@@ -109,18 +121,20 @@ async def test_the_reply_is_the_same_whatever_is_killed_or_frozen(processes):
             while not pipeline.is_ready or len(pipeline.workers) < 2:
                 assert all(process.poll() is None for process in processes.running.values())
                 await asyncio.sleep(0.05)
+        for link in pipeline.workers:  # the first grammar takes seconds, even at full speed
+            await link.compile_grammar(Grammar(format_json='{"type": "const_string", "value": "a"}'))
         expected = await chat(client)
         assert expected[0].token_ids != expected[1].token_ids and len(expected[0].tool_calls[0].arguments_json) > 300
 
-        assert await chat(client, restart_helpers) == expected
-        assert await chat(client, lambda: strike(signal.SIGSTOP)) == expected
+        assert await chat(client, processes.workers(), restart_helpers) == expected
+        assert await chat(client, processes.workers(), lambda: strike(signal.SIGSTOP)) == expected
         assert len(pipeline.workers) == 1
         victims[-1].send_signal(signal.SIGCONT)
         await until(lambda: len(pipeline.workers) == 2)
-        assert await chat(client, lambda: strike(signal.SIGKILL)) == expected
+        assert await chat(client, processes.workers(), lambda: strike(signal.SIGKILL)) == expected
         assert len(pipeline.workers) == 1
 
-        assert await chat(client, lambda: strike(signal.SIGTERM)) == expected
+        assert await chat(client, processes.workers(), lambda: strike(signal.SIGTERM)) == expected
         assert await asyncio.to_thread(victims[-1].wait, 60) == 0
         with pytest.raises(RequestError, match="no worker") as caught:
             await chat(client)

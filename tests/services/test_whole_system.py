@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from farspan.services.client import Client, RequestError
 from tests.support.collector import collecting
 from tests.support.metrics import Samples
-from tests.support.server import SMOL, serve, wait_until
+from tests.support.server import SMOL, serve, signal_all, wait_until, while_crawling
 
 KEY = "sk-" + secrets.token_hex(8)
 STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
@@ -89,11 +89,14 @@ def told(replies):
 
 def disturbed(server, client, disturb):
     """Calls `disturb` with the name of the story's worker, which is held still in mid-story meanwhile."""
-    stream = client.chat_stream(STORY, **OPTIONS)
-    replies = [next(stream), next(stream)]
-    (name,) = [name for name in WORKERS if server.worker_stats(name).num_running]
-    worker = server.services()[name]
-    worker.suspend()
+    workers, stream = {name: server.services()[name] for name in WORKERS}, client.chat_stream(STORY, **OPTIONS)
+
+    def begin():
+        return [next(stream), next(stream)], [name for name in WORKERS if server.worker_stats(name).num_running]
+
+    replies, (name,) = while_crawling(workers.values(), begin)
+    worker = workers.pop(name)
+    signal_all(workers.values(), signal.SIGCONT)
     try:
         disturb(name)
     finally:

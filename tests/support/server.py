@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -45,6 +46,30 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def signal_all(processes, number):
+    for process in processes:
+        process.send_signal(number)
+
+
+def nudge(processes):
+    """Let them run for a moment, and leave them stopped."""
+    signal_all(processes, signal.SIGCONT)
+    time.sleep(0.01)
+    signal_all(processes, signal.SIGSTOP)
+
+
+def while_crawling(processes, function):
+    """The result of `function`, during which workers barely run, so that no reply ends first. They are left stopped."""
+    nudge(processes)
+    with futures.ThreadPoolExecutor(1) as thread:
+        result = thread.submit(function)
+        while not futures.wait([result], 0.06).done:
+            nudge(processes)
+    if result.exception():
+        signal_all(processes, signal.SIGCONT)
+    return result.result()
 
 
 class Server:

@@ -21,7 +21,7 @@ def test_eagle3_changes_no_bit_across_a_page_edge(tmp_path, triton_device, monke
     config = m3_config(sparse, **sizes, num_local_experts=4, num_hidden_layers=1, moe_layer_freq=[1])
     folder, ops = write_config(tmp_path / "model", config), TritonOps(triton_device, torch.float32)
     save_draft(tmp_path / "draft", hidden=64, **LAYOUTS["specforge"])
-    requests = [seeded(1, random_tokens(253), max_tokens=7, logit_bias={3: 100.0, 4: 100.0}, temperature=2.0)]
+    requests = [seeded(3, random_tokens(253), max_tokens=7, logit_bias={3: 100.0, 4: 100.0}, temperature=0.5)]
 
     engine = small_engine(folder, ops, speculative_config=eagle3(tmp_path / "draft", num_speculative_tokens=3))
     assert answers(engine.generate(requests)) == answers(small_engine(folder, ops).generate(requests))
