@@ -49,7 +49,11 @@ def print_report(path):
         print(f"{order['id']:>8}  {order['customer']:<20}  {order_total(order):>10.2f}")
     print("Largest:", largest_order(orders)["id"])
 '''
-_RENAMES = (("order_total", "amount_due"), ("load_orders", "read_open_orders"))
+_OLD, _NEW = "order_total", "amount_due"
+_RENAME = (
+    f"```python\n{_FILE}```\n\nRewrite this whole file with the function `{_OLD}` renamed to `{_NEW}`, "
+    "in its definition and in every call."
+)
 
 
 @dataclass(slots=True)
@@ -97,6 +101,8 @@ def compare(model: str, config: dict[str, Any], works: Sequence[Work]) -> None:
                     tally.ask(server.url, prompt, settings)
             if before.replies != after.replies:
                 raise BenchError(f"{name}: speculation changed a reply")
+            if _RENAME in prompts and (_OLD in after.replies[0] or after.replies[0].count(_NEW) < _FILE.count(_OLD)):
+                raise BenchError(f"{name}: the model did not make the edit, and a plain copy would flatter the lookup")
             rates = [tally.tokens / tally.seconds for tally in (before, after)]
             print(
                 f"{name}: {rates[0]:.1f} to {rates[1]:.1f} tokens/s, {rates[1] / rates[0]:.2f}x; "
@@ -120,12 +126,8 @@ def main() -> None:
         ]
         compare(SMOL, {"method": "eagle3", "model": str(args.draft)}, works)
     if not args.skip_ngram:
-        task = (
-            "Rename the function `{}` to `{}` everywhere in this file. Reply with the whole file.\n\n```python\n{}```"
-        )
-        copies = [task.format(old, new, _FILE) for old, new in _RENAMES]
         works = [
-            ("N-gram, a file with a rename", "target: 1.5x", copies, greedy | {"max_tokens": 320}),
+            ("N-gram, a file with a rename", "target: 1.5x", [_RENAME] * 2, greedy | {"max_tokens": 240}),
             ("N-gram, prose", "target: 0.95x", UNSEEN[:3] + UNSEEN[6:9], sampled | {"max_tokens": 96}),
         ]
         compare(GRANITE, {"method": "ngram"}, works)
