@@ -26,7 +26,7 @@ from farspan.protos.v1 import common_pb2 as farspan_dot_protos_dot_v1_dot_common
 from farspan.protos.v1 import media_pb2 as farspan_dot_protos_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/worker.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\"\x16\n\x14GetWorkerInfoRequest\"\xb1\x01\n\nWorkerInfo\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\x12\x15\n\raccepts_media\x18\x07 \x01(\x08\x12\x13\n\x0bincarnation\x18\x08 \x01(\t\"\x17\n\x15GetWorkerStatsRequest\"\xee\x01\n\x0bWorkerStats\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x12\n\nnum_blocks\x18\x03 \x01(\r\x12\x17\n\x0fnum_free_blocks\x18\x04 \x01(\r\x12\x17\n\x0fnum_preemptions\x18\x05 \x01(\x04\x12\x12\n\nnum_drafts\x18\x06 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x07 \x01(\x04\x12\x1b\n\x13num_accepted_tokens\x18\x08 \x01(\x04\x12$\n\x05tiers\x18\t \x01(\x0b\x32\x15.farspan.v1.TierStats\"\x9d\x02\n\tTierStats\x12\x17\n\x0fnum_host_blocks\x18\x01 \x01(\x04\x12\x1c\n\x14num_used_host_blocks\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fused_disk_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16num_restored_from_host\x18\x05 \x01(\x04\x12\x1e\n\x16num_restored_from_disk\x18\x06 \x01(\x04\x12\x1b\n\x13num_written_to_disk\x18\x07 \x01(\x04\x12\x17\n\x0fnum_disk_errors\x18\x08 \x01(\x04\x12\x19\n\x11num_resident_hits\x18\t \x01(\x04\x12\x1b\n\x13num_resident_misses\x18\n \x01(\x04\"$\n\x12WatchWorkerRequest\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x08\"\x86\x01\n\nWorkerNews\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.farspan.v1.WorkerState\x12&\n\x05stats\x18\x02 \x01(\x0b\x32\x17.farspan.v1.WorkerStats\x12(\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x18.farspan.v1.BlockChanges\"R\n\x0c\x42lockChanges\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\x12\x16\n\x0e\x66orgotten_keys\x18\x04 \x01(\x0c\"8\n\x07Grammar\x12\x13\n\x0b\x66ormat_json\x18\x01 \x01(\t\x12\x18\n\x10marker_token_ids\x18\x02 \x03(\r\"\x18\n\x16\x43ompileGrammarResponse\"E\n\x0bWorkerInput\x12&\n\x03\x61\x64\x64\x18\x01 \x03(\x0b\x32\x19.farspan.v1.WorkerRequest\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\"\xa6\x02\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x01(\x0c\x12\x1b\n\x13generated_token_ids\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.WorkerSampling\x12$\n\x07grammar\x18\x07 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12$\n\x05media\x18\x08 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\n \x01(\t\"\x8e\x03\n\x0eWorkerSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.WorkerSampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x19\n\x0cnum_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_num_logprobs\"\xf6\x01\n\x0cWorkerOutput\x12(\n\x06starts\x18\x01 \x03(\x0b\x32\x18.farspan.v1.RequestStart\x12\x13\n\x0brequest_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12-\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\x12$\n\x04\x65nds\x18\x06 \x03(\x0b\x32\x16.farspan.v1.RequestEnd\x12)\n\x06\x64rafts\x18\x07 \x03(\x0b\x32\x19.farspan.v1.RequestDrafts\"a\n\x0cRequestStart\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\r\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x11\n\tprefill_s\x18\x04 \x01(\x02\"Z\n\rRequestDrafts\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x02 \x01(\r\x12\x1b\n\x13num_accepted_tokens\x18\x03 \x01(\r\"d\n\x0fRequestLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"w\n\nRequestEnd\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Failure*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x18\n\x14WORKER_STATE_STALLED\x10\x03\x32\xe1\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12 .farspan.v1.GetWorkerInfoRequest\x1a\x16.farspan.v1.WorkerInfo\x12\x46\n\x08GetStats\x12!.farspan.v1.GetWorkerStatsRequest\x1a\x17.farspan.v1.WorkerStats\x12\x41\n\x05Watch\x12\x1e.farspan.v1.WatchWorkerRequest\x1a\x16.farspan.v1.WorkerNews0\x01\x12I\n\x0e\x43ompileGrammar\x12\x13.farspan.v1.Grammar\x1a\".farspan.v1.CompileGrammarResponse\x12<\n\x03Run\x12\x17.farspan.v1.WorkerInput\x1a\x18.farspan.v1.WorkerOutput(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/worker.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\"\x16\n\x14GetWorkerInfoRequest\"\xc5\x01\n\nWorkerInfo\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\x12\x15\n\raccepts_media\x18\x07 \x01(\x08\x12\x13\n\x0bincarnation\x18\x08 \x01(\t\x12\x12\n\narithmetic\x18\t \x01(\t\"\x17\n\x15GetWorkerStatsRequest\"\xee\x01\n\x0bWorkerStats\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x12\n\nnum_blocks\x18\x03 \x01(\r\x12\x17\n\x0fnum_free_blocks\x18\x04 \x01(\r\x12\x17\n\x0fnum_preemptions\x18\x05 \x01(\x04\x12\x12\n\nnum_drafts\x18\x06 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x07 \x01(\x04\x12\x1b\n\x13num_accepted_tokens\x18\x08 \x01(\x04\x12$\n\x05tiers\x18\t \x01(\x0b\x32\x15.farspan.v1.TierStats\"\x9d\x02\n\tTierStats\x12\x17\n\x0fnum_host_blocks\x18\x01 \x01(\x04\x12\x1c\n\x14num_used_host_blocks\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fused_disk_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16num_restored_from_host\x18\x05 \x01(\x04\x12\x1e\n\x16num_restored_from_disk\x18\x06 \x01(\x04\x12\x1b\n\x13num_written_to_disk\x18\x07 \x01(\x04\x12\x17\n\x0fnum_disk_errors\x18\x08 \x01(\x04\x12\x19\n\x11num_resident_hits\x18\t \x01(\x04\x12\x1b\n\x13num_resident_misses\x18\n \x01(\x04\"$\n\x12WatchWorkerRequest\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x08\"\x86\x01\n\nWorkerNews\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.farspan.v1.WorkerState\x12&\n\x05stats\x18\x02 \x01(\x0b\x32\x17.farspan.v1.WorkerStats\x12(\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x18.farspan.v1.BlockChanges\"R\n\x0c\x42lockChanges\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\x12\x16\n\x0e\x66orgotten_keys\x18\x04 \x01(\x0c\"8\n\x07Grammar\x12\x13\n\x0b\x66ormat_json\x18\x01 \x01(\t\x12\x18\n\x10marker_token_ids\x18\x02 \x03(\r\"\x18\n\x16\x43ompileGrammarResponse\"E\n\x0bWorkerInput\x12&\n\x03\x61\x64\x64\x18\x01 \x03(\x0b\x32\x19.farspan.v1.WorkerRequest\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\"\xa6\x02\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x01(\x0c\x12\x1b\n\x13generated_token_ids\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.WorkerSampling\x12$\n\x07grammar\x18\x07 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12$\n\x05media\x18\x08 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\n \x01(\t\"\x8e\x03\n\x0eWorkerSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.WorkerSampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x19\n\x0cnum_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_num_logprobs\"\xf6\x01\n\x0cWorkerOutput\x12(\n\x06starts\x18\x01 \x03(\x0b\x32\x18.farspan.v1.RequestStart\x12\x13\n\x0brequest_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12-\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\x12$\n\x04\x65nds\x18\x06 \x03(\x0b\x32\x16.farspan.v1.RequestEnd\x12)\n\x06\x64rafts\x18\x07 \x03(\x0b\x32\x19.farspan.v1.RequestDrafts\"a\n\x0cRequestStart\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\r\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x11\n\tprefill_s\x18\x04 \x01(\x02\"Z\n\rRequestDrafts\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x02 \x01(\r\x12\x1b\n\x13num_accepted_tokens\x18\x03 \x01(\r\"d\n\x0fRequestLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"w\n\nRequestEnd\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Failure*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x18\n\x14WORKER_STATE_STALLED\x10\x03\x32\xe1\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12 .farspan.v1.GetWorkerInfoRequest\x1a\x16.farspan.v1.WorkerInfo\x12\x46\n\x08GetStats\x12!.farspan.v1.GetWorkerStatsRequest\x1a\x17.farspan.v1.WorkerStats\x12\x41\n\x05Watch\x12\x1e.farspan.v1.WatchWorkerRequest\x1a\x16.farspan.v1.WorkerNews0\x01\x12I\n\x0e\x43ompileGrammar\x12\x13.farspan.v1.Grammar\x1a\".farspan.v1.CompileGrammarResponse\x12<\n\x03Run\x12\x17.farspan.v1.WorkerInput\x1a\x18.farspan.v1.WorkerOutput(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,46 +35,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERSAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_WORKERSTATE']._serialized_start=2642
-  _globals['_WORKERSTATE']._serialized_end=2764
+  _globals['_WORKERSTATE']._serialized_start=2662
+  _globals['_WORKERSTATE']._serialized_end=2784
   _globals['_GETWORKERINFOREQUEST']._serialized_start=109
   _globals['_GETWORKERINFOREQUEST']._serialized_end=131
   _globals['_WORKERINFO']._serialized_start=134
-  _globals['_WORKERINFO']._serialized_end=311
-  _globals['_GETWORKERSTATSREQUEST']._serialized_start=313
-  _globals['_GETWORKERSTATSREQUEST']._serialized_end=336
-  _globals['_WORKERSTATS']._serialized_start=339
-  _globals['_WORKERSTATS']._serialized_end=577
-  _globals['_TIERSTATS']._serialized_start=580
-  _globals['_TIERSTATS']._serialized_end=865
-  _globals['_WATCHWORKERREQUEST']._serialized_start=867
-  _globals['_WATCHWORKERREQUEST']._serialized_end=903
-  _globals['_WORKERNEWS']._serialized_start=906
-  _globals['_WORKERNEWS']._serialized_end=1040
-  _globals['_BLOCKCHANGES']._serialized_start=1042
-  _globals['_BLOCKCHANGES']._serialized_end=1124
-  _globals['_GRAMMAR']._serialized_start=1126
-  _globals['_GRAMMAR']._serialized_end=1182
-  _globals['_COMPILEGRAMMARRESPONSE']._serialized_start=1184
-  _globals['_COMPILEGRAMMARRESPONSE']._serialized_end=1208
-  _globals['_WORKERINPUT']._serialized_start=1210
-  _globals['_WORKERINPUT']._serialized_end=1279
-  _globals['_WORKERREQUEST']._serialized_start=1282
-  _globals['_WORKERREQUEST']._serialized_end=1576
-  _globals['_WORKERSAMPLING']._serialized_start=1579
-  _globals['_WORKERSAMPLING']._serialized_end=1977
-  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_start=1912
-  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_end=1960
-  _globals['_WORKEROUTPUT']._serialized_start=1980
-  _globals['_WORKEROUTPUT']._serialized_end=2226
-  _globals['_REQUESTSTART']._serialized_start=2228
-  _globals['_REQUESTSTART']._serialized_end=2325
-  _globals['_REQUESTDRAFTS']._serialized_start=2327
-  _globals['_REQUESTDRAFTS']._serialized_end=2417
-  _globals['_REQUESTLOGPROBS']._serialized_start=2419
-  _globals['_REQUESTLOGPROBS']._serialized_end=2519
-  _globals['_REQUESTEND']._serialized_start=2521
-  _globals['_REQUESTEND']._serialized_end=2640
-  _globals['_WORKER']._serialized_start=2767
-  _globals['_WORKER']._serialized_end=3120
+  _globals['_WORKERINFO']._serialized_end=331
+  _globals['_GETWORKERSTATSREQUEST']._serialized_start=333
+  _globals['_GETWORKERSTATSREQUEST']._serialized_end=356
+  _globals['_WORKERSTATS']._serialized_start=359
+  _globals['_WORKERSTATS']._serialized_end=597
+  _globals['_TIERSTATS']._serialized_start=600
+  _globals['_TIERSTATS']._serialized_end=885
+  _globals['_WATCHWORKERREQUEST']._serialized_start=887
+  _globals['_WATCHWORKERREQUEST']._serialized_end=923
+  _globals['_WORKERNEWS']._serialized_start=926
+  _globals['_WORKERNEWS']._serialized_end=1060
+  _globals['_BLOCKCHANGES']._serialized_start=1062
+  _globals['_BLOCKCHANGES']._serialized_end=1144
+  _globals['_GRAMMAR']._serialized_start=1146
+  _globals['_GRAMMAR']._serialized_end=1202
+  _globals['_COMPILEGRAMMARRESPONSE']._serialized_start=1204
+  _globals['_COMPILEGRAMMARRESPONSE']._serialized_end=1228
+  _globals['_WORKERINPUT']._serialized_start=1230
+  _globals['_WORKERINPUT']._serialized_end=1299
+  _globals['_WORKERREQUEST']._serialized_start=1302
+  _globals['_WORKERREQUEST']._serialized_end=1596
+  _globals['_WORKERSAMPLING']._serialized_start=1599
+  _globals['_WORKERSAMPLING']._serialized_end=1997
+  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_start=1932
+  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_end=1980
+  _globals['_WORKEROUTPUT']._serialized_start=2000
+  _globals['_WORKEROUTPUT']._serialized_end=2246
+  _globals['_REQUESTSTART']._serialized_start=2248
+  _globals['_REQUESTSTART']._serialized_end=2345
+  _globals['_REQUESTDRAFTS']._serialized_start=2347
+  _globals['_REQUESTDRAFTS']._serialized_end=2437
+  _globals['_REQUESTLOGPROBS']._serialized_start=2439
+  _globals['_REQUESTLOGPROBS']._serialized_end=2539
+  _globals['_REQUESTEND']._serialized_start=2541
+  _globals['_REQUESTEND']._serialized_end=2660
+  _globals['_WORKER']._serialized_start=2787
+  _globals['_WORKER']._serialized_end=3140
 # @@protoc_insertion_point(module_scope)

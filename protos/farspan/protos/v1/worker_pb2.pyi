@@ -80,6 +80,7 @@ class WorkerInfo(_message.Message):
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     ACCEPTS_MEDIA_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """A digest of the weights, dtype and quantization: the root of every chain of block hashes."""
     vocab_size: _builtins.int
@@ -96,6 +97,8 @@ class WorkerInfo(_message.Message):
     """Whether it has a vision tower, and so takes WorkerRequest.media."""
     incarnation: _builtins.str
     """Random, and new at each start. It names the worker's blocks in the prefix index."""
+    arithmetic: _builtins.str
+    """The kernels, with their instruction set or chip. Workers alike in this and model_identity give the same bits."""
     def __init__(
         self,
         *,
@@ -107,10 +110,11 @@ class WorkerInfo(_message.Message):
         architecture: _builtins.str = ...,
         accepts_media: _builtins.bool = ...,
         incarnation: _builtins.str = ...,
+        arithmetic: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "backend", b"backend", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
