@@ -19,6 +19,7 @@ class WorkerConfig:
 
     model: str  # a hub name or a folder
     device: str = "auto"
+    cpu_instruction_set: str | None = None
     dtype: str = "bfloat16"
     load_format: str = "auto"
     quantization: str | None = None

@@ -22,16 +22,23 @@ def resolve_device(name: str) -> torch.device:
 
 
 def load_backend(
-    device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None, threads: int | None = None
+    device: torch.device,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype | None = None,
+    threads: int | None = None,
+    isa: str | None = None,
 ) -> Ops:
     """The tuned kernels for `device`. Each back end's compiler is imported only when it is chosen.
 
-    `cache_dtype` is `dtype`, which is the default, or `FP8`. `threads` is for the CPU, by default its usable cores.
+    `cache_dtype` is `dtype`, which is the default, or `FP8`. `threads` and `isa` are for the CPU: by default its
+    usable cores and its fastest instruction set.
     """
     if device.type == "cuda":
+        if isa is not None:
+            raise UnsupportedError(f"instruction set {isa!r} is for the CPU, but the device is {device}")
         from farspan.kernels.backends.triton import TritonOps
 
         return TritonOps(device, dtype, cache_dtype=cache_dtype)
     from farspan.kernels.backends.cpu import CpuOps
 
-    return CpuOps(dtype, threads=threads, cache_dtype=cache_dtype)
+    return CpuOps(dtype, isa, threads, cache_dtype)

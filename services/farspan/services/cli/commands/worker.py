@@ -40,6 +40,7 @@ MEMORY_FLAGS = (
 _ENGINE_FLAGS = (
     *MEMORY_FLAGS,
     Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
+    Flag("--cpu-instruction-set", "that of the CPU kernels, such as avx2; unset is the fastest that runs here"),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
     Flag("--enforce-eager", "do not replay recorded steps, such as CUDA graphs", switch, _DEFAULTS.enforce_eager),
