@@ -127,7 +127,7 @@ def test_overlap_and_padded_decodes_give_the_answers_of_the_plain_loop(folder, s
     assert {ending for _, _, ending in expected.values()} == {Ending.STOP, Ending.LENGTH}
 
     engine = small_engine(folder, num_pages=7, max_num_seqs=7, max_num_batched_tokens=200, overlap=True)
-    engine.runner.executor.record_graphs(replayed, 7)
+    engine.runner.executor.record(7, replayed)
     queue, got, cancelled = list(requests), {request.id: ([], [], None) for request in requests}, set()
     while queue or engine.has_work:
         if queue and rng.random() < 0.5:

@@ -9,8 +9,8 @@ from itertools import repeat
 from farspan.kv_store.block_hash import BLOCK_SIZE, root_hash
 from farspan.model_worker.media.embedder import MediaEmbedder
 from farspan.model_worker.request import Ending, Output, Request, SpeculationCounts, Timings, checked_token_ids
+from farspan.model_worker.running.draws import Draw
 from farspan.model_worker.running.runner import LaunchedStep, Runner
-from farspan.model_worker.running.transfer import Draw
 from farspan.model_worker.sampling import SamplingParams, SamplingState
 from farspan.model_worker.scheduling.scheduler import BlocksLost, Scheduler
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence

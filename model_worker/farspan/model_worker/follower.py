@@ -15,7 +15,6 @@ from farspan.model_worker.parallel.mirror import serve_calls
 from farspan.model_worker.parallel.placement import launched_placement
 from farspan.model_worker.parallel.ranks import Ranks, join
 from farspan.model_worker.rank import available_bytes, check_rank, load_rank, rank_backend, startup_errors
-from farspan.model_worker.running.decode_graphs import CudaRecorder
 from farspan.model_worker.running.executor import DeviceExecutor
 from farspan.rpc.startup import StartupError, one_line
 
@@ -68,7 +67,7 @@ def follow(config: WorkerConfig, decoder: Decoder, ranks: Ranks) -> None:
         decoder.ops.device,
         {
             "open": open_executor,
-            "record_graphs": lambda max_num_tokens: executor.record_graphs(CudaRecorder(), max_num_tokens),
+            "record": lambda max_num_tokens: executor.record(max_num_tokens),
             "run": lambda step: executor.run(step),
             "measure_memory": lambda: ranks.exchange(available_bytes(config, decoder.ops.device)),
             **offload.handlers(lambda: executor.caches),

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import BlockPool
@@ -23,7 +22,6 @@ from farspan.model_worker.parallel.placement import Placement, launched_placemen
 from farspan.model_worker.parallel.ranks import Ranks, join
 from farspan.model_worker.rank import LoadedRank, available_bytes, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.running import rehearsal
-from farspan.model_worker.running.decode_graphs import CudaRecorder
 from farspan.model_worker.running.executor import DeviceExecutor, Executor
 from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import Sampler
@@ -77,16 +75,13 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     tokens_per_seq = 1 + (speculation.config.num_speculative_tokens if speculation else 0)
     max_graph_tokens = min(max_tokens, max_num_seqs * tokens_per_seq)
 
-    # Other ranks and offloaded pages put Python between the kernels, which a tape would skip.
-    taped = isinstance(ops, CpuOps) and not config.enforce_eager and config.kv_resident_share == 1
-
     def new_runner(executor: Executor, scheduler: Scheduler) -> Runner:
         return speculation.new_runner(executor, sampler, scheduler) if speculation else Runner(executor, sampler)
 
     def assemble(num_pages: int, max_model_len: int, with_tiers: bool = False) -> tuple[Scheduler, Runner]:
         def new_executor(decoder: Decoder) -> Executor:
             shape = (decoder, num_pages, max_num_seqs, max_model_len)
-            return MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape, taped=taped)
+            return MirroredExecutor(ranks, *shape) if ranks else DeviceExecutor(*shape)
 
         budget = StepBudget(max_tokens, spec.doubling_depth)
         if with_tiers:
@@ -110,8 +105,8 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         rehearsal.warm_up(runner, max_tokens)
         if loaded.tower is not None:
             loaded.tower.warm_up()
-    if kind == "cuda" and not config.enforce_eager:
-        runner.executor.record_graphs(CudaRecorder(), max_graph_tokens)
+    if not config.enforce_eager:
+        runner.executor.record(max_graph_tokens)
     host_memory.release_free_heap()
 
     _log_capacity(spec, capacity.max_model_len, capacity.num_pages, footprint.page_bytes)

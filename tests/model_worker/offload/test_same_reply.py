@@ -95,7 +95,7 @@ def test_a_crowd_with_overlap_graphs_preemption_and_cancelling(tmp_path, folder,
     tiers = tiers | {"disk": tmp_path / "kv" if "disk" in tiers else None}
     engine = tiered_engine(folder, max_num_batched_tokens=200, overlap=True, **tiers, **on)
     if on["device"] == "cpu":
-        engine.runner.executor.record_graphs(lambda forward: forward, 8)
+        engine.runner.executor.record(8, lambda forward: forward)
     queue, got, cancelled = list(requests), {it.id: ([], [], None) for it in requests}, set()
     while queue or engine.has_work:
         if queue and rng.random() < 0.5:

@@ -101,7 +101,7 @@ def test_preemption_and_padded_steps_change_nothing(folder):
     requests = mixed_requests([120, 245, 118, 115, 125])
     expected = answers(small_engine(folder).generate(requests))
     engine = scripted_engine(folder, requests, expected, 0.2, num_pages=6)
-    engine.runner.executor.record_graphs(lambda forward: forward, 48)
+    engine.runner.executor.record(48, lambda forward: forward)
     assert answers(engine.generate(requests)) == expected
     assert engine.scheduler.num_preemptions > 0 and engine.speculation_counts.num_accepted_tokens > 0
 

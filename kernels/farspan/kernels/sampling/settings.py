@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from farspan.kernels.transfer import upload
 
 TEMPERATURE = 0  # 0: greedy, whatever the filters
 TOP_K = 1  # off at 0 and from the size of the vocabulary up
@@ -44,14 +45,6 @@ def settings_row(
     return np.array(
         [temperature, top_k, top_p, math.log(min_p) if min_p else -math.inf, 0, 0, -1, 0, 1, 0, 0], np.float64
     )
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy without waiting. Torch holds on to a pinned buffer until the copy out of it is done."""
-    host = torch.from_numpy(array)
-    if device.type == "cuda":
-        return host.pin_memory().to(device, non_blocking=True)
-    return host.to(device)
 
 
 @dataclass(frozen=True, slots=True)

@@ -110,8 +110,8 @@ class _PagedExecutor:
         self._inner = inner
         self._tiers = tiers
 
-    def record_graphs(self, record: Recorder, max_num_tokens: int) -> None:
-        logger.info("--kv-resident-share turns CUDA graphs off: the host must read each layer's selection")
+    def record(self, max_num_tokens: int, recorder: Recorder | None = None) -> None:
+        logger.info("--kv-resident-share turns recorded steps off: the host must read each layer's selection")
 
     def run(self, step: DeviceStep) -> StepResult:
         result = self._inner.run(step)

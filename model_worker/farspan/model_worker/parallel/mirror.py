@@ -29,9 +29,10 @@ class MirroredExecutor(DeviceExecutor):
         send_call(ranks, "open", num_pages, max_num_seqs, max_model_len)
         super().__init__(decoder, num_pages, max_num_seqs, max_model_len)
 
-    def record_graphs(self, record: Recorder, max_num_tokens: int) -> None:
-        send_call(self._ranks, "record_graphs", max_num_tokens)
-        super().record_graphs(record, max_num_tokens)
+    def record(self, max_num_tokens: int, recorder: Recorder | None = None) -> None:
+        if self.decoder.ops.device.type == "cuda":  # the CPU's collectives are Python, which a tape would skip
+            send_call(self._ranks, "record", max_num_tokens)
+            super().record(max_num_tokens, recorder)
 
     def run(self, step: DeviceStep) -> StepResult:
         send_call(self._ranks, "run", step)

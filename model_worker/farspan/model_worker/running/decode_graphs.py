@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farspan.kernels.specs import AttentionBatch, LayerCache
 from farspan.model_worker.models.decoder import Decoder, ForwardBatch, Hidden
-from farspan.model_worker.running.step_inputs import StepInputs
+from farspan.model_worker.running.step_inputs import DeviceStep, StepInputs
 
 Forward = Callable[[], Hidden]
 Recorder = Callable[[Forward], Forward]
@@ -67,15 +67,14 @@ class DecodeGraphs:
         self._max_model_len = max_model_len
         padding_row, device = len(block_tables) - 1, block_tables.device
         self._sizes = batch_sizes(max_num_tokens)
-        self.max_batch_size = self._sizes[-1]
+        self.max_num_tokens = self._sizes[-1]
         self._padding = torch.tensor([[0], [0], [-1], [padding_row]], device=device)
-        self._inputs = self._padding.repeat(1, self.max_batch_size)
-        self._query_starts = torch.arange(self.max_batch_size + 1, dtype=torch.int32, device=device)
+        self._inputs = self._padding.repeat(1, self.max_num_tokens)
+        self._query_starts = torch.arange(self.max_num_tokens + 1, dtype=torch.int32, device=device)
         # Largest first, so that the others fit in the memory that it leaves.
         self._replays = {size: record(partial(self._forward, size)) for size in reversed(self._sizes)}
 
-    def run(self, inputs: StepInputs[Tensor]) -> Hidden:
-        """The result is valid until the next call."""
+    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> Hidden:
         count = len(inputs.token_ids)
         size = self._sizes[bisect_left(self._sizes, count)]
         self._inputs[:, :count] = torch.stack([inputs.token_ids, inputs.positions, inputs.slots, inputs.output_rows])

@@ -3,32 +3,32 @@
 import threading
 
 import torch
+from torch import Tensor
 
 from farspan.kernels.cpu.tape import recording
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache, TokenPlacement
 from farspan.model_worker.models.decoder import Decoder, ForwardBatch, Hidden
-
-MAX_TOKENS = 8  # a larger step hides the Python, and a recording keeps all of its step's activations
+from farspan.model_worker.running.block_tables import BlockTables
+from farspan.model_worker.running.step_inputs import DeviceStep, StepInputs
 
 
 class DecodeTapes:
     """One recording for each shape, made when it first comes. Every op of the decoder's layers must be a CPU kernel."""
 
-    def __init__(self, decoder: Decoder, caches: list[LayerCache], table_width: int) -> None:
+    max_num_tokens = 8  # a larger step hides the Python, and a recording keeps all of its step's activations
+
+    def __init__(self, decoder: Decoder, caches: list[LayerCache], tables: BlockTables) -> None:
         self._decoder = decoder
         self._caches = caches
-        self._table_width = table_width
+        self._tables = tables
         self._recordings: dict[tuple[int, int], _Recording] = {}
 
-    def forward(self, batch: ForwardBatch) -> Hidden:
-        """As the decoder's. The result is valid until the next call."""
-        decoder, attention = self._decoder, batch.attention
-        if len(batch.token_ids) > MAX_TOKENS or batch.outputs is not None or batch.media is not None:
-            return decoder.forward(batch, self._caches)
-        shape = len(batch.token_ids), len(attention.seq_lens)
+    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> Hidden:
+        decoder, batch = self._decoder, self._tables.batch(step, inputs)
+        shape = len(batch.token_ids), len(batch.attention.seq_lens)
         known = self._recordings.get(shape)
         if known is None or known.tape.thread is not threading.current_thread():
-            self._recordings[shape] = known = _Recording(decoder, self._caches, batch, self._table_width)
+            self._recordings[shape] = known = _Recording(decoder, self._caches, batch, self._tables.pages.shape[1])
         else:
             known.load(decoder, batch)
             known.tape.replay()

@@ -8,9 +8,9 @@ import torch
 
 from farspan.kernels.specs import LayerCache
 from farspan.kv_store.block_pool import blocks_for
+from farspan.model_worker.running.draws import Draw, PendingDraws
 from farspan.model_worker.running.executor import Executor
 from farspan.model_worker.running.step_inputs import StepBuilder
-from farspan.model_worker.running.transfer import Draw, PendingDraws
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 

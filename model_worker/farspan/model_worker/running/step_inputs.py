@@ -1,14 +1,16 @@
 """A step's chunks laid out as columns of integers."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE
-from farspan.model_worker.running.transfer import upload
+from farspan.kernels.transfer import upload
 from farspan.model_worker.scheduling.sequence import Chunk
 
 Column = TypeVar("Column", list[int], Tensor)
@@ -99,8 +101,11 @@ class StepBuilder:
         self._max_output_len = max(self._max_output_len, num_outputs)
 
     def upload(self, device: torch.device) -> DeviceStep:
+        packed = array("q")
+        for column in self._columns:
+            packed.fromlist(column)
         return DeviceStep(
-            upload(self._columns, device),
+            upload(np.frombuffer(packed, np.int64), device),
             [len(column) for column in self._columns],
             self._max_query_len,
             self._max_output_len,

@@ -8,21 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import upload
+from farspan.kernels.transfer import Download, upload
 from farspan.model_worker.sampling.params import Matcher
-
-
-class HostTokens:
-    """A step's tokens on their way to the host."""
-
-    def __init__(self, token_ids: Tensor) -> None:
-        self._token_ids = token_ids.to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream(token_ids.device).record_event() if token_ids.is_cuda else None
-
-    def __getitem__(self, row: int) -> int:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return int(self._token_ids[row])
 
 
 class Constraint:
@@ -35,16 +22,16 @@ class Constraint:
     def __init__(self, matcher: Matcher, output_ids: Iterable[int]) -> None:
         self._matcher = matcher
         self._can_go_on = all(map(matcher.accept, output_ids))
-        self._drawn: tuple[HostTokens, int] | None = None
+        self._drawn: tuple[Download, int] | None = None
 
-    def record(self, tokens: HostTokens, row: int) -> None:
+    def record(self, tokens: Download, row: int) -> None:
         self._drawn = tokens, row
 
     def fill(self, bits: NDArray[np.int32]) -> None:
         """Set the bits of the allowed tokens. Output that has left the grammar allows none, which fails the row."""
         if self._drawn is not None:
             (tokens, row), self._drawn = self._drawn, None
-            self._can_go_on = self._can_go_on and self._matcher.accept(tokens[row])
+            self._can_go_on = self._can_go_on and self._matcher.accept(int(tokens.wait()[0][row]))
         if self._can_go_on:
             self._matcher.fill(bits)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import upload
+from farspan.kernels.transfer import upload
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,8 @@ from torch import Tensor
 from farspan.kernels.sampling import settings as columns
 from farspan.kernels.sampling.interface import load_kernels
 from farspan.kernels.sampling.settings import Settings, settings_row
-from farspan.model_worker.sampling.constraint import Constraint, HostTokens, mask_rows
+from farspan.kernels.transfer import Download
+from farspan.model_worker.sampling.constraint import Constraint, mask_rows
 from farspan.model_worker.sampling.logit_bias import Bias, add_biases, bias_of
 from farspan.model_worker.sampling.min_tokens import StopBan, stop_ban_of
 from farspan.model_worker.sampling.params import SamplingParams
@@ -99,7 +100,7 @@ class Sampler:
         if table[:, columns.HISTORY_SLOT].any():
             self._history.record(settings, token_ids)
         if constraints:
-            drawn = HostTokens(token_ids)
+            drawn = Download([token_ids], self._device)
             for row, constraint in constraints:
                 constraint.record(drawn, row)
 

@@ -6,8 +6,8 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import upload
-from farspan.model_worker.running.transfer import Draw, PendingDraws
+from farspan.kernels.transfer import upload
+from farspan.model_worker.running.draws import Draw, PendingDraws
 from farspan.model_worker.sampling import Sampler, SamplingState
 
 

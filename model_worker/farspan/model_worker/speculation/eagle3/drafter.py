@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import upload
+from farspan.kernels.transfer import upload
 from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.running.block_tables import BlockTables
 from farspan.model_worker.running.step_inputs import StepBuilder

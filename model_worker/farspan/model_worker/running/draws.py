@@ -1,26 +1,14 @@
-"""Copies between the host and the device that do not hold up the host.
+"""What the sampler drew, as the host sees it."""
 
-Pinned buffers come from torch's caching allocator, which does not hand one out again while a copy of it is under way.
-"""
-
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from farspan.kernels.transfer import Download
 from farspan.model_worker.request import TokenLogprobs
 from farspan.model_worker.sampling import Sampled
-
-
-def upload(columns: list[list[int]], device: torch.device) -> Tensor:
-    """The columns end to end, as int64, in one copy."""
-    packed = array("q")
-    for column in columns:
-        packed.fromlist(column)
-    tensor = torch.frombuffer(packed, dtype=torch.int64)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +32,7 @@ class PendingDraws:
         fields: tuple[Tensor | None, ...] = ()
         if sampled is not None:
             fields = (sampled.token_ids, sampled.failed, sampled.logprobs, sampled.top_token_ids, sampled.top_logprobs)
-        self._fields = [field.to("cpu", non_blocking=True) for field in fields if field is not None]
-        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._download = Download([field for field in fields if field is not None], device)
 
     def wait(self) -> list[tuple[Draw]]:
-        """Block until this step has run, but not for any step launched after it."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        return [(Draw(*row),) for row in zip(*(field.tolist() for field in self._fields), strict=True)]
+        return [(Draw(*row),) for row in zip(*(field.tolist() for field in self._download.wait()), strict=True)]

@@ -1,0 +1,37 @@
+"""Copies between the host and a device that do not hold up the host.
+
+Pinned buffers come from torch's caching allocator, which does not hand one out again while a copy of it is under way.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    host = torch.from_numpy(array)
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+class Download:
+    """Tensors on their way to the host."""
+
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> list[Tensor]:
+        """Block until the work queued before this download has run, but not for any queued after it."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._tensors
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
