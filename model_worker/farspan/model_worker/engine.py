@@ -25,6 +25,7 @@ class EngineInfo:
     vocab_size: int
     max_model_len: int
     accepts_media: bool = False
+    arithmetic: str = ""  # what decides a result's bits, beside the model's identity
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ from farspan.model_worker.media.embedder import MediaEmbedder
 from farspan.model_worker.models.decoder import Decoder
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.offload.assembly import RankOffload, assemble_tiered
+from farspan.model_worker.offload.identity import describe_backend
 from farspan.model_worker.parallel.launcher import loopback_store, start_followers
 from farspan.model_worker.parallel.mirror import MirroredExecutor, send_call
 from farspan.model_worker.parallel.placement import Placement, launched_placement
@@ -121,6 +122,7 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         vocab_size=spec.vocab_size,
         max_model_len=capacity.max_model_len,
         accepts_media=media is not None,
+        arithmetic=", ".join(describe_backend(ops)),
     )
     return Engine(info, scheduler, runner, overlap, media=media)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
+from farspan.kernels.transfer import upload
 from farspan.model_worker.models.decoder import Decoder
 from farspan.model_worker.offload.pages import rows_of
 from farspan.model_worker.offload.slots import Ints, Slots
@@ -161,7 +162,7 @@ class Pager:
         tables.view(-1).index_copy_(0, self._upload(cells), self._upload(slots).int())
 
     def _upload(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values).to(self.ops.device)
+        return upload(values, self.ops.device)
 
 
 @dataclass(frozen=True, slots=True)
