@@ -87,7 +87,7 @@ def rank_backend(config: WorkerConfig, placement: Placement) -> Ops:
     if hasattr(os, "sched_getaffinity") and cores < len(os.sched_getaffinity(0)):
         cores = round(cores * config.memory_share)  # a quota, which the machine's other workers draw on too
     threads = max(1, cores // placement.local_size)
-    return load_backend(device, getattr(torch, config.dtype), cache_dtype, threads)
+    return load_backend(device, getattr(torch, config.dtype), cache_dtype, threads, config.cpu_instruction_set)
 
 
 def check_rank(

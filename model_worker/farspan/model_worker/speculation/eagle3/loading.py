@@ -114,7 +114,9 @@ class Eagle3:
             ops=ops,
             spec=spec,
             rotary=Rotary(spec.rope, ops.device),
-            embedding=ops.pack_linear(read(EMBEDDING) if EMBEDDING in self._places else read_target(names.embedding)),
+            embedding=ops.pack_linear(
+                read(EMBEDDING) if EMBEDDING in self._places else read_target(names.embedding), ops.dtype
+            ),
             tap_norms=tuple(norm(f"fc_norm.{tap}") for tap in range(len(spec.tapped_layers)) if spec.fc_norm),
             joint_norm=norm("input_norm") if spec.norm_before_fc else None,
             fc=ops.pack_linear(read("fc.weight")),
