@@ -1,85 +1,67 @@
-"""Sends a fixed number of random prompts and times the replies."""
+"""Sends a workload's requests and times the replies."""
 
 import asyncio
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import replace
 from time import perf_counter
 
-import numpy as np
 import uvloop
 
 from farspan.rpc.startup import StartupError
-from farspan.services.bench.results import BenchResult, Timing, summarize
+from farspan.services.bench.config import BenchConfig
+from farspan.services.bench.gsm8k import Gsm8k
+from farspan.services.bench.results import BenchResult, Reply, summarize
+from farspan.services.bench.sharegpt import ShareGpt
 from farspan.services.bench.targets import BenchError, open_target
+from farspan.services.bench.workload import RandomIds, Request, Workload
 
-_MAX_WARMUP_TOKENS = 128, 4  # in, out
+OnProgress = Callable[[int, int], None]  # the requests that have ended, and all of them
 
-
-@dataclass(frozen=True, slots=True)
-class BenchConfig:
-    """Fields are named for the flags of `farspan bench`."""
-
-    base_url: str
-    served_model_name: str | None = None
-    num_prompts: int = 16
-    max_concurrency: int = 1
-    request_rate: float | None = None
-    random_input_len: int = 128
-    random_output_len: int = 64
-    num_warmups: int = 1
-    temperature: float = 0.0
-    seed: int | None = None  # None gives new prompts each run, so that no run finds another's in the cache
-    api_key: str | None = field(default=None, repr=False)
-    ssl_ca_certs: str | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("num_prompts", "max_concurrency", "request_rate", "random_input_len", "random_output_len"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise StartupError(f"--{name.replace('_', '-')} must be above 0, not {value}")
+_WORKLOADS: dict[str, Callable[[BenchConfig], Workload]] = {"random": RandomIds, "sharegpt": ShareGpt, "gsm8k": Gsm8k}
 
 
-def run_benchmark(config: BenchConfig, on_request_done: Callable[[], None] = lambda: None) -> BenchResult:
-    """Run the load to its end. Raises BenchError if the server is not there or refuses the warm-up."""
-    return uvloop.run(_run(config, on_request_done))
+def run_benchmark(config: BenchConfig, on_progress: OnProgress = lambda done, total: None) -> BenchResult:
+    """Run the load to its end. A request that fails is in the result's `errors`.
+
+    Raises StartupError for a bad file, and BenchError if the server is not there or refuses the warm-up.
+    """
+    if config.dataset_name not in _WORKLOADS:
+        raise StartupError(f"--dataset-name must be one of {', '.join(_WORKLOADS)}, not {config.dataset_name!r}")
+    return uvloop.run(_run(config, _WORKLOADS[config.dataset_name](config), on_progress))
 
 
-def random_prompts(count: int, length: int, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
-    """Prompts that differ from their first token on, for as long as there are enough tokens to go round."""
-    low, high = vocab_size // 50, vocab_size * 9 // 10 + 1  # special tokens sit at either end
-    prompts = rng.integers(low, high, size=(count, length))
-    prompts[:, 0] = np.resize(rng.permutation(np.arange(low, high)), count)
-    return prompts.tolist()  # type: ignore[no-any-return]
-
-
-async def _run(config: BenchConfig, on_request_done: Callable[[], None]) -> BenchResult:
+async def _run(config: BenchConfig, workload: Workload, on_progress: OnProgress) -> BenchResult:
     async with aclosing(open_target(config.base_url, config.api_key, config.ssl_ca_certs)) as target:
         model = await target.find_model(config.served_model_name)
-        rng = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
-        prompts = random_prompts(
-            config.num_warmups + config.num_prompts, config.random_input_len, model.vocab_size, rng
-        )
-        options = {"model": model.name, "temperature": config.temperature, "ignore_eos": True}
-        for prompt in prompts[: config.num_warmups]:
-            max_tokens = min(config.random_output_len, _MAX_WARMUP_TOKENS[1])
-            await target.complete(prompt[: _MAX_WARMUP_TOKENS[0]], options | {"max_tokens": max_tokens})
+        plan = await workload.plan(target, model)
+        options = {"model": model.name, "temperature": config.temperature}
+        if config.seed is not None and config.temperature:
+            options["seed"] = config.seed
+        for request in plan.warmups:
+            await target.send(request.prompt, {**options, **request.options})
 
-        timings: list[Timing] = []
+        replies: dict[Request, Reply] = {}
         errors: list[str] = []
+        total = sum(map(len, plan.sessions))
         slots = asyncio.Semaphore(config.max_concurrency)
 
-        async def send(prompt: list[int]) -> None:
+        async def play(session: Sequence[Request]) -> None:
             async with slots:
-                try:
-                    timings.append(await target.complete(prompt, options | {"max_tokens": config.random_output_len}))
-                except BenchError as error:
-                    errors.append(str(error))
-            on_request_done()
+                for request in session:
+                    try:
+                        replies[request] = await target.send(request.prompt, {**options, **request.options})
+                    except BenchError as error:
+                        errors.append(f"{request.source}: {error}" if request.source else str(error))
+                    on_progress(len(replies) + len(errors), total)
 
-        start = perf_counter()
+        on_progress(0, total)
+        arrivals, start = random.Random(config.seed), perf_counter()
         async with asyncio.TaskGroup() as tasks:
-            for index, prompt in enumerate(prompts[config.num_warmups :]):
+            for index, session in enumerate(plan.sessions):
                 if config.request_rate and index:
-                    await asyncio.sleep(rng.exponential(1 / config.request_rate))
-                tasks.create_task(send(prompt))
-        return summarize(model.name, timings, errors, perf_counter() - start)
+                    await asyncio.sleep(arrivals.expovariate(config.request_rate))
+                tasks.create_task(play(session))
+        result = summarize(model.name, list(replies.values()), errors, perf_counter() - start)
+        return replace(result, left_out=plan.left_out, score=plan.score(replies) if plan.score else None)

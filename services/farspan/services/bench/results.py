@@ -1,15 +1,17 @@
 """What a run measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
-    """One request. Times are from when it was sent."""
+class Reply:
+    """To one request. Times are from when that was sent."""
 
+    text: str  # without the reasoning
+    is_cut_off: bool  # by max_tokens or the context window
     first_token_s: float
     last_token_s: float
     input_tokens: int
@@ -25,6 +27,27 @@ class Percentiles:
     p50: float
     p90: float
     p99: float
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    line: int  # of the question, in its file
+    expected: str
+    reply: str | None  # None if the request failed
+    strict_match: bool
+    flexible_match: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The matches are shares of all the questions asked, so a request that failed counts as wrong."""
+
+    questions: int
+    shots: int
+    strict_match: float
+    flexible_match: float
+    cut_off: int
+    answers: list[Answer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,28 +69,30 @@ class BenchResult:
     ttft_ms: Percentiles | None  # time to the first token
     tpot_ms: Percentiles | None  # a request's mean time for each later token; None if replies have one token
     latency_ms: Percentiles | None
+    left_out: dict[str, list[int]] = field(default_factory=dict)  # what was not sent, and its lines in the file
+    score: Score | None = None
 
 
-def summarize(model: str, timings: Sequence[Timing], errors: list[str], duration_s: float) -> BenchResult:
-    input_tokens = sum(timing.input_tokens for timing in timings)
-    output_tokens = sum(timing.output_tokens for timing in timings)
-    per_token_s = [(t.last_token_s - t.first_token_s) / (t.output_tokens - 1) for t in timings if t.output_tokens > 1]
+def summarize(model: str, replies: Sequence[Reply], errors: list[str], duration_s: float) -> BenchResult:
+    input_tokens = sum(reply.input_tokens for reply in replies)
+    output_tokens = sum(reply.output_tokens for reply in replies)
+    per_token_s = [(r.last_token_s - r.first_token_s) / (r.output_tokens - 1) for r in replies if r.output_tokens > 1]
     return BenchResult(
         model=model,
-        completed=len(timings),
+        completed=len(replies),
         errors=errors,
         duration_s=duration_s,
         input_tokens=input_tokens,
-        cached_tokens=sum(timing.cached_tokens for timing in timings),
+        cached_tokens=sum(reply.cached_tokens for reply in replies),
         output_tokens=output_tokens,
-        draft_tokens=sum(timing.draft_tokens for timing in timings),
-        accepted_draft_tokens=sum(timing.accepted_draft_tokens for timing in timings),
-        requests_per_s=len(timings) / duration_s,
+        draft_tokens=sum(reply.draft_tokens for reply in replies),
+        accepted_draft_tokens=sum(reply.accepted_draft_tokens for reply in replies),
+        requests_per_s=len(replies) / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         total_tokens_per_s=(input_tokens + output_tokens) / duration_s,
-        ttft_ms=_in_ms([timing.first_token_s for timing in timings]),
+        ttft_ms=_in_ms([reply.first_token_s for reply in replies]),
         tpot_ms=_in_ms(per_token_s),
-        latency_ms=_in_ms([timing.last_token_s for timing in timings]),
+        latency_ms=_in_ms([reply.last_token_s for reply in replies]),
     )
 
 

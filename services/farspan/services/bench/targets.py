@@ -8,11 +8,14 @@ import aiohttp
 import grpc
 import orjson
 
+from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
 from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.startup import one_line
-from farspan.services.bench.results import Timing
+from farspan.services.bench.results import Reply
 from farspan.services.client import AsyncClient, RequestError
 from farspan.services.tls import client_context
+
+Prompt = str | list[int] | list[dict[str, str]]  # text, token ids or messages
 
 _SAFE_VOCAB_SIZE = 30_000  # for a server that does not tell its own
 
@@ -25,12 +28,13 @@ class BenchError(Exception):
 class ServedModel:
     name: str
     vocab_size: int
+    max_model_len: int | None
 
 
 class Target(Protocol):
     async def find_model(self, name: str | None) -> ServedModel: ...
 
-    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing: ...
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply: ...
 
     async def aclose(self) -> None: ...
 
@@ -49,6 +53,7 @@ def open_target(url: str, api_key: str | None = None, ca_certs: str | None = Non
 class GrpcTarget:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
+        self._num_added_tokens: int | None = None
 
     async def find_model(self, name: str | None) -> ServedModel:
         try:
@@ -56,19 +61,32 @@ class GrpcTarget:
         except RequestError as error:
             is_refusal = error.status == grpc.StatusCode.UNAUTHENTICATED
             raise BenchError(error.message if is_refusal else f"no server is ready: {error}") from None
-        return ServedModel(name or info.name, info.vocab_size)
+        return ServedModel(name or info.name, info.vocab_size, info.max_model_len)
 
-    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing:
-        start, arrivals = perf_counter(), []
+    async def count_tokens(self, text: str) -> int:
+        """Without those that the tokenizer puts around every text."""
         try:
-            async for reply in self._client.generate_stream(prompt, **options):
-                if reply.choices:
+            if self._num_added_tokens is None:
+                self._num_added_tokens = len(await self._client.tokenize("a")) - 1
+            return len(await self._client.tokenize(text)) - self._num_added_tokens
+        except RequestError as error:
+            raise BenchError(f"the server did not count a text's tokens, so give --tokenizer: {error}") from None
+
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+        stream: Any = self._client.chat_stream if _is_chat(prompt) else self._client.generate_stream
+        start, arrivals, pieces, is_cut_off = perf_counter(), [], [], False
+        try:
+            async for message in stream(prompt, **options):
+                for delta in message.choices:
                     arrivals.append(perf_counter() - start)
+                    pieces.append(delta.content)
+                    is_cut_off = delta.finish_reason == FINISH_REASON_LENGTH
         except RequestError as error:
             raise BenchError(error.message) from None
-        usage = reply.usage
+        usage = message.usage
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        return Timing(arrivals[0], arrivals[-1], *counts, usage.draft_tokens, usage.accepted_draft_tokens)
+        drafts = usage.draft_tokens, usage.accepted_draft_tokens
+        return Reply("".join(pieces), is_cut_off, arrivals[0], arrivals[-1], *counts, *drafts)
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -94,37 +112,54 @@ class OpenAITarget:
                 cards = orjson.loads(await response.read())["data"]
             card = next((card for card in cards if card["id"] == name), cards[0])
             vocab_size = card.get("vocab_size") or (card.get("meta") or {}).get("n_vocab") or _SAFE_VOCAB_SIZE
-            return ServedModel(name or card["id"], vocab_size)
+            return ServedModel(name or card["id"], vocab_size, card.get("max_model_len"))
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise BenchError(f"no model list at {self._base_url}/models: {one_line(error)}") from None
 
-    async def complete(self, prompt: list[int], options: dict[str, Any]) -> Timing:
-        body = orjson.dumps({"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}, **options})
-        start, arrivals, usage = perf_counter(), [], None
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+        route, key = ("chat/completions", "messages") if _is_chat(prompt) else ("completions", "prompt")
+        body = orjson.dumps({key: prompt, "stream": True, "stream_options": {"include_usage": True}, **options})
+        start = perf_counter()
         try:
-            async with self._session.post(f"{self._base_url}/completions", data=body) as response:
+            async with self._session.post(f"{self._base_url}/{route}", data=body) as response:
                 await _require_success(response)
-                async for line in response.content:
-                    if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                        continue
-                    chunk = orjson.loads(line[5:])
-                    if chunk.get("error"):
-                        raise BenchError(f"the stream failed: {chunk['error']}")
-                    if chunk.get("choices"):
-                        arrivals.append(perf_counter() - start)
-                    usage = chunk.get("usage") or usage
-        except (aiohttp.ClientError, ValueError) as error:
+                return await _read_events(response, start)
+        except aiohttp.ClientError as error:
             raise BenchError(one_line(error)) from None
-        if not arrivals or not usage:
-            raise BenchError("the stream ended without tokens or without usage")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        details = usage.get("completion_tokens_details") or {}
-        accepted, rejected = (details.get(f"{fate}_prediction_tokens") or 0 for fate in ("accepted", "rejected"))
-        counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
-        return Timing(arrivals[0], arrivals[-1], *counts, accepted + rejected, accepted)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise BenchError(f"the stream is not in OpenAI's format: {one_line(error)}") from None
 
     async def aclose(self) -> None:
         await self._session.close()
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt[0], dict)
+
+
+async def _read_events(response: aiohttp.ClientResponse, start: float) -> Reply:
+    arrivals, pieces, usage, finish_reason = [], [], None, None
+    async for line in response.content:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        chunk = orjson.loads(line[5:])
+        if chunk.get("error"):
+            raise BenchError(f"the stream failed: {chunk['error']}")
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            finish_reason = choice.get("finish_reason") or finish_reason
+            # A chat opens with the role alone, which may be sent before any token exists.
+            if finish_reason or {key for key, value in delta.items() if value} != {"role"}:
+                arrivals.append(perf_counter() - start)
+                pieces.append(choice.get("text") or delta.get("content") or "")
+        usage = chunk.get("usage") or usage
+    if not arrivals or not usage:
+        raise BenchError("the stream ended without tokens or without usage")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    details = usage.get("completion_tokens_details") or {}
+    accepted, rejected = (details.get(f"{fate}_prediction_tokens") or 0 for fate in ("accepted", "rejected"))
+    counts = usage["prompt_tokens"], cached, usage["completion_tokens"], accepted + rejected, accepted
+    return Reply("".join(pieces), finish_reason == "length", arrivals[0], arrivals[-1], *counts)
 
 
 async def _require_success(response: aiohttp.ClientResponse) -> None:

@@ -1,10 +1,12 @@
 """Flags as data, so that one table gives the parser, the FARSPAN_* variables and the children's command lines."""
 
 import argparse
+import json
 import math
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +23,7 @@ class Flag:
     default: Any = None
     is_list: bool = False  # takes one or more values, as a tuple; its variable has them between commas
     is_secret: bool = False  # stays off command lines; FARSPAN_NAME_FILE may name a file that holds it
+    heading: str = ""  # what --help lists it under
 
     @property
     def dest(self) -> str:
@@ -37,6 +40,10 @@ class Command:
     help: str
     flags: Sequence[Flag]
     run: Callable[[argparse.Namespace], None]
+
+
+def section(heading: str, *flags: Flag) -> tuple[Flag, ...]:
+    return tuple(replace(flag, heading=heading) for flag in flags)
 
 
 def switch(text: str) -> bool:
@@ -88,13 +95,15 @@ def parse_command_line(
     commands: Sequence[Command], argv: Sequence[str] | None, environ: Mapping[str, str]
 ) -> tuple[Command, argparse.Namespace]:
     """A flag wins over its variable, and that over the default."""
-    parser = _OneLineParser(prog="farspan", description="An inference server for long-context agent models.")
+    parser = _OneLineParser(
+        prog="farspan",
+        description="An inference server for long-context agent models.",
+        epilog="Start with `farspan serve`. `farspan COMMAND --help` lists a command's flags.",
+    )
     parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version and exit")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for command in commands:
-        subparser = subparsers.add_parser(command.name, help=command.help, description=command.help, allow_abbrev=False)
-        for flag in command.flags:
-            _add_flag(subparser, flag)
+        _add_command(subparsers, command)
     args = parser.parse_args(argv)
     if args.command is None:
         parser.exit(2, parser.format_help())
@@ -146,26 +155,49 @@ def without_secrets(flags: Iterable[Flag], argv: Sequence[str]) -> list[str]:
 
 
 def _from_environ(flag: Flag, environ: Mapping[str, str]) -> Any:
-    if text := environ.get(flag.variable):
+    if text := environ.get(flag.variable, "").strip():  # an .env file with CRLF leaves a return
         if flag.is_list:
             return tuple(flag.convert(item.strip()) for item in text.split(",") if item.strip())
         return flag.convert(text)
-    if not flag.is_secret or not (path := environ.get(f"{flag.variable}_FILE")):
+    if not flag.is_secret or not (path := environ.get(f"{flag.variable}_FILE", "").strip()):
         return flag.default
     try:
-        text = Path(path).read_text(encoding="utf-8", errors="replace").strip()
+        data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if not text:
+    if not (text := data.decode(json.detect_encoding(data), errors="replace").strip()):
         raise ValueError(f"{path} is empty")
     return flag.convert(text)
 
 
-def _add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
+def _add_command(subparsers: "argparse._SubParsersAction[_OneLineParser]", command: Command) -> None:
+    positionals = "".join(f" [{flag.name.upper()}]" for flag in command.flags if not flag.name.startswith("--"))
+    example = next(flag for flag in command.flags if flag.name.startswith("--"))
+    epilog = f"Each flag has an environment variable: {example.name} is {example.variable}."
+    if any(flag.convert is size for flag in command.flags):
+        epilog += " N may have a suffix: k, m and g are powers of 1000, and K, M and G of 1024."
+    parser = subparsers.add_parser(
+        command.name,
+        help=command.help,
+        usage=f"%(prog)s{positionals} [options]",
+        description=command.help,
+        epilog=epilog,
+        allow_abbrev=False,
+    )
+    groups: dict[str, argparse._ActionsContainer] = {"": parser}
+    for flag in command.flags:
+        if flag.heading not in groups:
+            groups[flag.heading] = parser.add_argument_group(flag.heading)
+        _add_flag(groups[flag.heading], flag)
+
+
+def _add_flag(parser: argparse._ActionsContainer, flag: Flag) -> None:
     shown = ",".join(flag.default) if flag.is_list and flag.default else flag.default
-    default = "" if shown in (None, ()) else f" (default: {shown})"
-    metavar = flag.dest.rpartition("_")[2].upper()
-    text = f"{flag.help}{default} [{flag.variable}]"
+    if flag.convert is switch:
+        shown = "on" if shown else None
+    text = flag.help if shown in (None, ()) else f"{flag.help} (default: {shown})"
+    by_type: dict[object, str] = {size: "N", seconds: "SECONDS"}
+    metavar = by_type.get(flag.convert) or flag.dest.rpartition("_")[2].upper()
     if not flag.name.startswith("--"):
         parser.add_argument(flag.name, nargs="?", metavar=flag.name.upper(), help=text)
     elif flag.convert is switch:
@@ -176,7 +208,18 @@ def _add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
         parser.add_argument(flag.name, type=flag.convert, metavar=metavar, help=text)
 
 
+class _HelpFormatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=36)
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)  # flags and hub names stay whole
+
+
 class _OneLineParser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(formatter_class=_HelpFormatter, **settings)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
 

@@ -1,7 +1,5 @@
 """A file of prompts, as token ids that have been through a checkpoint's chat template."""
 
-import codecs
-import json
 from array import array
 from pathlib import Path
 from typing import Any
@@ -10,48 +8,43 @@ from farspan.protos.v1.preprocessor_pb2 import PrepareRequest
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import RequestError
 from farspan.rpc.startup import StartupError
+from farspan.services.data_files import bad_line, read_records, read_text, well_formed
 from farspan.services.json_fields import Fields
 from farspan.services.json_requests import conversation
 from farspan.services.preprocessor.generation_config import read_eos_ids
 from farspan.services.preprocessor.prompts import PromptBuilder
 
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 
 def read_prompts(path: Path, model: str, tokenizer: str | None) -> tuple[list["array[int]"], list[int]]:
     """The prompts, and the tokens that end a reply. Raises `StartupError`, naming the line."""
-    lines = [(number, line) for number, line in enumerate(_text(path).split("\n"), 1) if line.strip()]
-    if not lines:
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        records = list(read_records(path))
+    else:
+        lines = (line.lstrip("\ufeff").strip() for line in read_text(path).split("\n"))
+        records = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if not records:
         raise StartupError(f"{path} has no prompts")
     folder = resolve_checkpoint(model, weights=False)
     builder = PromptBuilder(resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder, read_eos_ids(folder))
     prompts = []
-    for number, line in lines:
+    for number, record in records:
         try:
-            body = _request(json.loads(line) if path.suffix.lower() == ".jsonl" else line.strip())
-            prepared = builder.prepare(PrepareRequest(conversation=conversation(Fields(body))))
+            prepared = builder.prepare(PrepareRequest(conversation=conversation(Fields(_request(record)))))
         except RequestError as error:
-            raise StartupError(f"{path}, line {number}: {error.message}") from None
+            raise bad_line(path, number, error.message) from None
         except (ValueError, RecursionError) as error:
-            raise StartupError(f"{path}, line {number}: {error}") from None
+            raise bad_line(path, number, error) from None
         prompts.append(array("i", prepared.token_ids))
     return prompts, sorted(builder.eos_ids)
 
 
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text: see byte {error.start}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _request(value: Any) -> dict[str, Any]:
-    if isinstance(value, dict) and "messages" not in value:
+    if isinstance(value, dict) and value.get("messages") is None:
         value = value.get("prompt")
     if isinstance(value, str):
-        return {"messages": [{"role": "user", "content": value}]}
+        return {"messages": [{"role": "user", "content": well_formed(value)}]}
     if not isinstance(value, dict):
         raise ValueError('expected a string, or an object with "messages" or "prompt"')
     return value
