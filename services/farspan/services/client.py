@@ -87,7 +87,7 @@ class Client:
         call = method(request, **self._call_options)
         try:
             with _request_errors():
-                yield from call
+                yield from filter(pb.Reply.ListFields, call)  # an empty message is only a keep-alive
         finally:
             call.cancel()
 
@@ -145,7 +145,8 @@ class AsyncClient:
         try:
             with _request_errors():
                 async for message in call:
-                    yield message
+                    if message.ListFields():
+                        yield message
         finally:
             call.cancel()
 

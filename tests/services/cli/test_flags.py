@@ -77,6 +77,21 @@ def test_a_secret_may_come_from_a_file_but_not_be_blank(tmp_path, capsys):
         parse("serve", "--api-key=")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_variables_and_key_files_as_windows_saves_them(tmp_path, encoding):
+    (path := tmp_path / "key").write_bytes("hidden\r\n".encode(encoding))
+    args = parse("serve", FARSPAN_API_KEY_FILE=f"{path}\r", FARSPAN_PORT="1\r", FARSPAN_MODEL="\r")
+    assert (args.api_key, args.port, args.model) == ("hidden", 1, DEFAULT_MODEL)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_help_lists_every_flag(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        parse(command.name, "--help")
+    text = capsys.readouterr().out
+    assert all(f"  {flag.name if '--' in flag.name else flag.name.upper()}" in text for flag in command.flags)
+
+
 def test_an_inner_service_beyond_loopback_needs_the_secret():
     started = []
     command = inner_service("parser", (), started.append)

@@ -14,6 +14,9 @@ from farspan.services.client import Client, RequestError
 
 Json = dict[str, Any]
 
+_HELP = """Ctrl-C cuts a reply short, /clear starts over, Ctrl-D leaves.
+/attach FILE adds an image or a video to your next message."""
+
 
 class _BadAttachment(Exception):
     pass
@@ -29,8 +32,7 @@ def run_chat(
             attached = [_attachment(path) for path in paths]
             model = client.model_info().name
             if quick is None and sys.stdin.isatty():
-                print(f"Talking to {model}. Ctrl-C cuts a reply short, /clear starts over, Ctrl-D leaves.")
-                print("/attach FILE adds an image or a video to your next message.")
+                print(f"Talking to {model}.\n{_HELP}")
                 _converse(client, history, attached, options)
             else:
                 text = quick if quick is not None else sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
@@ -51,10 +53,15 @@ def _converse(client: Client, opening: list[Json], attached: list[Json], options
             text = input("> ")
         except EOFError:
             return print()
+        except KeyboardInterrupt:  # it may have been meant for a reply that had just ended
+            print("\nCtrl-D leaves.")
+            continue
         command, _, argument = text.strip().partition(" ")
         try:
             if text.strip() == "/clear":
                 history, attached = opening, []
+            elif text.strip() == "/help":
+                print(_HELP)
             elif command == "/attach":
                 attached = [*attached, *map(_attachment, _typed_paths(argument.strip()))]
             elif command:

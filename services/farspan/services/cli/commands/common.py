@@ -10,6 +10,12 @@ from farspan.services.cli.flags import Command, Flag, port, seconds, switch, tok
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 INNER_ADDRESSES = {"worker": "127.0.0.1:50052", "preprocessor": "127.0.0.1:50053", "parser": "127.0.0.1:50054"}
+_JOBS = {
+    "worker": "the model, from token ids to token ids",
+    "preprocessor": "messages and media to token ids",
+    "parser": "token ids to text, reasoning and tool calls",
+    "gateway": "the HTTP and gRPC API, before the other three",
+}
 
 MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MODEL)
 TOKENIZER = Flag("--tokenizer", "a hub name or folder to take the tokenizer and chat template from, in place of MODEL")
@@ -34,7 +40,8 @@ def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) 
         with tracing.exporting(name, args.otlp_traces_endpoint):
             run(args)
 
-    return Command(name, f"Run the {name} alone.", (*flags, SERVICE_SECRET, OTLP_TRACES_ENDPOINT), run_service)
+    text = f"Run one service: {_JOBS[name]}."
+    return Command(name, text, (*flags, SERVICE_SECRET, OTLP_TRACES_ENDPOINT), run_service)
 
 
 def inner_service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:

@@ -10,7 +10,7 @@ from farspan.rpc.startup import StartupError
 from farspan.services.cli.child import Service
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
 from farspan.services.cli.commands.common import MODEL, OTLP_TRACES_ENDPOINT, SERVICE_SECRET, TOKENIZER
-from farspan.services.cli.flags import Command, Flag, size, to_argv, to_environ
+from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
 from farspan.services.cli.placement import place_workers
 from farspan.services.cli.supervisor import Supervisor
 
@@ -20,12 +20,11 @@ _WORKERS = Flag("--workers", "copies of the model, which share this machine's co
 _FLAGS = (
     MODEL,
     _WORKERS,
-    *gateway.FLAGS,
-    *worker.FLAGS,
-    TOKENIZER,
-    *preprocessor.FLAGS,
     OTLP_TRACES_ENDPOINT,
     SERVICE_SECRET,
+    *section("the API and routing", *gateway.FLAGS),
+    *section("the model and its cache", *(flag for flag in worker.FLAGS if flag not in gateway.FLAGS)),
+    *section("prompts", TOKENIZER, *preprocessor.FLAGS),
 )
 
 
@@ -67,4 +66,4 @@ def _run(args: Namespace) -> None:
         supervisor.run()
 
 
-COMMAND = Command("serve", "Serve a model.", tuple({flag.name: flag for flag in _FLAGS}.values()), _run)
+COMMAND = Command("serve", "Serve a model over HTTP and gRPC.", _FLAGS, _run)

@@ -9,13 +9,13 @@ from farspan.model_worker.speculation.training.settings import TrainingConfig
 from farspan.rpc.startup import StartupError
 from farspan.services.cli.commands import worker
 from farspan.services.cli.commands.common import MODEL, TOKENIZER, values_of
-from farspan.services.cli.flags import Command, Flag, size
+from farspan.services.cli.flags import Command, Flag, section, size
 
 _DEFAULTS = TrainingConfig(Path())
 
-_PROMPTS = Flag("--prompts", "a file with a prompt on each line, or a .jsonl file of chat requests")
+_PROMPTS = Flag("--prompts", "required: a file with a prompt on each line, or a .jsonl file of chat requests")
 _FLAGS = (
-    Flag("--output", "a new or empty folder for the draft", Path),
+    Flag("--output", "required: a new or empty folder for the draft", Path),
     Flag("--minutes", "the time to take: half for the model's replies, half for training", float, _DEFAULTS.minutes),
     Flag("--max-replies", "stop answering after this many replies", size),
     Flag("--max-epochs", "stop training after this many passes over the replies", size, _DEFAULTS.max_epochs),
@@ -23,7 +23,8 @@ _FLAGS = (
     Flag("--draft-vocab-size", "the tokens that the draft can guess; unset is a sixth, and at most 32,768", size),
     Flag("--seed", "for the replies and the starting weights", int, _DEFAULTS.seed),
 )
-_MODEL_FLAGS = tuple(flag for flag in worker.MEMORY_FLAGS if not flag.name.startswith(("--spec", "--kv-offload")))
+_FOR_SERVING = ("--spec", "--kv-offload", "--kv-resident")
+_MODEL_FLAGS = section("the model", *(flag for flag in worker.MEMORY_FLAGS if not flag.name.startswith(_FOR_SERVING)))
 
 
 def _run(args: Namespace) -> None:
@@ -34,7 +35,7 @@ def _run(args: Namespace) -> None:
             raise StartupError(f"--{name} is required")
     config = TrainingConfig(**values_of(_FLAGS, args))
     target = WorkerConfig(**values_of((MODEL, *_MODEL_FLAGS), args))
-    prompts, stop_token_ids = read_prompts(Path(args.prompts), args.model, args.tokenizer)
+    prompts, stop_token_ids = read_prompts(Path(args.prompts).expanduser(), args.model, args.tokenizer)
     from farspan.model_worker.speculation.training.distil import train_draft
 
     survivals = train_draft(target, config, prompts, stop_token_ids)
