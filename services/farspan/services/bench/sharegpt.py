@@ -32,8 +32,8 @@ _OTHER = "other"  # a tool, or anything else that is not plain talk
 _TEMPLATE_TOKENS, _TEMPLATE_TOKENS_A_MESSAGE = 128, 8
 
 _NO_EXCHANGE = "conversations with no question that has a reply"
-_NOT_TALK = "turns from the first tool call, file or unknown speaker on"
-_TOO_LONG = "turns from the first that would pass the context window on"
+_NOT_TALK = "turns that have or follow a tool call, a file or an unknown speaker"
+_TOO_LONG = "turns that would pass the context window"
 
 
 @dataclass(frozen=True, slots=True)

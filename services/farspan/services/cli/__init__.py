@@ -1,5 +1,6 @@
 """The `farspan` command."""
 
+import io
 import os
 import sys
 from argparse import Namespace
@@ -37,6 +38,8 @@ def _hide_secrets(command: Command, args: Namespace) -> None:
 
 
 def _configure_process(name: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the locale lacks
     logs.configure(supervised.own_name() or name)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
     if name not in ("serve", "worker"):  # the cores are the model's
