@@ -17,7 +17,8 @@ def test_linear_matches_the_reference(ops, reference, rows, out_features, in_fea
     got = ops.linear(x, packed)
     assert got.dtype == ops.activation_dtype
     assert_close(ops, got, want)
-    torch.testing.assert_close(ops.linear(x, packed, torch.float32), want, rtol=1e-4, atol=1e-3)
+    exact = ops.pack_linear(weight, ops.dtype)
+    torch.testing.assert_close(ops.linear(x, exact, torch.float32), want, rtol=1e-4, atol=1e-3)
 
 
 def test_linear_gives_a_row_the_same_bits_in_any_batch(ops):
@@ -46,4 +47,4 @@ def test_mlp_survives_gates_that_overflow_exp(ops, reference):
 def test_embed_reads_rows_of_the_packed_head(ops):
     table = randn(ops, 131, 1100)
     ids = torch.tensor([130, 0, 64, 63, 64, 17], device=ops.device)
-    assert torch.equal(ops.embed(ids, ops.pack_linear(table), 12.0), table[ids].float() * 12.0)
+    assert torch.equal(ops.embed(ids, ops.pack_linear(table, ops.dtype), 12.0), table[ids].float() * 12.0)

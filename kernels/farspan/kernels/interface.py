@@ -93,8 +93,10 @@ class Ops(Protocol):
         """`mxfp8.quantize` of `weight`, which may be on any device, done on this one."""
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
-        """Copy `weight` [out, in], of any float type and on any device. `dtype` may ask for float32 storage.
+        """Copy `weight` [out, in], of any float type and on any device.
 
+        `dtype` is float32 or the back end's own, and makes it store exactly that type, as a table for `embed` must.
+        Without one it may round the values further, to a form that it multiplies faster.
         An MXFP8 matrix stays MXFP8, and serves `linear` and `embed`.
         """
 

@@ -30,7 +30,7 @@ def test_linear_is_the_same_in_every_tile_shape(ops, reference, depth, columns):
     assert_close(ops, whole, reference.linear(x, reference.pack_linear(weight)))
     for rows in (*range(1, 14), 192, 193):
         assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
-    assert torch.equal(ops.embed(torch.arange(columns), packed), weight)
+    assert torch.equal(ops.embed(torch.arange(columns), ops.pack_linear(weight, ops.dtype)), weight)
 
 
 def test_a_row_of_nan_spoils_no_other(ops):

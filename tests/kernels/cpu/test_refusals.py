@@ -42,7 +42,7 @@ def test_rows_of_the_wrong_shape_type_or_stride_are_refused(ops, x):
 @pytest.mark.parametrize("index", [-1, 4])
 def test_ids_out_of_range_are_refused(ops, index):
     with pytest.raises(IndexError, match="token id"):
-        ops.embed(torch.tensor([0, index]), ops.pack_linear(torch.ones(4, 8)))
+        ops.embed(torch.tensor([0, index]), ops.pack_linear(torch.ones(4, 8), ops.dtype))
     (experts,) = random_experts([ops], 4, 8, 8)
     with pytest.raises(IndexError, match="expert id"):
         ops.moe(torch.ones(1, 8), experts, torch.tensor([[index]]).int(), torch.ones(1, 1), Activation())

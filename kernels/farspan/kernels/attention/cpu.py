@@ -27,6 +27,7 @@ from farspan.kernels.attention.cpu_page import (
     clear_states,
     describe_layer,
     merge_states,
+    open_page,
     rows_bytes,
     stage_queries,
     state_stride,
@@ -114,6 +115,7 @@ def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, state
     clear_states(layer, states, run.queries * layer.group)
     rows, pages = Rows(rows.scores, rows.queries, Operand(states, rows.states.stride)), block_count(run)
     for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
+        open_page(layer, run, head, rows, block)
         attend_page(layer, run, head, rows, 0, run.queries, block, min(block + 1, pages - 1))
 
 

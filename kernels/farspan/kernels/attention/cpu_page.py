@@ -9,7 +9,9 @@ from torch import Tensor
 
 from farspan.kernels.attention.cpu_batch import Run
 from farspan.kernels.attention.cpu_cache import pages_address
-from farspan.kernels.attention.cpu_routines import SCORE_STRIDE, PageRoutines
+from farspan.kernels.attention.cpu_routines import PageRoutines
+from farspan.kernels.attention.cpu_softmax import SCORE_STRIDE
+from farspan.kernels.cpu.fixed_point import FIXED_BLOCK, FIXED_WIDTH, fixed_panel_bytes
 from farspan.kernels.cpu.memory import address
 from farspan.kernels.cpu.native import ceil_div, float32s, int32s, invoke, native, read_record
 from farspan.kernels.linear.cpu_routines import (
@@ -42,7 +44,10 @@ class Layer(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The staged queries of one KV head, `group` rows a token, with their states and room for a tile's scores."""
+    """The staged queries of one KV head, `group` rows a token, with their states.
+
+    `scores` has room for a tile's scores, and after them for a page in fixed point, if the layer needs one.
+    """
 
     scores: int
     queries: Operand
@@ -71,16 +76,26 @@ def state_stride(layer: Layer) -> int:
 
 
 @native
+def _copy_layout(layer: Layer) -> tuple[int, int, int]:
+    """Where the keys, the values and then the values' scales end in a page's fixed-point copy."""
+    if not read_routines(layer.routines).fix_keys:
+        return 0, 0, 0
+    keys = PAGE_SIZE // FIXED_WIDTH * fixed_panel_bytes(layer.head_dim)
+    values = keys + layer.head_dim // FIXED_WIDTH * fixed_panel_bytes(PAGE_SIZE)
+    return keys, values, values + 4 * PAGE_SIZE
+
+
+@native
 def rows_bytes(layer: Layer, tokens: int) -> int:
     """The memory that `stage_queries` needs."""
-    return _SCORE_BYTES + tokens * layer.group * 2 * state_stride(layer)
+    return _SCORE_BYTES + _copy_layout(layer)[2] + tokens * layer.group * 2 * state_stride(layer)
 
 
 @native
 def stage_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
     """The run's rows for KV head `head`, with empty states."""
     matmul, count = read_matmul(read_routines(layer.routines).key_matmul), run.queries * layer.group
-    states = Operand(memory + _SCORE_BYTES, state_stride(layer))
+    states = Operand(memory + _SCORE_BYTES + _copy_layout(layer)[2], state_stride(layer))
     queries = Operand(states.start + count * states.stride, staged_stride(matmul, layer.head_dim))
     for row in range(count):
         source = layer.queries + _offset(layer, run, head, row)
@@ -122,8 +137,25 @@ def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
 
 
 @native
+def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> None:
+    """Make block `block` the one that `attend_page` can be called for."""
+    routines, head_dim, copy = read_routines(layer.routines), layer.head_dim, rows.scores + _SCORE_BYTES
+    if not routines.fix_keys:
+        return
+    place = (int32s(run.table)[block] * layer.kv_heads + head) * PAGE_SIZE * head_dim * 2
+    for panel in range(PAGE_SIZE // FIXED_WIDTH):
+        for first in range(0, head_dim, FIXED_BLOCK):
+            offset = place + (panel * head_dim + first) * FIXED_WIDTH * 2
+            target = copy + panel * fixed_panel_bytes(head_dim) + fixed_panel_bytes(first)
+            steps = min(FIXED_BLOCK, head_dim - first) // 2
+            invoke(routines.fix_keys, (layer.keys + offset, target, steps, layer.values + offset))
+    values, scales, _ = _copy_layout(layer)
+    invoke(routines.fix_values, (layer.values + place, copy + values, head_dim // FIXED_WIDTH, copy + scales))
+
+
+@native
 def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, block: int, then: int) -> None:
-    """Fold block `block` into the states of `count` of the run's queries, starting at its `first`.
+    """Fold the open block `block` into the states of `count` of the run's queries, starting at its `first`.
 
     Meanwhile block `then` is prefetched, unless it is the same.
     """
@@ -132,7 +164,10 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
     head_dim, table = layer.head_dim, int32s(run.table)
     head_bytes = PAGE_SIZE * head_dim * key_matmul.weight_bytes
     place = (table[block] * layer.kv_heads + head) * head_bytes
-    keys, values = layer.keys + place, layer.values + place
+    keys, values, scales = layer.keys + place, layer.values + place, 0
+    if routines.fix_keys:
+        keys, ends = rows.scores + _SCORE_BYTES, _copy_layout(layer)
+        values, scales = keys + ends[0], keys + ends[1]
     next_place = (table[then] * layer.kv_heads + head) * head_bytes
     key_panel, value_panel = panel_bytes(key_matmul, head_dim), panel_bytes(value_matmul, PAGE_SIZE)
     seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this page, before capping
@@ -147,7 +182,9 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
         seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
         with_keys = prefetch_share(layer.keys + next_place, head_bytes, tile, tiles)
         with_values = prefetch_share(layer.values + next_place, head_bytes, tile, tiles)
-        if tiles == 1 or (tile == 0 and then == block):  # each product fetches for the very next one
+        if routines.fix_keys and then == block:
+            with_keys = with_values = (0, 0)
+        elif tiles == 1 or (tile == 0 and then == block):  # each product fetches for the very next one
             with_keys, with_values = prefetch_share(values, head_bytes, 0, 1), with_keys
 
         panels = ceil_div(seen, key_matmul.width)
@@ -155,7 +192,7 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
         invoke(tile_routine(key_matmul, height), product + with_keys)
         for row in range(height if seen_by_first < PAGE_SIZE else 0):
             hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
-        invoke(routines.weigh, (scores, height, states + 4 * head_dim, stride, factors))
+        invoke(routines.weigh, (scores, height, states + 4 * head_dim, stride, factors, scales))
         panels = head_dim // value_matmul.width
         product = (scores, SCORE_STRIDE, values, value_panel, panels, seen, states, stride, BLEND, factors)
         invoke(tile_routine(value_matmul, height), product + with_values)

@@ -1,22 +1,17 @@
-"""Vector routines for the softmax over one page, and the table through which drivers reach them.
-
-A row's state is `head_dim` weighted sums of values, then the largest score so far, then the sum of the weights. Scores
-are in units of log 2.
-"""
+"""The table through which drivers reach attention's vector routines."""
 
 import functools
-import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 from farspan.kernels.attention.cpu_cache import value_width
-from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, Value, load_routines
+from farspan.kernels.attention.cpu_fixed import fix_values, weigh_fixed
+from farspan.kernels.attention.cpu_softmax import maximum, merge, weigh
+from farspan.kernels.cpu.emitter import Routines, load_routines
+from farspan.kernels.cpu.fixed_point import fix_columns
+from farspan.kernels.cpu.isa import InstructionSet
 from farspan.kernels.cpu.memory import permanent_words
-from farspan.kernels.linear.cpu_routines import matmul_address
-from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TileFormat
-from farspan.kernels.specs import PAGE_SIZE
-
-SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE  # bytes between the rows of a tile's scores
+from farspan.kernels.linear.cpu_routines import fixed_matmul_address, matmul_address
+from farspan.kernels.linear.cpu_tiles import TileFormat
 
 
 class PageRoutines(NamedTuple):
@@ -25,74 +20,26 @@ class PageRoutines(NamedTuple):
     weigh: int
     merge: int
     maximum: int
+    fix_keys: int  # or 0, if pages are read as they lie
+    fix_values: int
 
 
 @functools.cache
 def page_routines_address(form: TileFormat, head_dim: int) -> int:
     """Where the `PageRoutines` record lies for keys in `form`."""
-    weigh = functools.partial(_weigh, bfloat16=form.bfloat16_rows)
-    code = load_routines(__name__, form.bfloat16_rows, form.isa, {"weigh": weigh, "merge": _merge, "maximum": _maximum})
+    routines: Routines = {
+        "weigh": functools.partial(weigh, bfloat16=form.bfloat16_rows),
+        "merge": merge,
+        "maximum": maximum,
+    }
+    code = load_routines(__name__, form.bfloat16_rows, form.isa, routines)
     value_form = TileFormat(form.isa, form.value_bytes, value_width(form.width, head_dim))
-    return permanent_words(PageRoutines(matmul_address(form), matmul_address(value_form), *code))
+    return permanent_words([matmul_address(form), matmul_address(value_form), *code, 0, 0])
 
 
-def _page_vectors(e: Emitter, scores: Value) -> list[Value]:
-    return [e.load(scores + offset) for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes)]
-
-
-def _reduce(e: Emitter, vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    while len(vectors) > 1:
-        vectors = [combine(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    return e.across_lanes(vectors[0], combine)
-
-
-def _absorb(e: Emitter, totals: Value, largest: Value, weight: Value) -> tuple[Value, Value]:
-    """Fold a partial result's largest score and weight into `totals`. Returns the factors for the old and new sums."""
-    old_largest, old_weight = (e.spread(e.load(totals + offset, F32)) for offset in (0, 4))
-    new_largest = old_largest.at_least(largest)
-    old, new = e.exp2(old_largest - new_largest), e.exp2(largest - new_largest)
-    e.store(totals, e.first_lane(new_largest))
-    e.store(totals + 4, e.first_lane(e.fma(weight, new, old_weight * old)))
-    return old, new
-
-
-def _weigh(e: Emitter, bfloat16: bool) -> None:
-    """Turn rows of scores into staged weights in place, and leave the `factors` with which a tile blends them in.
-
-    Each stage passes over all rows before the next begins, so that one row's latency hides behind another's.
-    """
-    scores, rows, totals, totals_stride, factors = e.parameters(POINTER, I64, POINTER, I64, POINTER)
-    for row in e.loop(rows):
-        largest = _reduce(e, _page_vectors(e, scores + row * SCORE_STRIDE), Value.at_least)
-        e.store(factors + row * 8, e.first_lane(largest))
-    for row in e.loop(rows):
-        start, largest, total = scores + row * SCORE_STRIDE, e.spread(e.load(factors + row * 8, F32)), e.constant(0.0)
-        for offset in range(0, 4 * PAGE_SIZE, e.vector_bytes):
-            weights = e.exp2(e.load(start + offset) - largest)
-            if bfloat16:
-                weights = e.store_bfloat16(start + offset // 2, weights)
-            else:
-                e.store(start + offset, weights)
-            total += weights
-        e.store(factors + row * 8 + 4, e.first_lane(e.across_lanes(total, operator.add)))
-    for row in e.loop(rows):
-        largest, weight = (e.spread(e.load(factors + row * 8 + offset, F32)) for offset in (0, 4))
-        for offset, factor in zip((0, 4), _absorb(e, totals + row * totals_stride, largest, weight), strict=True):
-            e.store(factors + row * 8 + offset, e.first_lane(factor))
-
-
-def _merge(e: Emitter) -> None:
-    """Fold one row's `partial` state into `state`, with the very arithmetic of `_weigh` and a blending tile."""
-    state, partial, head_dim = e.parameters(POINTER, POINTER, I64)
-    largest, weight = (e.spread(e.load(partial + head_dim * 4 + offset, F32)) for offset in (0, 4))
-    old, new = _absorb(e, state + head_dim * 4, largest, weight)
-    for vector in e.loop(head_dim / e.isa.lanes):
-        offset = vector * e.vector_bytes
-        e.store(state + offset, e.fma(e.load(partial + offset), new, e.load(state + offset) * old))
-
-
-def _maximum(e: Emitter) -> None:
-    """The largest of each of `rows` rows of scores."""
-    scores, rows, out = e.parameters(POINTER, I64, POINTER)
-    for row in e.loop(rows):
-        e.store(out + row * 4, e.first_lane(_reduce(e, _page_vectors(e, scores + row * SCORE_STRIDE), Value.at_least)))
+@functools.cache
+def fixed_page_routines_address(isa: InstructionSet) -> int:
+    """Likewise for BF16 pages that are multiplied in fixed point."""
+    routines = {emit.__name__: emit for emit in (weigh_fixed, merge, maximum, fix_columns, fix_values)}
+    matmul = fixed_matmul_address(isa)
+    return permanent_words([matmul, matmul, *load_routines(__name__, "fixed", isa, routines)])

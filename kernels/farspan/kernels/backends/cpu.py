@@ -8,16 +8,17 @@ from torch import Tensor
 
 from farspan.kernels.attention.cpu import attention
 from farspan.kernels.attention.cpu_cache import new_cache
-from farspan.kernels.attention.cpu_routines import page_routines_address
+from farspan.kernels.attention.cpu_fixed import FIXED_FROM_GROUP
+from farspan.kernels.attention.cpu_routines import fixed_page_routines_address, page_routines_address
 from farspan.kernels.cpu.isa import available_instruction_sets, choose_instruction_set, host_processor
 from farspan.kernels.cpu.kernel import shared_pool
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.linear.cpu import linear
 from farspan.kernels.linear.cpu_mxfp8 import embed_mxfp8, mxfp8_matmul_address, new_mxfp8_panels, pack_mxfp8
 from farspan.kernels.linear.cpu_mxfp8_tiles import Mxfp8Format
-from farspan.kernels.linear.cpu_packing import embed, new_panels, pack
+from farspan.kernels.linear.cpu_packing import FIXED, embed, new_panels, pack
 from farspan.kernels.linear.cpu_quantizing import quantize
-from farspan.kernels.linear.cpu_routines import matmul_address
+from farspan.kernels.linear.cpu_routines import fixed_matmul_address, matmul_address
 from farspan.kernels.linear.cpu_tiles import TileFormat
 from farspan.kernels.moe.cpu import run_experts
 from farspan.kernels.moe.cpu_routing import route
@@ -83,6 +84,9 @@ class CpuOps:
         self._matmuls = {
             kind: matmul_address(TileFormat(chosen, kind.itemsize, self._width)) for kind in {dtype, torch.float32}
         }
+        self._weight_dtype = FIXED if chosen.fixed_point and dtype is torch.bfloat16 else dtype
+        if self._weight_dtype is FIXED:
+            self._matmuls[FIXED] = fixed_matmul_address(chosen)
         self._mxfp8_matmuls: dict[bool, int] = {}  # by whether the matrix is extreme
         self._shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
         self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
@@ -95,12 +99,12 @@ class CpuOps:
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         out_features, in_features = weight.shape
         mxfp8 = isinstance(weight, Mxfp8Matrix)
-        panels, scales = self._new_panels((), out_features, in_features, FP8 if mxfp8 else dtype or self.dtype)
+        panels, scales = self._new_panels((), out_features, in_features, FP8 if mxfp8 else dtype or self._weight_dtype)
         extreme = self._pack(weight, panels, scales, slice(None))
         return PanelLinear(panels, out_features, in_features, scales, extreme)
 
     def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        padded_width, dtype = width + -width % self._width, FP8 if mxfp8 else self.dtype
+        padded_width, dtype = width + -width % self._width, FP8 if mxfp8 else self._weight_dtype
         gate_up, gate_up_scales = self._new_panels((count,), 2 * padded_width, hidden_size, dtype)
         down, down_scales = self._new_panels((count,), hidden_size, width, dtype)
         return PanelExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales)
@@ -165,7 +169,7 @@ class CpuOps:
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        routines, screen = self._routines(spec), screen_address(self._cache_form)
+        routines, screen = self._float_routines(spec), screen_address(self._cache_form)
         return select_blocks(self.threads, routines, screen, self.cache_dtype, index_queries, spec, batch, cache)
 
     def sparse_attention(
@@ -186,7 +190,15 @@ class CpuOps:
             self.threads, self._routines(spec), self.cache_dtype, queries, waves, spec, batch, cache
         )
 
+    def attends_in_fixed_point(self, spec: AttentionSpec) -> bool:
+        return self.isa.fixed_point and self.cache_dtype is torch.bfloat16 and spec.group_size >= FIXED_FROM_GROUP
+
     def _routines(self, spec: AttentionSpec) -> int:
+        return (
+            fixed_page_routines_address(self.isa) if self.attends_in_fixed_point(spec) else self._float_routines(spec)
+        )
+
+    def _float_routines(self, spec: AttentionSpec) -> int:
         if spec.head_dim not in self._page_routines:
             self._page_routines[spec.head_dim] = page_routines_address(self._cache_form, spec.head_dim)
         return self._page_routines[spec.head_dim]
@@ -203,7 +215,7 @@ class CpuOps:
     ) -> bool:
         """Returns whether `weight` is an extreme MXFP8 matrix."""
         if isinstance(weight, Tensor):
-            pack(self.threads, panels[place], weight)
+            pack(self.threads, self.isa, panels[place], weight)
             return False
         assert scales is not None
         return pack_mxfp8(self.threads, panels[place], scales[place], weight)

@@ -17,7 +17,8 @@ POINTER = I8.as_pointer()
 
 # 2 ** x on [-0.5, 0.5], highest power first: Taylor's series, whose error at this degree is below one rounding.
 _EXP2_COEFFICIENTS = [0.6931471805599453**n / factorial for n, factorial in enumerate([1, 1, 2, 6, 24, 120, 720])][::-1]
-_EXP2_FLOOR, _EXP2_CEILING = -100.0, 126.0  # below the floor the result is 0, well clear of slow subnormal values
+_COARSE_EXP2_COEFFICIENTS = [0.009582853, 0.055906426, 0.240240986, 0.693124193, 1.0]  # a minimax fit, within 3e-6
+EXP2_FLOOR, _EXP2_CEILING = -100.0, 126.0  # below the floor the result is 0, well clear of slow subnormal values
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
@@ -161,6 +162,11 @@ class Emitter:
         signature = ir.FunctionType(value.raw.type, [value.raw.type])
         return Value(self.builder, self.builder.asm(signature, "", "=r,0", [value.raw], side_effect=False))
 
+    def pinned(self, vector: Value) -> Value:
+        """An x86 `vector`, computed by this point: the compiler keeps the order of those that are pinned."""
+        signature = ir.FunctionType(vector.raw.type, [vector.raw.type])
+        return Value(self.builder, self.builder.asm(signature, "", "=x,0", [vector.raw], side_effect=True))
+
     def call(self, name: str, result: Any, *args: Value) -> Value:
         signature = ir.FunctionType(result, [arg.raw.type for arg in args])
         function = cgutils.get_or_insert_function(self._module, signature, name)
@@ -196,17 +202,18 @@ class Emitter:
     def fma(self, a: Value, b: Value, c: Value | float) -> Value:
         return self.call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, a, b, a.like(c))
 
-    def exp2(self, x: Value, may_be_positive: bool = False) -> Value:
+    def exp2(self, x: Value, may_be_positive: bool = False, coarse: bool = False) -> Value:
         """`2 ** x`: exactly 1 at 0 and exactly 0 at -inf."""
         if may_be_positive:
             x = x.at_most(_EXP2_CEILING)
         rounded = x + ROUNDER
         fraction = x - (rounded - ROUNDER)
-        power = x.like(_EXP2_COEFFICIENTS[0])
-        for coefficient in _EXP2_COEFFICIENTS[1:]:
+        highest, *others = _COARSE_EXP2_COEFFICIENTS if coarse else _EXP2_COEFFICIENTS
+        power = x.like(highest)
+        for coefficient in others:
             power = self.fma(power, fraction, coefficient)
         scaled = (power.bits_as(self.words) + (rounded.bits_as(self.words) << 23)).bits_as(self.floats)
-        return scaled.unless(x.compare("<", _EXP2_FLOOR), 0.0)
+        return scaled.unless(x.compare("<", EXP2_FLOOR), 0.0)
 
     def low_halves(self, pairs: Value) -> Value:
         """The first BF16 value of each 32-bit lane, as float32."""

@@ -18,6 +18,7 @@ class InstructionSet:
     bf16_dot: Literal["native", "emulated"] | None = None  # multiplies pairs of BF16 values, as vdpbf16ps does
     byte_dot: bool = False  # multiplies pairs of bytes, with AVX2's vpmaddubsw
     half_floats: bool = False  # widens float16 values
+    fixed_point: bool = False  # multiplies BF16 values as 16-bit integers, with AVX2's vpmaddwd
 
     @property
     def panel_width(self) -> int:
@@ -29,6 +30,7 @@ class InstructionSet:
 INSTRUCTION_SETS = (
     InstructionSet("avx512-bf16", 16, 32, ("avx512f", "avx512bw", "avx512bf16"), "native", half_floats=True),
     InstructionSet("avx512", 16, 32, ("avx512f",), half_floats=True),
+    InstructionSet("avx2-int16", 8, 16, ("avx2", "fma", "f16c"), byte_dot=True, half_floats=True, fixed_point=True),
     InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c"), byte_dot=True, half_floats=True),
     InstructionSet("neon", 4, 32, ("neon",), half_floats=True),
     InstructionSet("portable", 4, 16),

@@ -47,7 +47,7 @@ def _view(element: Any) -> Callable[[int], Any]:
 
 float32s, float64s = _view(types.float32), _view(types.float64)
 int32s, int64s = _view(types.int32), _view(types.int64)
-uint8s, uint16s, uint32s = _view(types.uint8), _view(types.uint16), _view(types.uint32)
+uint8s, uint16s = _view(types.uint8), _view(types.uint16)
 
 
 def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, native
 from farspan.kernels.cpu.pool import parallel, thread_count
-from farspan.kernels.linear.cpu_routines import Matmul, Operand, multiply, panel_bytes, stage
+from farspan.kernels.linear.cpu_routines import Matmul, Operand, multiply, panel_bytes, stage, staged_bytes
 from farspan.kernels.linear.cpu_tiles import OVERWRITE, RESUME
 from farspan.kernels.mxfp8 import BLOCK
 
@@ -26,7 +26,10 @@ class Gate(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up, and `out` gets staged rows."""
+    """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up, and `out` gets staged rows.
+
+    In fixed point they are float32 still, since a block is wider than a task's columns.
+    """
 
     rows: Operand  # staged
     weights: int  # a stack of packed matrices
@@ -112,7 +115,7 @@ def _product_task(
 
         for start in range(0, product.depth, _CHUNK_DEPTH):
             depth = min(_CHUNK_DEPTH, product.depth - start)
-            a_part = Operand(a + start * matmul.row_bytes, product.rows.stride)
+            a_part = Operand(a + staged_bytes(matmul, start), product.rows.stride)
             b_part = Operand(b + panel_bytes(matmul, start), panel_stride)
             scales, mode = product.scales + (b_part.start - product.weights) // BLOCK, RESUME if start else OVERWRITE
             multiply(matmul, a_part, rows, b_part, scales, count, depth, sums, mode, following)
@@ -122,6 +125,7 @@ def _product_task(
             if product.gated:
                 gate = product.gate
                 invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
+            if product.gated and not matmul.fixed:
                 stage(matmul, target + first_column * matmul.row_bytes, source, columns, matmul.row_scale)
             else:
                 for column in range(columns):

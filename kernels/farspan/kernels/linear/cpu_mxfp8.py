@@ -14,6 +14,7 @@ from farspan.kernels.cpu.native import ceil_div, float32s, int64s, native, uint8
 from farspan.kernels.cpu.pool import parallel
 from farspan.kernels.interface import PackedLinear
 from farspan.kernels.linear.cpu_mxfp8_tiles import LARGEST_USUAL_SCALE, Mxfp8Format, mxfp8_tile_routines
+from farspan.kernels.linear.cpu_packing import BAD_TOKEN, in_vocabulary
 from farspan.kernels.linear.cpu_routines import Matmul, activate
 from farspan.kernels.mxfp8 import BLOCK, Mxfp8Matrix, dequantize, scales_shape
 from farspan.kernels.specs import FP8
@@ -129,15 +130,14 @@ def embed_mxfp8(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, sca
         out=out.data_ptr(),
     )
     if _embed_mxfp8(threads, arguments):
-        raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
+        raise IndexError(BAD_TOKEN.format(table.out_features))
     return out
 
 
 @Kernel
 def _embed_mxfp8(context: int, a: _Embed) -> int:
-    for token in range(a.tokens):
-        if not 0 <= int64s(a.token_ids)[token] < a.vocabulary:
-            return 1
+    if not in_vocabulary(a.token_ids, a.tokens, a.vocabulary):
+        return 1
     parallel(context, _embed_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a,))
     return 0
 

@@ -1,5 +1,6 @@
 """Weights into panels, and embedding rows back out of them."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,11 +8,17 @@ from numpy import float32
 from torch import Tensor
 from torch.nn.functional import pad
 
+from farspan.kernels.cpu.emitter import load_routines
+from farspan.kernels.cpu.fixed_point import BLOCK_STEPS, FIXED_BLOCK, STEP_BYTES, fix_columns
+from farspan.kernels.cpu.isa import InstructionSet
 from farspan.kernels.cpu.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.memory import address, allocate, new_result
-from farspan.kernels.cpu.native import ceil_div, float32s, from_bfloat16, int32s, int64s, native, uint16s
+from farspan.kernels.cpu.native import ceil_div, float32s, from_bfloat16, int32s, int64s, invoke, native, uint16s
 from farspan.kernels.cpu.pool import parallel
 from farspan.kernels.interface import PackedLinear
+
+BAD_TOKEN = "a token id lies outside the vocabulary of {}"
+FIXED = torch.int16  # the type of panels that hold BF16 weights in block fixed point
 
 _TOKENS_PER_TASK = 8
 _STEPS_AT_ONCE = 64  # keeps the part of a panel being written in the level 1 cache
@@ -19,8 +26,11 @@ _STEPS_AT_ONCE = 64  # keeps the part of a panel being written in the level 1 ca
 
 def new_panels(stack: tuple[int, ...], columns: int, depth: int, width: int, dtype: torch.dtype) -> Tensor:
     """Zeros of shape [*stack, panels, steps, width, values in a word]."""
-    per_word = 4 // dtype.itemsize
-    return allocate((*stack, -(-columns // width), -(-depth // per_word), width, per_word), dtype)
+    return allocate((*stack, -(-columns // width), _panel_steps(depth, dtype), width, 4 // dtype.itemsize), dtype)
+
+
+def _panel_steps(depth: int, dtype: torch.dtype) -> int:
+    return -(-depth // FIXED_BLOCK) + -(-depth // 4) * 2 if dtype is FIXED else -(-depth * dtype.itemsize // 4)
 
 
 class _Pack(NamedTuple):
@@ -30,18 +40,26 @@ class _Pack(NamedTuple):
     panels: int
     panel_stride: int
     width: int
+    fix: int  # the routine that turns BF16 steps into fixed point, or 0
 
 
-def pack(threads: ThreadPool, panels: Tensor, weight: Tensor) -> None:
+@functools.cache
+def _fix_address(isa: InstructionSet) -> int:
+    return load_routines(__name__, None, isa, {"fix_columns": fix_columns})[0]
+
+
+def pack(threads: ThreadPool, isa: InstructionSet, panels: Tensor, weight: Tensor) -> None:
     """Copy `weight` [columns, depth] into `panels`, which may have gaps between them."""
-    count, steps, width, per_word = panels.shape
-    source = weight.to("cpu", panels.dtype)
+    count, _, width, per_word = panels.shape
+    dtype, fix = (torch.bfloat16, _fix_address(isa)) if panels.dtype is FIXED else (panels.dtype, 0)
+    source = weight.to("cpu", dtype)
     if missing := -source.shape[1] % per_word:
         source = pad(source, (0, missing))
     source = source.contiguous()
     assert -(-len(source) // width) == count
-    start = address(source, (len(source), steps * per_word), panels.dtype)
-    _pack(threads, _Pack(start, len(source), steps, panels.data_ptr(), panels.stride(0) * panels.itemsize, width))
+    steps, stride = source.shape[1] // per_word, panels.stride(0) * panels.itemsize
+    assert panels.shape[1] == _panel_steps(source.shape[1], panels.dtype)
+    _pack(threads, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, fix))
 
 
 @Kernel
@@ -52,12 +70,16 @@ def _pack(context: int, a: _Pack) -> int:
 
 @native
 def _pack_panel(panel: int, _: int, a: _Pack) -> None:
-    target = int32s(a.panels + panel * a.panel_stride)
+    start = a.panels + panel * a.panel_stride
     for first in range(0, a.steps, _STEPS_AT_ONCE):
+        target = int32s(start + (first // BLOCK_STEPS + 1) * STEP_BYTES if a.fix else start)  # past the scales
         for column in range(min(a.width, a.columns - panel * a.width)):
             source = int32s(a.source + (panel * a.width + column) * a.steps * 4)
             for step in range(first, min(a.steps, first + _STEPS_AT_ONCE)):
                 target[step * a.width + column] = source[step]
+    for first in range(0, a.steps if a.fix else 0, BLOCK_STEPS):
+        block = start + (first + first // BLOCK_STEPS) * STEP_BYTES
+        invoke(a.fix, (block + STEP_BYTES, block, min(BLOCK_STEPS, a.steps - first), block))
 
 
 class _Embed(NamedTuple):
@@ -74,6 +96,8 @@ class _Embed(NamedTuple):
 
 
 def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
+    if table.data.dtype is FIXED:
+        raise ValueError("an embedding table must be packed with an explicit dtype, which keeps its values exact")
     tokens, (_, steps, width, _) = len(token_ids), table.data.shape
     out = new_result(tokens, table.in_features)
     arguments = _Embed(
@@ -89,15 +113,22 @@ def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: fl
         out=out.data_ptr(),
     )
     if _embed(threads, arguments):
-        raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
+        raise IndexError(BAD_TOKEN.format(table.out_features))
     return out
+
+
+@native
+def in_vocabulary(token_ids: int, tokens: int, vocabulary: int) -> bool:
+    inside = True
+    for token in range(tokens):
+        inside &= 0 <= int64s(token_ids)[token] < vocabulary
+    return inside
 
 
 @Kernel
 def _embed(context: int, a: _Embed) -> int:
-    for token in range(a.tokens):
-        if not 0 <= int64s(a.token_ids)[token] < a.vocabulary:
-            return 1
+    if not in_vocabulary(a.token_ids, a.tokens, a.vocabulary):
+        return 1
     parallel(context, _embed_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a,))
     return 0
 

@@ -7,8 +7,11 @@ from typing import NamedTuple
 from numpy import float32
 
 from farspan.kernels.cpu.emitter import F32, I64, POINTER, Emitter, load_routines
+from farspan.kernels.cpu.fixed_point import FIXED_WIDTH, fix_row, fixed_panel_bytes, fixed_row_bytes
+from farspan.kernels.cpu.isa import InstructionSet
 from farspan.kernels.cpu.memory import permanent_words
 from farspan.kernels.cpu.native import ceil_div, float32s, int64s, invoke, native, read_record, to_bfloat16, uint16s
+from farspan.kernels.linear.cpu_fixed_tiles import fixed_tile_routines
 from farspan.kernels.linear.cpu_tiles import CACHE_LINE, TILE_ROWS, TileFormat, tile_routines
 
 LOG2_E = math.log2(math.e)
@@ -23,6 +26,7 @@ class Matmul(NamedTuple):
     row_scale: int  # by which the rows of a linear layer are multiplied as they are staged
     tiles: int  # the address of the tiles' addresses, by row count minus one
     activate: int
+    fixed: int = 0  # whether rows and panels are in block fixed point
 
 
 class Operand(NamedTuple):
@@ -40,6 +44,12 @@ def matmul_address(form: TileFormat) -> int:
     return permanent_words(matmul)
 
 
+@functools.cache
+def fixed_matmul_address(isa: InstructionSet) -> int:
+    *tiles, gate = load_routines(__name__, "fixed", isa, {**fixed_tile_routines(), "activate": activate})
+    return permanent_words(Matmul(FIXED_WIDTH, 2, 2, 1, permanent_words(tiles), gate, fixed=1))
+
+
 @native
 def read_matmul(address: int) -> Matmul:
     record: Matmul = read_record(Matmul, address)
@@ -48,20 +58,27 @@ def read_matmul(address: int) -> Matmul:
 
 @native
 def panel_bytes(matmul: Matmul, depth: int) -> int:
-    return ceil_div(depth * matmul.weight_bytes, 4) * 4 * matmul.width
+    return fixed_panel_bytes(depth) if matmul.fixed else ceil_div(depth * matmul.weight_bytes, 4) * 4 * matmul.width
+
+
+@native
+def staged_bytes(matmul: Matmul, depth: int) -> int:
+    return fixed_row_bytes(depth) if matmul.fixed else depth * matmul.row_bytes
 
 
 @native
 def staged_stride(matmul: Matmul, depth: int) -> int:
     """An odd number of cache lines, so that a tile's rows fall into different cache sets."""
-    return (ceil_div(depth * matmul.row_bytes, CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(staged_bytes(matmul, depth), CACHE_LINE) | 1) * CACHE_LINE
 
 
 @native
 def stage(matmul: Matmul, target: int, source: int, count: int, scale: float) -> None:
     """Copy float32 values times `scale` into the form in which tiles read their rows."""
     values, factor = float32s(source), float32(scale)
-    if matmul.row_bytes == 4:
+    if matmul.fixed:
+        fix_row(target, source, count, scale)
+    elif matmul.row_bytes == 4:
         for i in range(count):
             float32s(target)[i] = values[i] * factor
     else:

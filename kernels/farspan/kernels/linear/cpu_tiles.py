@@ -14,7 +14,7 @@ from farspan.kernels.cpu.isa import InstructionSet
 
 TILE_ROWS = 6
 CACHE_LINE = 64
-_NEAR_AHEAD = 1024  # bytes
+NEAR_AHEAD = 1024  # bytes
 
 # What a tile does with the output that is already there.
 OVERWRITE = 0
@@ -87,7 +87,7 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
             for _, total, place in outputs():
                 total.value = e.load(place) * 2.0**-fp8.WIDENED_SHIFT if form.value_bytes == 1 else e.load(place)
         cursors = [
-            (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + _NEAR_AHEAD)
+            (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + NEAR_AHEAD)
             for panel, start in enumerate(starts)
         ]
         cursor_step = (pace * (count * lines)).unless(own_panels, form.step_bytes)

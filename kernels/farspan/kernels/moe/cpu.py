@@ -99,13 +99,15 @@ def _experts(context: int, a: _Experts) -> int:
     matmul = read_matmul(a.matmul)
     input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
     output_stride = (ceil_div(a.hidden * 4, 64) | 1) * 64
-    most_pairs = max(_WORKSPACE_BYTES // (output_stride + gated_stride), _ROWS_PER_EXPERT * a.stacked)
+    pair_bytes = output_stride + gated_stride + (a.width * 4 if matmul.fixed else 0)
+    most_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
     per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
     pairs = per_round * a.choices
 
     scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
+    unstaged = Operand(reserve(context, pairs * a.width * 4), a.width * 4) if matmul.fixed else gated
     blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
     order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
     if out_of_room(context):
@@ -121,8 +123,10 @@ def _experts(context: int, a: _Experts) -> int:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
         stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
-        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, gated, 1, gate)
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, 1, gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
+        if matmul.fixed:
+            stage_rows(context, matmul, gated, unstaged.start, rows, a.width, 0)
         down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, gate)
         run_product(context, matmul, down, blocks, count, scratch)
         if a.ids:

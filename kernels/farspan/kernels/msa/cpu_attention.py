@@ -28,6 +28,7 @@ from farspan.kernels.attention.cpu_page import (
     clear_states,
     describe_layer,
     merge_states,
+    open_page,
     rows_bytes,
     stage_queries,
     state_stride,
@@ -203,6 +204,7 @@ def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> No
             rank = ranks[query] + (_chosen(a, run, query, head, ranks[query]) == block)
             following = min(following, _chosen(a, run, query, head, rank))
         then = block if following == _NO_BLOCK else following
+        open_page(a.layer, run, head, rows, block)
         first = 0  # of the neighbours that chose this block, which share tiles
         for query in range(run.queries + 1):
             if query < run.queries and _chosen(a, run, query, head, ranks[query]) == block:
@@ -210,6 +212,7 @@ def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> No
                 continue
             if first < query:
                 attend_page(a.layer, run, head, rows, first, query - first, block, then)
+                then = block
             first = query + 1
         block = following
 
@@ -223,6 +226,7 @@ def _block_task(task: int, thread: int, a: _Sparse, runs: int, partials: Operand
         rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
         states = Operand(partials.start + task * partials.stride, rows.states.stride)
         clear_states(layer, states.start, layer.group)
+        open_page(layer, run, head, rows, block)
         attend_page(layer, run, head, Rows(rows.scores, rows.queries, states), 0, 1, block, block)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from farspan.kernels.attention.cpu_batch import Run, block_count
 from farspan.kernels.attention.cpu_page import hide_scores, read_routines
-from farspan.kernels.attention.cpu_routines import SCORE_STRIDE
+from farspan.kernels.attention.cpu_softmax import SCORE_STRIDE
 from farspan.kernels.cpu.native import ceil_div, float32s, int32s, int64s, invoke, native
 from farspan.kernels.linear.cpu_routines import (
     Operand,

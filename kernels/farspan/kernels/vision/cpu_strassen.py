@@ -15,6 +15,7 @@ from farspan.kernels.cpu.memory import address, new_result
 from farspan.kernels.cpu.native import ceil_div, float32s, invoke, native
 from farspan.kernels.cpu.pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.interface import PackedLinear
+from farspan.kernels.linear.cpu_packing import FIXED
 from farspan.kernels.vision.cpu_activation import finish_address
 from farspan.kernels.vision.cpu_strassen_routines import PARTS, PRODUCTS, TERMS_BYTES, TILE_ROWS, Scheme, load_scheme
 from farspan.kernels.vision.interface import Affine, Gelu
@@ -52,8 +53,8 @@ class _Round(NamedTuple):
 
 
 def suits(isa: InstructionSet, rows: int, weight: PackedLinear) -> bool:
-    """An instruction that multiplies BF16 pairs saves more than the scheme, which cannot use it."""
-    has_pairs = isa.bf16_dot is not None and weight.data.dtype is torch.bfloat16
+    """An instruction that multiplies 16-bit pairs saves more than the scheme, which cannot use it."""
+    has_pairs = weight.data.dtype is FIXED or (isa.bf16_dot is not None and weight.data.dtype is torch.bfloat16)
     is_even = weight.in_features % _DEPTH_UNIT == weight.out_features % (PARTS * isa.panel_width) == 0
     return rows >= MIN_ROWS and is_even and not has_pairs
 
