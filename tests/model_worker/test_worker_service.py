@@ -7,7 +7,7 @@ import tempfile
 import grpc
 import pytest
 
-from farspan.model_worker import service
+from farspan.model_worker import run_call, service
 from farspan.model_worker.grammars.library import GrammarLibrary
 from farspan.protos.v1 import common_pb2, worker_pb2, worker_pb2_grpc
 from tests.support.checkpoints import CONFIGS, write_config
@@ -132,13 +132,13 @@ async def test_cancelling_and_disconnecting_free_only_their_own_requests(worker)
 
 
 async def test_a_full_queue_refuses_the_excess(worker, monkeypatch):
-    monkeypatch.setattr(service, "MAX_REQUESTS_PER_CALL", 2)
+    monkeypatch.setattr(run_call, "MAX_REQUESTS_PER_CALL", 2)
     ends = ends_of(await exchange(worker, *(wire_request(number, [5]) for number in range(3))))
     assert [ends[number].failure.code for number in range(3)] == [0, 0, grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]]
 
 
 async def test_a_gateway_that_stops_reading_is_cut_off(worker, monkeypatch):
-    monkeypatch.setattr(service, "MAX_UNREAD_MESSAGES", 20)
+    monkeypatch.setattr(run_call, "MAX_UNREAD_MESSAGES", 20)
     call = worker.Run()
     requests = [wire_request(number, [5], max_tokens=65000, num_logprobs=20) for number in range(8)]
     await call.write(worker_pb2.WorkerInput(add=requests))

@@ -44,8 +44,8 @@ class EngineThread:
     def __init__(
         self,
         engine: Engine,
-        deliver: Callable[[Sequence[Output | Refusal]], None],
-        on_block_changes: Callable[[dict[bytes, int]], None],
+        deliver: Callable[[Sequence[Output | Refusal]], object],
+        on_block_changes: Callable[[dict[bytes, int]], object],
         on_exit: Callable[[], None],
     ) -> None:
         self._engine = engine
@@ -74,23 +74,30 @@ class EngineThread:
             raise self._error
 
     def _run(self) -> None:
-        steps = count()
         try:
-            while (commands := self._next_commands()) is not None:
-                self.current_step = next(steps)
-                if refusals := [refusal for command in commands if (refusal := self._apply(command))]:
-                    self._deliver(refusals)
-                outputs = self._engine.step()
-                self.load = self._measure_load()
-                if changes := self._engine.scheduler.pool.take_changes():
-                    self._on_block_changes(changes)
-                if outputs:
-                    self._deliver(outputs)
-                self.current_step = None
+            for number in count():
+                if not self._step(number):
+                    break
         except BaseException as error:
             self._error = error
         finally:
             self._on_exit()
+
+    def _step(self, number: int) -> bool:
+        """False if told to stop. A call of its own, so that an idle engine keeps no prompt or pixels of the last."""
+        if (commands := self._next_commands()) is None:
+            return False
+        self.current_step = number
+        if refusals := [refusal for command in commands if (refusal := self._apply(command))]:
+            self._deliver(refusals)
+        outputs = self._engine.step()
+        self.load = self._measure_load()
+        if changes := self._engine.scheduler.pool.take_changes():
+            self._on_block_changes(changes)
+        if outputs:
+            self._deliver(outputs)
+        self.current_step = None
+        return True
 
     def _next_commands(self) -> list[Request | Cancel] | None:
         """All that have been sent, waiting for one if the engine is idle. None means stop."""
