@@ -1,6 +1,7 @@
 """Runs the services as child processes, restarts those that die or hang, and stops them all in order."""
 
 import logging
+import math
 import os
 import select
 import shutil
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOP_TIMEOUT_S = 5.0
+# A gateway gives these up after 10 s of silence and waits 15 s more, so one that is replaced by then loses no request.
+_MAX_SILENCE_S = {"parser": 15.0, "preprocessor": 15.0}
 _TICK_S = 1.0
 _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in about 100
 
@@ -97,9 +100,12 @@ class Supervisor:
                 if not self._may_restart(child):
                     raise StartupError(cause)
                 logger.warning("%s; restarting %s in %g s", cause, name, child.plan_restart())
-            elif child.silence_s() > self._max_silence_s:
-                logger.warning("%s has been unhealthy for %d s; killing it", name, self._max_silence_s)
+            elif child.silence_s() > (limit_s := self._silence_limit_s(child)):
+                logger.warning("%s has been unhealthy for %d s; killing it", name, limit_s)
                 child.give_up()
+
+    def _silence_limit_s(self, child: Child) -> float:
+        return min(self._max_silence_s, _MAX_SILENCE_S.get(child.service.command, math.inf))
 
     def _may_restart(self, child: Child) -> bool:
         """Only what is known to be able to start: this service, or its twin unless this one says why it cannot."""

@@ -10,7 +10,6 @@ from farspan.kv_store.redis_index import RedisIndex
 from farspan.protos.v1.worker_pb2 import WorkerInfo, WorkerOutput
 from farspan.rpc.startup import StartupError
 from farspan.services.gateway.config import GatewayConfig
-from farspan.services.gateway.links import LinkListener
 from farspan.services.gateway.worker_link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -21,13 +20,16 @@ DISCOVERY_S = 0.5
 class Fleet:
     """Redis only introduces workers. One is forgotten when it neither answers nor holds a lease."""
 
-    def __init__(self, config: GatewayConfig, listener: LinkListener, receive: Callable[[WorkerOutput], None]) -> None:
+    def __init__(
+        self, config: GatewayConfig, on_change: Callable[[WorkerLink], None], receive: Callable[[WorkerOutput], None]
+    ) -> None:
         self._redis = RedisIndex(config.redis_url) if config.redis_url else None
         memory = MemoryIndex()
         self.index: PrefixIndex = self._redis or memory
         self._new_link = lambda address: WorkerLink(
-            address, listener, receive, config.worker_timeout_s, None if self._redis else memory
+            address, config.worker_timeout_s, self._link_changed, receive, None if self._redis else memory
         )
+        self._on_change = on_change
         self._static = set(config.worker_addresses)
         self._links = {address: self._new_link(address) for address in sorted(self._static)}
         self._unusable: set[str] = set()
@@ -54,8 +56,12 @@ class Fleet:
             if self._redis:
                 await self._redis.close()
 
-    def refresh(self) -> None:
-        """Call it when a link has changed. The model that most workers have is served; a tie changes nothing."""
+    def _link_changed(self, link: WorkerLink) -> None:
+        self._refresh()
+        self._on_change(link)
+
+    def _refresh(self) -> None:
+        """The model that most workers have is served; a tie changes nothing."""
         self.up = list({link.info.incarnation: link for link in self._links.values() if link.is_up}.values())
         self.available = [link for link in self.up if not link.is_draining]
         votes = Counter(link.info.model_identity for link in self.available)
@@ -67,6 +73,8 @@ class Fleet:
         if len(votes) > 1:
             idle = ", ".join(link.address for link in self.available if link.info.model_identity != self._identity)
             logger.warning("these workers have other weights or settings than the rest, and get no requests: %s", idle)
+        if len(kinds := sorted({info.arithmetic for info in infos})) > 1:
+            logger.warning("the workers round differently, so a reply depends on its worker: %s", "; ".join(kinds))
         self.info = WorkerInfo()
         self.info.CopyFrom(min(infos, key=lambda info: info.max_model_len))
         self.info.accepts_media = all(info.accepts_media for info in infos)

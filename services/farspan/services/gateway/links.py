@@ -1,4 +1,4 @@
-"""The gateway's connections to the inner services. Each notices when its peer goes away, and finds it again."""
+"""A connection from the gateway to an inner service. It notices when its peer goes away, and finds it again."""
 
 import asyncio
 import logging
@@ -6,18 +6,13 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
-from itertools import pairwise
-from struct import unpack
-from typing import Generic, Protocol, TypeVar, cast
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from farspan.protos.v1 import parser_pb2, preprocessor_pb2
-from farspan.protos.v1.parser_pb2_grpc import ParserStub
-from farspan.protos.v1.preprocessor_pb2_grpc import PreprocessorStub
 from farspan.rpc.channels import open_channel
 from farspan.rpc.errors import RequestError
 
@@ -25,6 +20,9 @@ logger = logging.getLogger(__name__)
 
 RETRY_DELAY_S = 0.2
 MAX_TRIES = 3
+STOPPED = "it has stopped"
+_SILENCE_CHECK_S = 0.25
+_POLL_S = 0.5
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _FULL_MESSAGE_BYTES = 1 << 20
 
@@ -36,49 +34,45 @@ def unavailable(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.UNAVAILABLE, message)
 
 
-class LinkListener(Protocol):
-    def link_changed(self, link: "Link") -> None: ...
-
-
 class LinkError(Exception):
     """The peer is there, but of no use. The message says why."""
 
 
+class PeerLost(Exception):
+    """The peer went away during a call, which may be made again."""
+
+
 class Link(ABC):
+    """It goes down when its session ends, or when the peer has given no sign of life for `timeout_s`."""
+
     name: str
 
-    def __init__(self, address: str, listener: LinkListener) -> None:
+    def __init__(self, address: str, timeout_s: float, on_change: Callable[[Any], None]) -> None:
+        """`on_change` is called with the link."""
         self.is_up = False
         self.address = address
         self._channel = open_channel(address)
-        self._listener = listener
+        self._timeout_s = timeout_s
+        self._on_change = on_change
         self._came_up = asyncio.Event()
         self._lost_at = -math.inf
+        self._silent_s = 0.0
+        self._calls: set[grpc.aio.Call] = set()
 
     async def maintain(self) -> None:
         """Stay connected until cancelled."""
         last_reason = ""
-        async with self._channel:
-            while True:
-                reason, is_notable = "it has stopped", False
-                try:
-                    await self._channel.channel_ready()
-                    await self._session()
-                except* grpc.RpcError as errors:
-                    error = RequestError.from_rpc(cast(grpc.RpcError, errors.exceptions[0]))
-                    if is_notable := error.status not in _GONE:
-                        reason = error.message
-                except* LinkError as errors:
-                    reason, is_notable = str(errors.exceptions[0]), True
-                except* Exception:
-                    logger.exception("the connection to the %s failed", self.name)
+        while True:
+            async with self._channel:
+                reason = await self._attend()
                 if self.is_up:
                     logger.warning("lost the %s at %s: %s", self.name, self.address, reason)
                     self._set_up(False)
-                elif is_notable and reason != last_reason:
+                elif reason not in (STOPPED, last_reason):
                     logger.warning("cannot use the %s at %s: %s", self.name, self.address, reason)
                 last_reason = reason
-                await asyncio.sleep(RETRY_DELAY_S)
+            await asyncio.sleep(RETRY_DELAY_S)
+            self._channel = open_channel(self.address)  # the old connection may lead to a frozen one of several peers
 
     def require_hope(self, timeout_s: float) -> None:
         """Raise unless the peer is there, or was within the last `timeout_s`."""
@@ -94,8 +88,61 @@ class Link(ABC):
                     await self._came_up.wait()
 
     @abstractmethod
-    async def _session(self) -> None:
-        """Call `_set_up(True)` once the peer answers, and return or raise when it is gone."""
+    async def _session(self, tasks: asyncio.TaskGroup) -> None:
+        """Call `_set_up(True)` once the peer answers, and return or raise when it is gone. `tasks` end with it."""
+
+    async def _attend(self) -> str:
+        """Wait for the peer and hold a session with it. Returns why that ended."""
+        reason = STOPPED
+        try:
+            await self._channel.channel_ready()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._expect_signs_of_life())
+                await self._session(tasks)
+                raise LinkError(STOPPED)
+        except* grpc.RpcError as errors:
+            error = RequestError.from_rpc(cast(grpc.RpcError, errors.exceptions[0]))
+            reason = STOPPED if error.status in _GONE else error.message
+        except* LinkError as errors:
+            reason = str(errors.exceptions[0])
+        except* Exception:
+            logger.exception("the connection to the %s failed", self.name)
+        finally:
+            for call in self._calls:
+                call.cancel()
+        return reason
+
+    async def _expect_signs_of_life(self) -> None:
+        """It counts its own checks and reads no clock, so a pause of the gateway is not held against the peer."""
+        self._silent_s = 0.0
+        while self._silent_s < self._timeout_s:
+            await asyncio.sleep(_SILENCE_CHECK_S)
+            self._silent_s += _SILENCE_CHECK_S
+        raise LinkError(f"it was silent for {self._timeout_s:g} s")
+
+    async def _poll_health(self) -> None:
+        """Signs of life from a peer that sends no heartbeats. A ping would be answered even by one that hangs."""
+        check = health_pb2_grpc.HealthStub(self._channel).Check
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await check(health_pb2.HealthCheckRequest())
+            self._silent_s = 0.0
+
+    async def _answer(self, call: "grpc.aio.UnaryUnaryCall[Any, Received]") -> Received:
+        """The result of a call made for a request. Raises `PeerLost` if the link goes down first."""
+        self._calls.add(call)
+        try:
+            return await call
+        except grpc.RpcError as error:
+            if (failure := RequestError.from_rpc(error)).status not in _GONE:
+                raise failure from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        finally:
+            self._calls.remove(call)
+        await asyncio.sleep(RETRY_DELAY_S)  # for the link to notice too
+        raise PeerLost
 
     def _set_up(self, is_up: bool) -> None:
         if is_up == self.is_up:
@@ -106,11 +153,7 @@ class Link(ABC):
         else:
             self._came_up.clear()
             self._lost_at = time.monotonic()
-        self._listener.link_changed(self)
-
-    def _translate(self, error: grpc.RpcError) -> RequestError:
-        failure = RequestError.from_rpc(error)
-        return unavailable(f"the {self.name} is unavailable") if failure.status in _GONE else failure
+        self._on_change(self)
 
 
 class Outbox(Generic[Sent]):
@@ -157,66 +200,3 @@ class Outbox(Generic[Sent]):
                     await call.write(self._messages.popleft())
         except (grpc.RpcError, asyncio.InvalidStateError):
             pass  # the call is over, as the reader is about to learn
-
-
-class ParserLink(Link):
-    name = "parser"
-
-    def __init__(self, address: str, listener: LinkListener, receive: Callable[[parser_pb2.ParseResponse], None]):
-        super().__init__(address, listener)
-        self.outbox = Outbox(parser_pb2.ParseRequest)
-        self._receive = receive
-
-    async def _session(self) -> None:
-        stub = ParserStub(self._channel)
-        async for _ in stub.Parse(iter(())):  # an empty call shows that the parser is there, and takes our secret
-            pass
-        self.outbox.clear()
-        self._set_up(True)
-        await self.outbox.exchange(stub.Parse(), self._receive)
-
-
-class PreprocessorLink(Link):
-    """A call waits for a preprocessor that is restarting, and is made again if the preprocessor dies under it."""
-
-    name = "preprocessor"
-
-    def __init__(self, address: str, listener: LinkListener, failover_timeout_s: float) -> None:
-        super().__init__(address, listener)
-        self.info = preprocessor_pb2.PreprocessorInfo()
-        self._stub = PreprocessorStub(self._channel)
-        self._failover_timeout_s = failover_timeout_s
-        self._token_bytes: list[bytes] | None = None
-        self._fetching = asyncio.Lock()
-        self._last_try = asyncio.Lock()
-
-    async def prepare(self, request: preprocessor_pb2.PrepareRequest) -> preprocessor_pb2.PreparedPrompt:
-        return await self._call(lambda: self._stub.Prepare(request))
-
-    async def token_bytes(self) -> list[bytes]:
-        """Each token's bytes, fetched when a request first asks for logprobs."""
-        async with self._fetching:
-            if self._token_bytes is None:
-                vocabulary = await self._call(lambda: self._stub.GetVocabulary(preprocessor_pb2.GetVocabularyRequest()))
-                data, offsets = vocabulary.data, unpack(f"<{len(vocabulary.offsets) // 4}i", vocabulary.offsets)
-                self._token_bytes = [data[start:end] for start, end in pairwise(offsets)]
-            return self._token_bytes
-
-    async def _call(self, begin: Callable[[], Awaitable[Received]]) -> Received:
-        """Last tries take turns, so that a request that kills the preprocessor takes no other with it."""
-        for tries_left in reversed(range(MAX_TRIES)):
-            async with nullcontext() if tries_left else self._last_try:
-                await self.wait_until_up(self._failover_timeout_s)
-                try:
-                    return await begin()
-                except grpc.RpcError as error:
-                    if (failure := RequestError.from_rpc(error)).status not in _GONE:
-                        raise failure from None
-                await asyncio.sleep(RETRY_DELAY_S)  # for the link to notice too
-        raise unavailable(f"the preprocessor stopped {MAX_TRIES} times during the request")
-
-    async def _session(self) -> None:
-        self.info = await self._stub.GetInfo(preprocessor_pb2.GetPreprocessorInfoRequest())
-        self._token_bytes = None
-        async for answer in health_pb2_grpc.HealthStub(self._channel).Watch(health_pb2.HealthCheckRequest()):
-            self._set_up(answer.status == health_pb2.HealthCheckResponse.SERVING)

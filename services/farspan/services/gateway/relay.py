@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 from farspan.protos.v1.parser_pb2 import ParseResponse
 from farspan.protos.v1.worker_pb2 import WorkerOutput
@@ -13,8 +14,9 @@ from farspan.services.gateway.dispatcher import Dispatcher
 from farspan.services.gateway.fleet import Fleet
 from farspan.services.gateway.generation import Choice, Generation, Observer
 from farspan.services.gateway.job import Job
-from farspan.services.gateway.links import Link, LinkListener, ParserLink, unavailable
+from farspan.services.gateway.links import Link, unavailable
 from farspan.services.gateway.pacer import Pacer
+from farspan.services.gateway.parser_link import ParserLink
 from farspan.services.gateway.worker_link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -28,10 +30,11 @@ class Relay:
     Tokens gather in their choices whether the parser is there or not, and a new parser is sent them all again.
     """
 
-    def __init__(self, config: GatewayConfig, listener: LinkListener, observer: Observer | None) -> None:
-        self.fleet = Fleet(config, listener, self._on_worker_output)
-        self.parser = ParserLink(config.parser_address, listener, self._on_parse_response)
-        self.dispatcher = Dispatcher(config, self.fleet, self._give_up)
+    def __init__(self, config: GatewayConfig, on_change: Callable[[Link], None], observer: Observer | None) -> None:
+        self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
+        self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
+        self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
+        self._on_change = on_change
         self._observer = observer
         self._pacer = Pacer()
         self._failover_timeout_s = config.failover_timeout_s
@@ -39,9 +42,16 @@ class Relay:
         self._choices: dict[int, Choice] = {}  # those that the parser has not finished
         self._jobs: dict[Generation, Job] = {}
 
+    async def run(self) -> None:
+        """Keep in touch with the workers and the parser until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            for work in (self.parser.maintain, self.fleet.run, self._dispatcher.run):
+                group.create_task(work())
+
     async def start(self, job: Job) -> None:
         """Whether it returns or raises, `stop` must follow."""
-        await self.dispatcher.start(job)
+        await self.parser.wait_until_up(self._failover_timeout_s)
+        await self._dispatcher.start(job)
         self.parser.require_hope(self._failover_timeout_s)
         self._jobs[job.generation] = job
         self._choices.update((choice.id, choice) for choice in job.generation.choices)
@@ -50,7 +60,7 @@ class Relay:
 
     def stop(self, generation: Generation) -> None:
         """Cancel whatever is still running."""
-        self.dispatcher.stop(generation)
+        self._dispatcher.stop(generation)
         self._jobs.pop(generation, None)
         for choice in generation.choices:
             if self._choices.pop(choice.id, None) and self.parser.is_up:
@@ -60,16 +70,18 @@ class Relay:
         for generation in {choice.generation for choice in self._choices.values()}:
             self._fail(generation, error)
 
-    def link_changed(self, link: Link) -> None:
-        if isinstance(link, WorkerLink):
-            self.fleet.refresh()
-            self.dispatcher.worker_changed(link)
-        elif link is self.parser and link.is_up:
+    def _on_worker_change(self, worker: WorkerLink) -> None:
+        self._dispatcher.worker_changed(worker)
+        self._on_change(worker)
+
+    def _on_parser_change(self, parser: Link) -> None:
+        if parser.is_up:
             self._replay()
-        elif link is self.parser:
+        else:
             error = unavailable("the parser became unavailable during the request, and did not come back in time")
             loop = asyncio.get_running_loop()
             self._parser_deadline = loop.call_later(self._failover_timeout_s, self.fail_all, error)
+        self._on_change(parser)
 
     def _replay(self) -> None:
         if self._parser_deadline:
@@ -99,7 +111,7 @@ class Relay:
         for start in output.starts:
             if choice := choices.get(start.request_id):
                 choice.generation.note_start(choice, start, now)
-                self.dispatcher.choice_started(choice, start.num_cached_tokens)
+                self._dispatcher.choice_started(choice, start.num_cached_tokens)
         choice_ids, counts, token_ids = output.request_ids[:], output.token_counts[:], output.token_ids[:]
         end, gaps_s = 0, []
         for choice_id, num_tokens in zip(choice_ids, counts, strict=True):
@@ -121,7 +133,7 @@ class Relay:
             if choice := choices.get(ending.request_id):
                 # Even a failure waits for the parser: it does not count if a stop string came first.
                 choice.worker_outcome = ending.finish_reason or RequestError.from_failure(ending.failure)
-                self.dispatcher.choice_ended(choice)
+                self._dispatcher.choice_ended(choice)
                 ended.append(choice.id)
 
         if self.parser.is_up:
@@ -140,7 +152,7 @@ class Relay:
             choice.generation.accept(choice, delta)
             if choice.is_parsed:
                 del self._choices[choice.id]
-                self.dispatcher.choice_ended(choice)
+                self._dispatcher.choice_ended(choice)
             else:
                 self._pacer.add(choice.generation.wake)
         self._pacer.release()

@@ -87,7 +87,7 @@ class PrefixPolicy:
         return heat
 
 
-POLICIES: dict[str, type[PrefixPolicy | RoundRobin]] = {"prefix": PrefixPolicy, "round-robin": RoundRobin}
+POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, "round-robin": RoundRobin}
 
 
 @dataclass(frozen=True, slots=True)

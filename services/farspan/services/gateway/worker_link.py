@@ -9,9 +9,7 @@ import grpc
 from farspan.kv_store.prefix_index import MemoryIndex
 from farspan.protos.v1 import worker_pb2 as pb
 from farspan.protos.v1.worker_pb2_grpc import WorkerStub
-from farspan.services.gateway.links import Link, LinkError, LinkListener, Outbox, unavailable
-
-_SILENCE_CHECK_S = 0.25
+from farspan.services.gateway.links import STOPPED, Link, LinkError, Outbox
 
 
 class WorkerLink(Link):
@@ -22,25 +20,21 @@ class WorkerLink(Link):
     def __init__(
         self,
         address: str,
-        listener: LinkListener,
-        receive: Callable[[pb.WorkerOutput], None],
         timeout_s: float,
+        on_change: Callable[["WorkerLink"], None],
+        receive: Callable[[pb.WorkerOutput], None],
         index: MemoryIndex | None,
     ) -> None:
         """With an `index`, the worker's blocks are kept in it."""
-        super().__init__(address, listener)
+        super().__init__(address, timeout_s, on_change)
         self.info = pb.WorkerInfo()
         self.stats = pb.WorkerStats()
         self.is_draining = False
         self.outbox = Outbox(pb.WorkerInput)
         self.choice_ids: set[int] = set()  # this gateway's, kept by the dispatcher
         self._num_foreign_requests = 0
-        self._stub = WorkerStub(self._channel)
         self._receive = receive
-        self._timeout_s = timeout_s
         self._index = index
-        self._silent_s = 0.0
-        self._calls: set[grpc.aio.Call] = set()
 
     @property
     def num_requests(self) -> int:
@@ -48,37 +42,21 @@ class WorkerLink(Link):
         return len(self.choice_ids) + self._num_foreign_requests
 
     async def compile_grammar(self, grammar: pb.Grammar) -> None:
-        call = self._stub.CompileGrammar(grammar)
-        self._calls.add(call)
-        try:
-            await call
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise unavailable("the worker is unavailable") from None
-        finally:
-            self._calls.remove(call)
+        await self._answer(self._stub.CompileGrammar(grammar))
 
-    async def _session(self) -> None:
+    async def _session(self, tasks: asyncio.TaskGroup) -> None:
+        self._stub = WorkerStub(self._channel)
         self.info = await self._stub.GetInfo(pb.GetWorkerInfoRequest())
-        self.is_draining, self._silent_s = False, 0.0
+        self.is_draining = False
         news = self._stub.Watch(pb.WatchWorkerRequest(blocks=self._index is not None))
-        self._calls.add(news)
         try:
             self._note(await news.read())
+            tasks.create_task(self._follow(news))
             self.outbox.clear()
             self._set_up(True)
-            async with asyncio.TaskGroup() as group:
-                helpers = group.create_task(self._follow(news)), group.create_task(self._expect_heartbeats())
-                await self.outbox.exchange(self._stub.Run(), self._receive)
-                for helper in helpers:
-                    helper.cancel()
+            await self.outbox.exchange(self._stub.Run(), self._receive)
         finally:
-            for call in self._calls:
-                call.cancel()
-            self._calls.remove(news)
+            news.cancel()
             self.outbox.clear()
             if self._index:
                 self._index.drop(self.info.incarnation)
@@ -89,7 +67,7 @@ class WorkerLink(Link):
 
     def _note(self, news: Any) -> None:
         if not isinstance(news, pb.WorkerNews):
-            raise LinkError("it has stopped")
+            raise LinkError(STOPPED)
         if news.state == pb.WORKER_STATE_STALLED:
             raise LinkError("its engine has stopped stepping")
         self._silent_s, self.stats = 0.0, news.stats
@@ -98,11 +76,4 @@ class WorkerLink(Link):
             self._index.apply(self.info.incarnation, news.blocks)
         if news.state == pb.WORKER_STATE_DRAINING and not self.is_draining:
             self.is_draining = True
-            self._listener.link_changed(self)
-
-    async def _expect_heartbeats(self) -> None:
-        """It counts its own checks and reads no clock, so a pause of the gateway is not held against the worker."""
-        while self._silent_s < self._timeout_s:
-            await asyncio.sleep(_SILENCE_CHECK_S)
-            self._silent_s += _SILENCE_CHECK_S
-        raise LinkError(f"it was silent for {self._timeout_s:g} s")
+            self._on_change(self)

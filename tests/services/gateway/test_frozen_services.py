@@ -1,0 +1,36 @@
+"""A parser or a preprocessor that keeps its connections open, and answers nothing."""
+
+import asyncio
+import signal
+import subprocess
+import tempfile
+
+import grpc
+import pytest
+
+from farspan.services.client import RequestError
+from tests.support.scripted import scripted_stack
+from tests.support.server import FARSPAN, clean_env
+
+
+@pytest.mark.parametrize("name", ["parser", "preprocessor"])
+async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(folder, name, caplog):
+    with (
+        tempfile.TemporaryDirectory() as sockets,
+        subprocess.Popen([*FARSPAN, name, folder, f"--listen=unix:{sockets}/real"], env=clean_env()) as process,
+    ):
+        settings = {f"{name}_address": f"unix:{sockets}/real", "worker_timeout_s": 3, "failover_timeout_s": 0.2}
+        try:
+            async with scripted_stack(folder, **settings) as stack:
+                stack.worker.script = [*b"ok"]
+                await asyncio.sleep(3.5)
+                assert f"lost the {name}" not in caplog.text  # an idle one is not a silent one
+                process.send_signal(signal.SIGSTOP)
+                with pytest.raises(RequestError, match=name) as caught:
+                    await stack.client.generate("q")
+                assert caught.value.status == grpc.StatusCode.UNAVAILABLE and "silent for 3 s" in caplog.text
+                process.send_signal(signal.SIGCONT)
+                await stack.ready()
+                assert (await stack.client.generate("q")).choices[0].content == "ok"
+        finally:
+            process.kill()
