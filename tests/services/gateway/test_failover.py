@@ -12,9 +12,10 @@ from farspan.parser_service.dialects import DIALECTS
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1 import worker_pb2
 from farspan.protos.v1.media_pb2 import MediaItem
+from farspan.rpc import limits
 from farspan.rpc.channels import open_channel
 from farspan.services.client import RequestError
-from farspan.services.gateway import crashes, pipeline
+from farspan.services.gateway import crashes
 from farspan.services.preprocessor.service import PreprocessorServicer
 from farspan.services.replies import ReplyJoiner
 from tests.support.byte_tokenizer import END, THINK, UNTHINK, write_byte_tokenizer
@@ -271,17 +272,17 @@ async def test_pixels_follow_a_stream_and_count_toward_the_gateways_memory(folde
         return prompt
 
     monkeypatch.setattr(PreprocessorServicer, "Prepare", with_pixels)
-    monkeypatch.setattr(pipeline, "MAX_OPEN_MEDIA_BYTES", 700)
+    monkeypatch.setattr(limits, "QUEUED_PIXELS", limits.Limit(700, "bytes of pixels"))
     async with fleet(folder, [65, PAUSE, 66], num_workers=1) as stack:
         stack.worker.info.accepts_media = stack.worker.is_paused = True
         await restart(stack, "worker")
         await until(lambda: any(link.info.accepts_media for link in stack.gateway.pipeline.workers))
         reader = Reader(stack.client.generate_stream("q", n=2, return_token_ids=True))
         await until(lambda: reader.num_tokens == 2)
-        for n, status in ((1, grpc.StatusCode.RESOURCE_EXHAUSTED), (3, grpc.StatusCode.INVALID_ARGUMENT)):
+        for n, reason in ((1, "queue_full"), (3, "request_too_large")):
             with pytest.raises(RequestError, match="700 bytes of pixels") as caught:
                 await stack.client.generate("q", n=n)
-            assert caught.value.status == status
+            assert (caught.value.status, caught.value.reason) == (grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         await stack.stop("worker")
         stack.worker.resume()
         await stack.start("worker")
@@ -325,3 +326,49 @@ async def test_a_burst_with_one_new_prefix_shares_its_prefill(folder):
         assert sorted(firsts) == [[1, 1], [2, 2]]
         for stream in streams:
             await stream.aclose()
+
+
+async def test_a_crowd_of_suspects_goes_in_groups(folder):
+    """One at a time, each would wait out a busy worker's whole queue."""
+    async with fleet(folder, [PAUSE, 65], num_workers=1) as stack:
+        stack.worker.is_paused = True
+        readers = [Reader(stack.client.generate_stream([token])) for token in range(24)]
+        for num_running in (24, 24, 6):
+            await until(lambda: len(stack.worker.running) == num_running)  # noqa: B023
+            await stack.stop("worker")
+            await until(lambda: not stack.worker.running)
+            await stack.start("worker")
+        await until(lambda: stack.worker.running)
+        stack.worker.resume()
+        assert [(await reader.task).choices[0].content for reader in readers] == ["A"] * 24
+
+
+def test_a_suspect_whom_the_next_strike_would_convict_has_no_company():
+    quarantine, records = crashes.Quarantine(), [crashes.CrashRecord(strikes) for strikes in (3, *[2] * 11, 1)]
+    worst, *suspects, bystander = records
+    quarantine.form_groups(records)
+    quarantine.enter("a", worst)
+    for suspect in suspects[:3]:
+        assert quarantine.admits("b", suspect) and not quarantine.admits("a", suspect)
+        quarantine.enter("b", suspect)
+        assert not quarantine.admits("b", worst)
+    assert not quarantine.admits("b", suspects[3]) and quarantine.admits("a", bystander)
+    assert [quarantine.leave("b", record) for record in (bystander, *suspects[:3])] == [False, False, False, True]
+
+
+async def test_a_stream_moves_to_a_worker_that_rounds_alike_or_says_that_none_does(folder, caplog):
+    async with fleet(folder, [65, PAUSE, 66], num_workers=3, routing_policy="round-robin") as stack:
+        for name, arithmetic in zip(stack.workers, ("avx2", "avx512", "avx2"), strict=True):
+            stack.workers[name].info.arithmetic, stack.workers[name].is_paused = arithmetic, True
+            await restart(stack, name)
+        await until(lambda: sum(bool(link.info.arithmetic) for link in stack.gateway.pipeline.workers) == 3)
+        assert "the workers round differently" in caplog.text
+        readers = [Reader(stack.client.generate_stream("q", return_token_ids=True)) for _ in range(12)]
+        await until(lambda: all(reader.num_tokens for reader in readers))
+        await stack.stop("worker")
+        await until(lambda: len(stack.workers["worker2"].running) == 8)
+        assert "the rest of the reply may differ" not in caplog.text
+        stack.workers["worker1"].resume()
+        await stack.stop("worker2")
+        assert [(await reader.task).choices[0].content for reader in readers] == ["AB"] * 12
+        assert caplog.text.count("the rest of the reply may differ") == 8

@@ -16,11 +16,11 @@ from farspan.kv_store.prefix_index import Match
 from farspan.rpc import request_context
 from farspan.rpc.errors import RequestError
 from farspan.services.gateway.config import GatewayConfig
-from farspan.services.gateway.crashes import Bans, CrashRecord
+from farspan.services.gateway.crashes import Bans, CrashRecord, Quarantine
 from farspan.services.gateway.fleet import Fleet
 from farspan.services.gateway.generation import Choice, Generation
 from farspan.services.gateway.job import Job
-from farspan.services.gateway.links import MAX_TRIES, RETRY_DELAY_S, unavailable
+from farspan.services.gateway.links import MAX_TRIES, PeerLost, unavailable
 from farspan.services.gateway.route_span import RouteSpan
 from farspan.services.gateway.routing import POLICIES, Candidate, num_shared_blocks
 from farspan.services.gateway.worker_link import WorkerLink
@@ -39,6 +39,7 @@ class _Placement:
     job: Job
     worker: WorkerLink | None = None
     is_sent: bool = False
+    arithmetic: str | None = None  # of the worker that gave its latest tokens
     span: RouteSpan | None = None  # until the first token from `worker`
     crashes: CrashRecord = field(default_factory=CrashRecord)
 
@@ -50,10 +51,10 @@ class Dispatcher:
         self._fleet = fleet
         self._policy = POLICIES[config.routing_policy]()
         self._bans = Bans()
+        self._quarantine = Quarantine()
         self._placements: dict[Generation, _Placement] = {}
         # By worker, the requests with no token from it yet, and how many of their tokens it has to compute.
         self._prefills: defaultdict[WorkerLink, dict[_Placement, int]] = defaultdict(dict)
-        self._suspects: dict[WorkerLink, _Placement] = {}
         self._displaced: dict[_Placement, float] = {}  # with when each last had a worker that could run it
         self._changed = asyncio.Event()
 
@@ -69,11 +70,8 @@ class Dispatcher:
             try:
                 if job.prompt.HasField("grammar"):
                     await worker.compile_grammar(job.prompt.grammar)
-            except RequestError as error:
-                if error.status != grpc.StatusCode.UNAVAILABLE:
-                    raise
+            except PeerLost:
                 self._withdraw(placement)
-                await asyncio.sleep(RETRY_DELAY_S)  # for the link to notice too
             if placement.worker:
                 return self._send(placement, worker)
         raise unavailable(NO_WORKER)
@@ -87,6 +85,8 @@ class Dispatcher:
     def choice_started(self, choice: Choice, num_cached_tokens: int) -> None:
         placement = self._placements[choice.generation]
         placement.crashes.num_strikes = 0
+        if placement.worker:
+            placement.arithmetic = placement.worker.info.arithmetic
         if placement.span:
             placement.span.explain(choice.generation.num_prompt_tokens, num_cached_tokens)
         self._end_prefill(placement)
@@ -118,6 +118,7 @@ class Dispatcher:
                 self._bans.add(placement.job, time.monotonic())
             self._give_up(placement.job, error)
         del self._prefills[worker]
+        self._quarantine.form_groups([placement.crashes for placement in self._displaced])
 
     async def run(self) -> None:
         """Resume the requests that have lost their workers, until cancelled."""
@@ -126,9 +127,12 @@ class Dispatcher:
                 async with asyncio.timeout(_DEADLINE_CHECK_S if self._displaced else None):
                     await self._changed.wait()
             self._changed.clear()
-            for placement in list(self._displaced):
-                if placement in self._displaced:
-                    await self._resume(placement)
+            await self._resume_all()
+
+    async def _resume_all(self) -> None:
+        for placement in list(self._displaced):
+            if placement in self._displaced:
+                await self._resume(placement)
 
     async def _resume(self, placement: _Placement) -> None:
         job, timeout_s = placement.job, self._config.failover_timeout_s
@@ -141,6 +145,8 @@ class Dispatcher:
                 self._send(placement, worker)
                 with request_context.bound(job.context):
                     logger.info("resuming on the worker at %s", worker.address)
+                    if placement.arithmetic not in (None, worker.info.arithmetic):
+                        logger.warning("that worker rounds differently, so the rest of the reply may differ")
         elif time.monotonic() - self._displaced[placement] >= timeout_s:
             del self._displaced[placement]
             message = f"the worker became unavailable during the request, and no other took over within {timeout_s:g} s"
@@ -162,8 +168,10 @@ class Dispatcher:
         return []
 
     def _open_workers(self, placement: _Placement) -> list[WorkerLink]:
+        """Rounding as before keeps a reply exact, but is not worth failing it for."""
         able = self._able_workers(placement)
-        return [worker for worker in able if worker not in self._suspects] if placement.crashes.is_suspect else able
+        able = [worker for worker in able if worker.info.arithmetic == placement.arithmetic] or able
+        return [worker for worker in able if self._quarantine.admits(worker, placement.crashes)]
 
     async def _route(self, placement: _Placement) -> WorkerLink | None:
         """Choose a worker, and count the request into its load. None if there is none, or the request has gone."""
@@ -187,8 +195,7 @@ class Dispatcher:
         worker.choice_ids.update(choice.id for choice in job.unfinished)
         num_held = candidates[place].num_held_blocks * BLOCK_SIZE
         self._prefills[worker][placement] = generation.num_prompt_tokens - num_held
-        if placement.crashes.is_suspect:
-            self._suspects[worker] = placement
+        self._quarantine.enter(worker, placement.crashes)
         return worker
 
     def _candidate(self, worker: WorkerLink, match: Match, job: Job) -> Candidate:
@@ -222,6 +229,5 @@ class Dispatcher:
         placement.span.end()
         placement.span = None
         del self._prefills[worker][placement]
-        if self._suspects.get(worker) is placement:
-            del self._suspects[worker]
+        if self._quarantine.leave(worker, placement.crashes):
             self._changed.set()
