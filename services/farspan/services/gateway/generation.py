@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,6 +23,8 @@ from farspan.services.replies import join_output
 MIN_LOGPROB = -9999.0
 # With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
 _MAX_TOKENS_PER_REPLY = 1024
+# A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
+_MAX_BORROWED_DELTAS = 8
 
 
 class Observer(Protocol):
@@ -123,7 +126,7 @@ class Generation:
         """A choice's first and last deltas wake the reader. For the others, `wake` must follow."""
         if not choice.num_parsed_tokens:
             self.wake()
-        choice.unsent.append(delta)
+        choice.unsent.append(delta if len(choice.unsent) < _MAX_BORROWED_DELTAS else deepcopy(delta))
         if num_tokens := delta.num_tokens:
             choice.num_parsed_tokens += num_tokens
             choice.num_fruitless_replays = 0

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+import grpc
+
 from farspan.protos.v1.common_pb2 import FinishReason
 from farspan.rpc import request_context, tracing
+from farspan.rpc.errors import RequestError
 from farspan.rpc.request_context import RequestContext
 from farspan.services.gateway.generation import Generation
 
@@ -24,6 +27,10 @@ class RootSpan:
     def __init__(self, operation: str, span: tracing.Span) -> None:
         self._operation = operation
         self._span = span
+
+    def fail(self, error: RequestError) -> None:
+        """For an error that is reported without being raised."""
+        self._span.fail(error.status.name)
 
     @contextmanager
     def following(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:
@@ -83,7 +90,7 @@ def root_span(
     try:
         with request_context.bound(replace(caller, traceparent=span.traceparent)):
             yield RootSpan(operation, span)
-    except (CancelledError, ConnectionError):
+    except (CancelledError, ConnectionError, grpc.aio.InternalError):  # the last two: a write found the client gone
         span.set({"farspan.cancelled": True})
         raise
     except Exception as error:
