@@ -36,7 +36,9 @@ _SERVICE = re.compile(r"farspan (gateway|preprocessor|worker|parser)\b(?: --list
 
 
 def clean_env():
-    return {name: value for name, value in os.environ.items() if not name.startswith(("FARSPAN_", "OTEL_"))}
+    """Servers run on the CPU even where there is a GPU, unless a flag says otherwise."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("FARSPAN_", "OTEL_"))}
+    return kept | {"FARSPAN_DEVICE": "cpu"}
 
 
 def wait_until(condition, timeout_s=60):

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.soak`, which the tests also run."""
