@@ -24,7 +24,7 @@ class OutputStream:
     def __init__(self, text: TokenStream, parser: StreamParser | None, num_replayed_tokens: int = 0) -> None:
         """The first `num_replayed_tokens` only restore the state that an earlier stream had reached."""
         self._text = text
-        self._parser = parser
+        self.parser = parser
         self._num_to_replay = num_replayed_tokens
         self._unread: deque[str | list[int]] = deque()
         self.backlog_chars = 0
@@ -66,26 +66,26 @@ class OutputStream:
         elif self.has_all_input and not self._unread:
             delta.finished = True
             events += self._parse(self._text.finish())
-        if delta.finished and self._parser:
-            events += self._parser.finish()
+        if delta.finished and self.parser:
+            events += self.parser.finish()
         _write(events, delta)
 
     def _read_tokens(self, token_ids: list[int], events: list[Event]) -> int:
         """How many of the tokens were reasoning: those that begin or end inside it."""
-        if self._parser is None:
+        if self.parser is None:
             events.append(ContentDelta(self._text.feed(token_ids)))
             return 0
         count = 0
         for token in token_ids:
-            was_reasoning = self._parser.in_reasoning
-            events += self._parser.feed(self._text.feed((token,)))
-            count += was_reasoning or self._parser.in_reasoning
+            was_reasoning = self.parser.in_reasoning
+            events += self.parser.feed(self._text.feed((token,)))
+            count += was_reasoning or self.parser.in_reasoning
             if self._text.matched_stop is not None:
                 break
         return count
 
     def _parse(self, text: str) -> list[Event]:
-        return self._parser.feed(text) if self._parser else [ContentDelta(text)]
+        return self.parser.feed(text) if self.parser else [ContentDelta(text)]
 
 
 def _cost(piece: str | list[int]) -> int:

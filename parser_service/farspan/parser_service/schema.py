@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-MAX_BRANCHES = 10_000  # that one schema expands to through $ref, anyOf, oneOf and allOf
-MAX_BRANCH_DEPTH = 64
+from farspan.rpc.limits import SCHEMA_BRANCHES, SCHEMA_CHAIN, OverLimit
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _PYTHON_TYPES = (type(None), bool, int, float, str, list | tuple, Mapping)
@@ -45,7 +44,7 @@ class _Document:
             self._extent(node, ())
 
     def _branches(self, node: _Node, path: str) -> Iterator[tuple[object, str]]:
-        if "$ref" in node:
+        if node.get("$ref") is not None:
             yield self._resolve(node["$ref"], path), node["$ref"]
         for keyword in _COMBINATORS:
             for number, branch in enumerate(node.get(keyword) or ()):
@@ -70,17 +69,17 @@ class _Document:
         key = id(node)
         if key in trail:
             raise ValueError(f"{self._paths[key]} is defined as itself, by a $ref cycle")
-        if key not in self._extents and len(trail) <= MAX_BRANCH_DEPTH:
+        if key not in self._extents and len(trail) <= SCHEMA_CHAIN.maximum:
             count, depth = 1, 0
             for branch in self.branches[key]:
                 branch_count, branch_depth = self._extent(branch, (*trail, key))
                 count, depth = count + branch_count, max(depth, branch_depth + 1)
             self._extents[key] = count, depth
         count, depth = self._extents.get(key, (1, 0))
-        if len(trail) + depth > MAX_BRANCH_DEPTH:
-            raise ValueError(f"{self._paths[key]} lies in a chain of more than {MAX_BRANCH_DEPTH} $refs or branches")
-        if count > MAX_BRANCHES:
-            raise ValueError(f"{self._paths[key]} expands to more than {MAX_BRANCHES} $refs and branches")
+        if len(trail) + depth > SCHEMA_CHAIN.maximum:
+            raise OverLimit(SCHEMA_CHAIN, self._paths[key])
+        if count > SCHEMA_BRANCHES.maximum:
+            raise OverLimit(SCHEMA_BRANCHES, self._paths[key])
         return count, depth
 
 
@@ -195,6 +194,8 @@ class Toolbox:
             parameters = function.get("parameters")
             try:
                 self._shapes[name] = Shape(_Document(True if parameters is None else parameters), [parameters])
+            except OverLimit as error:
+                raise OverLimit(error.limit, error.place, f"tool {name!r:.200} has a bad schema: it ") from None
             except ValueError as error:
                 raise ValueError(f"tool {name!r:.200} has a bad schema: {error}") from None
 

@@ -7,6 +7,7 @@ from functools import partial
 import grpc
 
 from farspan.parser_service.session import ParseSession, marker_ids
+from farspan.parser_service.toolboxes import Toolboxes
 from farspan.protos.v1 import parser_pb2_grpc
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse
 from farspan.rpc import serving
@@ -22,14 +23,21 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
         self._markers = marker_ids(vocabulary) if vocabulary else {}
+        self._toolboxes = Toolboxes()
 
     async def Parse(  # type: ignore[override]  # the stubs know only handlers that yield
         self,
         request_iterator: AsyncIterator[ParseRequest],
         context: "grpc.aio.ServicerContext[ParseRequest, ParseResponse]",
     ) -> None:
-        session = ParseSession(self._vocabulary, self._markers)
         has_input, has_room = asyncio.Event(), asyncio.Event()
+
+        def resume() -> None:
+            session.resume()
+            has_input.set()
+
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, resume)
+        session = ParseSession(self._vocabulary, self._markers, self._toolboxes, wake)
 
         async def read() -> None:
             try:
@@ -45,7 +53,7 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
         reader = asyncio.create_task(read())
         async with report_errors(context):
             try:
-                while session.has_work or not reader.done():
+                while session.has_work or session.is_waiting or not reader.done():
                     if session.has_work:
                         await context.write(session.next_response())  # other calls, and the reader, run meanwhile
                         has_room.set()

@@ -1,27 +1,26 @@
 """The streams of one Parse call, which take turns."""
 
-import json
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import grpc
 
 from farspan.parser_service.dialects import DIALECTS, get_dialect
 from farspan.parser_service.output_stream import CHARS_PER_TURN, OutputStream
-from farspan.parser_service.stop_strings import stop_problem
+from farspan.parser_service.schema import Toolbox
+from farspan.parser_service.stop_strings import check_stops
 from farspan.parser_service.stream_parser import StreamParser
 from farspan.parser_service.token_stream import TokenStream
-from farspan.protos.v1.common_pb2 import Tool
-from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseStream
-from farspan.rpc import request_context, tracing
-from farspan.rpc.errors import failure, invalid
+from farspan.parser_service.toolboxes import Toolboxes
+from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseSettings, ParseStream
+from farspan.rpc import limits, request_context, tracing
+from farspan.rpc.errors import RequestError, failure, invalid, refusal, too_large
 from farspan.rpc.request_context import RequestContext
 from farspan.rpc.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-MAX_STREAMS_PER_CALL = 65_536
 _CHARS_PER_RESPONSE = 8 * CHARS_PER_TURN
 
 
@@ -35,14 +34,24 @@ def marker_ids(vocabulary: Vocabulary) -> dict[str, frozenset[int]]:
 
 
 class ParseSession:
-    def __init__(self, vocabulary: Vocabulary | None, markers: dict[str, frozenset[int]]) -> None:
-        """With no vocabulary, it reads only text."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary | None,
+        markers: dict[str, frozenset[int]],
+        toolboxes: Toolboxes | None = None,
+        wake: Callable[[], object] = lambda: None,
+    ) -> None:
+        """With no vocabulary, it reads only text. `wake` is called, on any thread, when `resume` has work."""
+        self._toolboxes = toolboxes or Toolboxes()
+        self._wake = wake
         self._takes_tokens = vocabulary is not None
         self._vocabulary = vocabulary or Vocabulary([], frozenset())
         self._markers = markers
         self._streams: dict[int, OutputStream] = {}
         self._spans: dict[int, tracing.Span] = {}
         self._turns: dict[int, None] = {}  # the streams with work, next first
+        self._tools: dict[int, Future[Toolbox]] = {}  # holding one keeps it shared
+        self._waiting: dict[int, ParseSettings] = {}  # the streams whose tools are being read
         self._refusals = ParseResponse()
         self.backlog_chars = 0
 
@@ -52,7 +61,16 @@ class ParseSession:
 
     def is_over(self, max_backlog_chars: int) -> bool:
         """Whether so much waits to be parsed or sent that no more should be accepted."""
-        return self.backlog_chars > max_backlog_chars or len(self._refusals.deltas) > MAX_STREAMS_PER_CALL
+        return self.backlog_chars > max_backlog_chars or len(self._refusals.deltas) > limits.PARSER_STREAMS.maximum
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def resume(self) -> None:
+        """Begin the streams whose tools have been read."""
+        for stream_id in [it for it in self._waiting if self._tools[it].done()]:
+            self._begin(stream_id, self._waiting.pop(stream_id))
 
     def accept(self, request: ParseRequest) -> None:
         token_ids, counts = request.token_ids[:], request.token_counts[:]
@@ -66,13 +84,14 @@ class ParseSession:
             if self._takes_tokens:
                 self._add(stream_id, token_ids[end - count : end])
             elif self._forget(stream_id):
-                self._refuse(stream_id, "token_ids need a tokenizer: start the parser with a model, or send text")
+                problem = "need a tokenizer: start the parser with a model, or send text"
+                self._refuse(stream_id, invalid("token_ids", problem))
         for piece in request.texts:
             self._add(piece.stream_id, piece.text)
         for stream_id in request.finish:
             if stream := self._streams.get(stream_id):
                 stream.has_all_input = True
-                self._turns[stream_id] = None
+                self._give_turn(stream_id)
         for stream_id in request.cancel:
             self._forget(stream_id)
 
@@ -113,57 +132,67 @@ class ParseSession:
     def _open(self, settings: ParseStream) -> None:
         if settings.id in self._streams:
             raise invalid("open.id", f"{settings.id} is already open")
-        if problem := stop_problem(settings.stop):
-            return self._refuse(settings.id, f"stop {problem}")
-        if len(self._streams) >= MAX_STREAMS_PER_CALL:
-            reason = f"a call can carry {MAX_STREAMS_PER_CALL} streams"
-            return self._refuse(settings.id, reason, grpc.StatusCode.RESOURCE_EXHAUSTED)
-        parser, markers, parsing = None, frozenset[int](), settings.parsing
+        if len(self._streams) >= limits.PARSER_STREAMS.maximum:
+            return self._refuse(settings.id, too_large("open", limits.PARSER_STREAMS))
+        try:
+            check_stops(settings.stop)
+        except ValueError as error:
+            return self._refuse(settings.id, refusal("stop", error))
+        markers, parsing = frozenset[int](), settings.parsing
         if settings.HasField("parsing"):
             try:
-                dialect, tools = get_dialect(parsing.dialect).name, openai_tools(parsing.tools)
-                parser = StreamParser(dialect, tools, parsing.starts_in_reasoning, calls=not parsing.reasoning_only)
+                markers = self._markers.get(get_dialect(parsing.dialect).name, markers)
             except ValueError as error:
-                return self._refuse(settings.id, str(error))
-            markers = self._markers.get(dialect, markers)
+                return self._refuse(settings.id, RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
         text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
-        self._streams[settings.id] = OutputStream(text, parser, settings.num_replayed_tokens)
+        self._streams[settings.id] = OutputStream(text, None, settings.num_replayed_tokens)
         if tracing.is_sampled(settings.traceparent):
             attributes: tracing.Attributes = {
                 "farspan.dialect": parsing.dialect,
                 "farspan.replayed_tokens": settings.num_replayed_tokens,
             }
             self._spans[settings.id] = tracing.start("parse", settings.traceparent, attributes)
-        return None
+        if not settings.HasField("parsing"):
+            return None
+        tools = self._tools[settings.id] = self._toolboxes.read(parsing)
+        if tools.done():
+            return self._begin(settings.id, parsing)
+        self._waiting[settings.id] = parsing
+        return tools.add_done_callback(lambda _: self._wake())
+
+    def _begin(self, stream_id: int, parsing: ParseSettings) -> None:
+        stream, tools = self._streams[stream_id], self._tools[stream_id]
+        if isinstance(error := tools.exception(), RequestError):
+            self._forget(stream_id)
+            self._refuse(stream_id, error)
+            return
+        calls = not parsing.reasoning_only
+        stream.parser = StreamParser(parsing.dialect, tools.result(), parsing.starts_in_reasoning, calls=calls)
+        if stream.has_work:
+            self._give_turn(stream_id)
 
     def _add(self, stream_id: int, piece: str | list[int]) -> None:
         if (stream := self._streams.get(stream_id)) and not stream.has_all_input:
             self.backlog_chars -= stream.backlog_chars
             stream.add(piece)
             self.backlog_chars += stream.backlog_chars
+            self._give_turn(stream_id)
+
+    def _give_turn(self, stream_id: int) -> None:
+        if stream_id not in self._waiting:
             self._turns[stream_id] = None
 
     def _forget(self, stream_id: int) -> bool:
         if (stream := self._streams.pop(stream_id, None)) is None:
             return False
         self._turns.pop(stream_id, None)
+        self._tools.pop(stream_id, None)
+        self._waiting.pop(stream_id, None)
         if span := self._spans.pop(stream_id, None):
             span.set({"farspan.parsed_tokens": stream.num_tokens})
             span.end()
         self.backlog_chars -= stream.backlog_chars
         return True
 
-    def _refuse(self, stream_id: int, reason: str, status: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
-        reason = reason.encode(errors="replace").decode()
-        self._refusals.deltas.add(stream_id=stream_id, finished=True, failure=failure(status, reason))
-
-
-def openai_tools(tools: Sequence[Tool]) -> list[dict[str, Any]]:
-    functions = []
-    for tool in tools:
-        try:
-            parameters = json.loads(tool.parameters_json) if tool.parameters_json.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"tool {tool.name[:200]!r} has parameters that are not JSON: {error}") from None
-        functions.append({"type": "function", "function": {"name": tool.name, "parameters": parameters}})
-    return functions
+    def _refuse(self, stream_id: int, error: RequestError) -> None:
+        self._refusals.deltas.add(stream_id=stream_id, finished=True, failure=failure(error.status, error.message))

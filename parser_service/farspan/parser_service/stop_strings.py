@@ -3,17 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARS = 1024
+from farspan.rpc import limits
 
 
-def stop_problem(stops: Sequence[str]) -> str | None:
-    """Why `stops` cannot be used, worded to follow the field's name."""
-    if len(stops) > MAX_STOP_STRINGS:
-        return f"can have at most {MAX_STOP_STRINGS} strings, not {len(stops)}"
-    if not all(0 < len(stop) <= MAX_STOP_CHARS for stop in stops):
-        return f"strings must have 1 to {MAX_STOP_CHARS} characters"
-    return None
+def check_stops(stops: Sequence[str]) -> None:
+    """Raises `ValueError`, worded to follow the field's name."""
+    if len(stops) > limits.STOP_STRINGS.maximum:
+        raise limits.OverLimit(limits.STOP_STRINGS)
+    if any(len(stop) > limits.STOP_CHARS.maximum for stop in stops):
+        raise limits.OverLimit(limits.STOP_CHARS)
+    if not all(stops):
+        raise ValueError("strings must not be empty")
 
 
 class StopMatcher:

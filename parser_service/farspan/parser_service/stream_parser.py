@@ -21,13 +21,13 @@ class StreamParser:
     def __init__(
         self,
         dialect: str,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any]] | Toolbox | None = None,
         starts_in_reasoning: bool = False,
         *,
         calls: bool = True,
     ) -> None:
         grammar = get_dialect(dialect)
-        toolbox = Toolbox(tools)
+        toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
         self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer))
         self._scanner = Scanner(
             grammar.read(self._reply, toolbox) if calls else grammar.read_without_calls(self._reply)

@@ -4,10 +4,9 @@ from typing import Any, cast
 
 import grpc
 
-from farspan.rpc import auth, request_context
+from farspan.rpc import auth, limits, request_context
 
-# A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
-MAX_MESSAGE_BYTES = 256 << 20
+MAX_MESSAGE_BYTES = limits.GRPC_MESSAGE.maximum
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

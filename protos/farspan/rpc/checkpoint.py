@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _SMALL_FILES = (
 )
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX)
+_LFS_POINTER = b"version https://git-lfs."
 _OTHER_COPIES = ("*/*", "consolidated*")  # the same weights for other runtimes
 
 
@@ -34,21 +36,52 @@ def resolve_checkpoint(model: str, *, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
-    if folder.exists():
+    if is_present(folder):
         raise StartupError(f"{model} is a file; name the folder that holds config.json")
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"no such folder: {model}")
     return _from_hub(model, weights)
 
 
+def is_present(path: Path) -> bool:
+    """Whether a checkpoint has this file. A link that leads nowhere must not pass for a file that was left out."""
+    if not os.path.exists(path) and path.is_symlink():
+        raise StartupError(
+            f"{path} is a link to {path.readlink()}, which does not exist; "
+            "copy the folder with its links followed (cp -rL), or mount what they point at too"
+        )
+    return os.path.exists(path)
+
+
+def check_not_pointer(path: Path, start: bytes) -> None:
+    """`start` is how the file begins."""
+    if start.startswith(_LFS_POINTER):
+        raise StartupError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
+
+
+def read_text(path: Path) -> str:
+    """A file as editors save it: UTF-8 with or without a BOM, or UTF-16."""
+    try:
+        if not is_present(path):
+            raise StartupError(f"cannot read {path}: there is no such file")
+        check_not_pointer(path, data := path.read_bytes())
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise StartupError(f"cannot read {path}: it is cut off or not UTF-8, at byte {error.start}") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """One of a checkpoint's JSON files, or an empty object if it has no such file."""
-    try:
-        value = json.loads(path.read_bytes())
-    except FileNotFoundError:
+    if not is_present(path):
         return {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from None
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        problem = f"it is cut off or not JSON: {one_line(error)}" if text.strip() else "it is empty"
+        raise StartupError(f"cannot read {path}: {problem}") from None
     if not isinstance(value, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")
     return value

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 from urllib.parse import quote, unquote
 
 import grpc
 
 from farspan.protos.v1 import common_pb2
+from farspan.rpc.limits import Limit, OverLimit
 from farspan.rpc.request_context import RequestContext, bound
 
 logger = logging.getLogger(__name__)
+
+TOO_LARGE = "request_too_large"  # the reason that tells a request past a limit from a server that is full
 
 _PARAM_KEY = "farspan-param"
 _REASON_KEY = "farspan-reason"
@@ -48,9 +51,30 @@ def invalid(param: str, problem: str) -> RequestError:
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param)
 
 
+def too_large(param: str, limit: Limit | str) -> RequestError:
+    """The error for a field that is past a stated limit. A string is the problem, in full, as `invalid` takes it."""
+    problem = OverLimit(limit) if isinstance(limit, Limit) else limit
+    return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{param} {problem}", param, TOO_LARGE)
+
+
+def check_limit(param: str, count: int, limit: Limit) -> None:
+    if count > limit.maximum:
+        raise too_large(param, limit)
+
+
+def refusal(param: str, error: Exception, opening: str = "") -> RequestError:
+    """The error for a field that other code has refused, in words that follow the field's name."""
+    return (too_large if isinstance(error, OverLimit) else invalid)(param, f"{opening}{error}")
+
+
 def failure(status: grpc.StatusCode, message: str) -> common_pb2.Failure:
     """The failure of one item on a multiplexed stream."""
     return common_pb2.Failure(code=status.value[0], message=message)
+
+
+async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RequestError) -> NoReturn:
+    pairs = ((_PARAM_KEY, error.param and quote(error.param, safe="[]")), (_REASON_KEY, error.reason))
+    await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
 
 
 @asynccontextmanager
@@ -64,8 +88,7 @@ async def report_errors(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncI
         with bound(request):
             yield
     except RequestError as error:
-        pairs = ((_PARAM_KEY, error.param and quote(error.param, safe="[]")), (_REASON_KEY, error.reason))
-        await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
+        await abort(context, error)
     except (grpc.aio.AbortError, grpc.aio.InternalError):
         raise  # the call is already over
     except Exception:

@@ -12,7 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from farspan.rpc import auth, supervised
+from farspan.rpc import auth, decoding, supervised
 from farspan.rpc.addresses import require_free
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
 from farspan.rpc.startup import StartupError
@@ -46,15 +46,17 @@ class Server:
         self, address: str, name: str, register: Callable[[grpc.aio.Server], None], public: PublicAccess | None = None
     ) -> None:
         require_free(address)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
         token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
         self._name = name
         self._is_gateway = public is not None
         self._is_serving = False
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(
-            options=_SERVER_OPTIONS, interceptors=[auth.RequireToken(token, what)] if token else None
-        )
+        guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
+        if name in decoding.PUBLIC_SERVICES:
+            guards.append(decoding.DecodeRequests())
+        self._server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
@@ -91,6 +93,11 @@ class Server:
             await asyncio.sleep(supervised.HEARTBEAT_INTERVAL_S)
             if self._is_serving or self._is_gateway:  # whose health is that of the others
                 supervised.beat()
+
+
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a send fails just before it learns that the caller has gone."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def stop_on_signals() -> asyncio.Event:

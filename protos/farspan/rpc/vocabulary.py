@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from farspan.rpc.checkpoint import read_json
+from farspan.rpc.checkpoint import is_present, read_json
 from farspan.rpc.startup import StartupError
 from farspan.rpc.tokenizer_config import TokenizerConfig
 
@@ -25,7 +25,7 @@ class Vocabulary:
     def load(cls, folder: Path) -> Self:
         """The vocabulary in `folder`, which is empty if there is no tokenizer.json."""
         path = folder / "tokenizer.json"
-        if not path.exists():
+        if not is_present(path):
             return cls([], frozenset())
         tokenizer = read_json(path)
         also_special = TokenizerConfig.load(folder).special_tokens
@@ -39,7 +39,7 @@ class Vocabulary:
                 table[token["id"]] = token["content"].encode()
                 if token["special"] or token["content"] in also_special:
                     special.add(token["id"])
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise StartupError(f"cannot read {path}: it is not a tokenizer ({error!r})") from None
         return cls([table.get(index, b"") for index in range(max(table, default=-1) + 1)], frozenset(special))
 

@@ -1,11 +1,13 @@
 """Reads typed fields from parsed JSON, with errors that name the field. A null counts as absent."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import orjson
 
-from farspan.rpc.errors import invalid
+from farspan.rpc import limits
+from farspan.rpc.errors import invalid, too_large
 
 T = TypeVar("T")
 
@@ -20,6 +22,8 @@ _TYPE_NAMES = {
 
 
 def typed(value: Any, kind: type[T], param: str) -> T:
+    if kind is str and type(value) is str and not value.isascii():
+        value = _whole_characters(value)
     if (kind, type(value)) == (int, float) and value.is_integer():
         value = int(value)
     if type(value) is int and kind in (int, float):
@@ -76,7 +80,13 @@ class Fields:
         value = self.get(name, dict)
         try:
             return "" if value is None else orjson.dumps(value).decode()
-        except orjson.JSONEncodeError as error:
+        except orjson.JSONEncodeError:
+            pass
+        try:  # The slower writer takes huge integers and lone surrogates, and more levels than are allowed.
+            return json.dumps(value)
+        except RecursionError:
+            raise too_large(self.param(name), limits.JSON_DEPTH) from None
+        except (TypeError, ValueError) as error:
             raise invalid(self.param(name), f"cannot be used: {error}") from None
 
     def refuse(self, name: str, *harmless: Any) -> None:
@@ -85,6 +95,15 @@ class Fields:
         if value is not None and value not in harmless:
             allowed = " or ".join(orjson.dumps(choice).decode() for choice in harmless)
             raise invalid(self.param(name), f"can only be {allowed} on this server" if harmless else "is not supported")
+
+
+def _whole_characters(text: str) -> str:
+    """A client that cuts a UTF-16 string may leave half a character. That becomes U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
 
 
 def _describe(value: Any) -> str:

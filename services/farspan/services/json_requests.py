@@ -56,7 +56,7 @@ def generate_request(body: Fields) -> pb.GenerateRequest:
         request.token_ids.SetInParent()
         request.token_ids.ids.extend(token_ids(prompt, "prompt"))
     elif isinstance(prompt, str):
-        request.text = prompt
+        request.text = typed(prompt, str, "prompt")
     else:
         raise invalid("prompt", "is required, as a string or an array of token ids")
     return request
@@ -135,14 +135,14 @@ def _message(fields: Fields) -> pb.Message:
     if isinstance(content, list):
         for index, part in enumerate(content):
             message.parts.append(_part(part, f"{fields.param('content')}[{index}]"))
-    elif content is not None or message.role != "assistant":
+    elif content is not None or message.role not in ("assistant", "tool"):  # a tool may return nothing
         message.content = fields.require("content", str)
     return message
 
 
 def _part(part: Any, param: str) -> pb.ContentPart:
     if isinstance(part, str):
-        return pb.ContentPart(text=part)
+        return pb.ContentPart(text=typed(part, str, param))
     fields = Fields(part, param)
     kind = fields.require("type", str)
     if kind in ("text", "refusal"):
@@ -162,8 +162,8 @@ def _media_fields(part: Fields, kind: str) -> tuple[Fields, dict[str, Any]]:
         if not isinstance(data := part.values.get("data"), bytes | bytearray | memoryview):
             raise invalid(part.param("type"), f"must be {kind}_url, unless the part has bytes in data")
         settings, source = part, {"data": bytes(data)}
-    elif isinstance(url := part.values.get(kind), str):
-        settings, source = part, {"url": url}
+    elif isinstance(part.values.get(kind), str):
+        settings, source = part, {"url": part.get(kind, str)}
     else:
         settings = part.child(kind)
         source = {"url": settings.require("url", str)}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from farspan.protos.v1.inference_pb2 import SamplingParams
 from farspan.rpc.errors import invalid
 
-MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 
 
@@ -37,7 +36,7 @@ RANGES = {
     "frequency_penalty": Range(-2, 2),
     "min_tokens": Range(0),
     "max_tokens": Range(1),
-    "n": Range(1, MAX_CHOICES),
+    "n": Range(1),
     "logprobs": Range(0, MAX_LOGPROBS),
 }
 LOGIT_BIAS_RANGE = Range(-100, 100)

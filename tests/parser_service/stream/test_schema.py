@@ -1,7 +1,8 @@
 import pytest
 
 from farspan.parser_service import StreamParser
-from farspan.parser_service.schema import MAX_BRANCH_DEPTH, Toolbox
+from farspan.parser_service.schema import Toolbox
+from farspan.rpc.limits import SCHEMA_CHAIN
 from tests.support.parsing import tool
 
 
@@ -31,8 +32,8 @@ def chain(length, link):
         (tools({"$ref": 3}), "must be local"),
         (tools({"$ref": "#"}), "cycle"),
         (tools({}, a=ref("b"), b={"allOf": [ref("a")]}), "cycle"),
-        (tools(ref("d0"), **chain(25, lambda to: {"anyOf": [to, dict(to)]})), "expands to more than 10000"),
-        (tools(ref("d0"), **chain(5000, dict)), "chain of more than 64"),
+        (tools(ref("d0"), **chain(25, lambda to: {"anyOf": [to, dict(to)]})), "limit of 10,000 .refs and branches"),
+        (tools(ref("d0"), **chain(5000, dict)), "limit of 64 .refs and branches in a chain"),
         ([{"function": {"name": "f", "parameters": "{}"}}], "# must be a schema, not str"),
     ],
 )
@@ -57,7 +58,7 @@ def test_a_recursive_schema_gives_the_same_shapes_at_any_depth():
 def test_references_may_be_escaped_chained_or_under_definitions():
     properties = {"a": {"$ref": "#/definitions/x~1y%20z/anyOf/1"}, "b": ref("d0"), "c": True}
     schema = {"properties": properties, "definitions": {"x/y z": {"anyOf": [{}, {"type": "boolean"}]}}}
-    shape = Toolbox(tools(schema, **chain(MAX_BRANCH_DEPTH - 1, dict))).shape("f")
+    shape = Toolbox(tools(schema, **chain(SCHEMA_CHAIN.maximum - 1, dict))).shape("f")
     assert [shape.member(key).types for key in "abc"] == [{"boolean"}, {"integer"}, set()]
 
 

@@ -11,5 +11,5 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 async def stack(folder):
-    async with scripted_stack(folder, sse_keep_alive_s=0.2) as stack:
+    async with scripted_stack(folder) as stack:
         yield stack

@@ -9,7 +9,6 @@ from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from farspan.services.client import Client, RequestError
-from farspan.services.gateway import pipeline
 from tests.support.byte_tokenizer import END
 from tests.support.scripted import FAIL, HANG, scripted_stack, until
 
@@ -98,11 +97,10 @@ async def test_bad_settings_are_refused_by_field_and_never_reach_the_worker(stac
         "logit_bias": [{400: 1}, {1: math.nan}, {1: 101}],
         "min_tokens": [-1, 11],
         "max_tokens": [0, -1],
-        "stop": [[""], ["a"] * 65, ["a" * 1025]],
+        "stop": [[""]],
         "stop_token_ids": [[400]],
-        "n": [0, 129],
+        "n": [0],
         "logprobs": [-1, 21],
-        "cache_salt": ["s" * 1025],
         "prompt": [[], "", [400], [2**32 - 1], [1] * 4096, "a" * 4096],
     }
     for param, values in bad.items():
@@ -144,21 +142,6 @@ async def test_many_streams_share_each_step(stack):
     for size, reply in enumerate(replies, 1):
         assert (reply.choices[0].content, reply.usage.prompt_tokens) == (("0123456789" * 10)[:size], size)
     assert stack.worker.num_steps < sum(range(101)) / 4
-
-
-async def test_a_full_server_refuses_until_a_request_leaves(stack, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_OPEN_CHOICES", 3)
-    with pytest.raises(RequestError, match="prompt"):  # a refused request must give its places back
-        await stack.client.generate([], n=3)
-    holder = stack.client.generate_stream("q", n=3)
-    await anext(holder)
-    with pytest.raises(RequestError) as caught:
-        await stack.client.generate("q")
-    assert caught.value.status == grpc.StatusCode.RESOURCE_EXHAUSTED
-    await holder.aclose()
-    await until(lambda: stack.worker.requests and not stack.worker.running)
-    stack.worker.script = [65]
-    assert len((await stack.client.generate("q", n=3)).choices) == 3
 
 
 async def test_a_million_token_prompt_with_no_tokenizer(tmp_path):

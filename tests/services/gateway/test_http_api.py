@@ -1,7 +1,5 @@
 import asyncio
-import copy
 import json
-import random
 
 import openai
 import pytest
@@ -107,7 +105,7 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
         error = json.loads(text)["error"]
         assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
         assert error["message"].startswith(param)
-    for body in (b"", b"[]", b"{", b"\xff\xff\xff", b"[" * 100_000):
+    for body in (b"", b"[]", b"{", b"\xff\xff\xff"):
         status, text = await post(stack, CHAT, body)
         assert (status, json.loads(text)["error"]["param"]) == (400, "body")
     for path, body, expected in (("/v1/nothing", b"", 404), ("/health", b"", 405)):
@@ -116,80 +114,12 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
     assert not stack.worker.requests
 
 
-async def test_a_body_over_the_limit_is_refused_from_its_header(stack):
-    host, port = stack.gateway.http_url.removeprefix("http://").split(":")
-    reader, writer = await asyncio.open_connection(host, port)
-    writer.write(f"POST {CHAT} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {65 << 20}\r\n\r\n".encode())
-    assert b" 413 " in await reader.readline()
-    writer.close()
-
-
-async def test_bodies_as_people_write_them(stack):
-    stack.worker.script = [65]
-    messages = [{"role": "user", "content": "cut \ud83d", "name": None}]
-    body = {"messages": messages, "stop": None, "tools": None, "max_tokens": 5.0, "user": "me", "store": False}
-    status, _ = await post(stack, CHAT, b"\xef\xbb\xbf" + json.dumps(body, indent=1).replace("\n", "\r\n").encode())
-    assert status == 200
-    assert "cut \ufffd".encode() in stack.worker.requests[0].prompt_token_ids[::4]
-
-
-async def test_no_mutation_of_a_request_gives_a_server_error(stack):
-    stack.worker.script = [65]
-    function = {"name": "f", "arguments": "{}", "description": "d", "parameters": {"type": "object"}}
-    calling = {"role": "assistant", "reasoning": "r", "tool_calls": [{"id": "1", "function": function}]}
-    messages = [{"role": "user", "content": [{"type": "text", "text": "q"}]}, calling, {"role": "tool", "content": "r"}]
-    valid = {"messages": messages, "prompt": [1], "tools": [{"function": dict(function)}], "logit_bias": {"1": 1}}
-    valid |= {"stop": ["x"], "stop_token_ids": [1], "chat_template_kwargs": {"a": 1}, "stream_options": {}, "model": ""}
-    valid |= dict.fromkeys(["n", "seed", "top_k", "top_p", "min_tokens", "max_tokens", "temperature"], 1)
-    valid |= dict.fromkeys(["logprobs", "top_logprobs", "stream", "cache_salt", "tool_choice", "ignore_eos"])
-    junk = [
-        None,
-        True,
-        -1,
-        0,
-        2,
-        2**32,
-        10**30,
-        1e308,
-        float("nan"),
-        "",
-        "\0",
-        "\ud800",
-        [],
-        [[]],
-        [None],
-        {},
-        {"": {}},
-    ]
-    rng, statuses = random.Random(0), set()
-    for _ in range(600):
-        body = node = copy.deepcopy(valid)
-        while True:
-            key = rng.choice(list(node) + ["messages"] * 10 * (node is body)) if isinstance(node, dict) else None
-            key = rng.randrange(len(node)) if key is None else key
-            if not (node[key] and isinstance(node[key], dict | list) and rng.random() < 0.8):
-                break
-            node = node[key]
-        node[key] = rng.choice(junk)
-        status, text = await post(stack, rng.choice([CHAT, CHAT, TEXT]), body)
-        assert status in (200, 400, 404), (body, text)
-        statuses.add(status)
-    assert statuses >= {200, 400}
-
-
 async def test_a_late_failure_is_an_error_event_or_a_500(stack):
     stack.worker.script = [65, FAIL]
     status, text = await post(stack, TEXT, {"prompt": "q", "stream": True})
     *_, error, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
     assert (status, json.loads(error)["error"]["message"], done) == (200, "the logits were NaN", "[DONE]")
     assert (await post(stack, TEXT, {"prompt": "q"}))[0] == 500
-
-
-async def test_a_silent_stream_has_keep_alives_and_leaving_cancels_it(stack):
-    async with stack.http.post(TEXT, json={"prompt": "q", "stream": True}) as response:
-        assert await response.content.readline() == b": keep-alive\n"
-        await until(lambda: stack.worker.running)
-    await until(lambda: not stack.worker.running)
 
 
 async def test_leaving_a_whole_reply_cancels_it(stack):

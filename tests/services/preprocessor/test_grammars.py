@@ -11,6 +11,7 @@ from farspan.model_worker.grammars.compiler import Compiler
 from farspan.model_worker.grammars.errors import GrammarError
 from farspan.parser_service import ContentDelta, StreamParser, ToolCallArguments, ToolCallEnd, ToolCallStart
 from farspan.parser_service.dialects import DIALECTS
+from farspan.rpc import limits
 from farspan.rpc.errors import RequestError
 from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
@@ -174,10 +175,10 @@ def nested(depth):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"allOf": [{"type": "string"}, {"minLength": 1}]}, "allOf"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "minLength above"),
-        ({"type": "array", "minItems": 10**9}, "minItems from 0"),
+        ({"type": "array", "minItems": 10**9}, "limit of 1,000,000 .* at #/minItems"),
         ({"enum": []}, "bad enum"),
         ({"properties": []}, "bad properties"),
-        (nested(40), "nested more than"),
+        (nested(40), "limit of 32 levels"),
         ({"type": "string", "pattern": "("}, "parenthesis"),
         ({"$ref": "#"}, "Circular"),
     ],
@@ -187,8 +188,55 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, cause):
         compiled(json_reply(schema))
 
 
-def test_references_that_multiply_are_refused():
-    levels = {f"L{i}": {"properties": dict.fromkeys("abcd", {"$ref": f"#/$defs/L{i + 1}"})} for i in range(20)}  # noqa: RUF024
-    function = Function("f", {"$ref": "#/$defs/L0", "$defs": levels | {"L20": POINT}}, True, "tools[0]")
-    with pytest.raises(RequestError, match=r"tools\[0\] has more than"):
+def wrapped(wrap, times=15):
+    return wrap(wrapped(wrap, times - 1)) if times else POINT
+
+
+def keys_of(count, schema):
+    return {"properties": {f"k{number}": schema for number in range(count)}}
+
+
+LEVELS = {f"L{i}": keys_of(4, {"$ref": f"#/$defs/L{i + 1}"}) for i in range(20)} | {"L20": POINT}
+MULTIPLYING = {
+    "references": {"$ref": "#/$defs/L0", "$defs": LEVELS},
+    "a shared enum": keys_of(1000, {"$ref": "#/$defs/E"}) | {"$defs": {"E": {"enum": ["x" * 100] * 1000}}},
+    "types": {"properties": {"a": wrapped(lambda inner: {"type": ["object"] * 9, "properties": {"a": inner}})}},
+    "required keys": wrapped(lambda inner: {"required": list("abcdefghi"), "additionalProperties": inner}),
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLYING)
+def test_a_small_schema_that_stands_for_a_vast_grammar_is_refused(name, monkeypatch):
+    monkeypatch.setattr(limits, "GRAMMAR", limits.Limit(400_000, "bytes of grammar"))
+    function = Function("f", MULTIPLYING[name], True, "tools[0]")
+    with pytest.raises(RequestError, match=r"tools\[0\] is over the limit of 400,000 bytes of grammar"):
         chat_reply(DIALECTS["minimax_m3"], Reasoning.NONE, Calling.REQUIRED, [function], False, None)
+
+
+def test_a_json_value_among_tags_carries_only_the_definitions_that_it_reaches():
+    def size(count):
+        lists = {f"k{number}": {"items": {"$ref": f"#/$defs/P{number}"}} for number in range(count)}
+        schema = {"properties": lists, "$defs": {f"P{number}": dict(POINT) for number in range(count)}}
+        function = Function("f", schema, True, "tools[0]")
+        return len(json.dumps(chat_reply(DIALECTS["glm"], Reasoning.NONE, Calling.REQUIRED, [function], False, None)))
+
+    assert size(100) < 11 * size(10)
+
+
+@pytest.mark.parametrize(
+    ("fits", "past"),
+    [
+        ("^a{8192}$", "^a{8193}$"),
+        ("(ab){1,4096}", "(ab){4097,}"),
+        (r"[{(\]]{8191}\(", r"[{(\]]{8192}\("),
+        ("(.{1,8}){1,16}", "((.{1,3})+x){1,43}"),
+        ("(a{200}b)?c{200}", "a{200}{2}"),
+        ("(" * 32 + ")" * 32, "(" * 33 + ")" * 33),
+        ("a{0}", "a{" + "9" * 5000 + "}"),
+    ],
+    ids=range(7),
+)
+def test_patterns_are_measured_with_their_counts_written_out(fits, past):
+    assert json_reply({"pattern": fits})["json_schema"]["pattern"] == fits
+    with pytest.raises(RequestError, match=r"over the limit of .* at #/pattern"):
+        json_reply({"pattern": past})

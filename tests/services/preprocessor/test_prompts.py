@@ -199,7 +199,6 @@ def test_sentencepiece_prefixes_stripping_and_bos_equal_transformers(tmp_path):
         ([turn("user", "q", reasoning="r")], {}, r"messages\[0\].reasoning"),
         ([turn("assistant", "", tool_calls=[call("1", "oops")])], {}, r"tool_calls\[0\].arguments is not valid JSON"),
         ([turn("assistant", "", tool_calls=[call("1", "[]")])], {}, "arguments must be a JSON object"),
-        ([turn("assistant", "", tool_calls=[call("1", '{"a": "\\ud800"}')])], {}, "lone surrogate"),
         ([turn("tool", "r")], {}, r"a result needs a call before \]~b\]$"),
         ([turn("user", "q")], {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],

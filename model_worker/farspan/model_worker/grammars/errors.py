@@ -4,7 +4,8 @@
 class GrammarError(ValueError):
     """`source` is the request field at fault, and `problem` is worded to follow it."""
 
-    def __init__(self, source: str, problem: str) -> None:
+    def __init__(self, source: str, problem: str, is_over_limit: bool = False) -> None:
         super().__init__(f"{source} {problem}")
         self.source = source
         self.problem = problem
+        self.is_over_limit = is_over_limit

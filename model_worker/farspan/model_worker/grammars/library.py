@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from farspan.model_worker.grammars.errors import GrammarError
+from farspan.rpc import limits
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.startup import StartupError
 from farspan.rpc.vocabulary import Vocabulary
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from farspan.model_worker.grammars.compiler import CompiledGrammar, Compiler
 
 MAX_CACHE_BYTES = 256 << 20
-COMPILE_TIMEOUT_S = 60
 _MAX_COMPILERS = 4  # a model has two sets of markers: its dialect's, and none
 # A step takes the GIL back after every kernel, and would wait Python's usual 5 ms for it each time during an import.
 _IMPORT_SWITCH_INTERVAL_S = 1e-4
@@ -49,10 +49,10 @@ class GrammarLibrary:
 
     async def _add(self, key: _Key) -> "CompiledGrammar":
         try:
-            async with asyncio.timeout(COMPILE_TIMEOUT_S):
+            async with asyncio.timeout(limits.COMPILE_TIME.maximum):
                 grammar = await asyncio.get_running_loop().run_in_executor(self._threads, self._compile, *key)
         except TimeoutError:
-            raise GrammarError("grammar", f"was not compiled within {COMPILE_TIMEOUT_S} s") from None
+            raise GrammarError("grammar", str(limits.OverLimit(limits.COMPILE_TIME)), is_over_limit=True) from None
         finally:
             del self._compiling[key]
         self._cache[key] = grammar

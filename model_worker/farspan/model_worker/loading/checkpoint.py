@@ -19,7 +19,7 @@ from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.parallel.layout import Layout
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.vision import TowerSpec, tower_bytes, tower_spec, tower_table
-from farspan.rpc.checkpoint import read_json, resolve_checkpoint
+from farspan.rpc.checkpoint import is_present, read_json, resolve_checkpoint
 from farspan.rpc.startup import StartupError
 
 
@@ -43,7 +43,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`speculation` overrides the config's."""
     folder = resolve_checkpoint(config.model, weights=weights)
-    if not (folder / "config.json").exists():
+    if not is_present(folder / "config.json"):
         raise StartupError(f"{folder} has no config.json")
     model_config = read_json(folder / "config.json")
     spec = model_spec(model_config)

@@ -15,7 +15,6 @@ from farspan.model_worker.models.rotary import Rotary
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 from farspan.model_worker.parallel.experts import HeldExperts, stack_places
 
-ReadTensor = Callable[[str], Tensor]
 ReadWeight = Callable[[str], Weight]
 _GateUpDown = Sequence[Weight]
 
@@ -23,7 +22,7 @@ _GateUpDown = Sequence[Weight]
 def load_decoder(spec: ModelSpec, ops: Ops, read: ReadWeight) -> Decoder:
     """`read` is called once for each name in the model's tensor table, and gives one format for each pack."""
     names = spec.names
-    embedding = ops.pack_linear(read(names.embedding))
+    embedding = ops.pack_linear(read(names.embedding), ops.dtype)
     layers = tuple(
         _LayerLoader(spec, ops, read, names.layer.format(number)).load(layer)
         for number, layer in enumerate(spec.layers)

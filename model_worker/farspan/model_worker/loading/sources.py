@@ -11,7 +11,7 @@ from torch import Tensor
 from farspan.kernels.mxfp8 import BLOCK
 from farspan.model_worker.loading.tensor_table import Role, Shape, Table, check_shapes, scale_name, tensor_table
 from farspan.model_worker.models.spec import ModelSpec
-from farspan.rpc.checkpoint import read_json
+from farspan.rpc.checkpoint import check_not_pointer, is_present, read_json
 from farspan.rpc.startup import StartupError, one_line
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -117,7 +117,7 @@ def _is_scaled(name: str, shapes: dict[str, Shape], dtypes: dict[str, str]) -> b
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    if (folder / _INDEX_FILE).exists():
+    if is_present(folder / _INDEX_FILE):
         files = read_json(folder / _INDEX_FILE).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise StartupError(f"{folder / _INDEX_FILE} has no weight_map from tensor names to file names")
@@ -125,7 +125,7 @@ def shard_paths(folder: Path) -> list[Path]:
             if Path(name).name != name:
                 raise StartupError(f"{folder / _INDEX_FILE} names a file outside its folder: {name!r}")
         return [folder / name for name in sorted(set(files.values()))]
-    if (folder / _SINGLE_FILE).exists():
+    if is_present(folder / _SINGLE_FILE):
         return [folder / _SINGLE_FILE]
     raise StartupError(
         f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}; --load-format dummy runs with random weights"
@@ -133,9 +133,11 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def open_weights(path: Path) -> Any:
-    if not path.is_file():
+    if not (is_present(path) and path.is_file()):
         raise StartupError(f"weight file {path} is missing")
     try:
+        with path.open("rb") as file:
+            check_not_pointer(path, file.read(64))
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"weight file {path} is damaged or unreadable: {one_line(error)}") from error
+        raise StartupError(f"weight file {path} is cut off, damaged or unreadable: {one_line(error)}") from error

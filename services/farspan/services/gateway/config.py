@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from farspan.rpc.limits import DEFAULT_QUEUE_LENGTH
 from farspan.rpc.startup import StartupError
 
 ROUTING_POLICIES = ("prefix", "round-robin")
@@ -23,15 +24,18 @@ class GatewayConfig:
     worker_timeout_s: float = 10.0  # a worker that is silent for this long is given up
     failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
     shutdown_timeout_s: float = 30.0
+    max_queued_requests: int = DEFAULT_QUEUE_LENGTH  # waiting or running; each choice counts
     api_key: str | None = field(default=None, repr=False)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in ssl_certfile
-    sse_keep_alive_s: float = 10.0  # proxies cut a silent stream at 60 s, and a long prefill is silent
+    keep_alive_s: float = 10.0  # the longest that a stream is silent
 
     def __post_init__(self) -> None:
         if self.routing_policy not in ROUTING_POLICIES:
             raise StartupError(f"--routing-policy must be {' or '.join(ROUTING_POLICIES)}, not {self.routing_policy!r}")
         if self.worker_timeout_s < _MIN_WORKER_TIMEOUT_S:
             raise StartupError(f"--worker-timeout must be at least {_MIN_WORKER_TIMEOUT_S:g} seconds")
+        if self.max_queued_requests < 1:
+            raise StartupError("--max-num-queued-reqs must be at least 1")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile")

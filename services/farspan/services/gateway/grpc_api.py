@@ -8,6 +8,7 @@ import grpc
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1 import inference_pb2_grpc
 from farspan.rpc.errors import report_errors
+from farspan.services.gateway.keep_alive import KeptAlive
 from farspan.services.gateway.pipeline import Pipeline
 from farspan.services.gateway.root_span import CHAT, TEXT_COMPLETION, TOKENIZE, RootSpan, identify, root_span
 
@@ -20,8 +21,9 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
     # The streaming handlers write instead of yielding, which the stubs do not know of: gRPC may close a generator long
     # after its call was cancelled.
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, keep_alive_s: float) -> None:
         self._pipeline = pipeline
+        self._keep_alive_s = keep_alive_s
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
         await self._stream(request, context, CHAT, "Chat")
@@ -47,8 +49,12 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
                 span.following(await self._pipeline.start(request), is_stream=True) as generation,
             ):
                 await context.write(generation.header)
-                while not generation.is_over:
-                    await context.write(await generation.read())
+                async with KeptAlive(context.write, pb.Reply(), self._keep_alive_s) as stream:
+                    reply = await generation.read()
+                    while not generation.is_over:
+                        await stream.write(reply)
+                        reply = await generation.read()
+                await context.write(reply)  # nothing follows the usage
 
 
 def _root_span(context: Context, operation: str, method: str) -> AbstractContextManager[RootSpan]:

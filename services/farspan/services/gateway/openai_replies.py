@@ -11,7 +11,7 @@ from farspan.protos.v1.common_pb2 import (
     FINISH_REASON_TOOL_CALLS,
     ToolCallDelta,
 )
-from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, TokenLogprob, Usage
+from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, SamplingParams, TokenLogprob, Usage
 
 Json = dict[str, Any]
 
@@ -25,9 +25,9 @@ class ReplyFormat(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, header: Reply, num_choices: int, with_logprobs: bool) -> None:
-        self._num_choices = num_choices
-        self._with_logprobs = with_logprobs
+    def __init__(self, header: Reply, sampling: SamplingParams) -> None:
+        self._num_choices = sampling.n or 1
+        self._with_logprobs = sampling.HasField("logprobs")
         self._prompt_token_ids = header.prompt_token_ids[:]  # empty unless token ids were asked for
         self._envelope = {
             "id": self.id_prefix + header.id,
@@ -104,8 +104,8 @@ class TextFormat(ReplyFormat):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, header: Reply, num_choices: int, with_logprobs: bool) -> None:
-        super().__init__(header, num_choices, with_logprobs)
+    def __init__(self, header: Reply, sampling: SamplingParams) -> None:
+        super().__init__(header, sampling)
         self._begun: set[int] = set()
         self._num_chars: Counter[int] = Counter()
 

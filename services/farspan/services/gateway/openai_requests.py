@@ -1,20 +1,21 @@
 """What OpenAI's two completion routes say differently from the gRPC API."""
 
 import json
-import re
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from farspan.protos.v1 import inference_pb2 as pb
-from farspan.rpc.errors import invalid
+from farspan.rpc import limits
+from farspan.rpc.errors import check_limit, invalid, too_large
+from farspan.rpc.json_text import count_values
 from farspan.rpc.startup import one_line
 from farspan.services import json_requests
 from farspan.services.json_fields import Fields
 from farspan.services.sampling_ranges import RANGES
 
 _DEFAULT_COMPLETION_TOKENS = 16
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Fields that other servers act on, with the values that ask for nothing. Ignoring one would give a wrong reply.
 _UNSERVED: dict[str, tuple[Any, ...]] = {
@@ -49,20 +50,18 @@ _UNSERVED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSERVED | {
 _UNSERVED_IN_TEXT = _UNSERVED | {"suffix": ("",), "add_special_tokens": (True,)}
 
 
-def parse_body(body: bytes) -> Fields:
-    try:
-        return Fields(orjson.loads(body))
-    except orjson.JSONDecodeError:
-        pass
-    # The slower reader takes a BOM, NaN (to be refused by field) and half of a surrogate pair (left by a cut string).
-    try:
-        return Fields(json.loads(_SURROGATE.sub("\ufffd", json.dumps(json.loads(body), ensure_ascii=False))))
-    except (ValueError, RecursionError) as error:
-        raise invalid("body", f"is not valid JSON: {one_line(error)}") from None
+@dataclass(frozen=True, slots=True)
+class Completion:
+    request: pb.ChatRequest | pb.GenerateRequest
+    is_stream: bool
+    with_usage: bool
 
 
-def chat_request(body: Fields) -> pb.ChatRequest:
+def read_chat(data: bytes) -> Completion:
+    body = _parse(data)
     _refuse_unserved(body, _UNSERVED_IN_CHAT)
+    _check_counts(body)
+    _check_messages(body.require("messages", list))
     changes: dict[str, Any] = {"logprobs": None}
     if (max_tokens := body.get("max_completion_tokens", int)) is not None:
         RANGES["max_tokens"].check("max_completion_tokens", max_tokens)
@@ -73,15 +72,52 @@ def chat_request(body: Fields) -> pb.ChatRequest:
         changes["logprobs"] = top_logprobs
     elif top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    return json_requests.chat_request(Fields({**body.values, **changes}))
+    return _completion(body, json_requests.chat_request(Fields({**body.values, **changes})))
 
 
-def text_request(body: Fields) -> pb.GenerateRequest:
+def read_text(data: bytes) -> Completion:
+    body = _parse(data)
     _refuse_unserved(body, _UNSERVED_IN_TEXT)
+    _check_counts(body)
     request = json_requests.generate_request(body)
     if "max_tokens" not in body.values:  # an explicit null asks for no limit
         request.sampling.max_tokens = max(_DEFAULT_COMPLETION_TOKENS, request.sampling.min_tokens)
-    return request
+    return _completion(body, request)
+
+
+def _completion(body: Fields, request: pb.ChatRequest | pb.GenerateRequest) -> Completion:
+    with_usage = body.child("stream_options").get("include_usage", bool)
+    return Completion(request, bool(body.get("stream", bool)), bool(with_usage))
+
+
+def _parse(data: bytes) -> Fields:
+    check_limit("body", count_values(data), limits.VALUES)
+    try:
+        return Fields(orjson.loads(data))
+    except orjson.JSONDecodeError:
+        pass
+    try:  # The slower reader takes a BOM, UTF-16, NaN (to be refused by field) and lone surrogates.
+        return Fields(json.loads(data))
+    except RecursionError:
+        raise too_large("body", limits.JSON_DEPTH) from None
+    except UnicodeDecodeError as error:
+        raise invalid("body", f"is not UTF-8: see byte {error.start}") from None
+    except ValueError as error:
+        raise invalid("body", f"is not valid JSON: {one_line(error)}") from None
+
+
+def _check_counts(body: Fields) -> None:
+    """Before anything is converted, so that a refusal is quick. gRPC's are counted as a message is decoded."""
+    for name, limit in (("tools", limits.TOOLS), ("stop", limits.STOP_STRINGS), ("logit_bias", limits.LOGIT_BIASES)):
+        if isinstance(field := body.values.get(name), list | dict):
+            check_limit(name, len(field), limit)
+
+
+def _check_messages(messages: list[Any]) -> None:
+    check_limit("messages", len(messages), limits.MESSAGES)
+    for name, limit in (("content", limits.CONTENT_PARTS), ("tool_calls", limits.TOOL_CALLS)):
+        fields = (message.get(name) for message in messages if isinstance(message, dict))
+        check_limit("messages", sum(len(field) for field in fields if isinstance(field, list)), limit)
 
 
 def _refuse_unserved(body: Fields, unserved: dict[str, tuple[Any, ...]]) -> None:

@@ -3,8 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import count, islice
 from struct import unpack
 
@@ -13,70 +12,42 @@ import grpc
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
 from farspan.protos.v1.worker_pb2 import WorkerInfo
-from farspan.rpc import request_context
-from farspan.rpc.errors import RequestError, invalid
+from farspan.rpc import limits, request_context
+from farspan.rpc.errors import RequestError, check_limit, invalid
+from farspan.services.gateway.admission import Quota
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.dispatcher import NO_WORKER
 from farspan.services.gateway.generation import Generation, Observer
 from farspan.services.gateway.job import Job, media_bytes
-from farspan.services.gateway.links import Link, PreprocessorLink, unavailable
+from farspan.services.gateway.links import Link, unavailable
+from farspan.services.gateway.preprocessor_link import PreprocessorLink
 from farspan.services.gateway.relay import Relay
 from farspan.services.gateway.sampling import check_can_stop, check_sampling, pick_seed, resolve_sampling
 from farspan.services.gateway.worker_link import WorkerLink
 
-MAX_OPEN_CHOICES = 4096  # from arrival until the client has read the reply
-MAX_OPEN_PROMPT_TOKENS = 1 << 27  # over those choices; 512 MiB of ids
-MAX_OPEN_MEDIA_BYTES = 4 << 30  # of pixels, over those choices
-MAX_CACHE_SALT_CHARS = 1024
-
 _SHUTTING_DOWN = "the server is shutting down"
-
-
-class _Quota:
-    def __init__(self, unit: str) -> None:
-        self._unit = unit
-        self._used = 0
-        self.is_unused = asyncio.Event()
-        self.is_unused.set()
-
-    @contextmanager
-    def hold(self, amount: int, limit: int) -> Iterator[None]:
-        if amount > limit:
-            raise invalid("n", f"is too large for this prompt: the server holds {limit} {self._unit}")
-        if self._used + amount > limit:
-            message = f"the server is at its limit of {limit} {self._unit}; try again later"
-            raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        self._used += amount
-        self.is_unused.clear()
-        try:
-            yield
-        finally:
-            self._used -= amount
-            if not self._used:
-                self.is_unused.set()
 
 
 class Pipeline:
     def __init__(self, config: GatewayConfig, observer: Observer | None = None) -> None:
         self._config = config
         self._observer = observer
-        self._preprocessor = PreprocessorLink(config.preprocessor_address, self, config.failover_timeout_s)
-        self._relay = Relay(config, self, observer)
+        self._preprocessor = PreprocessorLink(config, self._on_link_change)
+        self._relay = Relay(config, self._on_link_change, observer)
         self._helpers = (self._preprocessor, self._relay.parser)
         self.readiness_changed = asyncio.Event()
         self._is_draining = self._is_closed = False
         self._choice_ids = count(1)
-        self._open_choices = _Quota("open choices")
-        self._open_tokens = _Quota("prompt tokens in open choices")
-        self._open_media = _Quota("bytes of pixels in open choices")
+        self._open_choices = Quota(limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)"))
+        self._open_bytes = Quota(limits.QUEUED_BYTES)
+        self._open_tokens = Quota(limits.QUEUED_TOKENS)
+        self._open_media = Quota(limits.QUEUED_PIXELS)
 
     async def run(self) -> None:
         """Keep in touch with the other services until cancelled."""
         async with asyncio.TaskGroup() as group:
-            for link in self._helpers:
-                group.create_task(link.maintain())
-            group.create_task(self._relay.fleet.run())
-            group.create_task(self._relay.dispatcher.run())
+            group.create_task(self._preprocessor.maintain())
+            group.create_task(self._relay.run())
 
     @property
     def model_name(self) -> str:
@@ -96,9 +67,12 @@ class Pipeline:
     def require_ready(self) -> None:
         self._served_worker(patience_s=0)
 
-    def link_changed(self, link: Link) -> None:
-        self._relay.link_changed(link)
-        self.readiness_changed.set()
+    def require_room(self) -> None:
+        self._open_choices.require(1)
+
+    def preparing(self, num_bytes: int) -> AbstractContextManager[None]:
+        """Counts a request while it waits to be read or preprocessed."""
+        return self._open_bytes.hold(num_bytes)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait until the open ones have been read, or the time for that is up."""
@@ -129,7 +103,8 @@ class Pipeline:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self.model_info(request.model)
-        prepared = await self._preprocessor.prepare(_prompt_of(request))
+        with self._open_choices.hold(1), self.preparing(request.ByteSize()):
+            prepared = await self._preprocessor.prepare(_prompt_of(request))
         return pb.TokenizeResponse(token_ids=_unpacked(prepared.token_ids))
 
     async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
@@ -137,15 +112,13 @@ class Pipeline:
         worker = self._served_worker(self._config.failover_timeout_s)
         self._check_name(request.model)
         check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
-        if len(request.cache_salt) > MAX_CACHE_SALT_CHARS:
-            raise invalid("cache_salt", f"can have at most {MAX_CACHE_SALT_CHARS} characters")
+        check_limit("cache_salt", len(request.cache_salt), limits.CACHE_SALT)
         holds = ExitStack()
         try:
-            holds.enter_context(self._open_choices.hold(request.sampling.n or 1, MAX_OPEN_CHOICES))
+            holds.enter_context(self._open_choices.hold(request.sampling.n or 1))
             job = await self._prepare(request, worker, holds)
             holds.callback(job.generation.choices.clear)  # they point back at it, and would wait for the collector
             holds.callback(self._relay.stop, job.generation)
-            await self._relay.parser.wait_until_up(self._config.failover_timeout_s)
             await self._relay.start(job)
             if self._is_closed:
                 raise unavailable(_SHUTTING_DOWN)
@@ -166,13 +139,14 @@ class Pipeline:
             cache_salt=request.cache_salt,
             accepts_media=worker.accepts_media,
         )
-        prompt = await self._preprocessor.prepare(_prompt_of(request, target))
+        with self.preparing(request.ByteSize()):
+            prompt = await self._preprocessor.prepare(_prompt_of(request, target))
         if prompt.HasField("grammar"):
             check_can_stop(params, checkpoint)
         token_ids, num_choices = prompt.token_ids, params.n or 1
         num_tokens = len(token_ids) // 4
-        holds.enter_context(self._open_tokens.hold(num_tokens * num_choices, MAX_OPEN_PROMPT_TOKENS))
-        holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices, MAX_OPEN_MEDIA_BYTES))
+        holds.enter_context(self._open_tokens.hold(num_tokens * num_choices))
+        holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices))
         header = pb.Reply(
             id=context.request_id or secrets.token_hex(16),
             model=self.model_name,
@@ -191,6 +165,9 @@ class Pipeline:
             names_its_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
         )
         return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
+
+    def _on_link_change(self, link: Link) -> None:
+        self.readiness_changed.set()
 
     def _served_worker(self, patience_s: float) -> WorkerInfo:
         """Raises unless there is a worker, and the other services are up or were within the last `patience_s`."""

@@ -2,17 +2,15 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 
-from farspan.parser_service.stop_strings import stop_problem
+from farspan.parser_service.stop_strings import check_stops
 from farspan.protos.v1.inference_pb2 import SamplingParams
 from farspan.protos.v1.preprocessor_pb2 import PreprocessorInfo
 from farspan.protos.v1.worker_pb2 import WorkerSampling
-from farspan.rpc.errors import invalid
+from farspan.rpc import limits
+from farspan.rpc.errors import check_limit, invalid, refusal
 from farspan.services.sampling_ranges import LOGIT_BIAS_RANGE, check_ranges
-
-MAX_STOP_TOKEN_IDS = 1024
-MAX_LOGIT_BIASES = 16_384
 
 _NEUTRAL = SamplingParams(temperature=1, top_p=1, repetition_penalty=1)
 
@@ -20,16 +18,17 @@ _NEUTRAL = SamplingParams(temperature=1, top_p=1, repetition_penalty=1)
 def check_sampling(params: SamplingParams, vocab_size: int, checkpoint: PreprocessorInfo) -> None:
     """Everything that can be refused before the prompt's length is known."""
     check_ranges(params)
+    check_limit("n", params.n, limits.CHOICES)
     if params.HasField("max_tokens") and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"must be at most max_tokens ({params.max_tokens}), not {params.min_tokens}")
-    if problem := stop_problem(params.stop):
-        raise invalid("stop", problem)
+    try:
+        check_stops(params.stop)
+    except ValueError as error:
+        raise refusal("stop", error) from None
     if params.stop and not checkpoint.has_tokenizer:
         raise invalid("stop", "cannot be used, since the checkpoint has no tokenizer.json")
-    _check_token_ids(
-        "stop_token_ids", params.stop_token_ids, len(params.stop_token_ids), MAX_STOP_TOKEN_IDS, vocab_size
-    )
-    _check_token_ids("logit_bias", params.logit_bias, len(params.logit_bias), MAX_LOGIT_BIASES, vocab_size)
+    _check_token_ids("stop_token_ids", params.stop_token_ids, limits.STOP_TOKEN_IDS, vocab_size)
+    _check_token_ids("logit_bias", params.logit_bias, limits.LOGIT_BIASES, vocab_size)
     for bias in params.logit_bias.values():
         LOGIT_BIAS_RANGE.check("logit_bias", bias)
 
@@ -80,8 +79,7 @@ def choice_seed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest(), "little")
 
 
-def _check_token_ids(param: str, token_ids: Iterable[int], count: int, max_count: int, vocab_size: int) -> None:
-    if count > max_count:
-        raise invalid(param, f"can have at most {max_count} entries, not {count}")
+def _check_token_ids(param: str, token_ids: Collection[int], limit: limits.Limit, vocab_size: int) -> None:
+    check_limit(param, len(token_ids), limit)
     if (largest := max(token_ids, default=0)) >= vocab_size:
         raise invalid(param, f"has token id {largest}, but the model's ids are below {vocab_size}")

@@ -37,14 +37,13 @@ class Gateway:
             self._ssl, credentials = server_tls(config.ssl_certfile, config.ssl_keyfile)
         self._request_metrics = metrics.RequestMetrics()
         self.pipeline = Pipeline(config, self._request_metrics)
-        register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline))
+        register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline, config.keep_alive_s))
         access = serving.PublicAccess(config.api_key, credentials)
         self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         server_logger.addFilter(_is_our_fault)
-        self._http = web.AppRunner(
-            HttpApi(self.pipeline, config.sse_keep_alive_s, config.api_key, self._render_metrics).application(),
-            handler_cancellation=True,  # a disconnect stops the generation
-            access_log=None,
+        api = HttpApi(self.pipeline, config.keep_alive_s, config.api_key, self._render_metrics)
+        self._http = web.ServerRunner(
+            web.Server(api.handle, handler_cancellation=True, access_log=None),  # a disconnect stops the generation
             shutdown_timeout=_SHUTDOWN_GRACE_S,
         )
         self._tasks: list[asyncio.Task[None]] = []
@@ -110,7 +109,7 @@ class Gateway:
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """aiohttp logs a malformed request with the line at fault, which may hold the API key. The client has its 400."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def run_gateway(config: GatewayConfig) -> None:

@@ -1,16 +1,15 @@
 """Checks a conversation and shapes it for one chat template, so that nothing in it is silently left out."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from itertools import groupby
-
-import jiter
 
 from farspan.parser_service.dialects import Dialect
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.inference_pb2 import TOOL_MODE_NONE, Conversation, Message, ToolCall
-from farspan.rpc.errors import RequestError, invalid
+from farspan.rpc.errors import check_limit, invalid, refusal
+from farspan.rpc.json_text import count_values, read_json_text
+from farspan.rpc.limits import VALUES, OverLimit
 from farspan.rpc.startup import one_line
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import part_name
@@ -33,6 +32,7 @@ def render_conversation(
         raise invalid("messages", "must have at least one message")
     if shows_tools(conversation) and not traits.shows_tools:
         raise invalid("tools", "cannot be used: this model's chat template has no place for them")
+    check_limit("messages", sum(count_values(text.encode()) for text in _json_texts(conversation)), VALUES)
     variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
     if reserved := variables.keys() & template.reserved_names:
         raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
@@ -45,8 +45,10 @@ def render_conversation(
         message["content"] = marks.to_content(message["content"], traits.takes_strings)
     try:
         prompt = template.render(messages, tools if shows_tools(conversation) else None, variables)
-    except TemplateRefusal as refusal:
-        raise invalid("messages", f"were refused by the model's chat template: {refusal}") from None
+    except TemplateRefusal as error:
+        raise invalid("messages", f"were refused by the model's chat template: {error}") from None
+    except OverLimit as error:
+        raise refusal("messages", error) from None
     if dialect and variables.get("thinking_mode") == "disabled" and dialect.opens_reasoning(template.ending(prompt)):
         prompt += template.trust(dialect.think_closer)  # the template has no switch
     return prompt
@@ -57,6 +59,12 @@ def shows_tools(conversation: Conversation) -> bool:
     if conversation.tool_choice.mode == TOOL_MODE_NONE and not any(turn.tool_calls for turn in conversation.messages):
         return False
     return bool(conversation.tools)
+
+
+def _json_texts(conversation: Conversation) -> Iterator[str]:
+    yield conversation.template_kwargs_json
+    yield from (tool.parameters_json for tool in conversation.tools)
+    yield from (call.arguments_json for message in conversation.messages for call in message.tool_calls)
 
 
 def _message(message: Message, index: int, traits: TemplateTraits, marks: MediaMarks) -> JsonObject:
@@ -97,19 +105,8 @@ def _joined_parts(message: Message, message_index: int, separator: str, marks: M
 def _call(call: ToolCall, param: str) -> JsonObject:
     if not call.name:
         raise invalid(f"{param}.name", "must not be empty")
-    function = {"name": call.name, "arguments": _arguments(call.arguments_json, f"{param}.arguments")}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _arguments(text: str, param: str) -> JsonObject:
-    """A call that was cut off keeps what it had."""
-    try:
-        return json_object(text, param)
-    except RequestError:
-        with suppress(ValueError):
-            if isinstance(start := jiter.from_json(text.encode(), partial_mode="trailing-strings"), dict):
-                return start
-        raise
+    arguments = json_object(call.arguments_json, f"{param}.arguments", may_be_cut=True)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _calls_as_text(calls: list[JsonObject], dialect: Dialect | None, template: ChatTemplate) -> str:
@@ -132,11 +129,16 @@ def _tool(tool: Tool, param: str) -> JsonObject:
     return {"type": "function", "function": function}
 
 
-def json_object(text: str, param: str) -> JsonObject:
+def json_object(text: str, param: str, may_be_cut: bool = False) -> JsonObject:
+    """Blank text and `null` are the empty object."""
     try:
-        value = json.loads(text) if text.strip() else {}
-    except (ValueError, RecursionError) as error:
+        value = read_json_text(text, may_be_cut) if text.strip() else None
+    except OverLimit as error:
+        raise refusal(param, error) from None
+    except ValueError as error:
         raise invalid(param, f"is not valid JSON: {one_line(error)}") from None
+    if value is None:
+        return {}
     if not isinstance(value, dict):
         raise invalid(param, "must be a JSON object")
     return value

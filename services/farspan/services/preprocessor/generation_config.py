@@ -34,8 +34,8 @@ def read_defaults(folder: Path) -> SamplingParams:
 def read_eos_ids(folder: Path) -> set[int]:
     """From generation_config.json, or failing that from config.json, where they are more often out of date."""
     config = read_json(folder / "config.json")
-    for source in (read_json(folder / "generation_config.json"), config, config.get("text_config") or {}):
-        value = source.get("eos_token_id")
+    for source in (read_json(folder / "generation_config.json"), config, config.get("text_config")):
+        value = source.get("eos_token_id") if isinstance(source, dict) else None
         if value is not None:
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(index, int) and index < 2**31 for index in ids):

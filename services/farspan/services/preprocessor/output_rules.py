@@ -11,12 +11,11 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseSettings
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
 from farspan.protos.v1.worker_pb2 import Grammar
-from farspan.rpc.errors import invalid
+from farspan.rpc import limits
+from farspan.rpc.errors import check_limit, invalid, refusal, too_large
 from farspan.services.preprocessor.chat import json_object
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
-
-MAX_GRAMMAR_BYTES = 4 << 20
 
 _CALLING = {
     pb.TOOL_MODE_UNSPECIFIED: Calling.OPTIONAL,
@@ -70,7 +69,7 @@ def _function(tool: Tool, param: str) -> Function:
     try:
         Toolbox([{"name": tool.name, "parameters": parameters}])
     except ValueError as error:
-        raise invalid(param, f"cannot be used: {error}") from None
+        raise refusal(param, error, "cannot be used: ") from None
     return Function(tool.name, parameters, tool.strict, param)
 
 
@@ -100,8 +99,9 @@ def _content(request: PrepareRequest) -> Format | None:
 def _grammar(reply: Any, marker_ids: Iterable[int], param: str) -> Grammar:
     try:
         encoded = json.dumps(reply, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-    except (ValueError, RecursionError):
-        raise invalid(param, "cannot be enforced: it has NaN, a lone surrogate or very deep nesting") from None
-    if len(encoded) > MAX_GRAMMAR_BYTES:
-        raise invalid(param, f"cannot be enforced: its grammar is over {MAX_GRAMMAR_BYTES >> 20} MiB")
+    except RecursionError:
+        raise too_large(param, limits.SCHEMA_DEPTH) from None
+    except ValueError:
+        raise invalid(param, "cannot be enforced: it has a number that is NaN or infinite") from None
+    check_limit(param, len(encoded), limits.GRAMMAR)
     return Grammar(format_json=encoded.decode(), marker_token_ids=marker_ids)

@@ -1,12 +1,11 @@
 """Tokenizes a conversation piece by piece, so that a new turn costs only its own text."""
 
-import threading
-from collections import OrderedDict
 from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farspan.services.preprocessor.byte_cache import ByteCache
 from farspan.services.preprocessor.tokenizer import PromptTokenizer
 
 CACHE_BYTES = 128 << 20  # about 32 million tokens
@@ -23,16 +22,13 @@ class PieceCache:
 
     def __init__(self, tokenizer: PromptTokenizer, max_bytes: int = CACHE_BYTES) -> None:
         self._tokenizer = tokenizer
-        self._room = max_bytes
-        self._ids: OrderedDict[bytes, NDArray[np.int32]] = OrderedDict()  # least recently used first
-        self._lock = threading.Lock()
+        self._ids = ByteCache[NDArray[np.int32]](max_bytes, lambda ids: ids.nbytes + _ENTRY_BYTES)
 
     def encode(self, text: str, tenant: bytes, max_tokens: int) -> NDArray[np.int32] | None:
         """None if the text is so far over `max_tokens` that it was not worth finishing."""
         pieces = self._pieces(text)
-        keys = [sha256(tenant + piece.encode(errors="surrogatepass")).digest() for piece in pieces]
-        with self._lock:
-            found = {key: self._ids[key] for key in keys if key in self._ids}
+        keys = [sha256(tenant + piece.encode()).digest() for piece in pieces]
+        found = {key: ids for key in keys if (ids := self._ids.get(key)) is not None}
         new = {key: piece for key, piece in zip(keys, pieces, strict=True) if key not in found}
         room = max_tokens - sum(len(found[key]) for key in keys if key in found)
         if room < 0 or self._tokenizer.surely_exceeds("".join(new.values()), room):
@@ -40,9 +36,8 @@ class PieceCache:
         found.update(zip(new, self._tokenizer.encode_each(list(new.values())), strict=True))
         if sum(len(found[key]) for key in keys) > 2 * max_tokens:  # one piece, many times over
             return None
-        with self._lock:
-            for key in reversed(keys):  # so that a conversation's beginning is the last of it to go
-                self._keep(key, found[key])
+        for key in reversed(keys):  # so that a conversation's beginning is the last of it to go
+            self._ids.put(key, found[key])
         return np.concatenate([found[key] for key in keys])
 
     def _pieces(self, text: str) -> list[str]:
@@ -52,12 +47,3 @@ class PieceCache:
             pieces.append(text[start:cut])
             start = cut
         return [*pieces, text[start:]]
-
-    def _keep(self, key: bytes, ids: NDArray[np.int32]) -> None:
-        if key in self._ids:
-            self._ids.move_to_end(key)
-            return
-        self._ids[key] = ids
-        self._room -= ids.nbytes + _ENTRY_BYTES
-        while self._room < 0:
-            self._room += self._ids.popitem(last=False)[1].nbytes + _ENTRY_BYTES

@@ -11,9 +11,9 @@ from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.parser_service.dialects import Dialect, detect_dialect
 from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
-from farspan.rpc import tracing
-from farspan.rpc.checkpoint import read_json
-from farspan.rpc.errors import RequestError, invalid
+from farspan.rpc import limits, tracing
+from farspan.rpc.checkpoint import is_present, read_json
+from farspan.rpc.errors import RequestError, invalid, too_large
 from farspan.rpc.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.chat import render_conversation, shows_tools
 from farspan.services.preprocessor.grammars.reply import Reasoning
@@ -27,8 +27,6 @@ from farspan.services.preprocessor.piece_cache import PieceCache
 from farspan.services.preprocessor.template import ChatTemplate, read_template_sources
 from farspan.services.preprocessor.template_traits import TemplateTraits, probe_template
 from farspan.services.preprocessor.tokenizer import PromptTokenizer
-
-MAX_TOKENIZE_TOKENS = 1 << 21
 
 
 class PromptBuilder:
@@ -50,7 +48,7 @@ class PromptBuilder:
         self._placeholders = processor.placeholders if processor else {}
         self._media_tokens = (*self._placeholders.values(), *(processor.brackets if processor else ()))
         self._templates: dict[str, tuple[ChatTemplate, TemplateTraits]] = {}
-        if not (folder / "tokenizer.json").exists():
+        if not is_present(folder / "tokenizer.json"):
             return
         config = TokenizerConfig.load(folder)
         self.tokenizer = tokenizer = PromptTokenizer(
@@ -158,19 +156,16 @@ class PromptBuilder:
 
     def _tokenize(self, text: str, target: PromptTarget | None, root: bytes, param: str) -> NDArray[np.int32]:
         assert self.tokenizer is not None
-        limit = target.max_model_len if target else MAX_TOKENIZE_TOKENS
+        limit = target.max_model_len if target else limits.TOKENIZED.maximum
         with tracing.span("tokenize", {"farspan.characters": len(text)}):
-            try:
-                if target and param == "messages":  # with no target there is no tenant to keep pieces for
-                    token_ids = self._pieces.encode(text, root, limit)
-                elif self.tokenizer.surely_exceeds(text, limit):
-                    token_ids = None
-                else:
-                    token_ids = self.tokenizer.encode(text, add_bos=param == "prompt")
-            except TypeError:  # how the library refuses a string that is not Unicode
-                raise invalid(param, "has JSON with a lone surrogate in it") from None
-        if token_ids is None:
-            raise _overflow(limit, f"more than {limit}", param) if target else invalid(param, f"is over {limit} tokens")
+            if target and param == "messages":  # with no target there is no tenant to keep pieces for
+                token_ids = self._pieces.encode(text, root, limit)
+            elif self.tokenizer.surely_exceeds(text, limit):
+                token_ids = None
+            else:
+                token_ids = self.tokenizer.encode(text, add_bos=param == "prompt")
+        if token_ids is None or (not target and len(token_ids) > limit):
+            raise _overflow(limit, f"more than {limit}", param) if target else too_large(param, limits.TOKENIZED)
         return token_ids
 
     def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, TemplateTraits]:

@@ -13,7 +13,9 @@ import jinja2.parser
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from farspan.rpc.checkpoint import read_json
+from farspan.rpc import limits
+from farspan.rpc.checkpoint import is_present, read_json, read_text
+from farspan.rpc.limits import OverLimit
 from farspan.rpc.startup import StartupError, one_line
 from farspan.rpc.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.tokenizer import PromptTokenizer, any_of
@@ -78,7 +80,11 @@ class ChatTemplate:
 
     def _render(self, values: JsonObject, add_generation_prompt: bool) -> str:
         try:
-            return self._template.render(values | self._named_tokens, add_generation_prompt=add_generation_prompt)
+            return _joined(
+                self._template.generate(values | self._named_tokens, add_generation_prompt=add_generation_prompt)
+            )
+        except OverLimit:
+            raise
         except Exception as error:  # a template can raise whatever Python's operators can
             raise TemplateRefusal(one_line(TemplateRefusal(self._tokenizer.spell_out(str(error))))) from None
 
@@ -86,14 +92,13 @@ class ChatTemplate:
 def read_template_sources(folder: Path, config: TokenizerConfig, override: str | None) -> dict[str, str]:
     """Template text by name: "default", and "tool_use" where a checkpoint has a second one for tools."""
     path = Path(override).expanduser() if override else folder / "chat_template.jinja"
-    if override or path.exists():
-        try:
-            return {"default": path.read_text(encoding="utf-8-sig")}
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"cannot read the chat template {path}: {one_line(error)}") from None
+    if override or is_present(path):
+        return {"default": read_text(path)}
     found = config.chat_template or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(found, list):
-        return {entry["name"]: entry["template"] for entry in found if entry["name"] in ("default", "tool_use")}
+        if not all(isinstance(entry, dict) and isinstance(entry.get("template"), str) for entry in found):
+            raise StartupError(f"{folder}: each entry of chat_template must have a name and a template")
+        return {entry["name"]: entry["template"] for entry in found if entry.get("name") in ("default", "tool_use")}
     return {"default": found} if isinstance(found, str) else {}
 
 
@@ -114,7 +119,8 @@ def _environment() -> jinja2.Environment:
     def tojson(
         value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
     ) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        return encoder.encode(value) if indent is None else _joined(encoder.iterencode(value))
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -123,6 +129,16 @@ def _environment() -> jinja2.Environment:
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    """Indentation can make a prompt hundreds of times as long as its request."""
+    kept, room = [], limits.PROMPT_CHARS.maximum
+    for piece in pieces:
+        if (room := room - len(piece)) < 0:
+            raise OverLimit(limits.PROMPT_CHARS)
+        kept.append(piece)
+    return "".join(kept)
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
+from farspan.rpc.checkpoint import read_text
 from farspan.rpc.startup import StartupError, one_line
 from farspan.rpc.tokenizer_config import TokenizerConfig
 
@@ -31,8 +32,9 @@ class PromptTokenizer:
         self, path: Path, config: TokenizerConfig, eos_ids: Collection[int] = (), reserved: Collection[str] = ()
     ) -> None:
         """`eos_ids` and the tokens in `reserved` are special whatever the files say."""
+        text = read_text(path)
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain Exception
             raise StartupError(f"cannot read {path}: {one_line(error)}") from None
         tokenizer.no_truncation()
@@ -98,7 +100,7 @@ class PromptTokenizer:
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Whether a very long `text` is over the limit, found without tokenizing much more than the limit."""
         # Prose has about four bytes a token, so a prompt that fits is seldom tokenized twice.
-        if len(text.encode(errors="replace")) < max(6 * max_tokens, 2 * _SLICE_CHARS):
+        if len(text.encode()) < max(6 * max_tokens, 2 * _SLICE_CHARS):
             return False
         at_least = 0
         for start in range(0, len(text), _SLICE_CHARS):

@@ -21,7 +21,8 @@ def refusal(m3):
     def refuse(part, builder=m3, **target):
         with pytest.raises(RequestError) as caught:
             builder.prepare(request_for([text_part("Look:"), part], **target))
-        assert caught.value.status.name == "INVALID_ARGUMENT"
+        is_past_limit = "over the limit" in caught.value.message
+        assert caught.value.status.name == ("RESOURCE_EXHAUSTED" if is_past_limit else "INVALID_ARGUMENT")
         assert caught.value.param.startswith("messages[0].content[1]")
         assert caught.value.message.startswith(caught.value.param)
         return caught.value.message

@@ -122,7 +122,8 @@ async def test_size_and_time_are_bounded(mocks, path, problem):
     listed, _ = mocks
     with pytest.raises(RequestError, match=problem) as caught:
         await fetched([listed.place], listed.url(path), timeout_s=0.2 if path == "stalled" else 60)
-    assert (caught.value.status.name, caught.value.param) == ("INVALID_ARGUMENT", "messages[0].content[0]")
+    status = "RESOURCE_EXHAUSTED" if "limit" in problem else "INVALID_ARGUMENT"
+    assert (caught.value.status.name, caught.value.param) == (status, "messages[0].content[0]")
 
 
 async def test_a_requests_downloads_are_bounded_together(mocks, monkeypatch):

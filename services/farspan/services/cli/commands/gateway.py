@@ -13,7 +13,7 @@ from farspan.services.cli.commands.common import (
     SHUTDOWN_TIMEOUT,
     service,
 )
-from farspan.services.cli.flags import Flag, port, seconds
+from farspan.services.cli.flags import Flag, port, seconds, size
 from farspan.services.gateway.config import GatewayConfig
 
 _DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(GatewayConfig)}
@@ -40,6 +40,12 @@ FLAGS = (
         "the seconds that a request waits for a lost service",
         seconds,
         _DEFAULTS["failover_timeout_s"],
+    ),
+    Flag(
+        "--max-num-queued-reqs",
+        "refuse a request when so many are waiting or running; each of n choices counts",
+        size,
+        _DEFAULTS["max_queued_requests"],
     ),
     SHUTDOWN_TIMEOUT,
 )
@@ -69,6 +75,7 @@ def _run(args: Namespace) -> None:
         worker_timeout_s=args.worker_timeout,
         failover_timeout_s=args.failover_timeout,
         shutdown_timeout_s=args.shutdown_timeout,
+        max_queued_requests=args.max_num_queued_reqs,
         api_key=args.api_key,
         ssl_certfile=args.ssl_certfile,
         ssl_keyfile=args.ssl_keyfile,

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from farspan.rpc.limits import SPELT_LENGTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import MAX_SPELT_LENGTH, Schema, SchemaError, with_lengths_rewritten
+from farspan.services.preprocessor.grammars.schemas import Schema, with_lengths_rewritten
 from farspan.services.preprocessor.grammars.tagged_arguments import Tags
 
 
@@ -45,8 +46,8 @@ def _gemma_length(at_least: int, at_most: int | None) -> Schema:
     """xgrammar's style for Gemma passes over lengths. A pattern in their place must not match the delimiter."""
     if at_most is None:
         return {"pattern": f"^([^<]|<+[^<|]){{{at_least}}}([^<]|<+[^<|])*$"}
-    if at_most > MAX_SPELT_LENGTH:
-        raise SchemaError(f"needs a maxLength of at most {MAX_SPELT_LENGTH} in this model's dialect")
+    if at_most > SPELT_LENGTH.maximum:
+        raise OverLimit(SPELT_LENGTH, "a maxLength, in this model's dialect")
     return {"pattern": f"^[^<]{{{at_least},{at_most}}}$"}
 
 

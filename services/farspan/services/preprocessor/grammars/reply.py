@@ -6,11 +6,12 @@ from enum import Enum, auto
 from typing import Any
 
 from farspan.parser_service.dialects import Dialect
-from farspan.rpc.errors import invalid
+from farspan.rpc.errors import invalid, refusal, too_large
+from farspan.rpc.limits import SCHEMA_DEPTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX, CallSyntax
 from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import Schema, SchemaError, enforceable
+from farspan.services.preprocessor.grammars.schemas import Budget, Schema, SchemaError, enforceable
 
 
 class Reasoning(Enum):
@@ -34,7 +35,7 @@ class Function:
 
 
 def json_reply(schema: Any) -> Format:
-    return _from_schema(schema, True, "response_format", f.json_value)
+    return _from_schema(schema, True, "response_format", f.json_value, Budget())
 
 
 def chat_reply(
@@ -50,7 +51,8 @@ def chat_reply(
     call_starts = sorted({*openers, *syntax.strays})
     if calling is Calling.FORBIDDEN:
         return _after_reasoning(dialect, reasoning, content, []) if content else f.any_text(call_starts)
-    arguments = {function.name: _arguments(function, calling, syntax) for function in functions}
+    budget = Budget()
+    arguments = {function.name: _arguments(function, calling, syntax, budget) for function in functions}
     block = syntax.block(arguments, single_call)
     openers = [opener for opener in openers if opener not in syntax.strays]
     if calling is Calling.OPTIONAL and content is None:
@@ -64,12 +66,12 @@ def chat_reply(
     return _after_reasoning(dialect, reasoning, calls, call_starts, needs_closer=False)
 
 
-def _arguments(function: Function, calling: Calling, syntax: CallSyntax) -> Format:
+def _arguments(function: Function, calling: Calling, syntax: CallSyntax, budget: Budget) -> Format:
     """A schema that is not strict binds only a call that is forced, where the model is likeliest to stray."""
-    schema = {"type": "object"} | (function.parameters if function.strict or calling is Calling.REQUIRED else {})
-    if schema["type"] != "object":
+    schema = function.parameters if function.strict or calling is Calling.REQUIRED else {}
+    if schema.get("type") not in ("object", None):
         raise invalid(function.param, "must describe an object")
-    return _from_schema(schema, function.strict, function.param, syntax.arguments)
+    return _from_schema(schema | {"type": "object"}, function.strict, function.param, syntax.arguments, budget)
 
 
 def _after_reasoning(
@@ -87,10 +89,11 @@ def _after_reasoning(
     return f.sequence(f.optional(f.either([opened, closer])), answer)  # a bare closer skips the reasoning
 
 
-def _from_schema(schema: Any, strict: bool, param: str, write: Callable[[Schema], Format]) -> Format:
+def _from_schema(schema: Any, strict: bool, param: str, write: Callable[[Schema], Format], budget: Budget) -> Format:
     try:
-        return write(enforceable(schema, strict)) | {"source": param}
-    except SchemaError as error:
-        raise invalid(param, str(error)) from None
-    except RecursionError:
-        raise invalid(param, "is nested too deeply") from None
+        budget.spend_on(written := write(enforceable(schema, strict)))
+    except (SchemaError, OverLimit) as error:
+        raise refusal(param, error) from None
+    except RecursionError:  # through $refs, each of which is deep
+        raise too_large(param, SCHEMA_DEPTH) from None
+    return written | {"source": param}

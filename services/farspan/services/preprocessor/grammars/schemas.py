@@ -4,15 +4,16 @@ xgrammar passes over keywords that it does not know, and takes an object or arra
 have none. Neither may happen silently.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from farspan.rpc import limits
+from farspan.rpc.limits import OverLimit
+from farspan.services.preprocessor.grammars.patterns import check_pattern
 
-MAX_SCHEMA_DEPTH = 32
-MAX_BOUND = 1_000_000  # of a length or a count
-MAX_SPELT_LENGTH = 128  # of a length that a pattern counts out: past it, xgrammar tries every token at every step
+Schema = dict[str, Any]
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -33,10 +34,26 @@ _UNENFORCED = (
 )
 _IMPLIED_TYPES = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
 _DEFINITIONS = "#/$defs/"
+_NODE_BYTES = 8
 
 
 class SchemaError(ValueError):
     """The message is worded to follow the field's name."""
+
+
+class Budget:
+    """Counts a grammar's bytes as it is written, since a small schema can stand for one of any size."""
+
+    def __init__(self) -> None:
+        self.spent = 0
+
+    def spend(self, num_bytes: int) -> None:
+        self.spent += num_bytes
+        if self.spent > limits.GRAMMAR.maximum:
+            raise OverLimit(limits.GRAMMAR)
+
+    def spend_on(self, value: Any) -> None:
+        self.spend(len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))))
 
 
 def enforceable(schema: Any, strict: bool) -> Schema:
@@ -71,6 +88,7 @@ class _Rewriter:
         self._root = root
         self._strict = strict
         self._indices: dict[str, int] = {}
+        self._budget = Budget()
         self.pointers: list[str] = []
 
     def resolve(self, pointer: str) -> Any:
@@ -84,12 +102,16 @@ class _Rewriter:
         return node
 
     def rewrite(self, node: Any, path: str, depth: int) -> Schema:
-        if depth > MAX_SCHEMA_DEPTH:
-            raise SchemaError(f"is nested more than {MAX_SCHEMA_DEPTH} deep")
+        path = path if len(path) <= 200 else "..." + path[-197:]
+        if depth > limits.SCHEMA_DEPTH.maximum:
+            raise OverLimit(limits.SCHEMA_DEPTH, path)
+        self._budget.spend(_NODE_BYTES)
         if node is True:
             return {}
         if not isinstance(node, dict):
             raise SchemaError(f"needs a schema at {path}")
+        self._budget.spend(len(node))
+        node = {key: value for key, value in node.items() if value is not None or key == "const"}
         for keyword in _UNENFORCED:
             if node.get(keyword, False) is not False:
                 self._cannot_enforce(keyword, path)
@@ -122,12 +144,18 @@ class _Rewriter:
         for keyword, value in result.items():
             if not isinstance(value, _KEPT[keyword]) or (keyword == "enum" and not value):
                 raise SchemaError(f"has a bad {keyword} at {path}")
-            if keyword in _COUNTS and not 0 <= value <= MAX_BOUND:
-                raise SchemaError(f"needs a {keyword} from 0 to {MAX_BOUND} at {path}")
-        if result.get("minLength", 0) > MAX_SPELT_LENGTH:
-            raise SchemaError(f"needs a minLength of at most {MAX_SPELT_LENGTH} at {path}")
+            if keyword in _COUNTS and value < 0:
+                raise SchemaError(f"has a negative {keyword} at {path}")
+            if keyword in _COUNTS:
+                limit = limits.SPELT_LENGTH if keyword == "minLength" else limits.SCHEMA_BOUND
+                if value > limit.maximum:
+                    raise OverLimit(limit, f"{path}/{keyword}")
+        if result:
+            self._budget.spend_on(result)
+        if "pattern" in result:
+            check_pattern(result["pattern"], f"{path}/pattern")
         for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
-            if result.get(low, 0) > result.get(high, MAX_BOUND):
+            if high in result and result.get(low, 0) > result[high]:
                 raise SchemaError(f"has a {low} above its {high} at {path}")
         if "pattern" in result and result.keys() & {"minLength", "maxLength"}:
             self._cannot_enforce("pattern beside a length", path)
@@ -137,14 +165,17 @@ class _Rewriter:
         declared, required = node.get("properties", {}), node.get("required", [])
         if not isinstance(declared, dict) or not all(isinstance(key, str) for key in required):
             raise SchemaError(f"has bad properties or required at {path}")
-        others = node.get("additionalProperties", "properties" not in node)
+        others, spent = node.get("additionalProperties", "properties" not in node), self._budget.spent
         others = others is not False and self.rewrite(others, f"{path}/additionalProperties", depth + 1)
+        others_bytes = self._budget.spent - spent
         properties = {
             key: self.rewrite(value, f"{path}/properties/{key}", depth + 1)
             for key, value in declared.items()
             if value is not False
         }
-        properties |= {key: others or {} for key in required if key not in properties}
+        undeclared = [key for key in required if key not in properties]
+        self._budget.spend(sum(map(len, declared)) + len(declared) + others_bytes * len(undeclared))
+        properties |= {key: others or {} for key in undeclared}
         return {"properties": properties, "additionalProperties": others}
 
     def _combination(self, node: Schema, keyword: str, path: str, depth: int) -> Schema:

@@ -4,14 +4,17 @@ xgrammar's own styles for these allow blanks around a string, which would become
 """
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from farspan.rpc.limits import SCHEMA_DEPTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import MAX_SCHEMA_DEPTH, Schema, SchemaError, referent
+from farspan.services.preprocessor.grammars.schemas import Budget, Schema, SchemaError, referent
 
-MAX_VALUES = 20_000  # with every $ref written out
+_FORMAT_BYTES = 32  # the least that a format takes, beside its own text
+_REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\w+)"')
 _FREE_DEPTH = 3  # of elements whose schema says nothing
 
 
@@ -31,7 +34,7 @@ class _Writer:
     def __init__(self, tags: Tags, root: Schema) -> None:
         self._tags = tags
         self._root = root
-        self._num_values = 0
+        self._budget = Budget()
         self._open_refs: list[str] = []
 
     def arguments(self) -> Format:
@@ -43,7 +46,7 @@ class _Writer:
         required = set(schema.get("required", ()))
         parts = []
         for key, value in schema.get("properties", {}).items():
-            member = self._element(f.text(key), self._value(value, free_depth))
+            member = self._element(self._text(key), self._value(value, free_depth))
             parts.append(member if key in required else f.optional(member))
         # Beside declared keys, a free one could repeat a key and replace its value.
         if not parts and (others := schema.get("additionalProperties", {})) is not False:
@@ -57,21 +60,24 @@ class _Writer:
             first, has_lead, second = after.partition("~")
             return [before, key if has_key else "", first, self._lead() if has_lead else "", second]
 
+        self._budget.spend(3 * _FORMAT_BYTES)
         return f.sequence(self._lead(), *spell(self._tags.opener), value, *spell(self._tags.closer))
+
+    def _text(self, text: str) -> Format:
+        self._budget.spend(_FORMAT_BYTES + len(text))
+        return f.text(text)
 
     def _lead(self) -> Format | str:
         return self._tags.lead and f.optional(f.text(self._tags.lead))
 
     def _value(self, schema: Schema, free_depth: int) -> Format:
-        self._num_values += 1
-        if self._num_values > MAX_VALUES:
-            raise SchemaError(f"has more than {MAX_VALUES} values, with every $ref written out")
+        self._budget.spend(_FORMAT_BYTES + len(schema.get("pattern", "")))
         if "$ref" in schema:
             return self._reference(schema, free_depth)
         if "anyOf" in schema:
             return f.either(self._value(branch, free_depth) for branch in schema["anyOf"])
         if "enum" in schema:
-            return f.either(f.text(self._literal(value)) for value in schema["enum"])
+            return f.either(self._text(self._literal(value)) for value in schema["enum"])
         kind = schema.get("type")
         if kind is None and self._tags.nests and free_depth > 0:
             return f.either([self._string(schema), self._members({}, free_depth)])
@@ -86,8 +92,8 @@ class _Writer:
     def _reference(self, schema: Schema, free_depth: int) -> Format:
         if schema["$ref"] in self._open_refs:  # a structural tag cannot refer to itself, but a schema in it can
             return f.json_value(self._with_definitions(schema), "minimax_m3_xml" if self._tags.nests else "json")
-        if len(self._open_refs) >= MAX_SCHEMA_DEPTH:
-            raise SchemaError(f"is nested more than {MAX_SCHEMA_DEPTH} deep")
+        if len(self._open_refs) >= SCHEMA_DEPTH.maximum:
+            raise OverLimit(SCHEMA_DEPTH)
         self._open_refs.append(schema["$ref"])
         value = self._value(referent(schema, self._root), free_depth)
         self._open_refs.pop()
@@ -130,4 +136,13 @@ class _Writer:
         return "".join(opener.replace("KEY", k) + self._literal(v) + closer.replace("KEY", k) for k, v in pairs)
 
     def _with_definitions(self, schema: Schema) -> Schema:
-        return {**schema, "$defs": self._root["$defs"]} if "$defs" in self._root and "$ref" in str(schema) else schema
+        """Only those that it reaches, or a tool's grammar would grow as its values times its definitions."""
+        definitions: Schema = {}
+        pending = [schema]
+        while pending:
+            self._budget.spend_on(part := pending.pop())
+            for name in _REFERENCE.findall(json.dumps(part)):
+                if name not in definitions and name in self._root.get("$defs", ()):
+                    definitions[name] = self._root["$defs"][name]
+                    pending.append(definitions[name])
+        return {**schema, "$defs": definitions} if definitions else schema

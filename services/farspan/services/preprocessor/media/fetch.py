@@ -11,7 +11,7 @@ from farspan.rpc import tracing
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
 from farspan.rpc.startup import one_line
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
-from farspan.services.preprocessor.media.limits import BadMedia, check_file_bytes
+from farspan.services.preprocessor.media.limits import BadMedia, MediaTooLarge, check_file_bytes
 from farspan.services.preprocessor.media.parts import MediaPart, is_data_url
 
 _TIMEOUT_S = 30.0
@@ -114,4 +114,4 @@ class _Room:
     def take(self, num_bytes: int) -> None:
         self._left -= num_bytes
         if self._left < 0:
-            raise BadMedia(f"takes the request's downloads over the limit of {self._limit >> 20} MiB")
+            raise MediaTooLarge(f"takes the request's downloads over the limit of {self._limit >> 20} MiB")

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as ExifTag
 
 from farspan.rpc.startup import one_line
-from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, check_picture_size
+from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, MediaTooLarge, check_picture_size
 
 _SIGNATURES = {
     "PNG": re.compile(rb"\x89PNG"),
@@ -75,7 +75,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except (BadMedia, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise BadMedia(f"is over the limit of {LIMITS['image'].picture_pixels:,} pixels") from None
+        raise MediaTooLarge(f"is over the limit of {LIMITS['image'].picture_pixels:,} pixels") from None
     except UnidentifiedImageError:
         raise BadMedia(f"is a damaged {name} file: its header cannot be read") from None
     except Exception as error:  # Pillow's readers raise whatever their parsing runs into

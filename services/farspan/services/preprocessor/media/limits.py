@@ -31,11 +31,15 @@ class BadMedia(Exception):
     """A file cannot be used. The text continues a sentence that begins with the part's name."""
 
 
+class MediaTooLarge(BadMedia):
+    """It is past a limit."""
+
+
 def check_file_bytes(kind: Kind, num_bytes: int) -> None:
     if num_bytes > (limit := LIMITS[kind].file_bytes):
-        raise BadMedia(f"is over the limit of {limit >> 20} MiB for one {kind}")
+        raise MediaTooLarge(f"is over the limit of {limit >> 20} MiB for one {kind}")
 
 
 def check_picture_size(kind: Kind, width: int, height: int) -> None:
     if width * height > (limit := LIMITS[kind].picture_pixels):
-        raise BadMedia(f"is {width}x{height}, which is over the limit of {limit:,} pixels")
+        raise MediaTooLarge(f"is {width}x{height}, which is over the limit of {limit:,} pixels")

@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from farspan.protos.v1.inference_pb2 import Conversation, Detail, Image, Video
-from farspan.rpc.errors import invalid
-from farspan.services.preprocessor.media.limits import LIMITS, MAX_FPS, MIN_FPS, BadMedia, Kind, check_file_bytes
+from farspan.rpc.errors import invalid, too_large
+from farspan.services.preprocessor.media.limits import (
+    LIMITS,
+    MAX_FPS,
+    MIN_FPS,
+    BadMedia,
+    Kind,
+    MediaTooLarge,
+    check_file_bytes,
+)
 
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
@@ -38,7 +46,7 @@ class MediaPart:
         try:
             yield
         except BadMedia as problem:
-            raise invalid(self.param, str(problem)) from None
+            raise (too_large if isinstance(problem, MediaTooLarge) else invalid)(self.param, str(problem)) from None
 
 
 def part_name(message_index: int, part_index: int) -> str:
@@ -57,7 +65,7 @@ def find_media(conversation: Conversation) -> list[MediaPart]:
             part = MediaPart(part_name(message_index, part_index), kind, getattr(content, kind))
             counts[kind] += 1
             if counts[kind] > LIMITS[kind].count:
-                raise invalid(part.param, f"is over the limit of {LIMITS[kind].count} {kind}s in a request")
+                raise too_large(part.param, f"is over the limit of {LIMITS[kind].count} {kind}s in a request")
             if message.role == "assistant":
                 raise invalid(part.param, "must be text in an assistant message")
             if part.source.detail not in Detail.values():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farspan.services.preprocessor.media.cache import MediaCache, cache_key
-from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL_BYTES, BadMedia, Kind
+from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL_BYTES, Kind, MediaTooLarge
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.media.processor import Checkpoint, Expansion, MediaFile, MediaProcessor, Plan
 
@@ -39,12 +39,14 @@ class MediaReader:
                 pixel_bytes += plan.cost.pixel_bytes
                 decoded_pixels[part.kind] += plan.cost.decoded_pixels
                 if pixel_bytes > MAX_REQUEST_PIXEL_BYTES:
-                    raise BadMedia(
+                    raise MediaTooLarge(
                         f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20} MiB; "
                         "send fewer files, or lower their detail or fps"
                     )
                 if decoded_pixels[part.kind] > (limit := LIMITS[part.kind].decoded_pixels):
-                    raise BadMedia(f"takes the request's {part.kind}s over the limit of {limit:,} pixels to decode")
+                    raise MediaTooLarge(
+                        f"takes the request's {part.kind}s over the limit of {limit:,} pixels to decode"
+                    )
             planned.append(PlannedPart(part, plan, key, cached is not None))
         return planned
 

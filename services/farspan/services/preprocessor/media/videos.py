@@ -131,7 +131,9 @@ class Video:
             if frame.is_corrupt:
                 raise BadMedia("is a damaged video: a frame cannot be decoded whole")
             if (room := room - frame.width * frame.height) < 0:  # frames can be larger than the header says
-                raise BadMedia(f"is over the limit of {limits.LIMITS['video'].decoded_pixels:,} pixels to decode")
+                raise limits.MediaTooLarge(
+                    f"is over the limit of {limits.LIMITS['video'].decoded_pixels:,} pixels to decode"
+                )
             yield frame
 
     def _decode_packets(self, needed: NDArray[np.bool_], checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
@@ -164,9 +166,11 @@ class Video:
 
 def _check_length(seconds: float, num_frames: int) -> None:
     if seconds > limits.MAX_VIDEO_SECONDS:
-        raise BadMedia(f"is {seconds:,.0f} s long, which is over the limit of {limits.MAX_VIDEO_SECONDS:,} s")
+        raise limits.MediaTooLarge(
+            f"is {seconds:,.0f} s long, which is over the limit of {limits.MAX_VIDEO_SECONDS:,} s"
+        )
     if num_frames > limits.MAX_VIDEO_FRAMES:
-        raise BadMedia(f"is over the limit of {limits.MAX_VIDEO_FRAMES:,} frames")
+        raise limits.MediaTooLarge(f"is over the limit of {limits.MAX_VIDEO_FRAMES:,} frames")
 
 
 def _turn(frame: VideoFrame) -> Image.Transpose | None:

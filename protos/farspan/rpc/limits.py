@@ -1,0 +1,62 @@
+"""How large a request may be. docs/limits.md states each of these; media files have limits of their own."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    maximum: int
+    unit: str
+
+    def __str__(self) -> str:
+        return f"{self.maximum:,} {self.unit}"
+
+
+HTTP_BODY = Limit(64 << 20, "bytes in an HTTP body")
+# A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
+GRPC_MESSAGE = Limit(256 << 20, "bytes in a gRPC message")
+# A byte or two can stand for an object of a hundred, so bytes alone do not bound what decoding costs.
+VALUES = Limit(1 << 21, "values")
+JSON_DEPTH = Limit(128, "levels of JSON")
+
+MESSAGES = Limit(65_536, "messages")
+CONTENT_PARTS = Limit(131_072, "content parts")
+TOOL_CALLS = Limit(65_536, "tool calls")
+TOOLS = Limit(4096, "tools")
+PROMPT_CHARS = Limit(64 << 20, "characters once rendered")
+TOKENIZED = Limit(1 << 21, "tokens")
+
+CHOICES = Limit(128, "choices")
+STOP_STRINGS = Limit(64, "strings")
+STOP_CHARS = Limit(1024, "characters in a string")
+STOP_TOKEN_IDS = Limit(1024, "token ids")
+LOGIT_BIASES = Limit(16_384, "entries")
+CACHE_SALT = Limit(1024, "characters")
+
+# Of any tool's schema.
+SCHEMA_BRANCHES = Limit(10_000, "$refs and branches for one value")
+SCHEMA_CHAIN = Limit(64, "$refs and branches in a chain")
+# Of a schema that is enforced.
+SCHEMA_DEPTH = Limit(32, "levels in an enforced schema")
+SCHEMA_BOUND = Limit(1_000_000, "for a length or a count")
+SPELT_LENGTH = Limit(128, "for a length that is counted out")  # past it, xgrammar tries every token at every step
+PATTERN_LENGTH = Limit(8192, "characters in a pattern, with its counts written out")
+NESTED_COUNTS = Limit(128, "for the product of a pattern's nested counts")
+GRAMMAR = Limit(4 << 20, "bytes of grammar")
+COMPILE_TIME = Limit(60, "seconds to compile")
+
+# Of all the requests in a gateway. A choice is open from its arrival until the client has read it.
+DEFAULT_QUEUE_LENGTH = 4096
+QUEUED_BYTES = Limit(2 << 30, "bytes of requests being prepared")
+QUEUED_TOKENS = Limit(1 << 27, "prompt tokens in open choices")
+QUEUED_PIXELS = Limit(4 << 30, "bytes of pixels in open choices")
+
+PARSER_STREAMS = Limit(65_536, "streams in a call")
+
+
+class OverLimit(ValueError):
+    """For code that knows nothing of requests. With no `opening`, the message is worded to follow a field's name."""
+
+    def __init__(self, limit: Limit, place: str = "", opening: str = "") -> None:
+        super().__init__(f"{opening}is over the limit of {limit}" + (f", at {place}" if place else ""))
+        self.limit, self.place = limit, place

@@ -1,0 +1,43 @@
+"""Bounds a schema's `pattern`. Compiling one cannot be interrupted, and some of twenty characters would take hours."""
+
+import re
+from dataclasses import dataclass
+
+from farspan.rpc import limits
+from farspan.rpc.limits import OverLimit
+
+_COUNT = r"\{\s*(?P<low>\d*)\s*(?:,\s*(?P<high>\d*)\s*)?\}"
+_ITEMS = re.compile(rf"{_COUNT}|(?P<mark>[*+?])|\\[pPu]\{{[^}}]*\}}|\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+
+
+@dataclass(slots=True)
+class _Group:
+    length: int = 0  # with its counts written out
+    count: int = 1  # the largest product of nested counts in it
+
+
+def check_pattern(pattern: str, path: str) -> None:
+    """Raises `OverLimit`. Whether the pattern is well formed is for the compiler to say."""
+    if len(pattern) > limits.PATTERN_LENGTH.maximum:
+        raise OverLimit(limits.PATTERN_LENGTH, path)
+    groups, last = [_Group()], _Group()
+    for item in _ITEMS.finditer(pattern):
+        if item[0] == "(":
+            groups.append(_Group())
+            if len(groups) > limits.SCHEMA_DEPTH.maximum + 1:
+                raise OverLimit(limits.SCHEMA_DEPTH, path)
+            continue
+        if item["mark"] or item[0] in "^$":
+            continue
+        if item["low"] is None:
+            last = groups.pop() if item[0] == ")" and len(groups) > 1 else _Group(length=1)
+            groups[-1].length += last.length
+        else:
+            times = max(1, int((item["high"] or item["low"]).lstrip("0")[:9] or 1))
+            if min(times, last.count) > 1 and times * last.count > limits.NESTED_COUNTS.maximum:
+                raise OverLimit(limits.NESTED_COUNTS, path)
+            groups[-1].length += last.length * (times - 1)
+            last = _Group(last.length * times, last.count * times)
+        groups[-1].count = max(groups[-1].count, last.count)
+        if groups[-1].length > limits.PATTERN_LENGTH.maximum:
+            raise OverLimit(limits.PATTERN_LENGTH, path)
