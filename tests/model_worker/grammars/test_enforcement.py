@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import replace
 
 import grpc
@@ -72,6 +73,35 @@ def test_an_error_inside_xgrammar_fails_only_its_request(folder, requests, expec
     unfit = Compiler(Vocabulary.load(folder), 2 * VOCAB_SIZE, ()).compile(FORMAT)
     outputs = small_engine(folder).generate([requests[1], seeded(9, [5], grammar=unfit)])
     assert outputs[9].ending is Ending.FAILED and outputs[1].token_ids == expected[1][0]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected, overlap):
+    grammar, other_has_ended = requests[1].params.grammar, threading.Event()
+
+    class Costly:
+        def start(self, stop_token_ids):
+            self.matcher, self.num_masks = grammar.start(stop_token_ids), 0
+            self.accept = self.matcher.accept
+            return self
+
+        def fill(self, bits):
+            self.num_masks += 1
+            end_s = time.thread_time() + 0.01
+            while self.num_masks == 1 and time.thread_time() < end_s:
+                pass
+            assert self.num_masks == 1 or other_has_ended.wait(30)
+            self.matcher.fill(bits)
+
+    engine, tokens = small_engine(folder, overlap=overlap), {0: [], 1: []}
+    engine.add(replace(requests[1], params=replace(requests[1].params, grammar=Costly())))
+    engine.add(requests[0])
+    while engine.has_work:
+        for output in engine.step():
+            tokens[output.request_id] += output.token_ids
+            if output.ending:
+                other_has_ended.set()
+    assert tokens == {number: expected[number][0] for number in tokens}
 
 
 async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):

@@ -1,7 +1,9 @@
 """Grammars: a row can draw only the tokens that its grammar allows next."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, Future
 
 import numpy as np
 import torch
@@ -11,6 +13,12 @@ from torch import Tensor
 from farspan.kernels.transfer import Download, upload
 from farspan.model_worker.sampling.params import Matcher
 
+# A mask takes about 50 µs, but a long count in a pattern, or many alternatives at once, can make it a thousand times
+# that. What masks take beyond their allowance is a debt, and while it is large they are made beside the steps.
+_ALLOWANCE_S = 1e-3
+_LARGE_DEBT_S = 5e-3
+_MAX_DEBT_S = 50e-3
+
 
 class Constraint:
     """One request's place in its grammar.
@@ -19,29 +27,49 @@ class Constraint:
     work while the host waits and fills the mask.
     """
 
-    def __init__(self, matcher: Matcher, output_ids: Iterable[int]) -> None:
+    def __init__(self, matcher: Matcher, output_ids: Iterable[int], vocab_size: int, threads: Executor) -> None:
         self._matcher = matcher
+        self._num_words = -(-vocab_size // 32)
+        self._threads = threads
         self._can_go_on = all(map(matcher.accept, output_ids))
         self._drawn: tuple[Download, int] | None = None
+        self._debt_s = 0.0
+        self._ahead: Future[NDArray[np.int32]] | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        return self._ahead is not None or self._debt_s > _LARGE_DEBT_S
+
+    def is_busy(self) -> bool:
+        """Whether the request should sit out a step, while its next mask is made on a thread."""
+        if self._ahead is None and self.is_costly:
+            self._ahead = self._threads.submit(self._make_mask)
+        return self._ahead is not None and not self._ahead.done()
 
     def record(self, tokens: Download, row: int) -> None:
         self._drawn = tokens, row
 
-    def fill(self, bits: NDArray[np.int32]) -> None:
-        """Set the bits of the allowed tokens. Output that has left the grammar allows none, which fails the row."""
-        if self._drawn is not None:
-            (tokens, row), self._drawn = self._drawn, None
-            self._can_go_on = self._can_go_on and self._matcher.accept(int(tokens.wait()[0][row]))
+    def take_mask(self) -> NDArray[np.int32]:
+        """The bits of the allowed tokens. Output that has left the grammar allows none, which fails the row."""
+        ahead, self._ahead = self._ahead, None
+        return ahead.result() if ahead else self._make_mask()
+
+    def _make_mask(self) -> NDArray[np.int32]:
+        bits = np.zeros(self._num_words, "<i4")
+        drawn, self._drawn = self._drawn, None
+        token_id = int(drawn[0].wait()[0][drawn[1]]) if drawn else None
+        began_s = time.thread_time()
+        self._can_go_on = self._can_go_on and (token_id is None or self._matcher.accept(token_id))
         if self._can_go_on:
             self._matcher.fill(bits)
+        self._debt_s = min(max(0.0, self._debt_s + time.thread_time() - began_s - _ALLOWANCE_S), _MAX_DEBT_S)
+        return bits
 
 
 def mask_rows(logits: Tensor, constraints: Sequence[tuple[int, Constraint]]) -> None:
     """Apply each (row, constraint) in place."""
     vocab_size, device = logits.shape[1], logits.device
-    bits = np.zeros((len(constraints), -(-vocab_size // 32)), "<i4")
-    for row_bits, (_, constraint) in zip(bits, constraints, strict=True):
-        constraint.fill(row_bits)
+    bits = np.stack([constraint.take_mask() for _, constraint in constraints])
     shifts = torch.arange(8, dtype=torch.uint8, device=device)
     banned = ((upload(bits.view(np.uint8), device)[:, :, None] >> shifts) & 1).flatten(1)[:, :vocab_size] == 0
     rows = upload(np.array([row for row, _ in constraints], np.int64), device)

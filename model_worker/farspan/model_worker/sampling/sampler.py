@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +60,7 @@ class Sampler:
         self._device = torch.device(device)
         self._kernels = load_kernels(self._device, backend)
         self._history = TokenHistory(vocab_size, self._device)
+        self._mask_threads = ThreadPoolExecutor(2, "masks")
 
     def start(self, params: SamplingParams, prompt_ids: ArrayLike, output_ids: ArrayLike = ()) -> SamplingState:
         """The state of a request that has produced `output_ids` so far. Raises `ValueError` for bad settings."""
@@ -76,8 +78,10 @@ class Sampler:
             row[columns.REPETITION] = effective_repetition_penalty(params.repetition_penalty)
             row[columns.PRESENCE] = params.presence_penalty
             row[columns.FREQUENCY] = params.frequency_penalty
-        grammar = params.grammar
-        constraint = Constraint(grammar.start(params.stop_token_ids), output.tolist()) if grammar else None
+        constraint = None
+        if params.grammar:
+            matcher = params.grammar.start(params.stop_token_ids)
+            constraint = Constraint(matcher, output.tolist(), self._vocab_size, self._mask_threads)
         bias, stop_ban = bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
         traits = bool(slot or constraint), not (row[columns.TEMPERATURE] or slot or bias)
         state = SamplingState(row.tobytes(), params.seed % 2**64, bias, stop_ban, constraint, *traits)
