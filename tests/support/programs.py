@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 
-PROGRAMS = ("redis-server", "docker-compose")
+PROGRAMS = ("redis-server", "docker-compose", "curl", "grpcurl")
+_OPTIONAL_IN_CI = ("grpcurl",)  # Debian has no package of it
 
 
 def require(program):
     if shutil.which(program):
         return
-    if os.environ.get("CI"):
+    if os.environ.get("CI") and program not in _OPTIONAL_IN_CI:
         pytest.fail(f"{program} is not installed, and CI must run the tests that need it")
     pytest.skip(f"needs {program}")
 
