@@ -68,7 +68,7 @@ def print_counts(report: Report) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--duration", type=float, default=110, help="seconds of load, at least")
+    parser.add_argument("--duration", type=float, default=100, help="seconds of load, at least")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()

@@ -52,7 +52,7 @@ async def good_cases(api: Api, rng: Random, num_each: int) -> list[Case]:
     cases = []
     for _ in range(num_each):
         chat = await alone("chat", request(_words(rng, 20, 200), ignore_eos=True, thinking_mode="disabled"))
-        said = chat.solo[0].content
+        said = chat.solo[0].reasoning + chat.solo[0].content
         turns = [{"role": "assistant", "content": said}, {"role": "user", "content": _words(rng, 20, 60)}]
         thinking = {"thinking_mode": "enabled", "logit_bias": {str(END_OF_THOUGHT): 4}, "max_tokens": 160}
         cases += [

@@ -67,6 +67,13 @@ class Shared:
         task.cancel()
         await asyncio.wait([task])
 
+    def commands_seen(self, monitor):
+        self.server.client.echo("end")
+        commands = []
+        while b'"ECHO"' not in (line := monitor.connection.read_response(disable_decoding=True)):
+            commands.append(line)
+        return commands
+
     async def shows(self, hashes, **matches):
         async def read():
             await self.index.addresses()
@@ -152,10 +159,7 @@ async def test_a_million_token_lookup_is_one_round_trip_and_few_probes(shared):
     await shared.shows(chain(*range(9), salt="other"), a=Match(), b=Match())
     with shared.server.client.monitor() as monitor:
         await shared.index.lookup(b"".join(hashes), ["a", "b"])
-        shared.server.client.echo("end")
-        commands = []
-        while (line := monitor.connection.read_response(disable_decoding=True)) and b'"ECHO"' not in line:
-            commands.append(line)
+        commands = shared.commands_seen(monitor)
     assert sum(b'"EVALSHA"' in line and b"workers" not in line for line in commands) == 1
     assert 2 * 13 <= sum(b'"HGET"' in line and b'"version"' not in line for line in commands) <= 2 * 16
 
@@ -229,3 +233,19 @@ def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(StartupError, match="--redis-url") as caught:
         RedisIndex(url)
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_burst_of_lookups_shares_a_round_trip_though_some_are_cancelled(shared):
+    hashes = chain(*range(8))
+    shared.join("a", cache := Cache(8, 0))
+    cache.serve(hashes[:5])
+    await shared.shows(hashes, a=Match(5, 5))
+    with shared.server.client.monitor() as monitor:
+        prompts = [b"".join(hashes[: 1 + number % 8]) for number in range(200)]
+        first, *others = (asyncio.create_task(shared.index.lookup(prompt, ["a", "b"])) for prompt in prompts)
+        await asyncio.sleep(0)
+        first.cancel()
+        found = await asyncio.gather(*others)
+        commands = shared.commands_seen(monitor)
+    assert found == [[Match(*[min(5, 1 + number % 8)] * 2), Match()] for number in range(1, 200)]
+    assert sum(b'"EVALSHA"' in line and b"workers" not in line for line in commands) == 1

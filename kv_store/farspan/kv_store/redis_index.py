@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -31,6 +32,8 @@ _MAX_CONNECTIONS = 4
 _WORKERS = "farspan:v1:workers"
 _BLOCKS = "farspan:v1:blocks:"
 _FAILURES = (RedisError, OSError)  # TimeoutError is an OSError
+
+_Counts = list[list[list[int]]]  # by prompt and worker, the fields of a Match
 
 _NOW = """
 local time = redis.call('TIME')
@@ -66,8 +69,8 @@ return 1
 _LIST = _NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 _LOOKUP = """
-local keys, counts = ARGV[1], {}
-local function count_leading(blocks, low, counts_in)
+local counts = {}
+local function count_leading(keys, blocks, low, counts_in)
   local high, middle = #keys / 8, low  -- most searches end at the first block that they try
   while low < high do
     local tiers = redis.call('HGET', blocks, keys:sub(8 * middle + 1, 8 * middle + 8))
@@ -79,10 +82,13 @@ end
 local function is_on_device(tiers) return tiers % 2 == 1 end
 local function is_held(tiers) return tiers > 0 end
 local function is_known() return true end
-for i, blocks in ipairs(KEYS) do
-  local on_device = count_leading(blocks, 0, is_on_device)
-  local held = count_leading(blocks, on_device, is_held)
-  counts[3 * i - 2], counts[3 * i - 1], counts[3 * i] = held, count_leading(blocks, held, is_known), held - on_device
+for prompt, keys in ipairs(ARGV) do
+  counts[prompt] = {}
+  for worker, blocks in ipairs(KEYS) do
+    local on_device = count_leading(keys, blocks, 0, is_on_device)
+    local held = count_leading(keys, blocks, on_device, is_held)
+    counts[prompt][worker] = {held, count_leading(keys, blocks, held, is_known), held - on_device}
+  end
 end
 return counts
 """
@@ -133,17 +139,32 @@ class RedisIndex(_Connection):
         super().__init__(url)
         self._lookup = self._redis.register_script(_LOOKUP)
         self._list = self._redis.register_script(_LIST)
+        self._unsent: dict[tuple[str, ...], tuple[list[bytes], asyncio.Task[_Counts | None]]] = {}
 
     async def lookup(self, block_hashes: bytes, incarnations: Sequence[str]) -> list[Match]:
-        """One round trip, in which Redis searches each worker's table."""
+        """One round trip, in which Redis searches each worker's table.
+
+        The lookups of one turn of the event loop share it. A burst would otherwise queue for connections until its
+        time ran out, and be routed blind.
+        """
         if block_hashes and not self._is_lost:
-            try:
-                async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                    counts = await self._lookup([_BLOCKS + name for name in incarnations], [keys_of(block_hashes)])
-                return list(map(Match, counts[::3], counts[1::3], counts[2::3]))
-            except _FAILURES as error:
-                self._note_failure(error)
+            if (names := tuple(incarnations)) not in self._unsent:
+                self._unsent[names] = [], asyncio.create_task(self._search(names))
+            prompts, search = self._unsent[names]
+            place = len(prompts)
+            prompts.append(keys_of(block_hashes))
+            if counts := await asyncio.shield(search):
+                return [Match(*of_worker) for of_worker in counts[place]]
         return [Match()] * len(incarnations)
+
+    async def _search(self, incarnations: tuple[str, ...]) -> _Counts | None:
+        prompts, _ = self._unsent.pop(incarnations)
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                return cast(_Counts, await self._lookup([_BLOCKS + name for name in incarnations], prompts))
+        except _FAILURES as error:
+            self._note_failure(error)
+            return None
 
     async def addresses(self) -> set[str] | None:
         """Those of the workers that hold a lease, or None if Redis does not answer."""
