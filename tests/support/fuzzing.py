@@ -24,6 +24,7 @@ STRINGS += ['{"a": "\\ud800"}', '{"a": NaN}', '{"a": [1, "', "{{ 1 }}", "%s%n", 
 STRINGS += ["]~b]", "[e~[", "]<]image[>[", "]<]minimax[>[", "<mm:think>", "#", "#/$defs/P", "#/properties", "#/%ff/~2"]
 STRINGS += ["(", "[", "a{2,1}", "(?=a)b", r"\1", r"\p{L}+", "[^\\s\\S]", "a{,3}", "^$", "(|)*", r"\u{110000}", "[z-a]"]
 STRINGS += ["data:,", "data:;base64,AAAA", "data:;base64,%é"]
+PATTERN_PIECES = [*'^$.|*+?a"é', "(a|b)", "()", "{2}", "{0,3}", r"\d", r"\b", r"\n", r"\x00", r"[^\s\S]", "[]", "(?:"]
 WORDS = ["system", "developer", "root", "user", "assistant", "tool", "text", "image_url", "video_url", "image", "low"]
 WORDS += ["function", "auto", "none", "required", "json_object", "json_schema", "enabled", "disabled", "f", "g"]
 WORDS += ["object", "array", "string", "integer", "number", "boolean", "null", "date", "email", *DIALECTS]
@@ -106,6 +107,48 @@ def valid_bodies():
         (TEXT, {"prompt": "q", "max_tokens": 3, "logprobs": 2, **SAMPLING}),
         (TEXT, {"prompt": [[1, 2]], "max_tokens": 20, "response_format": form}),
     ]
+
+
+def random_schema(rng, depth=0):
+    """Well formed, as a rule, but nothing need fit it."""
+
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    def some(values, *keywords):
+        return {keyword: rng.choice(values) for keyword in keywords if rng.random() < 0.5}
+
+    counts, bounds = [0, 1, 2, 3, 129], [0, 1, -1, 0.5, 0.7, 1e-9, 1e30, -(2**63), 2**64]
+    kinds = [
+        lambda: {"type": rng.choice(["integer", "number"]), **some(bounds, "minimum", "maximum", "exclusiveMaximum")},
+        lambda: {"type": "string", **some(counts, "minLength", "maxLength"), **some(WORDS, "format")},
+        lambda: {"pattern": "".join(rng.choices(PATTERN_PIECES, k=rng.randrange(4)))},
+        lambda: {"enum": [junk(rng, "") for _ in range(2)]},
+        lambda: rng.choice([{"$ref": "#"}, {"$ref": "#/properties/a"}, {"type": "null"}, {}, True]),
+        lambda: {rng.choice(["anyOf", "oneOf"]): [inner(), inner()]},
+        lambda: {
+            "type": "array",
+            **some([inner(), False], "items"),
+            **some([[inner()]], "prefixItems"),
+            **some(counts, "minItems", "maxItems"),
+        },
+        lambda: {
+            "properties": {key: inner() for key in ("a", rng.choice(STRINGS))},
+            **some([["a"], ["b"]], "required"),
+            **some(counts, "minProperties", "maxProperties"),
+            **some([True, False, inner()], "additionalProperties"),
+        },
+    ]
+    return rng.choice(kinds if depth < 2 else kinds[:5])()
+
+
+def enforcing(rng, schema):
+    body = {"messages": [{"role": "user", "content": "q"}], "seed": 1, "max_tokens": 12, "thinking_mode": "disabled"}
+    body["stop_token_ids"] = rng.choices([[], list(b'{"')], [19, 1])[0]
+    if rng.random() < 0.7:
+        return body | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    function = {"name": "f", "parameters": {"properties": {"a": schema}, "required": ["a"]}, "strict": True}
+    return body | {"tools": [{"function": function}], "tool_choice": "required", "max_tokens": 110}
 
 
 def valid_parse_request(rng):
@@ -216,7 +259,7 @@ def spoilt_encodings(rng, message):
         spoil_message(rng, message)
     data, move = message.SerializeToString(), rng.random()
     if move < 0.1:
-        data += field(15, bytes(rng.choice([9000, 40_000])))  # a long message is decoded another way
+        data += field(15, bytes(9000))  # a long message is decoded another way
     if move < 0.25:
         stray = varint(rng.randrange(1, 130)) + rng.randbytes(rng.randrange(9))
         data = rng.choice([data + stray, spoil_bytes(rng, data)])

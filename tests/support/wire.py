@@ -35,13 +35,16 @@ async def _whole(data):
 async def call(channel, method, *messages, service="Inference", metadata=None):
     """The outcome, and the responses as bytes."""
     encoded = [it if isinstance(it, bytes) else it.SerializeToString() for it in messages]
-    stream = channel.stream_stream(f"/farspan.v1.{service}/{method}")(iter(encoded), metadata=metadata, timeout=120)
+    begin, sent = (channel.unary_stream, encoded[0]) if len(encoded) == 1 else (channel.stream_stream, iter(encoded))
+    stream = begin(f"/farspan.v1.{service}/{method}")(sent, metadata=metadata, timeout=120)
     responses = []
     try:
         async for response in stream:
             responses.append(response)
     except grpc.RpcError as error:
         failure = RequestError.from_rpc(error)
+        if len(encoded) > 1 and failure.message == "Internal error from Core":  # the client library's own words
+            return Outcome("ENDED_WHILE_SENDING"), responses
         return Outcome(failure.status.name, failure.message, failure.param, failure.reason), responses
     return Outcome("OK"), responses
 

@@ -53,10 +53,10 @@ def is_present(path: Path) -> bool:
     return os.path.exists(path)
 
 
-def check_not_pointer(path: Path, start: bytes) -> None:
-    """`start` is how the file begins."""
+def check_not_pointer(start: bytes) -> None:
+    """Raises `OSError` if a file that begins so only stands for another."""
     if start.startswith(_LFS_POINTER):
-        raise StartupError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
+        raise OSError("it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
 
 
 def read_text(path: Path) -> str:
@@ -64,10 +64,10 @@ def read_text(path: Path) -> str:
     try:
         if not is_present(path):
             raise StartupError(f"cannot read {path}: there is no such file")
-        check_not_pointer(path, data := path.read_bytes())
+        check_not_pointer(data := path.read_bytes())
         return data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        raise StartupError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError as error:
         raise StartupError(f"cannot read {path}: it is cut off or not UTF-8, at byte {error.start}") from None
 

@@ -23,7 +23,6 @@ _COUNTED = {
     "farspan.v1.Message.tool_calls": ("messages", limits.TOOL_CALLS),
 }
 _TOO_SHORT_TO_COUNT = 2 * min(limit.maximum for _, limit in _COUNTED.values())  # a field takes two bytes
-_LONG_MESSAGE_BYTES = 32 << 10
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _MAX_VARINT_BYTES = 10
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
@@ -70,14 +69,15 @@ async def _each(messages: AsyncIterator[bytes], message_type: Any) -> AsyncItera
 
 
 async def _decode(data: bytes, message_type: Any) -> Any:
-    if len(data) > _LONG_MESSAGE_BYTES:
-        return await asyncio.to_thread(_decode_now, data, message_type)
-    return _decode_now(data, message_type)
+    is_parsers = message_type.DESCRIPTOR.name == "ParseRequest"  # it has none of the counted fields
+    if len(data) <= (limits.VALUES.maximum if is_parsers else _TOO_SHORT_TO_COUNT):
+        return _decode_now(data, message_type, count=False)
+    return await asyncio.to_thread(_decode_now, data, message_type, count=True)
 
 
-def _decode_now(data: bytes, message_type: Any) -> Any:
+def _decode_now(data: bytes, message_type: Any, count: bool) -> Any:
     try:
-        if len(data) > _TOO_SHORT_TO_COUNT:
+        if count:
             _Census(data).count(message_type.DESCRIPTOR, 0, len(data))
         return message_type.FromString(data)
     except (DecodeError, IndexError):

@@ -19,7 +19,7 @@ def read_json_text(text: str, may_be_cut: bool = False) -> Any:
     """Raises `OverLimit`, or else `ValueError`. An object that `may_be_cut` off keeps what it had."""
     if count_values(text.encode()) > limits.VALUES.maximum:
         raise OverLimit(limits.VALUES)
-    text = _without_lone_surrogates(text.removeprefix("\ufeff"))
+    text = without_lone_surrogates(text.removeprefix("\ufeff"))
     try:
         value = json.loads(text)
     except RecursionError:
@@ -48,7 +48,7 @@ def _start_of(text: str) -> Any:
         raise
 
 
-def _without_lone_surrogates(text: str) -> str:
+def without_lone_surrogates(text: str) -> str:
     """A client that cuts a UTF-16 string may leave half a character. That becomes U+FFFD."""
     if "\\ud" not in text and "\\uD" not in text:
         return text

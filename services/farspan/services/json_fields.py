@@ -1,6 +1,7 @@
 """Reads typed fields from parsed JSON, with errors that name the field. A null counts as absent."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from farspan.rpc.errors import invalid, too_large
 
 T = TypeVar("T")
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PIECE_CHARS = 1 << 16  # other threads run between pieces
 _TYPE_NAMES = {
     str: "a string",
     bool: "true or false",
@@ -102,7 +105,8 @@ def _whole_characters(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        pieces = (text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS))
+        return "".join(_SURROGATE.sub("\ufffd", piece) for piece in pieces)
     return text
 
 

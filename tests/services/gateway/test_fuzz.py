@@ -29,7 +29,7 @@ from tests.support.wire import CHAT, TEXT, call, post
 NUM_CASES = int(os.environ.get("FUZZ_CASES", "250"))  # of each kind
 SEED = os.environ.get("FUZZ_SEED", "0")
 CLIENTS = 8
-GRPC_STATUSES = {"OK", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "NOT_FOUND"}
+GRPC_STATUSES = {"OK", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "NOT_FOUND", "ENDED_WHILE_SENDING"}
 METADATA = [
     (name, value) for name in ("x-request-id", "traceparent", "authorization") for value in ("", "%", "a" * 300)
 ]
@@ -50,7 +50,12 @@ class Target:
 
     async def http_json(self, rng):
         path, body = rng.choice(self.bodies)
-        body = fuzzing.spoil_json(rng, body)
+        return await self._post(path, fuzzing.spoil_json(rng, body))
+
+    async def http_schemas(self, rng):
+        return await self._post(CHAT, fuzzing.enforcing(rng, fuzzing.random_schema(rng)))
+
+    async def _post(self, path, body):
         outcome = await post(self.session, path, body)
         assert outcome.status in (200, 400, 404, 413) and '"server_error"' not in outcome.message, (
             f"{outcome} for {body!a}"
@@ -107,7 +112,7 @@ async def test_the_requests_are_valid_until_they_are_spoilt(target):
         assert (outcome := await post(target.session, path, body)).status == 200, outcome
 
 
-@pytest.mark.parametrize("kind", ["http_json", "http_bytes", "grpc_inference", "grpc_parser"])
+@pytest.mark.parametrize("kind", ["http_json", "http_schemas", "http_bytes", "grpc_inference", "grpc_parser"])
 async def test_no_request_is_the_servers_fault(server, target, kind):
     numbers, statuses, faults = iter(range(NUM_CASES)), Counter(), []
     processes, log_start = server.services(), len(server.log)

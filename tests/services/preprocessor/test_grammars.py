@@ -162,6 +162,13 @@ def test_a_string_with_a_length_is_still_valid_json(lengths):
     assert allows(grammar, '"a"') == ("minLength" not in lengths)
 
 
+def test_what_xgrammar_would_pass_over_with_a_warning_is_enforced(capfd):
+    either = compiled(json_reply({"pattern": "^a$|(?:^b$)|^[$^]$"}))
+    assert [text for text in ("a", "b", "$", "ab") if allows(either, f'"{text}"')] == ["a", "b", "$"]
+    short = compiled(json_reply({"type": "string", "format": "email", "maxLength": 5}))
+    assert allows(short, '"a@b.c"') and not allows(short, '"a@b.cd"') and not capfd.readouterr().err
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -180,6 +187,7 @@ def nested(depth):
         ({"properties": []}, "bad properties"),
         (nested(40), "limit of 32 levels"),
         ({"type": "string", "pattern": "("}, "parenthesis"),
+        ({"pattern": "a^b"}, "mid-branch"),
         ({"$ref": "#"}, "Circular"),
     ],
 )

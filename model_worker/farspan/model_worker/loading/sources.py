@@ -137,7 +137,7 @@ def open_weights(path: Path) -> Any:
         raise StartupError(f"weight file {path} is missing")
     try:
         with path.open("rb") as file:
-            check_not_pointer(path, file.read(64))
+            check_not_pointer(file.read(64))
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"weight file {path} is cut off, damaged or unreadable: {one_line(error)}") from error
+        raise StartupError(f"weight file {path} is damaged, cut off or unreadable: {one_line(error)}") from error

@@ -33,6 +33,7 @@ class Constraint:
         self._threads = threads
         self._can_go_on = all(map(matcher.accept, output_ids))
         self._drawn: tuple[Download, int] | None = None
+        self.is_stuck = False  # the grammar has allowed no token, though the output fits it so far
         self._debt_s = 0.0
         self._ahead: Future[NDArray[np.int32]] | None = None
 
@@ -62,6 +63,7 @@ class Constraint:
         self._can_go_on = self._can_go_on and (token_id is None or self._matcher.accept(token_id))
         if self._can_go_on:
             self._matcher.fill(bits)
+            self.is_stuck = not bits.any()
         self._debt_s = min(max(0.0, self._debt_s + time.thread_time() - began_s - _ALLOWANCE_S), _MAX_DEBT_S)
         return bits
 

@@ -673,7 +673,8 @@ Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 @_typing.final
 class Reply(_message.Message):
     """One message of a reply's stream. The first has id, model and seed, and is sent once the request is accepted. The
-    last has usage. A reader that falls behind gets fewer and larger deltas.
+    last has usage. An empty one between them only keeps a silent stream alive. A reader that falls behind gets fewer and
+    larger deltas.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

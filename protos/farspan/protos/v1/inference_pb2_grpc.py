@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceStub:
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     def __init__(self, channel):
@@ -60,7 +61,8 @@ class InferenceStub:
 
 class InferenceServicer:
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     def Chat(self, request, context):
@@ -124,7 +126,8 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference:
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     @staticmethod

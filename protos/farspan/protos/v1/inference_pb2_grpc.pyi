@@ -28,7 +28,8 @@ GRPC_VERSION: str
 
 class InferenceStub:
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     @_typing.overload
@@ -47,7 +48,8 @@ class InferenceStub:
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -62,7 +64,8 @@ class InferenceAsyncStub(InferenceStub):
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Text generation. A bad request fails with INVALID_ARGUMENT before any reply, and the trailing metadata key
-    "farspan-param" names the field. Cancelling a call stops its generation.
+    "farspan-param" names the field. One that is past a limit, or finds the queue full, fails with RESOURCE_EXHAUSTED,
+    and "farspan-reason" says which. Cancelling a call stops its generation.
     """
 
     @_abc_1.abstractmethod

@@ -21,7 +21,7 @@ class GatewayConfig:
     worker_addresses: tuple[str, ...] = ()  # beside those that Redis lists
     redis_url: str | None = field(default=None, repr=False)
     routing_policy: str = "prefix"
-    worker_timeout_s: float = 10.0  # a worker that is silent for this long is given up
+    worker_timeout_s: float = 10.0  # a service that is silent for this long is given up
     failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
     shutdown_timeout_s: float = 30.0
     max_queued_requests: int = DEFAULT_QUEUE_LENGTH  # waiting or running; each choice counts

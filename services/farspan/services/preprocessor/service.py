@@ -28,6 +28,7 @@ from farspan.services.preprocessor.prompts import PromptBuilder
 
 SERVICE_NAME = "farspan.v1.Preprocessor"
 _LONG_REQUEST_BYTES = 256 << 10
+_HUGE_REQUEST_BYTES = 8 << 20  # twice a million tokens of prose
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -57,6 +58,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         # Costly prompts take turns, which bounds their memory and keeps cheaper ones from waiting behind them.
         self._short_lane = ThreadPoolExecutor(2, "short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "long-prompts")
+        self._huge_lane = ThreadPoolExecutor(1, "huge-prompts")
         self._image_lane = ThreadPoolExecutor(2, "images")
         self._video_lane = ThreadPoolExecutor(1, "videos")
 
@@ -89,7 +91,9 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
     def _lane_for(self, request: pb.PrepareRequest, parts: Sequence[MediaPart]) -> ThreadPoolExecutor:
         if parts:
             return self._video_lane if any(part.kind == "video" for part in parts) else self._image_lane
-        return self._long_lane if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_lane
+        if (num_bytes := request.ByteSize()) > _HUGE_REQUEST_BYTES:
+            return self._huge_lane
+        return self._long_lane if num_bytes > _LONG_REQUEST_BYTES else self._short_lane
 
 
 def run_preprocessor(

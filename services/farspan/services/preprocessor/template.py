@@ -93,7 +93,9 @@ def read_template_sources(folder: Path, config: TokenizerConfig, override: str |
     """Template text by name: "default", and "tool_use" where a checkpoint has a second one for tools."""
     path = Path(override).expanduser() if override else folder / "chat_template.jinja"
     if override or is_present(path):
-        return {"default": read_text(path)}
+        if not (source := read_text(path)).strip():
+            raise StartupError(f"the chat template {path} is empty")
+        return {"default": source}
     found = config.chat_template or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(found, list):
         if not all(isinstance(entry, dict) and isinstance(entry.get("template"), str) for entry in found):

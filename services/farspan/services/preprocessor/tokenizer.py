@@ -36,7 +36,7 @@ class PromptTokenizer:
         try:
             self._tokenizer = tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain Exception
-            raise StartupError(f"cannot read {path}: {one_line(error)}") from None
+            raise StartupError(f"cannot read {path}: it is cut off or not a tokenizer: {one_line(error)}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         _follow_tokenizer_class(tokenizer, config.tokenizer_class)

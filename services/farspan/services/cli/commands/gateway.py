@@ -31,7 +31,7 @@ FLAGS = (
     Flag("--routing-policy", "prefix or round-robin", default=_DEFAULTS["routing_policy"]),
     Flag(
         "--worker-timeout",
-        "give up on a worker that is silent for so many seconds",
+        "give up on a worker, parser or preprocessor that is silent for so many seconds",
         seconds,
         _DEFAULTS["worker_timeout_s"],
     ),

@@ -1,4 +1,4 @@
-"""Bounds a schema's `pattern`. Compiling one cannot be interrupted, and some of twenty characters would take hours."""
+"""Checks a schema's `pattern`. Compiling one cannot be interrupted, and some of twenty characters would take hours."""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from farspan.rpc import limits
 from farspan.rpc.limits import OverLimit
 
+_OPENERS = ("(", "(?:")
 _COUNT = r"\{\s*(?P<low>\d*)\s*(?:,\s*(?P<high>\d*)\s*)?\}"
-_ITEMS = re.compile(rf"{_COUNT}|(?P<mark>[*+?])|\\[pPu]\{{[^}}]*\}}|\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+_ITEMS = re.compile(rf"{_COUNT}|(?P<mark>[*+?])|\(\?:|\\[pPu]\{{[^}}]*\}}|\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -16,18 +17,30 @@ class _Group:
     count: int = 1  # the largest product of nested counts in it
 
 
+def without_inner_anchors(pattern: str) -> str | None:
+    """xgrammar matches whole strings, and warns of anchors inside a pattern. None if one is in mid-branch."""
+    items = [item[0] for item in _ITEMS.finditer(pattern)]
+    kept = []
+    for before, item, after in zip(["", *items], items, [*items[1:], ""], strict=False):
+        if (item == "^" and before not in ("", "|", *_OPENERS)) or (item == "$" and after not in ("", "|", ")")):
+            return None
+        if not ((item == "^" and before) or (item == "$" and after)):
+            kept.append(item)
+    return "".join(kept)
+
+
 def check_pattern(pattern: str, path: str) -> None:
     """Raises `OverLimit`. Whether the pattern is well formed is for the compiler to say."""
     if len(pattern) > limits.PATTERN_LENGTH.maximum:
         raise OverLimit(limits.PATTERN_LENGTH, path)
     groups, last = [_Group()], _Group()
     for item in _ITEMS.finditer(pattern):
-        if item[0] == "(":
+        if item[0] in _OPENERS:
             groups.append(_Group())
             if len(groups) > limits.SCHEMA_DEPTH.maximum + 1:
                 raise OverLimit(limits.SCHEMA_DEPTH, path)
             continue
-        if item["mark"] or item[0] in "^$":
+        if item["mark"] or item[0] in ("^", "$"):
             continue
         if item["low"] is None:
             last = groups.pop() if item[0] == ")" and len(groups) > 1 else _Group(length=1)

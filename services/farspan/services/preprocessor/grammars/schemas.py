@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from farspan.rpc import limits
 from farspan.rpc.limits import OverLimit
-from farspan.services.preprocessor.grammars.patterns import check_pattern
+from farspan.services.preprocessor.grammars.patterns import check_pattern, without_inner_anchors
 
 Schema = dict[str, Any]
 
@@ -154,6 +154,11 @@ class _Rewriter:
             self._budget.spend_on(result)
         if "pattern" in result:
             check_pattern(result["pattern"], f"{path}/pattern")
+            result["pattern"] = without_inner_anchors(result["pattern"])
+            if result["pattern"] is None:
+                self._cannot_enforce("a pattern with ^ or $ in mid-branch", path)
+        if result.keys() & _STRING_RULES:
+            result.pop("format", None)  # xgrammar would follow it in their place
         for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
             if high in result and result.get(low, 0) > result[high]:
                 raise SchemaError(f"has a {low} above its {high} at {path}")
