@@ -5,7 +5,7 @@ import json
 import pytest
 
 from farspan.rpc.startup import StartupError
-from farspan.services.data_files import read_records, well_formed
+from farspan.services.data_files import read_records
 
 RECORDS = [{"a": "Caf\u00e9 \u2028 ]"}, "x"]
 FIRST, SECOND = (json.dumps(record, ensure_ascii=False) for record in RECORDS)
@@ -52,5 +52,6 @@ def test_a_bad_file_is_refused_with_its_name_line_and_cause(tmp_path, data, word
     assert str(caught.value).startswith(str(tmp_path / "data")) and words in str(caught.value)
 
 
-def test_only_lone_surrogates_are_replaced():
-    assert well_formed(json.loads(r'"\ud83d \ud83d\ude00 \ude00\ud83d"')) == "\ufffd \U0001f600 \ufffd\ufffd"
+def test_only_lone_surrogates_are_replaced(tmp_path):
+    (tmp_path / "data").write_text(r'"\ud83d \ud83d\ude00 \ude00\ud83d \\ud83d"')
+    assert list(read_records(tmp_path / "data")) == [(1, "\ufffd \U0001f600 \ufffd\ufffd \\ud83d")]

@@ -18,7 +18,7 @@ from farspan.protos.v1.inference_pb2_grpc import InferenceStub
 from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.errors import RequestError
 from farspan.services import json_requests
-from farspan.services.json_fields import Fields
+from farspan.services.json_fields import Fields, typed
 from farspan.services.replies import ReplyJoiner
 from farspan.services.tls import async_channel, blocking_channel
 
@@ -181,7 +181,7 @@ def _generate_request(prompt: str | Sequence[int], options: dict[str, Any]) -> p
 def _tokenize_request(prompt: str | Messages, options: dict[str, Any]) -> pb.TokenizeRequest:
     if isinstance(prompt, str):
         _fields(options, frozenset())
-        return pb.TokenizeRequest(text=prompt)
+        return pb.TokenizeRequest(text=typed(prompt, str, "prompt"))
     conversation = json_requests.conversation(_fields(options, _TEMPLATE_OPTIONS, messages=prompt))
     return pb.TokenizeRequest(conversation=conversation)
 

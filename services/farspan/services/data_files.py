@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from farspan.rpc.json_text import without_lone_surrogates
 from farspan.rpc.startup import StartupError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end keep their byte-order marks
@@ -35,7 +36,7 @@ def read_text(path: Path) -> str:
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
     """The values of a JSON Lines file, or the items of a JSON array, each after the line on which it starts."""
-    cursor = _Cursor(path, read_text(path))
+    cursor = _Cursor(path, without_lone_surrogates(read_text(path)))
     while not cursor.is_at_end:
         if not cursor.take("["):
             yield cursor.line, cursor.value()
@@ -45,11 +46,6 @@ def read_records(path: Path) -> Iterator[tuple[int, Any]]:
             if not cursor.take(",") and not cursor.is_at("]"):
                 cause = "the file ends inside its array" if cursor.is_at_end else "expected ',' or ']'"
                 raise bad_line(path, cursor.line, f"not valid JSON: {cause}")
-
-
-def well_formed(text: str) -> str:
-    """JSON can escape half of a surrogate pair, as when an emoji was cut in two. That becomes U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Cursor:

@@ -16,7 +16,7 @@ from farspan.services.bench.config import BenchConfig
 from farspan.services.bench.results import Answer, Reply, Score
 from farspan.services.bench.targets import Prompt, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
-from farspan.services.data_files import bad_line, read_records, well_formed
+from farspan.services.data_files import bad_line, read_records
 
 _MARK = "####"
 _THOUSANDS = r"(?:,|\{,\}|\\,)"  # as in 1,000, and LaTeX's two spellings of it
@@ -143,8 +143,8 @@ def _problem(line: int, record: Any) -> _Problem:
         answer = f"{Decimal(str(answer)):f}"
     if not isinstance(answer, str):
         raise ValueError('"answer" is missing, or neither a string nor a number')
-    solution = well_formed(answer).strip()
+    solution = answer.strip()
     _, mark, ending = solution.rpartition(_MARK)
     if (number := _value(_LONE_NUMBER.fullmatch(ending.strip()))) is None:
         raise ValueError(f'"answer" must end with {_MARK} and a number such as 1,250.5, not with {solution[-40:]!r}')
-    return _Problem(line, well_formed(question).strip(), solution if mark else f"{_MARK} {solution}", number)
+    return _Problem(line, question.strip(), solution if mark else f"{_MARK} {solution}", number)

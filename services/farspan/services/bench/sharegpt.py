@@ -16,7 +16,7 @@ from farspan.rpc.startup import StartupError, one_line
 from farspan.services.bench.config import BenchConfig
 from farspan.services.bench.targets import GrpcTarget, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
-from farspan.services.data_files import bad_line, read_records, well_formed
+from farspan.services.data_files import bad_line, read_records
 
 CountTokens = Callable[[str], Awaitable[int]]
 
@@ -123,7 +123,7 @@ def _conversation(line: int, record: Any) -> _Conversation:
     # Many templates demand that the two take turns.
     texts = ["\n\n".join(text for _, text in run) for _, run in groupby(talk, key=lambda turn: turn[0])]
     exchanges = list(zip(texts[::2], texts[1::2], strict=False))
-    return _Conversation(line, well_formed("\n\n".join(instructions)), exchanges, is_cut)
+    return _Conversation(line, "\n\n".join(instructions), exchanges, is_cut)
 
 
 def _turns(turns: list[Any]) -> Iterator[tuple[str, str]]:
@@ -136,7 +136,7 @@ def _turns(turns: list[Any]) -> Iterator[tuple[str, str]]:
         if text is None or turn.get("tool_calls"):
             yield _OTHER, ""
         elif text.strip():
-            yield _ROLES.get(speaker.strip().lower(), _OTHER), well_formed(text)
+            yield _ROLES.get(speaker.strip().lower(), _OTHER), text
 
 
 def _text(content: Any) -> str | None:

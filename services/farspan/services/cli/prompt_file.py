@@ -8,7 +8,7 @@ from farspan.protos.v1.preprocessor_pb2 import PrepareRequest
 from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import RequestError
 from farspan.rpc.startup import StartupError
-from farspan.services.data_files import bad_line, read_records, read_text, well_formed
+from farspan.services.data_files import bad_line, read_records, read_text
 from farspan.services.json_fields import Fields
 from farspan.services.json_requests import conversation
 from farspan.services.preprocessor.generation_config import read_eos_ids
@@ -44,7 +44,7 @@ def _request(value: Any) -> dict[str, Any]:
     if isinstance(value, dict) and value.get("messages") is None:
         value = value.get("prompt")
     if isinstance(value, str):
-        return {"messages": [{"role": "user", "content": well_formed(value)}]}
+        return {"messages": [{"role": "user", "content": value}]}
     if not isinstance(value, dict):
         raise ValueError('expected a string, or an object with "messages" or "prompt"')
     return value
