@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import math
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +15,9 @@ from farspan.kernels.cpu.tape import current
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MALLOC_REUSES_BELOW = 32 << 20  # glibc maps larger blocks afresh each time, to be faulted in 4 KiB at a time
+_LARGEST_SPARE_BYTES = 256 << 20
+
+_spares: deque[Tensor] = deque(maxlen=4)  # the memory of large results that are no longer in use
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True) -> Tensor:
@@ -51,10 +56,26 @@ def optional_address(tensor: Tensor | None) -> int:
 
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
-    result = allocate(shape, dtype) if math.prod(shape) * 4 >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
+    size = math.prod(shape) * dtype.itemsize
+    result = _borrow(size).view(dtype).view(shape) if size >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
     if (tape := current.tape) is not None:
         tape.results.append(result)
     return result
+
+
+def _borrow(size: int) -> Tensor:
+    """Bytes that become a spare when their last view is gone. Clearing fresh pages takes a twentieth of a prefill."""
+    if size > _LARGEST_SPARE_BYTES:
+        return allocate((size,), torch.uint8)
+    try:
+        memory = _spares.pop()
+    except IndexError:
+        memory = None
+    if memory is None or len(memory) < size:
+        memory = allocate((size,), torch.uint8)
+    loan = memory.numpy()[:size]
+    weakref.finalize(loan, _spares.append, memory)
+    return torch.from_numpy(loan)
 
 
 def permanent_words(words: Sequence[int]) -> int:
