@@ -55,7 +55,7 @@ def main() -> None:
             work = prepare()
             seconds = work.seconds(0.4)
             rates = f"{work.flop / seconds / 1e9:.0f} | {work.bytes / seconds / 1e9:.1f}"
-            share = limits.seconds(work.flop, work.bytes) / seconds
+            share = limits.seconds(work.flop, work.bytes, work.pairs) / seconds
             print(f"| {name} | {seconds * 1e3:.3f} | {rates} | {share:.0%} |", flush=True)
 
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from farspan.kernels.cpu.emitter import I64, POINTER, Emitter, Routines, Variable, load_routines
+from farspan.kernels.cpu.emitter import I64, POINTER, Emitter, Value, Variable, load_routines
 from farspan.kernels.cpu.isa import choose_instruction_set
 from farspan.kernels.cpu.kernel import Kernel, shared_pool
 from farspan.kernels.cpu.memory import allocate
 from farspan.kernels.cpu.native import invoke, native
 from farspan.kernels.cpu.pool import parallel
+from farspan.kernels.linear.cpu_fixed_tiles import multiply_pairs
 
 _TASK_BYTES = 1 << 20
 _STREAMS = 4  # read side by side, which keeps more misses in flight than one does
@@ -21,15 +22,17 @@ _STREAMS = 4  # read side by side, which keeps more misses in flight than one do
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    flops: float  # a second
+    flops: float  # a second, in float32
+    pair_flops: float  # on pairs of 16-bit values, or `flops` if those are not used
     bytes: float  # read from memory a second
 
-    def seconds(self, flop: float, size: float) -> float:
+    def seconds(self, flop: float, size: float, pairs: bool = False) -> float:
         """The least time for that arithmetic and that many bytes, if the two overlap perfectly."""
-        return max(flop / self.flops, size / self.bytes)
+        return max(flop / (self.pair_flops if pairs else self.flops), size / self.bytes)
 
     def __str__(self) -> str:
-        return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.1f} GB/s"
+        in_pairs = "" if self.pair_flops == self.flops else f"{self.pair_flops / 1e9:.0f} in 16 bits, "
+        return f"{self.flops / 1e9:.0f} GFLOP/s, {in_pairs}{self.bytes / 1e9:.1f} GB/s"
 
 
 def best_seconds(run: Callable[[], object], budget_s: float) -> float:
@@ -46,23 +49,24 @@ def best_seconds(run: Callable[[], object], budget_s: float) -> float:
 
 def measure_limits(dtype: torch.dtype, isa_name: str | None = None, threads: int | None = None) -> Limits:
     isa, pool = choose_instruction_set(isa_name), shared_pool(threads)
-    pairs = dtype is torch.bfloat16 and isa.bf16_dot is not None
-    routines: Routines = {"multiply": functools.partial(_multiply, pairs=pairs), "stream": _stream}
-    multiply, stream = load_routines(__name__, pairs, isa, routines)
+    pairs = dtype is torch.bfloat16 and (isa.bf16_dot is not None or isa.fixed_point)
+    routines = {f"multiply{kind:d}": functools.partial(_multiply, pairs=kind) for kind in sorted({False, pairs})}
+    stream, *multiplies = load_routines(__name__, pairs, isa, {"stream": _stream, **routines})
     memory = allocate((1024, _TASK_BYTES), torch.uint8).fill_(0)
 
     def seconds(routine: int, tasks: int, steps: int) -> float:
         run = functools.partial(_repeat, pool, _Repeat(routine, memory.data_ptr(), tasks, steps))
         run()  # may compile
-        return best_seconds(run, 1.0)
+        return best_seconds(run, 0.5)
 
     tasks, steps = min(32 * pool.threads, len(memory)), 20_000
-    flop = tasks * steps * _sums(isa.registers) * isa.lanes * (4 if pairs else 2)
+    flop = tasks * steps * _sums(isa.registers) * isa.lanes * 2
     lines = _TASK_BYTES // _STREAMS // 64
     # Taking turns spreads each over time, since a shared machine can run at half speed for seconds on end.
-    turns = [(seconds(multiply, tasks, steps), seconds(stream, len(memory), lines)) for _ in range(6)]
-    multiply_s, stream_s = map(min, zip(*turns, strict=True))
-    return Limits(flop / multiply_s, memory.numel() / stream_s)
+    jobs = [(stream, len(memory), lines), *((multiply, tasks, steps) for multiply in multiplies)]
+    turns = [[seconds(*job) for job in jobs] for _ in range(8)]
+    stream_s, *multiply_s = map(min, zip(*turns, strict=True))
+    return Limits(flop / multiply_s[0], (1 + pairs) * flop / multiply_s[-1], memory.numel() / stream_s)
 
 
 def _sums(registers: int) -> int:
@@ -72,12 +76,28 @@ def _sums(registers: int) -> int:
 def _multiply(e: Emitter, pairs: bool) -> None:
     memory, steps = e.parameters(POINTER, I64)
     places = [memory + index * e.vector_bytes for index in range(_sums(e.isa.registers))]
-    factor, sums = e.load(memory, e.words if pairs else e.floats), [Variable(e.load(place)) for place in places]
+    integers = pairs and e.isa.fixed_point
+    factor = e.load(memory, e.words if pairs else e.floats)
+    sums = [Variable(e.load(place, e.words if integers else e.floats)) for place in places]
     for _ in e.loop(steps):
+        if integers:
+            _add_integer_products(e, sums, factor)
+            continue
         for total in sums:
             total.value = e.dot_pairs(total.value, factor, factor) if pairs else e.fma(factor, factor, total.value)
     for place, total in zip(places, sums, strict=True):
         e.store(place, total.value)
+
+
+def _add_integer_products(e: Emitter, sums: list[Variable], factor: Value) -> None:
+    """In the tile's order, with no loads. Pinning the factor keeps the compiler from taking the products for equal."""
+    for totals in zip(sums[::2], sums[1::2], strict=True):
+        products = []
+        for _ in totals:
+            factor = e.pinned(factor)
+            products.append(e.pinned(multiply_pairs(e, factor, factor)))
+        for total, product in zip(totals, products, strict=True):
+            total.value = e.pinned(total.value + product)
 
 
 def _stream(e: Emitter) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.cpu_bounds import attends_in_pairs
 from benchmarks.cpu_limits import best_seconds
 from farspan.kernels.backends.cpu import CpuOps
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, LayerCache
@@ -24,6 +25,7 @@ class Work:
     calls: list[Callable[[], object]]
     flop: float
     bytes: float
+    pairs: bool = True  # whether it multiplies 16-bit pairs, if the instruction set does
 
     def seconds(self, budget_s: float) -> float:
         """For one call, timed in groups that are long enough to include the pool's ups and downs."""
@@ -91,7 +93,7 @@ class Step:
         q = self._random(self.spec.num_heads, self.spec.head_dim)
         calls: list[Callable[[], object]] = [partial(self.ops.attention, q, self.spec, b, cache) for b in batches]
         size = 2 * self.sequences * self.length * self.spec.num_kv_heads * self.spec.head_dim * self.ops.dtype.itemsize
-        return Work(calls, 4 * q.numel() * self._mean_visible, size)
+        return Work(calls, 4 * q.numel() * self._mean_visible, size, attends_in_pairs(self.ops, self.spec))
 
     def selection(self) -> Work:
         assert self.spec.indexer is not None
@@ -99,7 +101,8 @@ class Step:
         q = self._random(self.spec.num_kv_heads, self.spec.indexer.head_dim)
         calls: list[Callable[[], object]] = [partial(self.ops.select_blocks, q, self.spec, b, cache) for b in batches]
         scored = self._mean_visible - PAGE_SIZE / 2  # a query's own block is taken unseen
-        return Work(calls, 2 * q.numel() * scored, self.sequences * scored * q.shape[2] * self.ops.dtype.itemsize)
+        size = self.sequences * scored * q.shape[2] * self.ops.dtype.itemsize
+        return Work(calls, 2 * q.numel() * scored, size, self.ops.isa.bf16_dot is not None)
 
     def sparse_attention(self) -> Work:
         assert self.spec.indexer is not None
@@ -116,7 +119,8 @@ class Step:
         ]
         visible = (top_k - 1) * PAGE_SIZE + (torch.arange(-self.queries, 0) % PAGE_SIZE + 1.0).mean().item()
         read = min(self.length, self.queries * top_k * PAGE_SIZE) * self.sequences * self.spec.num_kv_heads
-        return Work(calls, 4 * q.numel() * visible, 2 * read * self.spec.head_dim * self.ops.dtype.itemsize)
+        size = 2 * read * self.spec.head_dim * self.ops.dtype.itemsize
+        return Work(calls, 4 * q.numel() * visible, size, attends_in_pairs(self.ops, self.spec))
 
     @property
     def _mean_visible(self) -> float:

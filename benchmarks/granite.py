@@ -1,6 +1,8 @@
 """Granite through HTTP, beside vLLM, llama.cpp and transformers. One runs at a time; peers left out are skipped.
 
 python -m benchmarks.granite --vllm PROGRAM --llama-cpp FOLDER --gguf FILE --transformers bfloat16
+
+Each of Farspan's rows is followed by its share of the machine's limit, which `cpu_bounds` measures just before it.
 """
 
 import argparse
@@ -16,8 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.cpu_bounds import Bound, add_farspan_arguments, farspan_flags, measure_bound, model_folder, shares_row
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.servers import GB, decode_rate, farspan_command, load, note, prefill_rate, running
 from farspan.kernels.specs import PAGE_SIZE
@@ -62,6 +63,20 @@ def measure_url(url: str, work: Workload) -> Rates:
     decode = load(url, work.decode_repeats, work.decode_prompt, work.decode_tokens)
     streams = load(url, work.streams, work.stream_prompt, work.stream_tokens, work.streams)
     return Rates(prefill_rate(prefill), decode_rate(decode), streams.output_tokens_per_s)
+
+
+def best_possible(bound: Bound, work: Workload) -> Rates:
+    streams_s = bound.prefill_s(work.stream_prompt, work.streams)
+    streams_s += bound.decode_s(work.stream_prompt, work.stream_tokens - 1, work.streams)
+    return Rates(
+        work.prefill_tokens / bound.prefill_s(work.prefill_tokens),
+        (work.decode_tokens - 1) / bound.decode_s(work.decode_prompt, work.decode_tokens - 1),
+        work.streams * work.stream_tokens / streams_s,
+    )
+
+
+def rates_row(name: str, rates: Rates) -> str:
+    return f"| {name.strip()} | " + " | ".join(f"{rate:.1f}" for rate in rates) + " |"
 
 
 def measure_server(command: list[str], work: Workload) -> Rates:
@@ -112,7 +127,7 @@ def _generate(name: str, dtype: str, work: Workload) -> Rates:
 
 
 def weight_and_kv_bytes(model: str, tokens: int) -> tuple[int, int]:
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="config.json"))
+    folder = model_folder(model)
     config = json.loads((folder / "config.json").read_text())
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     token_bytes = 2 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
@@ -143,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
     dtypes = ("bfloat16", "float16", "float32")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--farspan-flags", default="", metavar="FLAGS")
+    add_farspan_arguments(parser)
     parser.add_argument("--vllm", metavar="PROGRAM", help="vLLM's command, or a script that sets it up and runs it")
     parser.add_argument("--vllm-dtype", nargs="+", choices=dtypes, default=["bfloat16"], help="a row for each")
     parser.add_argument("--vllm-flags", default="", metavar="FLAGS")
@@ -162,10 +177,18 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     work = SMALL if args.small else Workload()
-    note("Farspan")
-    with running(farspan_command(args.model, *shlex.split(args.farspan_flags))) as server:
-        ours = measure_url(server.url, work)
-    note(str(ours))
+    rows, runs = [], []
+    for isa in args.isa:
+        note(f"Farspan, {isa}")
+        bound = None if args.farspan_flags else measure_bound(args.model, isa)
+        with running(farspan_command(args.model, *farspan_flags(args, isa))) as server:
+            rates = measure_url(server.url, work)
+        note(str(rates))
+        runs.append((server, rates))
+        rows.append(rates_row(f"Farspan, {isa}", rates))
+        if bound:
+            rows.append(shares_row(bound, rates, best_possible(bound, work)))
+    server, ours = runs[0]
     peers, failed = {}, []
     for name, measure in peers_of(args, work).items():
         note(name)
@@ -179,8 +202,7 @@ def main() -> None:
     streams = f"{work.streams} streams of {work.stream_prompt} in, {work.stream_tokens} out"
     print(f"| Tokens a second | Prefill, {work.prefill_tokens} tokens | Decode, one stream | {streams} |")
     print("|---|--:|--:|--:|")
-    for name, rates in {"Farspan": ours, **peers}.items():
-        print(f"| {name.strip()} | " + " | ".join(f"{rate:.1f}" for rate in rates) + " |")
+    print(*rows, *(rates_row(name, rates) for name, rates in peers.items()), sep="\n")
     if peers:
         ratios = (rate / max(rates[column] for rates in peers.values()) for column, rate in enumerate(ours))
         print("| Farspan over the best peer | " + " | ".join(f"{ratio:.2f}x" for ratio in ratios) + " |")

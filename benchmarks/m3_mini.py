@@ -2,13 +2,15 @@
 
 python -m benchmarks.m3_mini --model FOLDER --llama-cpp FOLDER --gguf FILE
 
-Farspan is timed through HTTP, and llama.cpp by its own tool. The GGUF is converted from the same checkpoint.
+Farspan is timed through HTTP, and llama.cpp by its own tool. The GGUF is converted from the same checkpoint. Each of
+Farspan's rows is followed by its share of the machine's limit, which `cpu_bounds` measures just before it.
 """
 
 import argparse
 import shlex
 from pathlib import Path
 
+from benchmarks.cpu_bounds import add_farspan_arguments, farspan_flags, measure_bound, shares_row
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.servers import decode_rate, farspan_command, load, note, prefill_rate, running
 
@@ -19,7 +21,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", metavar="FOLDER", help="a checkpoint with a tokenizer; by default, dummy weights")
-    parser.add_argument("--farspan-flags", default="", metavar="FLAGS")
+    add_farspan_arguments(parser)
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="holds llama-batched-bench")
     parser.add_argument("--gguf", type=Path, help="the model in BF16 or F16, whichever llama.cpp runs faster")
     parser.add_argument("--llama-flags", default="", metavar="FLAGS")
@@ -32,13 +34,22 @@ def main() -> None:
 
     model = [args.model] if args.model else [str(CONFIG), "--load-format=dummy", f"--tokenizer={TOKENIZER}"]
     context = f"--max-model-len={max(args.tokens, 256) + args.decode_tokens}"
-    note("Farspan")
-    with running(farspan_command(*model, context, *shlex.split(args.farspan_flags))) as server:
-        load(server.url, 1, 256, 2)
-        result = load(server.url, args.repeats, args.tokens, args.decode_tokens)
-    prefill, decode = prefill_rate(result), decode_rate(result)
+    rows, runs, steps = [], [], args.decode_tokens - 1
+    for isa in args.isa:
+        note(f"Farspan, {isa}")
+        bound = None if args.farspan_flags else measure_bound(model[0], isa)
+        with running(farspan_command(*model, context, *farspan_flags(args, isa))) as server:
+            load(server.url, 1, 256, 2)
+            result = load(server.url, args.repeats, args.tokens, args.decode_tokens)
+        prefill, decode = prefill_rate(result), decode_rate(result)
+        runs.append((prefill, decode))
+        rows.append(f"| Farspan, {isa} | {prefill:.1f} | {decode:.1f} |")
+        if bound:
+            most = args.tokens / bound.prefill_s(args.tokens), steps / bound.decode_s(args.tokens, steps)
+            rows.append(shares_row(bound, runs[-1], most))
+    prefill, decode = runs[0]
     print(f"| Tokens a second | Prefill, {args.tokens:,} tokens | Decode at that depth |\n|---|--:|--:|")
-    print(f"| Farspan | {prefill:.1f} | {decode:.1f} |", flush=True)
+    print(*rows, sep="\n", flush=True)
     if args.llama_cpp:
         note("llama.cpp, which takes minutes at full size")
         # Without flash attention llama.cpp runs this model with dense attention, which is another computation.

@@ -37,7 +37,8 @@ class Cost:
 
 def _cost(limits: Limits, queries: int, *parts: Work) -> Cost:
     measured = sum(part.seconds(_BUDGET_S) for part in parts)
-    return Cost(1e3 * measured / queries, 1e3 * sum(limits.seconds(part.flop, part.bytes) for part in parts) / queries)
+    least = sum(limits.seconds(part.flop, part.bytes, part.pairs) for part in parts)
+    return Cost(1e3 * measured / queries, 1e3 * least / queries)
 
 
 def _measure(ops: CpuOps, limits: Limits, cache: LayerCache, length: int, queries: int) -> tuple[Cost, Cost]:
