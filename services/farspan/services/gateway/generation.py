@@ -156,8 +156,9 @@ class Generation:
         """All that is new, as one message. Raises once the output before a failure is read. Safe to cancel."""
         while True:
             await self._changed.wait()  # even with news at hand, so that a busy gateway can pace its readers
-            if self.error and not self._with_news:
-                raise self.error
+            if (error := self.error) and not self._with_news:
+                # Raising our own would tie it, its traceback and the whole request in a cycle.
+                raise RequestError(error.status, error.message, error.param, error.reason)
             reply = self._drain()
             if not self._with_news and not self.error:
                 self._changed.clear()

@@ -103,7 +103,7 @@ class Relay:
                 self.parser.outbox.next_message().finish.append(choice.id)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
-        generation.fail(RequestError(error.status, error.message))
+        generation.fail(error)
         self.stop(generation)
 
     def _on_worker_output(self, output: WorkerOutput) -> None:
