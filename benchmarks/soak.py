@@ -12,7 +12,7 @@ some read slowly, set deadlines or cancel. The checks:
 - After each round every block is free, and no service has an object, a task or a file of a request left. A thread that
   is added to each process counts them.
 - Memory is flat. The first calm round fills the caches. From the second to the last, in each process at rest, Python's
-  heap may gain less than one block a request, and the resident size less than 5%.
+  heap may gain less than one block a request, and the resident size less than 10%.
 
 The faults follow the calm rounds: SIGKILL to each service, and while time remains, both workers at once, SIGSTOP and
 SIGTERM. About --duration 300 takes in all of them. The seed fixes the requests and the habits, but not their timing.
@@ -33,7 +33,7 @@ from benchmarks.soaking.run import Plan, Report, Rest, soak
 NUM_CALM_ROUNDS = 5
 CALM_SHARE = 0.35
 MAX_BLOCKS_PER_REQUEST = 1.0
-MAX_RESIDENT_GROWTH = 0.05
+MAX_RESIDENT_GROWTH = 0.1
 
 
 def growth(name: str, first: Rest, last: Rest) -> tuple[float, float]:

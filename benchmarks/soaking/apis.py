@@ -23,6 +23,11 @@ _STATUSES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+_STATUSES_OF_EVENTS = {
+    ("invalid_request_error", None): grpc.StatusCode.INVALID_ARGUMENT,
+    ("invalid_request_error", "context_length_exceeded"): grpc.StatusCode.INVALID_ARGUMENT,
+    ("server_error", None): grpc.StatusCode.UNAVAILABLE,
+}
 _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own
     ("grpc.enable_http_proxy", 0),
@@ -89,9 +94,7 @@ class Http:
                     status = _STATUSES.get(response.status, grpc.StatusCode.INTERNAL)
                     transcript.fail(status, (await response.json())["error"]["message"])
                     return
-                transcript.accept()
                 if body["stream"]:
-                    yield
                     async for _ in _follow_events(response.content, transcript):
                         yield
                 else:
@@ -119,10 +122,11 @@ async def _follow_events(lines: aiohttp.StreamReader, transcript: Transcript) ->
 
 def _note(body: Body, transcript: Transcript) -> None:
     if error := body.get("error"):
-        transcript.fail(
-            grpc.StatusCode.UNAVAILABLE if not error["code"] else grpc.StatusCode.INTERNAL, error["message"]
-        )
+        status = _STATUSES_OF_EVENTS.get((error["type"], error["code"]), grpc.StatusCode.INTERNAL)
+        transcript.fail(status, error["message"])
         return
+    if not transcript.is_accepted:  # only now: a slow start is answered with 200 and keep-alives, whatever follows
+        transcript.accept()
     for choice in body["choices"]:
         transcript.add(choice["index"], _piece_of_choice(choice))
     if usage := body.get("usage"):

@@ -67,10 +67,8 @@ class Audit:
         held = []
         for name, census in censuses.items():
             idle = self._idle[name]
-            limits = dict.fromkeys(_PER_REQUEST[name], 0) | {
-                "Task": idle["Task"],
-                "files": idle["files"] + _SPARE_FILES,
-            }
+            limits = dict.fromkeys(_PER_REQUEST[name], 0) | {"files": idle["files"] + _SPARE_FILES}
+            limits |= {kind: idle[kind] for kind in census if kind.startswith("task ")}
             held += [
                 f"{name} holds {census[kind]} of {kind} at rest, and should have {limit}"
                 for kind, limit in limits.items()

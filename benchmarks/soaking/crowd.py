@@ -173,9 +173,11 @@ class Crowd:
         if attempt.habit is Habit.DEADLINE and status == grpc.StatusCode.DEADLINE_EXCEEDED:
             return "out of time"
         outages = [outage for outage in self.outages if attempt.began_at <= outage.ended_at]
-        if status == grpc.StatusCode.UNAVAILABLE and any(
-            it.cuts_streams or not transcript.is_accepted for it in outages
-        ):
+        if transcript.is_accepted:
+            is_excused = status == grpc.StatusCode.UNAVAILABLE and any(outage.cuts_streams for outage in outages)
+        else:  # gRPC itself cancels the calls that reach a server just as it stops listening
+            is_excused = status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) and bool(outages)
+        if is_excused:
             return "unavailable in an outage"
         transcript.violations.append(f"it failed with no good cause: {status.name}, {message}")
         return "failed"

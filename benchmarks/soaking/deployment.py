@@ -36,6 +36,7 @@ _FLAGS = (
     "--kv-cache-memory-bytes=8M",  # 51 blocks, for about 20 of a worker's 128 requests
     "--max-num-batched-tokens=300",
     f"--failover-timeout={PATIENCE_S}",
+    f"--shutdown-timeout={PATIENCE_S}",
 )
 _LISTEN = re.compile(r"--listen=(\S*/([\w-]+)\.sock)")
 
@@ -131,7 +132,7 @@ class Deployment:
             return await WorkerStub(channel).GetStats(GetWorkerStatsRequest(), timeout=PATIENCE_S)
 
     async def census(self, name: str) -> Counter[str]:
-        """A service's live objects by class, with its "heap blocks", "files" and "resident bytes"."""
+        """A service's objects by class and tasks by name, with its "heap blocks", "files" and "resident bytes"."""
         process = self.processes()[name]
         reader, writer = await asyncio.open_unix_connection(self._folder / str(process.pid))
         counts = json.loads(await reader.read())

@@ -97,8 +97,8 @@ async def _strike(fault: Fault, deployment: Deployment, crowd: Crowd) -> Blow:
     failovers_before = await deployment.metric("request_failovers_total")
     await until(lambda: len(patient(lambda attempt: attempt.is_in_mid_stream)) >= 4, "streams to flow")
     victims = [deployment.processes()[name] for name in fault.victims]
-    outage = Outage(cuts_streams="gateway" in fault.victims)
-    if outage.cuts_streams or fault.victims == WORKERS:
+    outage = Outage(cuts_streams=fault.witnesses is _streams_cut)
+    if fault.victims in (("gateway",), WORKERS):
         crowd.outages.append(outage)
 
     # Stopping the victim first fixes the moment of its death, and lets us see which requests it takes by surprise.
