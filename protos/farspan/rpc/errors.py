@@ -1,8 +1,10 @@
 """The error of one request, and its mapping to and from a gRPC status."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NoReturn, Self
 from urllib.parse import quote, unquote
 
@@ -74,7 +76,17 @@ def failure(status: grpc.StatusCode, message: str) -> common_pb2.Failure:
 
 async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RequestError) -> NoReturn:
     pairs = ((_PARAM_KEY, error.param and quote(error.param, safe="[]")), (_REASON_KEY, error.reason))
-    await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
+    try:
+        await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
+    except grpc.aio.AbortError as aborted:
+        if task := asyncio.current_task():
+            task.add_done_callback(partial(_untie, aborted))
+        raise
+
+
+def _untie(aborted: BaseException, task: object) -> None:
+    """gRPC keeps this error in the call, in a cycle with the handler's frames, and so with a request of any size."""
+    aborted.__traceback__ = aborted.__context__ = None
 
 
 @asynccontextmanager
