@@ -69,6 +69,12 @@ def test_a_resumed_request_continues_in_its_grammar_and_one_outside_it_fails_alo
     assert all(output.token_ids == tokens[cut:] for cut, output in outputs.items())
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_grammar_that_allows_no_token_is_the_requests_own_fault(folder, requests, overlap):
+    needs_a_stop_token = replace(requests[1], params=replace(requests[1].params, stop_token_ids=(ord("["),)))
+    assert small_engine(folder, overlap=overlap).generate([needs_a_stop_token])[1].ending is Ending.STUCK
+
+
 def test_an_error_inside_xgrammar_fails_only_its_request(folder, requests, expected):
     unfit = Compiler(Vocabulary.load(folder), 2 * VOCAB_SIZE, ()).compile(FORMAT)
     outputs = small_engine(folder).generate([requests[1], seeded(9, [5], grammar=unfit)])

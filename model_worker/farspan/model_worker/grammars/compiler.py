@@ -24,8 +24,6 @@ _REST_OF_STRING = rf'rest_of_string ::= "\"" | {_PLAIN_CHAR} rest_of_string | "\
 
 
 class _Matcher:
-    """An error inside xgrammar allows no more tokens, so it fails one request and not the engine."""
-
     def __init__(self, matcher: xgrammar.GrammarMatcher) -> None:
         self._matcher = matcher
 
@@ -37,11 +35,7 @@ class _Matcher:
             return False
 
     def fill(self, bits: NDArray[np.int32]) -> None:
-        try:
-            self._matcher.fill_next_token_bitmask(bits[None])
-        except RuntimeError as error:
-            logger.error("a grammar failed: %s", one_line(error))
-            bits[:] = 0
+        self._matcher.fill_next_token_bitmask(bits[None])
 
 
 class CompiledGrammar:

@@ -1,5 +1,6 @@
 """Grammars: a row can draw only the tokens that its grammar allows next."""
 
+import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from farspan.kernels.transfer import Download, upload
 from farspan.model_worker.sampling.params import Matcher
+from farspan.rpc.startup import one_line
+
+logger = logging.getLogger(__name__)
 
 # A mask takes about 50 µs, but a long count in a pattern, or many alternatives at once, can make it a thousand times
 # that. What masks take beyond their allowance is a debt, and while it is large they are made beside the steps.
@@ -62,8 +66,12 @@ class Constraint:
         began_s = time.thread_time()
         self._can_go_on = self._can_go_on and (token_id is None or self._matcher.accept(token_id))
         if self._can_go_on:
-            self._matcher.fill(bits)
-            self.is_stuck = not bits.any()
+            try:
+                self._matcher.fill(bits)
+                self.is_stuck = not bits.any()
+            except RuntimeError as error:
+                logger.error("a grammar failed: %s", one_line(error))
+                bits[:] = 0
         self._debt_s = min(max(0.0, self._debt_s + time.thread_time() - began_s - _ALLOWANCE_S), _MAX_DEBT_S)
         return bits
 

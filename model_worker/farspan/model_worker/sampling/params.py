@@ -18,7 +18,7 @@ class Matcher(Protocol):
         """Whether the output can go on after this token."""
 
     def fill(self, bits: NDArray[np.int32]) -> None:
-        """Set bit `t % 32` of word `t // 32` for each token `t` that may come next."""
+        """Set bit `t % 32` of word `t // 32` for each token `t` that may come next, or raise `RuntimeError`."""
 
 
 class Grammar(Protocol):
