@@ -45,8 +45,10 @@ def test_strassens_product_crosses_its_rounds(ops, reference, rows, depth):
 def test_bfloat16_weights_are_summed_in_float32(ops):
     narrow = CpuOps(torch.bfloat16, ops.isa.name)
     x, weight, bias = randn(narrow, 200, 832), randn(narrow, 256, 832), torch.randn(256)
-    got, want = (vision_ops(it).affine(x, Affine(it.pack_linear(weight), bias)) for it in (narrow, ops))
+    got, want = (vision_ops(it).affine(x, Affine(it.pack_linear(weight, it.dtype), bias)) for it in (narrow, ops))
     assert_close(ops, got, want)
+    fastest = vision_ops(narrow).affine(x, Affine(narrow.pack_linear(weight), bias))
+    assert (fastest - want).norm() < (2e-4 if ops.isa.fixed_point else 1e-5) * want.norm()
 
 
 def test_attention_is_the_same_on_any_number_of_threads(ops, reference):
