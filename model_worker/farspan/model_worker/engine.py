@@ -155,6 +155,8 @@ class Engine:
         if job.sampling is None:
             tokens, split = sequence.token_ids, sequence.num_prompt_tokens
             job.sampling = self.runner.sampler.start(job.params, tokens[:split], tokens[split:])
+            if job.sampling.constraint:
+                sequence.is_held = job.sampling.constraint.is_busy
         return job.sampling
 
     def _collect(self, step: LaunchedStep) -> list[Output]:
@@ -179,7 +181,8 @@ class Engine:
         output = Output(job.request_id, [], [], None, sequence.num_cached_tokens, sequence.num_preemptions)
         for draw in draws:
             if draw.failed:
-                output.ending = Ending.FAILED
+                constraint = job.sampling.constraint if job.sampling else None
+                output.ending = Ending.STUCK if constraint and constraint.is_stuck else Ending.FAILED
                 break
             if output.token_ids:
                 self.scheduler.commit_after_draft(sequence, draw.token_id)

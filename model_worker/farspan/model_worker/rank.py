@@ -122,6 +122,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     if ranks is not None:
         _check_agreement(checked, ranks)  # which also waits until each has measured the memory that they share
     each = f" on each of {share.layout.size} ranks" if ranks else ""
+    each += ", with whole experts" if share.layout.expert_parallel else ""
     task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {share.spec.architecture} weights{each}"
     with progress(task, sum(entry.size for entry in share.table.values()), shown=share.rank == 0) as advance:
         reader = ShareReader(checked.source, share, ops, advance)

@@ -27,6 +27,7 @@ class Ending(Enum):
     STOP = auto()  # a stop token was drawn
     LENGTH = auto()  # `max_tokens` or the end of the context was reached
     FAILED = auto()  # no token could be drawn
+    STUCK = auto()  # its grammar allows none
     LOST = auto()  # it does not fit on the device, and the disk tier cannot keep its blocks
 
 

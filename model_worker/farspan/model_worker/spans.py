@@ -34,6 +34,6 @@ class RequestSpans:
             attributes["farspan.draft_tokens"] = last.num_draft_tokens
             attributes["farspan.accepted_draft_tokens"] = last.num_accepted_tokens
         span.set(attributes)
-        if ending in ("failed", "refused"):
+        if ending in ("failed", "refused", "stuck"):
             span.fail("INTERNAL" if ending == "failed" else "INVALID_ARGUMENT")
         span.end()

@@ -63,6 +63,9 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
     if output.ending is Ending.FAILED:
         reason = "no token can be drawn: the model's logits are NaN or infinite, or every token is masked"
         encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
+    elif output.ending is Ending.STUCK:
+        reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"
+        encode_failure(message, wire_id, grpc.StatusCode.INVALID_ARGUMENT, reason)
     elif output.ending is Ending.LOST:
         reason = "the request does not fit on the worker's device, and its disk tier is full or failing"
         encode_failure(message, wire_id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)

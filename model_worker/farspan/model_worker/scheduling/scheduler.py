@@ -1,5 +1,6 @@
 """Continuous batching over a paged cache."""
 
+import time
 from bisect import bisect_left, insort
 from dataclasses import replace
 from itertools import count
@@ -11,6 +12,7 @@ from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 
 _MAX_OVERTAKEN = 16  # waiting sequences that a step looks past for one that fits
+_PAUSE_S = 0.0005
 
 
 class BlocksLost(Exception):
@@ -43,7 +45,8 @@ class Scheduler:
         return False
 
     def wait(self) -> None:
-        """Pause briefly for that work, when there is nothing to compute."""
+        """Pause briefly for that work, or for a stream that is held, when there is nothing to compute."""
+        time.sleep(_PAUSE_S)
 
     def tier_stats(self) -> TierStats | None:
         return None
@@ -76,7 +79,7 @@ class Scheduler:
                     continue
                 if self._may_prefill(sequence):
                     prefills.append(sequence)
-            elif sequence.num_tokens < sequence.max_len:  # or else its last token is on the way
+            elif sequence.num_tokens < sequence.max_len and not (sequence.is_held and sequence.is_held()):
                 streams.append(sequence)
             if sequence.num_published < len(sequence.block_hashes):
                 publishers.append(sequence)

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it, and the pieces of work that it is cut into."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -30,6 +30,7 @@ class Sequence:
     block_hashes: list[bytes]  # of the leading full blocks of `token_ids`
     media: Media | None = None
     media_spans: list[MediaSpan] = field(default_factory=list)  # those that the hashes do not cover yet
+    is_held: Callable[[], bool] | None = None  # while it says so, the stream sits out steps
 
     arrival: int = 0
     row: int = -1  # while running, its place in the device's tables

@@ -79,6 +79,7 @@ class SpeculativeRunner(Runner):
         """The streams' drafts, and how much of each to check."""
         sampling = zip((chunk for chunk in chunks if chunk.samples), states, strict=True)
         streams = [(it, state) for it, state in sampling if it.sequence.num_prompt_tokens <= it.start == it.end - 1]
+        streams = [(it, state) for it, state in streams if not (state.constraint and state.constraint.is_costly)]
         num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
         spare = self._scheduler.budget.max_tokens - num_tokens
         if not streams or not (limit := min(self._config.num_speculative_tokens, spare // len(streams))):
