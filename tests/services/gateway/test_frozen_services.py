@@ -8,7 +8,11 @@ import tempfile
 import grpc
 import pytest
 
+from farspan.rpc.supervised import HEARTBEAT_INTERVAL_S
+from farspan.services.cli.child import Child, Service
+from farspan.services.cli.supervisor import Supervisor
 from farspan.services.client import RequestError
+from farspan.services.gateway.config import GatewayConfig
 from tests.support.scripted import scripted_stack
 from tests.support.server import FARSPAN, clean_env
 
@@ -34,3 +38,10 @@ async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(fold
                 assert (await stack.client.generate("q")).choices[0].content == "ok"
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("name", ["parser", "preprocessor"])
+def test_by_default_the_supervisor_replaces_it_while_its_requests_still_wait(name, tmp_path):
+    config, start_up_s = GatewayConfig(), 5
+    limit_s = Supervisor(config.shutdown_timeout_s)._silence_limit_s(Child(Service(name, name, []), tmp_path))
+    assert limit_s + HEARTBEAT_INTERVAL_S + start_up_s <= config.worker_timeout_s + config.failover_timeout_s

@@ -6,6 +6,7 @@ import pytest
 from farspan.protos.v1 import inference_pb2, inference_pb2_grpc
 from farspan.rpc import tracing
 from farspan.services.client import RequestError
+from farspan.services.gateway.root_span import identify, root_span
 from tests.support.byte_tokenizer import END
 from tests.support.collector import collecting
 from tests.support.scripted import FAIL, HANG, scripted_stack, until
@@ -115,3 +116,11 @@ async def test_refusals_failures_and_cancellations_are_told_apart(folder, collec
         (s.failed, s.attributes.get("error.type"), "farspan.cancelled" in s.attributes) for s in roots(collector)
     ]
     assert outcomes == [(True, "INVALID_ARGUMENT", False), *[(True, "INTERNAL", False)] * 2, (False, None, True)]
+
+
+@pytest.mark.parametrize("sign", [ConnectionResetError, grpc.aio.InternalError])
+def test_a_write_that_finds_the_client_gone_is_a_cancellation(collector, sign):
+    with tracing.exporting("test", collector.endpoint), pytest.raises(sign), root_span("chat", identify({}), {}, {}):
+        raise sign
+    (root,) = roots(collector)
+    assert not root.failed and root.attributes["farspan.cancelled"]
