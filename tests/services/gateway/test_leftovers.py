@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from farspan.protos.v1.inference_pb2 import GenerateRequest
 from farspan.services.client import RequestError
 from farspan.services.gateway.generation import Generation
 from farspan.services.gateway.job import Job
@@ -47,7 +48,7 @@ async def test_it_is_freed_as_it_ends(folder, no_collector, ask):
     async with scripted_stack(folder, failover_timeout_s=0) as stack:
         worker = stack.worker
         for ending in ("finish", "failure", "cancel", "cancel while compiling", "lost worker"):
-            worker.script = [*b"{}"] + {"finish": [], "failure": [FAIL]}.get(ending, [HANG])
+            worker.script = [*b"{}", *{"finish": [], "failure": [FAIL]}.get(ending, [HANG])]
             worker.compiles_grammars, worker.grammars, worker.num_steps = False, [], 0
             request = asyncio.create_task(ask(stack))
             await until(lambda: worker.grammars)
@@ -61,3 +62,12 @@ async def test_it_is_freed_as_it_ends(folder, no_collector, ask):
                 request.cancel()
             await asyncio.wait([request])
             await until(lambda: not num_held() and not worker.running)
+
+
+async def test_a_reader_that_leaves_output_unread_frees_it(folder, no_collector):
+    async with scripted_stack(folder) as stack:
+        stack.worker.script = [*b"ab", HANG]
+        with await stack.gateway.pipeline.start(GenerateRequest(text="q")) as generation:
+            await until(lambda: generation.choices[0].unsent)  # noqa: F821
+        del generation
+        await until(lambda: not num_held())

@@ -110,6 +110,7 @@ class Generation:
 
     def __exit__(self, *exc_info: object) -> None:
         self._on_close()
+        self._with_news.clear()  # the choices point back here, and their unread output would wait for the collector
 
     @property
     def last_token_at(self) -> float | None:
