@@ -178,6 +178,11 @@ class Shape:
         return shapes[ids]
 
 
+def check_schema(schema: object) -> None:
+    """Raises `ValueError`, which names the place."""
+    _Document(schema)
+
+
 class Toolbox:
     """A request's OpenAI function tools. A bad one raises `ValueError`, which names the tool and the place."""
 

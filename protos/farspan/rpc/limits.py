@@ -33,11 +33,14 @@ STOP_TOKEN_IDS = Limit(1024, "token ids")
 LOGIT_BIASES = Limit(16_384, "entries")
 CACHE_SALT = Limit(1024, "characters")
 
-# Of any tool's schema.
+# Of any schema.
 SCHEMA_BRANCHES = Limit(10_000, "$refs and branches for one value")
 SCHEMA_CHAIN = Limit(64, "$refs and branches in a chain")
-# Of a schema that is enforced.
+# Of a schema that is enforced. Past these, xgrammar overflows its stack or takes quadratic time, and cannot be stopped.
 SCHEMA_DEPTH = Limit(32, "levels in an enforced schema")
+DEFINITIONS_DEPTH = Limit(2048, "levels in all that $refs point at")
+SCHEMA_WIDTH = Limit(2048, "properties or prefixItems in an enforced schema")
+LITERAL = Limit(16_384, "characters in a key or a constant")
 SCHEMA_BOUND = Limit(1_000_000, "for a length or a count")
 SPELT_LENGTH = Limit(128, "for a length that is counted out")  # past it, xgrammar tries every token at every step
 PATTERN_LENGTH = Limit(8192, "characters in a pattern, with its counts written out")

@@ -54,6 +54,14 @@ def tools(*schemas, **settings):
     return {"tools": [{"function": {"name": f"f{i}", "parameters": it, **settings}} for i, it in enumerate(schemas)]}
 
 
+def fan(count):
+    return {"anyOf": [{"$ref": f"#/$defs/{key}"} for key in keys(count)], "$defs": dict.fromkeys(keys(count), True)}
+
+
+def keys(count):
+    return [str(number) for number in range(count)]
+
+
 def maps(levels):
     return nested(levels + 1, "additionalProperties", {"type": "null"})
 
@@ -91,6 +99,12 @@ CASES = {
     "strict depth": ("SCHEMA_DEPTH", "tools[0].parameters", lambda n: tools(maps(n), strict=True)),
     "branches": ("SCHEMA_BRANCHES", "tools[0].parameters", lambda n: tools({"anyOf": [{}] * (n - 1)})),
     "chain": ("SCHEMA_CHAIN", "tools[0].parameters", lambda n: tools(chain(n))),
+    "definitions": ("DEFINITIONS_DEPTH", "response_format", lambda n: enforcing(fan(n))),
+    "enforced chain": ("SCHEMA_CHAIN", "response_format", lambda n: enforcing(chain(n))),
+    "properties": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"type": "object", "required": keys(n)})),
+    "prefixItems": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"prefixItems": [{}] * n})),
+    "key": ("LITERAL", "response_format", lambda n: enforcing({"properties": {"a" * n: {}}})),
+    "constant": ("LITERAL", "response_format", lambda n: enforcing({"enum": [1, "é" * n]})),
     "bound": ("SCHEMA_BOUND", "response_format", lambda n: enforcing({"type": "array", "maxItems": n})),
     "minLength": ("SPELT_LENGTH", "response_format", lambda n: enforcing({"minLength": n})),
     "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": f"^.{{1,{n}}}$"})),
@@ -98,7 +112,7 @@ CASES = {
     "stop": ("STOP_STRINGS", "stop", lambda n: {"stop": ["x"] * n}),
     "stop length": ("STOP_CHARS", "stop", lambda n: {"stop": "é" * n}),
     "stop_token_ids": ("STOP_TOKEN_IDS", "stop_token_ids", lambda n: {"stop_token_ids": [1] * n}),
-    "logit_bias": ("LOGIT_BIASES", "logit_bias", lambda n: {"logit_bias": dict.fromkeys(map(str, range(n)), 1)}),
+    "logit_bias": ("LOGIT_BIASES", "logit_bias", lambda n: {"logit_bias": dict.fromkeys(keys(n), 1)}),
     "cache_salt": ("CACHE_SALT", "cache_salt", lambda n: {"cache_salt": "s" * n}),
 }
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -194,6 +195,14 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, cause):
     with pytest.raises((RequestError, GrammarError), match=f"^response_format .*{cause}"):
         compiled(json_reply(schema))
+
+
+def test_the_longest_chain_of_references_that_is_allowed_fits_on_the_stack():
+    count = limits.DEFINITIONS_DEPTH.maximum // 2 - 1
+    links = {str(i): {"properties": {"a": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(count)} | {str(count): {}}
+    with ThreadPoolExecutor(1) as thread:  # as in the worker
+        grammar = thread.submit(compiled, json_reply({"$ref": "#/$defs/0", "$defs": links})).result()
+    assert allows(grammar, '{"a": {"a": {}}}')
 
 
 def wrapped(wrap, times=15):

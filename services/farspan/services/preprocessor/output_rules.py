@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from farspan.parser_service.dialects import Dialect
-from farspan.parser_service.schema import Toolbox
+from farspan.parser_service.schema import check_schema
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseSettings
@@ -16,6 +16,7 @@ from farspan.rpc.errors import check_limit, invalid, refusal, too_large
 from farspan.services.preprocessor.chat import json_object
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
+from farspan.services.preprocessor.grammars.schemas import Schema
 
 _CALLING = {
     pb.TOOL_MODE_UNSPECIFIED: Calling.OPTIONAL,
@@ -65,12 +66,17 @@ def chat_rules(
 
 
 def _function(tool: Tool, param: str) -> Function:
-    parameters = json_object(tool.parameters_json, param) if tool.parameters_json.strip() else {"properties": {}}
-    try:
-        Toolbox([{"name": tool.name, "parameters": parameters}])
-    except ValueError as error:
-        raise refusal(param, error, "cannot be used: ") from None
+    parameters = _schema(tool.parameters_json, param) if tool.parameters_json.strip() else {"properties": {}}
     return Function(tool.name, parameters, tool.strict, param)
+
+
+def _schema(text: str, param: str) -> Schema:
+    schema = json_object(text, param)
+    try:
+        check_schema(schema)
+    except ValueError as error:
+        raise refusal(param, error, "" if isinstance(error, limits.OverLimit) else "is a bad schema: ") from None
+    return schema
 
 
 def _choose(choice: pb.ToolChoice, functions: list[Function]) -> tuple[Calling, list[Function]]:
@@ -93,7 +99,7 @@ def _choose(choice: pb.ToolChoice, functions: list[Function]) -> tuple[Calling, 
 def _content(request: PrepareRequest) -> Format | None:
     if not request.response_format.HasField("json_schema"):
         return None
-    return json_reply(json_object(request.response_format.json_schema, "response_format"))
+    return json_reply(_schema(request.response_format.json_schema, "response_format"))
 
 
 def _grammar(reply: Any, marker_ids: Iterable[int], param: str) -> Grammar:

@@ -60,9 +60,11 @@ def enforceable(schema: Any, strict: bool) -> Schema:
     """Whatever is referred to moves to `$defs`. What cannot be enforced is refused if `strict`, or else left out."""
     rewriter = _Rewriter(schema, strict)
     result = rewriter.rewrite(schema, "#", 0)
-    definitions = {}
+    definitions, levels = {}, 0
     for index, pointer in enumerate(rewriter.pointers):  # it grows meanwhile
+        rewriter.deepest = 0
         definitions[f"d{index}"] = rewriter.rewrite(rewriter.resolve(pointer), pointer, 0)
+        _check(levels := levels + rewriter.deepest + 1, limits.DEFINITIONS_DEPTH, pointer[:200])
     return {**result, "$defs": definitions} if definitions else result
 
 
@@ -83,12 +85,18 @@ def with_lengths_rewritten(node: Any, rewrite: Callable[[int, int | None], Schem
     return {key: with_lengths_rewritten(value, rewrite) for key, value in node.items()}
 
 
+def _check(size: int, limit: limits.Limit, path: str) -> None:
+    if size > limit.maximum:
+        raise OverLimit(limit, path)
+
+
 class _Rewriter:
     def __init__(self, root: Any, strict: bool) -> None:
         self._root = root
         self._strict = strict
         self._indices: dict[str, int] = {}
         self._budget = Budget()
+        self.deepest = 0
         self.pointers: list[str] = []
 
     def resolve(self, pointer: str) -> Any:
@@ -103,8 +111,8 @@ class _Rewriter:
 
     def rewrite(self, node: Any, path: str, depth: int) -> Schema:
         path = path if len(path) <= 200 else "..." + path[-197:]
-        if depth > limits.SCHEMA_DEPTH.maximum:
-            raise OverLimit(limits.SCHEMA_DEPTH, path)
+        _check(depth, limits.SCHEMA_DEPTH, path)
+        self.deepest = max(self.deepest, depth)
         self._budget.spend(_NODE_BYTES)
         if node is True:
             return {}
@@ -125,7 +133,9 @@ class _Rewriter:
             return {"anyOf": [self.rewrite({**node, "type": one}, path, depth + 1) for one in kind]}
         result = self._plain_keywords(node, path)
         if "enum" in result or "const" in result:
-            return {"enum": [result["const"]] if "const" in result else result["enum"]}
+            members = [result["const"]] if "const" in result else result["enum"]
+            _check(max(len(it if isinstance(it, str) else json.dumps(it)) for it in members), limits.LITERAL, path)
+            return {"enum": members}
         if kind is None:
             return {"type": "string", **result} if result.keys() & _STRING_RULES else {}
         if kind not in _TYPES:
@@ -135,6 +145,7 @@ class _Rewriter:
         elif kind == "array":
             if "prefixItems" in node:
                 result["prefixItems"] = self._each(node, "prefixItems", path, depth)
+                _check(len(result["prefixItems"]), limits.SCHEMA_WIDTH, path)
             items = node.get("items", "prefixItems" not in node)
             result["items"] = items is not False and self.rewrite(items, f"{path}/items", depth + 1)
         return {"type": kind, **result}
@@ -148,8 +159,7 @@ class _Rewriter:
                 raise SchemaError(f"has a negative {keyword} at {path}")
             if keyword in _COUNTS:
                 limit = limits.SPELT_LENGTH if keyword == "minLength" else limits.SCHEMA_BOUND
-                if value > limit.maximum:
-                    raise OverLimit(limit, f"{path}/{keyword}")
+                _check(value, limit, f"{path}/{keyword}")
         if result:
             self._budget.spend_on(result)
         if "pattern" in result:
@@ -181,6 +191,8 @@ class _Rewriter:
         undeclared = [key for key in required if key not in properties]
         self._budget.spend(sum(map(len, declared)) + len(declared) + others_bytes * len(undeclared))
         properties |= {key: others or {} for key in undeclared}
+        _check(len(properties), limits.SCHEMA_WIDTH, path)
+        _check(max(map(len, properties), default=0), limits.LITERAL, path)
         return {"properties": properties, "additionalProperties": others}
 
     def _combination(self, node: Schema, keyword: str, path: str, depth: int) -> Schema:
