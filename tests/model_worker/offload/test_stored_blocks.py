@@ -1,7 +1,7 @@
 """Blocks that a release stored must open in every later one.
 
-`stored_v1/` holds one block for each page layout. If this test fails, the model's identity, the block hash, the file
-format or a page layout has changed: migrate the old blocks. Never write these files again.
+`stored_v1/` holds one block for each of these back ends. If this test fails, the model's identity, the block hash, the
+file format or a page layout has changed: migrate the old blocks. Never write these files again.
 """
 
 import os
@@ -63,7 +63,7 @@ def backend(name):
     return CpuOps(torch.bfloat16, name)
 
 
-@pytest.mark.parametrize("name", ["row-major", "avx2"])
+@pytest.mark.parametrize("name", ["row-major", "avx2", "avx2-int16"])
 def test_a_block_of_the_first_release_is_restored_and_gives_the_logits_of_a_computed_one(tmp_path, name):
     ops, folder = backend(name), write_model(tmp_path / "model")
     shutil.copytree(STORED, tmp_path / "kv" / f"farspan-kv-{os.geteuid()}")
