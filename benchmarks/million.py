@@ -33,10 +33,10 @@ class Turn:
     last_token_s: float
 
 
-def take_turn(client: Client, prompt: list[int], max_tokens: int) -> Turn:
+def take_turn(client: Client, prompt: list[int], max_tokens: int, temperature: float = 0, seed: int = 0) -> Turn:
     start, arrivals, token_ids = time.perf_counter(), [], []
-    options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
-    for reply in client.generate_stream(prompt, **options):
+    options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": temperature, "return_token_ids": True}
+    for reply in client.generate_stream(prompt, seed=seed, **options):
         if new := [token_id for choice in reply.choices for token_id in choice.token_ids]:
             arrivals.append(time.perf_counter() - start)
             token_ids += new

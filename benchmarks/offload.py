@@ -30,7 +30,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks.m3_mini import TOKENIZER
-from benchmarks.million import MODEL, Turn
+from benchmarks.million import MODEL, Turn, take_turn
 from benchmarks.servers import GB, HOST, Server, farspan_command, free_port, note, running
 from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.block_pool import blocks_for
@@ -65,15 +65,7 @@ class Worker:
         return int(self._process.memory_info().rss - self._ready_bytes)
 
     def take_turn(self, prompt: list[int], max_tokens: int, seed: int = 0) -> Turn:
-        start, arrivals, token_ids = time.perf_counter(), [], []
-        options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1, "return_token_ids": True}
-        for reply in self._client.generate_stream(prompt, seed=seed, **options):
-            if new := [token_id for choice in reply.choices for token_id in choice.token_ids]:
-                arrivals.append(time.perf_counter() - start)
-                token_ids += new
-        if len(token_ids) != max_tokens:
-            raise SystemExit(f"asked for {max_tokens} tokens and got {len(token_ids)}")
-        return Turn(token_ids, reply.usage.cached_tokens, arrivals[0], arrivals[-1])
+        return take_turn(self._client, prompt, max_tokens, temperature=1, seed=seed)
 
     def counter(self, name: str) -> float:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self._server.url}/metrics") as reply:

@@ -12,16 +12,16 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 class Sink:
     def __init__(self) -> None:
         self.endpoint = ""
-        self._batches: list[bytes] = []
+        self.batches: list[bytes] = []
 
     def export(self, batch: bytes, context: object) -> bytes:
-        self._batches.append(batch)
+        self.batches.append(batch)
         return b""
 
     def spans(self) -> list[tuple[str, Span]]:
         """Each with its service's name."""
         found = []
-        for batch in list(self._batches):
+        for batch in list(self.batches):
             for group in ExportTraceServiceRequest.FromString(batch).resource_spans:
                 service = next(
                     pair.value.string_value for pair in group.resource.attributes if pair.key == "service.name"

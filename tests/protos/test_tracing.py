@@ -57,7 +57,7 @@ def test_spans_nest_keep_given_times_and_hide_error_messages():
                 tracing.record("dropped", unusable, 1, 2)
         inner, outer = collector.spans
     assert (outer.service, outer.trace_id, outer.parent_id) == ("farspan-test", TRACE, SPAN)
-    assert outer.failed and outer.attributes == {"error.type": "KeyError"} and "private" not in str(collector.requests)
+    assert outer.failed and outer.attributes == {"error.type": "KeyError"} and "private" not in str(collector.batches)
     assert (inner.parent_id, inner.start_ns, inner.end_ns) == (outer.span_id, 1000, 3000)
     assert inner.attributes == {"farspan.count": 2}
 

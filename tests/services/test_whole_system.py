@@ -123,13 +123,13 @@ def test_one_trace_crosses_all_four_services(server, collector):
     (root,) = [span for span in spans if span.parent_id == caller]
     assert {span.parent_id for span in spans if span is not root} <= {span.span_id for span in spans}
     assert all(root.start_ns <= span.start_ns <= span.end_ns for span in spans)
-    assert "lighthouse" not in str(collector.requests)
+    assert "lighthouse" not in str(collector.batches)
 
 
 def test_the_key_shows_nowhere_and_the_workers_share_the_cores(server, collector):
     services = server.services()
     command_lines = [process.cmdline() for process in (psutil.Process(server.process.pid), *services.values())]
-    assert len(command_lines) == 6 and KEY not in f"{command_lines} {server.log} {collector.requests}"
+    assert len(command_lines) == 6 and KEY not in f"{command_lines} {server.log} {collector.batches}"
     with Client(server.grpc_address) as keyless, pytest.raises(RequestError, match="API key"):
         keyless.model_info()
     first, second = (set(services[name].cpu_affinity()) for name in WORKERS)

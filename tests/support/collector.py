@@ -1,12 +1,11 @@
 """A real OTLP gRPC endpoint on loopback, which keeps the spans that it is sent."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import grpc
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.proto.trace.v1 import trace_pb2
+
+from benchmarks.otlp_sink import receiving
 
 
 @dataclass(frozen=True)
@@ -24,26 +23,15 @@ class Span:
     trace_state: str
 
 
-class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+class Collector:
     """Spans arrive every 5 s, or every OTEL_BSP_SCHEDULE_DELAY ms, and on leaving `tracing.exporting`."""
 
-    def __init__(self):
-        self.endpoint = None
-        self.requests = []
-
-    def Export(self, request, context):
-        self.requests.append(request)
-        return trace_service_pb2.ExportTraceServiceResponse()
+    def __init__(self, sink):
+        self.endpoint, self.batches, self._sink = sink.endpoint, sink.batches, sink
 
     @property
     def spans(self):
-        return [
-            _span(_attributes(group.resource)["service.name"], span)
-            for request in list(self.requests)
-            for group in request.resource_spans
-            for scope in group.scope_spans
-            for span in scope.spans
-        ]
+        return [_span(service, span) for service, span in self._sink.spans()]
 
     def trace(self, trace_id):
         return [span for span in self.spans if span.trace_id == trace_id]
@@ -51,14 +39,8 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 @contextmanager
 def collecting():
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(2))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
-    collector.endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    try:
-        yield collector
-    finally:
-        server.stop(None).wait()
+    with receiving() as sink:
+        yield Collector(sink)
 
 
 def _span(service, span):
