@@ -7,13 +7,14 @@ import time
 from contextlib import contextmanager
 
 import pytest
-import redis
 
 from tests.support.programs import require
 
 
 class RedisServer:
     def __init__(self, folder):
+        import redis  # not at the top: every test loads this module, and `make gpu-check` runs without redis
+
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -23,6 +24,8 @@ class RedisServer:
         self._folder = folder
 
     def start(self):
+        import redis
+
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self._folder]
         self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
         deadline = time.monotonic() + 60
