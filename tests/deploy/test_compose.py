@@ -147,5 +147,5 @@ def test_the_compose_files_own_commands_serve_and_scale(tmp_path, exits):
     wait_until(lambda: Samples.fetch(f"http://127.0.0.1:{ports['8000'][1]}").total("num_workers") == 2, 300)
     first_worker.process.terminate()
     assert first_worker.process.wait(60) == 0 and ask() == answer
-    told = "".join(container.log.read_text() for container in containers) + str(collector.requests)
+    told = "".join(container.log.read_text() for container in containers) + str(collector.batches)
     assert "Traceback" not in told and not any(secret in told for secret in secrets.values())

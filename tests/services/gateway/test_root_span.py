@@ -67,7 +67,7 @@ async def test_an_http_chat_continues_the_callers_trace_and_holds_no_text(folder
         "usage.reasoning.output_tokens": 0,
     }
     assert not root.failed and {span.trace_id for span in collector.spans} == {TRACE}
-    assert not any(word in str(collector.requests) for word in ("private", "secret", "answer"))
+    assert not any(word in str(collector.batches) for word in ("private", "secret", "answer"))
 
 
 async def test_a_grpc_call_continues_the_callers_trace(folder, collector):
