@@ -65,3 +65,14 @@ def test_grouping_carries_its_count_across_chunks(ops, reference):
 def test_a_geometry_that_cannot_run_is_refused_by_name(ops, spec, cause):
     with pytest.raises(UnsupportedError, match=cause):
         ops.new_cache(spec, 1)
+
+
+@pytest.mark.parametrize("width", [72, 200])
+def test_wide_tiles_give_the_bits_of_narrow_ones(ops, width):
+    (experts,), (mlp,) = random_experts([ops], 3, 136, width), random_experts([ops], 1, 136, width)
+    x, weights = randn(ops, 150, 136), torch.rand(150, 2, device=ops.device)
+    ids, activation = torch.rand(150, 3, device=ops.device).argsort(dim=1)[:, :2].int(), Activation(1.702, 1.5, 1.0)
+    narrow = ops.moe(x, experts, ids, weights, activation), ops.mlp(x, mlp, activation)
+    ops.chip = replace(ops.chip, num_sms=1)  # so that even these sizes fill the chip with wide tiles
+    assert torch.equal(ops.moe(x, experts, ids, weights, activation), narrow[0])
+    assert torch.equal(ops.mlp(x, mlp, activation), narrow[1])

@@ -24,6 +24,7 @@ from farspan.kernels.attention.triton_softmax import (
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.fp8 import widened
 from farspan.kernels.triton.work import cdiv, load_lengths, locate, padded, sequence_capacity
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -66,13 +67,13 @@ def _reduce_span(
     peak, mass, total = empty_partial(q.shape[0], CHANNELS)
     for first in range(start, unmasked_end, COLUMNS):
         place = _cached_row(table, first, KV_HEADS) * DIM
-        k = load_heads(keys + place + column * DIM, None, DIM, CHANNELS).to(q.dtype)
-        v = load_heads(values + place + column * DIM, None, DIM, CHANNELS).to(q.dtype)
+        k = widened(load_heads(keys + place + column * DIM, None, DIM, CHANNELS), q.dtype)
+        v = widened(load_heads(values + place + column * DIM, None, DIM, CHANNELS), q.dtype)
         peak, mass, total = absorb(peak, mass, total, tl.dot(q, k.T, input_precision="ieee"), v, scale)
     for first in tl.range(unmasked_end, end, COLUMNS, num_stages=1):
         place = _cached_row(table, first, KV_HEADS) * DIM
-        k = load_heads(keys + place + column * DIM, first + column < length, DIM, CHANNELS).to(q.dtype)
-        v = load_heads(values + place + column * DIM, first + column < length, DIM, CHANNELS).to(q.dtype)
+        k = widened(load_heads(keys + place + column * DIM, first + column < length, DIM, CHANNELS), q.dtype)
+        v = widened(load_heads(values + place + column * DIM, first + column < length, DIM, CHANNELS), q.dtype)
         scores = tl.dot(q, k.T, input_precision="ieee")
         scores = tl.where((first + column)[None, :] <= position[:, None], scores, -float("inf"))
         peak, mass, total = absorb(peak, mass, total, scores, v, scale)
@@ -222,7 +223,7 @@ def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: Attention
         "SEQS": sequence_capacity(batch),
     }
     if batch.max_query_len > 1:
-        tile = tiles.attention_tile(chip, queries.dtype, decode=False)
+        tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=False)
         _prefill_kernel[num_tokens * spec.group_size // tile.rows + num_seqs, spec.num_kv_heads](
             queries, cache.keys, cache.values, out, *sequences, scale,
             **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),
@@ -233,7 +234,7 @@ def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: Attention
     max_spans = math.isqrt((batch.max_seq_len - 1) // PAGE_SIZE) + 1
     statistics = queries.new_empty(num_seqs, max_spans, spec.num_heads, 2, dtype=torch.float32)
     totals = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.head_dim, dtype=torch.float32)
-    tile = tiles.attention_tile(chip, queries.dtype, decode=True)
+    tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=True)
     _decode_kernel[(min(num_seqs * max_spans * spec.num_kv_heads, 16 * chip.num_sms),)](
         queries, cache.keys, cache.values, statistics, totals, *sequences, max_spans, scale,
         **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),

@@ -1,5 +1,7 @@
 """The GPU back end."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.linear.triton import embed, linear
 from farspan.kernels.moe.triton import moe
 from farspan.kernels.moe.triton_routing import route
-from farspan.kernels.msa.triton_attention import sparse_attention
+from farspan.kernels.msa.triton_attention import sparse_attention, sparse_attention_in_waves
 from farspan.kernels.msa.triton_selection import select_blocks
 from farspan.kernels.norm.triton import rms_norm
 from farspan.kernels.rope.triton import rope_and_cache
@@ -104,3 +106,8 @@ class TritonOps(RowMajorStorage):
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
         return sparse_attention(self.chip, queries, blocks, spec, batch, cache)
+
+    def sparse_attention_in_waves(
+        self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return sparse_attention_in_waves(self.chip, queries, waves, spec, batch, cache)

@@ -5,19 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.linear.triton_mxfp8 import operands, scaled_product_tile
+from farspan.kernels.linear.triton_product import product, product_arguments
 from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
 from farspan.kernels.triton.fp8 import BLOCK, scale_factors
 from farspan.kernels.triton.work import cdiv, padded
-
-
-def gate_constants(activation: Activation | None) -> tuple[float, float, float] | None:
-    if activation is None:
-        return None
-    return float(activation.alpha), min(float(activation.limit), torch.finfo().max), float(activation.up_offset)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -32,6 +26,7 @@ def _linear_kernel(
     K: tl.constexpr,
     PART: tl.constexpr,
     GATE: tl.constexpr,
+    WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -41,13 +36,11 @@ def _linear_kernel(
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     part = tl.program_id(1)
     row = tl.minimum(token, num_tokens - 1)
-    if scales is None:
-        x_rows = x + row * K + part * PART
-        channels = K if PART == K else tl.minimum(PART, K - part * PART)
-        total = product_tile(x_rows, weights + part * PART, column, channels, N, K, DEPTH, GATE)
+    if PART == K:
+        total = product(x, x_scales, row, weights, scales, 0, column_tile * COLUMNS, N, K, COLUMNS, DEPTH, GATE, WIDE)
     else:
-        tl.static_assert(PART == K)
-        total = scaled_product_tile(x, x_scales, row, weights, scales, column, N, K, DEPTH, GATE)
+        start, channels = part * PART, tl.minimum(PART, K - part * PART)
+        total = product_tile(x + row * K + start, weights + start, column, channels, N, K, DEPTH, GATE)
     target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
 
@@ -64,11 +57,8 @@ def _launch(
 ) -> Tensor:
     (num_tokens, in_features), out_features = x.shape, out.shape[-1]
     grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
-    _linear_kernel[grid](
-        *operands(chip, x, scales), weight, scales, out, num_tokens,
-        N=out_features, K=in_features, PART=part, GATE=gate_constants(activation),
-        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
-    )  # fmt: skip
+    arguments = product_arguments(chip, tile, x, weight, scales, activation)
+    _linear_kernel[grid](out=out, num_tokens=num_tokens, PART=part, **arguments)
     return out
 
 
@@ -86,12 +76,13 @@ def linear(
     """
     gated = activation is not None
     out_features = len(weight) // 2 if gated else len(weight)
+    shape = 1, out_features, x.shape[1]
     if scales is not None:
-        tile = tiles.mxfp8_tile(chip, x.dtype, len(x), out_features, gated)
+        tile = tiles.mxfp8_tile(chip, x.dtype, len(x), shape, gated)
     elif weight.dtype == x.dtype:
-        tile = tiles.product_tile(chip, x.dtype, len(x), out_features, gated)
+        tile = tiles.product_tile(chip, x.dtype, len(x), shape, gated)
     else:
-        tile = tiles.router_tile(chip, x.dtype)
+        tile = tiles.router_tile(chip, x.dtype, len(x))
     out = x.new_empty(len(x), out_features, dtype=out_dtype)
     return _launch(chip, tile, x, weight, out, x.shape[1], activation, scales)
 
@@ -104,7 +95,7 @@ def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
     in_features = x.shape[1]
     part = min(512, in_features)
     out = x.new_empty(cdiv(in_features, part), len(x), len(weight), dtype=torch.float32)
-    return _launch(chip, tiles.router_tile(chip, x.dtype), x, weight, out, part)
+    return _launch(chip, tiles.router_tile(chip, x.dtype, len(x)), x, weight, out, part)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

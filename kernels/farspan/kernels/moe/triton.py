@@ -9,13 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts
-from farspan.kernels.linear.triton import gate_constants
-from farspan.kernels.linear.triton_mxfp8 import operands, scaled_product_tile
-from farspan.kernels.linear.triton_tile import product_tile, tile_coordinates
+from farspan.kernels.linear.triton_product import product, product_arguments
+from farspan.kernels.linear.triton_tile import tile_coordinates
 from farspan.kernels.specs import Activation
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
-from farspan.kernels.triton.fp8 import BLOCK
 from farspan.kernels.triton.work import cdiv, locate, padded
 
 
@@ -54,13 +52,13 @@ def _grouped_product_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATE: tl.constexpr,
+    WIDE: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     COLUMN_TILES: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
-    EXPERT_SIZE: tl.constexpr = N * K if GATE is None else 2 * N * K
     lane = tl.arange(0, LANES)
     work = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS) * COLUMN_TILES
     expert, index = locate(work, tl.cumsum(work, 0), tl.program_id(0))
@@ -72,12 +70,7 @@ def _grouped_product_kernel(
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
     row = (choice // CHOICES_PER_ROW).to(tl.int64)
-    if scales is None:
-        total = product_tile(x + row * K, weights + expert.to(tl.int64) * EXPERT_SIZE, column, K, N, K, DEPTH, GATE)
-    else:
-        weights += expert.to(tl.int64) * EXPERT_SIZE
-        scales += expert.to(tl.int64) * (EXPERT_SIZE // BLOCK)
-        total = scaled_product_tile(x, x_scales, row, weights, scales, column, N, K, DEPTH, GATE)
+    total = product(x, x_scales, row, weights, scales, expert, column_tile * COLUMNS, N, K, COLUMNS, DEPTH, GATE, WIDE)
     target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (member < count)[None, :] & (column < N)[:, None])
 
@@ -131,25 +124,24 @@ def moe(
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
     )
 
-    def product(
+    def multiply(
         rows: Tensor, stack: Tensor, scales: Tensor | None, out_features: int, gate: Activation | None
     ) -> Tensor:
         # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
         busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
         choose_tile = tiles.product_tile if scales is None else tiles.mxfp8_tile
-        tile = choose_tile(chip, x.dtype, busy_count, out_features, gate is not None, most_active)
+        tile = choose_tile(chip, x.dtype, busy_count, (most_active, out_features, rows.shape[1]), gate is not None)
         row_tiles = most_active + (num_choices - most_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
-            *operands(chip, rows, scales), stack, scales, result, groups, counts, num_tokens,
-            EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), N=out_features, K=rows.shape[1],
-            GATE=gate_constants(gate), LANES=padded(experts.count),
-            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, **tile.options(chip),
+            out=result, groups=groups, counts=counts, num_tokens=num_tokens,
+            EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), LANES=padded(experts.count),
+            **product_arguments(chip, tile, rows, stack, scales, gate),
         )  # fmt: skip
         return result
 
-    gated = product(x, experts.gate_up, experts.gate_up_scales, experts.width, activation)
-    results = product(gated, experts.down, experts.down_scales, experts.hidden_size, None)
+    gated = multiply(x, experts.gate_up, experts.gate_up_scales, experts.width, activation)
+    results = multiply(gated, experts.down, experts.down_scales, experts.hidden_size, None)
     rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
     _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
         results, ids if partial else None, weights, out, num_tokens,

@@ -5,6 +5,8 @@ its block alone, and a query's partials are merged in block order. Decode gives 
 the selection, so that a block is loaded once for many picks; the arithmetic, and so the bits, are the same.
 """
 
+from collections.abc import Iterable
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +17,7 @@ from farspan.kernels.msa.triton_inversion import MAX_PICKS, invert, resolve_pick
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.fp8 import widened
 from farspan.kernels.triton.work import cdiv, padded, sequence_capacity, slices
 
 WORKSPACE_BYTES = 2**31 + 2**26  # the partials of 8,192 M3 queries
@@ -35,8 +38,8 @@ def _load_block(
     column = tl.arange(0, _PAGE)
     place = block.to(tl.int64) * (_PAGE * DIM) + column * DIM
     return (
-        load_heads(keys + place, column < filled, DIM, CHANNELS).to(dtype),
-        load_heads(values + place, column < filled, DIM, CHANNELS).to(dtype),
+        widened(load_heads(keys + place, column < filled, DIM, CHANNELS), dtype),
+        widened(load_heads(values + place, column < filled, DIM, CHANNELS), dtype),
     )
 
 
@@ -170,6 +173,41 @@ def _merge_blocks_kernel(
     store_heads(out + row * DIM, normalized(mass, total), row < num_rows, DIM)
 
 
+class _Partials:
+    """Each pick's attention to its block, for up to `num_tokens` queries."""
+
+    def __init__(self, chip: Chip, like: Tensor, spec: AttentionSpec, num_tokens: int, top_k: int) -> None:
+        self._chip, self._spec = chip, spec
+        totals = like.new_empty(num_tokens * top_k * spec.num_heads, spec.head_dim)
+        self._tensors = totals, like.new_empty(len(totals), dtype=torch.float32)
+        channels = padded(spec.head_dim)
+        self._geometry = {"GROUP": spec.group_size, "TOP_K": top_k, "DIM": spec.head_dim, "CHANNELS": channels}
+
+    def fill(self, queries: Tensor, picks: Tensor, batch: AttentionBatch, cache: LayerCache) -> None:
+        """Those of unused picks are left as they are."""
+        chip, spec, tables = self._chip, self._spec, batch.block_tables
+        tile, scale = tiles.block_tile(chip, queries.dtype, spec.group_size), base2_scale(spec)
+        tensors = (queries, cache.keys, cache.values, *self._tensors)
+        options = {**self._geometry, "ROWS": tile.rows, **tile.options(chip)}
+        if batch.max_query_len == 1:
+            _pick_major_kernel[(picks.numel(),)](
+                *tensors, picks, batch.query_starts, batch.seq_lens, tables, tables.stride(0), len(batch.seq_lens),
+                scale, KV_HEADS=spec.num_kv_heads, SEQS=sequence_capacity(batch), **options,
+            )  # fmt: skip
+        else:
+            inverted = invert(picks, batch, len(cache.keys))
+            _block_major_kernel[(min(len(inverted.jobs), 64 * chip.num_sms),)](
+                *tensors, inverted.num_jobs, inverted.jobs, inverted.members, scale, **options
+            )
+
+    def merge(self, picks: Tensor, out: Tensor) -> None:
+        num_rows, rows = len(picks) * self._spec.num_heads, tiles.rows_per_program(out, 2)
+        _merge_blocks_kernel[(cdiv(num_rows, rows),)](
+            *self._tensors, picks, out, num_rows,
+            **self._geometry, SLOTS=padded(picks.shape[2]), ROWS=rows, num_warps=1, enable_fp_fusion=False,
+        )  # fmt: skip
+
+
 def sparse_attention(
     chip: Chip, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
 ) -> Tensor:
@@ -179,29 +217,26 @@ def sparse_attention(
         return out
     bytes_per_token = top_k * spec.num_heads * (spec.head_dim * queries.element_size() + 4)
     limit = min(num_tokens, max(1, WORKSPACE_BYTES // bytes_per_token), MAX_PICKS // (kv_heads * top_k))
-    partials = queries.new_empty(limit * top_k * spec.num_heads, spec.head_dim)
-    log_masses = queries.new_empty(len(partials), dtype=torch.float32)
-    geometry = {"GROUP": spec.group_size, "TOP_K": top_k, "DIM": spec.head_dim, "CHANNELS": padded(spec.head_dim)}
-    tile, scale = tiles.block_tile(chip, queries.dtype), base2_scale(spec)
+    partials = _Partials(chip, queries, spec, limit, top_k)
     for tokens, part in slices(batch, num_tokens, limit):
-        picks = blocks[tokens]
-        tensors = (queries[tokens], cache.keys, cache.values, partials, log_masses)
-        if part.max_query_len == 1:
-            _pick_major_kernel[(picks.numel(),)](
-                *tensors, picks,
-                part.query_starts, part.seq_lens, part.block_tables, part.block_tables.stride(0), len(part.seq_lens),
-                scale, **geometry, KV_HEADS=kv_heads, SEQS=sequence_capacity(part),
-                ROWS=tile.rows, **tile.options(chip),
-            )  # fmt: skip
-        else:
-            inverted = invert(picks, part, len(cache.keys))
-            _block_major_kernel[(min(len(inverted.jobs), 64 * chip.num_sms),)](
-                *tensors, inverted.num_jobs, inverted.jobs, inverted.members, scale,
-                **geometry, ROWS=tile.rows, **tile.options(chip),
-            )  # fmt: skip
-        num_rows, rows = len(picks) * spec.num_heads, tiles.rows_per_program(queries, 2)
-        _merge_blocks_kernel[(cdiv(num_rows, rows),)](
-            partials, log_masses, picks, out[tokens], num_rows,
-            **geometry, SLOTS=padded(top_k), ROWS=rows, num_warps=1, enable_fp_fusion=False,
-        )  # fmt: skip
+        partials.fill(queries[tokens], blocks[tokens], part, cache)
+        partials.merge(blocks[tokens], out[tokens])
+    return out
+
+
+def sparse_attention_in_waves(
+    chip: Chip, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+) -> Tensor:
+    """The same, for a selection that comes as ascending parts. The caller bounds the queries: all keep partials."""
+    assert spec.indexer is not None
+    partials = _Partials(chip, queries, spec, len(queries), spec.indexer.top_k)
+    slots = torch.arange(spec.indexer.top_k, device=queries.device)
+    num_taken = slots.new_zeros(len(queries), spec.num_kv_heads, 1)
+    for wave in waves:
+        blocks, places = wave.to(queries.device), slots - num_taken
+        inside = places.clamp(0, blocks.shape[2] - 1)
+        partials.fill(queries, torch.where(places == inside, blocks.gather(2, inside), -1), batch, cache)
+        num_taken += (blocks >= 0).sum(2, keepdim=True)
+    out = queries.new_empty(len(queries), spec.num_heads * spec.head_dim)
+    partials.merge(torch.where(slots < num_taken, 0, -1).int(), out)
     return out

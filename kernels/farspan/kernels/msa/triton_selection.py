@@ -13,6 +13,7 @@ from farspan.kernels.attention.triton_softmax import load_heads
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
 from farspan.kernels.triton import tiles
 from farspan.kernels.triton.chip import Chip
+from farspan.kernels.triton.fp8 import widened
 from farspan.kernels.triton.work import cdiv, load_lengths, locate, padded, sequence_capacity, slices
 
 WORKSPACE_BYTES = 2**30 + 2**27  # the scores of 8,192 M3 queries at a million tokens
@@ -79,7 +80,7 @@ def _scan_kernel(
         best = tl.zeros((ROWS, _SEGMENT), tl.float32)
         for step in range(tl.minimum(_SEGMENT, tl.cdiv(length, _PAGE) - first_block)):
             page = index_keys + tl.load(pages + step).to(tl.int64) * (_PAGE * DIM)
-            k = load_heads(page + column * DIM, None, DIM, CHANNELS).to(q.dtype)
+            k = widened(load_heads(page + column * DIM, None, DIM, CHANNELS), q.dtype)
             scores = tl.dot(q, k.T, input_precision="ieee")
             if LOCAL == 0:  # otherwise the only block that a query sees in part is forced, whatever its score
                 seen = ((first_block + step) * _PAGE + column)[None, :] <= position[:, None]
@@ -101,7 +102,7 @@ def _take_best(ranks: tl.tensor, names: tl.tensor, COUNT: tl.constexpr, SLOTS: t
     """The `names` of each row's COUNT highest ranks, ties going to the lowest name; then -1."""
     slot = tl.arange(0, SLOTS)[None, :]
     taken = tl.full((ranks.shape[0], SLOTS), -1, tl.int32)
-    for turn in range(COUNT):
+    for turn in tl.static_range(COUNT):
         top = tl.max(ranks, 1)[:, None]
         name = tl.min(tl.where(ranks == top, names, _FORCED), 1)[:, None]
         taken = tl.where((slot == turn) & (top > _ABSENT), name, taken)

@@ -9,6 +9,7 @@ Finding the cuts takes two passes over the logits, each with every row split acr
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,10 +28,11 @@ from farspan.kernels.sampling.triton_results import (
 from farspan.kernels.sampling.triton_rows import NUM_MARKS, NUM_TALLIES
 from farspan.kernels.sampling.triton_settle import settle_kernel
 from farspan.kernels.triton.chip import chip_of
+from farspan.kernels.triton.launch import launch
 
 _PROGRAMS_PER_SM = 8
 _MAX_SPLITS = 256
-_OPTIONS = {"enable_fp_fusion": False}  # a token's mass must round alike in every kernel
+_launch = partial(launch, enable_fp_fusion=False)  # a token's mass must round alike in every kernel
 
 
 class _Search(NamedTuple):
@@ -52,9 +54,7 @@ class TritonSampling:
         rows, vocab_size = logits.shape
         marks, tallies, _ = self._find_cuts(logits, settings)
         mask = torch.empty_like(logits, dtype=torch.bool)
-        mask_kernel[rows, -(-vocab_size // self.block)](
-            logits, marks, tallies, mask, vocab_size, self.block, **_OPTIONS
-        )
+        _launch(mask_kernel, (rows, -(-vocab_size // self.block)), logits, marks, tallies, mask, vocab_size, self.block)
         return mask
 
     def draw(self, logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,9 @@ class TritonSampling:
         splits, blocks_per_split = self.split(logits)
         scores = logits.new_empty((rows, splits))
         winners = logits.new_empty((rows, splits), dtype=torch.int32)
-        race_kernel[rows, splits](
+        _launch(
+            race_kernel,
+            (rows, splits),
             logits,
             settings.table,
             marks,
@@ -74,12 +76,11 @@ class TritonSampling:
             blocks_per_split,
             self.block,
             num_warps=8,
-            **_OPTIONS,
         )
         token_ids = logits.new_empty(rows, dtype=torch.int64)
         failed = logits.new_empty(rows, dtype=torch.bool)
-        winner_kernel[rows,](
-            scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1, **_OPTIONS
+        _launch(
+            winner_kernel, (rows, 1), scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1
         )
         return token_ids, failed
 
@@ -94,14 +95,21 @@ class TritonSampling:
         top_ids = logits.new_empty((rows, width), dtype=torch.int32)
         top = logits.new_empty((rows, width))
         sizes = (vocab_size, width, mass_bits(vocab_size), self.capacity, self.block // 2)
-        logprobs_kernel[rows,](logits, settings.table, *search, token_ids, drawn, top_ids, top, *sizes, **_OPTIONS)
+        _launch(logprobs_kernel, (rows, 1), logits, settings.table, *search, token_ids, drawn, top_ids, top, *sizes)
         return drawn, top_ids, top
 
     def penalize(self, logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:
         rows, vocab_size = logits.shape
         out = torch.empty_like(logits)
-        penalize_kernel[rows, -(-vocab_size // self.block)](
-            logits, settings.table, counts, out, vocab_size, self.block, **_OPTIONS
+        _launch(
+            penalize_kernel,
+            (rows, -(-vocab_size // self.block)),
+            logits,
+            settings.table,
+            counts,
+            out,
+            vocab_size,
+            self.block,
         )
         return out
 
@@ -124,7 +132,7 @@ class TritonSampling:
         if settings.any_ranked:
             self._collect(logits, settings, search, logprobs=False)
             sizes = (vocab_size, mass_bits(vocab_size), self.capacity, 4 * self.block)
-            settle_kernel[rows,](logits, settings.table, *search, *sizes, num_warps=16, **_OPTIONS)
+            _launch(settle_kernel, (rows, 1), logits, settings.table, *search, *sizes, num_warps=16)
         return search
 
     def _new_search(self, logits: Tensor) -> _Search:
@@ -141,10 +149,21 @@ class TritonSampling:
         width = min(self.groups, (512 if rows >= 32 else 64) if logits.device.type != "cpu" else self.block)
         depth = min(32, 4096 // min(width, 512))
         sketches = logits.new_empty((rows, 3, self.groups), dtype=torch.float32)
-        sketch_kernel[rows, self.groups // width](
-            logits, settings.table, sketches, vocab_size, logprobs, self.groups, depth, width, **_OPTIONS
+        _launch(
+            sketch_kernel,
+            (rows, self.groups // width),
+            logits,
+            settings.table,
+            sketches,
+            vocab_size,
+            logprobs,
+            self.groups,
+            depth,
+            width,
         )
-        bracket_kernel[rows,](
+        _launch(
+            bracket_kernel,
+            (rows, 1),
             settings.table,
             sketches,
             search.marks,
@@ -153,7 +172,6 @@ class TritonSampling:
             logprobs,
             self.groups,
             num_warps=8,
-            **_OPTIONS,
         )
 
     def _collect(self, logits: Tensor, settings: Settings, search: _Search, logprobs: bool) -> None:
@@ -162,6 +180,14 @@ class TritonSampling:
         constants = (logprobs, mass_bits(vocab_size), self.capacity, self.block // DEPTH.value)
         # Left alone, the compiler takes so many registers that only five programs fit on an SM.
         registers = {"maxnreg": 64} if logits.is_cuda and not chip_of(logits.device).is_amd else {}
-        collect_kernel[rows, splits](
-            logits, settings.table, *search, vocab_size, blocks_per_split, *constants, **registers, **_OPTIONS
+        _launch(
+            collect_kernel,
+            (rows, splits),
+            logits,
+            settings.table,
+            *search,
+            vocab_size,
+            blocks_per_split,
+            *constants,
+            **registers,
         )

@@ -19,6 +19,14 @@ def stored_as(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Stored values as `dtype`. Hopper turns fp8 into bfloat16 faster by way of float32 than directly."""
+    if x.dtype.is_fp8() and dtype == tl.bfloat16:
+        x = x.to(tl.float16).to(tl.float32)
+    return x.to(dtype)
+
+
+@triton.jit
 def scale_factors(scales: tl.tensor) -> tl.tensor:
     """What the scales stand for, in float32. The smallest is subnormal."""
     bits = tl.maximum(scales.to(tl.int32) << 23, 1 << 22)
@@ -29,5 +37,5 @@ def scale_factors(scales: tl.tensor) -> tl.tensor:
 def expand(codes: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The weights of `codes` [rows, inputs] and `scales` [rows, inputs / 32]: exact wherever `dtype` can hold them."""
     wide: tl.constexpr = tl.float32 if dtype == tl.float16 else dtype  # float16 cannot hold the factors
-    blocks = tl.reshape(codes.to(wide), (scales.shape[0], scales.shape[1], BLOCK))
+    blocks = tl.reshape(widened(codes, wide), (scales.shape[0], scales.shape[1], BLOCK))
     return tl.reshape(blocks * scale_factors(scales).to(wide)[:, :, None], codes.shape).to(dtype)

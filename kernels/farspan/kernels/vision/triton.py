@@ -79,9 +79,9 @@ class TritonVision:
     ) -> Tensor:
         weight, (columns, depth) = layer.weight.data, layer.weight.data.shape
         if weight.dtype == x.dtype:
-            tile = tiles.product_tile(self._chip, x.dtype, _USUAL_ROWS, columns, gated=False)
+            tile = tiles.narrow_tile(self._chip, x.dtype, _USUAL_ROWS, (1, columns, x.shape[1]), gated=False)
         else:
-            tile = tiles.router_tile(self._chip, x.dtype)
+            tile = tiles.router_tile(self._chip, x.dtype, _USUAL_ROWS)
         out = x.new_empty(len(x), columns, dtype=out_dtype)
         _affine_kernel[(cdiv(len(x), tile.rows) * cdiv(columns, tile.columns),)](
             x, weight, layer.bias, out, len(x), N=columns, K=depth, GELU=gelu.value if gelu else "none",

@@ -89,7 +89,8 @@ def attention(chip: Chip, projected: Tensor, num_heads: int, cos_sin: Tensor | N
         )  # fmt: skip
     front = max(16, 1 << head_dim.bit_length() - 1)
     back = padded(head_dim - front, 16) if head_dim > front else 0
-    out, tile = projected.new_empty(num_rows, num_heads * head_dim), tiles.attention_tile(chip, projected.dtype, False)
+    out = projected.new_empty(num_rows, num_heads * head_dim)
+    tile = tiles.attention_tile(chip, projected.dtype, group_size=1, decode=False)
     _bidirectional_kernel[cdiv(num_rows, tile.rows), num_heads](
         projected, out, head_dim**-0.5 * math.log2(math.e), num_rows,
         HEADS=num_heads, DIM=head_dim, FRONT=front, BACK=back, ROWS=tile.rows, KEYS=tile.columns, **tile.options(chip),
