@@ -185,13 +185,15 @@ def test_a_back_end_without_waves_takes_the_queries_in_runs(tiny):
 
 
 @pytest.mark.triton
-def test_the_triton_kernels_read_slots(tiny, triton_device):
+def test_the_triton_kernels_read_slots_and_fetch_a_block_once_a_run(tiny, triton_device, monkeypatch):
     from farspan.kernels.backends.triton import TritonOps
 
-    ops, request = TritonOps(triton_device, torch.float32), seeded(0, random_tokens(262), max_tokens=2)
+    monkeypatch.setattr("farspan.model_worker.offload.pager._QUERIES_IN_WAVES", 370)
+    ops, request = TritonOps(triton_device, torch.float32), seeded(0, random_tokens(380), max_tokens=2)
     engine = tiered_engine(tiny, ops, num_pages=4, host_blocks=4, share=0.1)
     assert answers(engine.generate([request])) == answers(small_engine(tiny, ops).generate([request]))
     assert engine.scheduler.tiers.own.slots.capacity == 2
+    assert engine.scheduler.tiers.own.slots.num_misses < 12
 
 
 def test_a_worker_takes_over_from_another_through_their_folder(folder, tmp_path):

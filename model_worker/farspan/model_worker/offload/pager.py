@@ -23,6 +23,7 @@ from farspan.model_worker.offload.pages import rows_of
 from farspan.model_worker.offload.slots import Ints, Slots
 
 _WRITES_AT_ONCE = 64  # pages
+_QUERIES_IN_WAVES = 8192  # each keeps its partial results until the last wave
 
 
 @runtime_checkable
@@ -49,6 +50,12 @@ class _HostBatch:
     query_starts: Ints
     seq_lens: Ints
     tables: Ints
+
+    def runs(self) -> Iterator[tuple[int, slice, int]]:
+        """Each sequence's queries, in runs of a bounded length: its row, the run, and its length at the run's end."""
+        for row, (first, end) in enumerate(pairwise(self.query_starts.tolist())):
+            for start, stop in pairwise([*range(first, end, _QUERIES_IN_WAVES), end]):
+                yield row, slice(start, stop), int(self.seq_lens[row]) - (end - stop)
 
 
 class Pager:
@@ -104,10 +111,9 @@ class Pager:
         cells = np.unique((rows[:, None, None] * host.tables.shape[1] + chosen)[chosen >= 0])
         pages, places = np.unique(host.tables.ravel()[cells], return_inverse=True)
         if len(pages) > self.slots.capacity:
-            spans = [(row, slice(*ends)) for row, ends in enumerate(pairwise(host.query_starts)) if ends[0] < ends[1]]
             parts = [
-                self._attend_in_parts(layer, queries[it], blocks[it], chosen[it], host.tables[row], host.seq_lens[row])
-                for row, it in spans
+                self._attend_in_parts(layer, queries[it], blocks[it], chosen[it], host.tables[row], seq_len)
+                for row, it, seq_len in host.runs()
             ]
             return _joined(parts)
         is_scan = batch.max_query_len > 1 and len(pages) * self.slots.num_layers > self.slots.capacity
@@ -128,7 +134,7 @@ class Pager:
             self._fill(table.zero_(), some, self.slots.for_reading(layer, distinct, is_scan=True)[places])
 
         def batch_of(start: int, stop: int) -> AttentionBatch:
-            length = int(seq_len) - (len(queries) - stop)
+            length = seq_len - (len(queries) - stop)
             numbers = torch.tensor([0, stop - start, length], dtype=torch.int32, device=self.ops.device)
             return AttentionBatch(numbers[:2], numbers[2:], table, stop - start, length)
 
