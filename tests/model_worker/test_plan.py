@@ -42,6 +42,7 @@ def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings):
     model = json.loads(json.dumps(CONFIGS["m3"]))
     model["text_config"] |= {"vocab_size": 576, "num_local_experts": 64}  # whole panels on any processor
     settings |= {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
+    settings["cpu_instruction_set"] = "portable"  # a plan leaves out what a back end adds, such as fixed point's scales
     config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", **settings)
     planned, engine = make_plan(config).layouts[1], start_engine(config, warm_up=False)
     decoder, num_pages = engine.runner.executor.decoder, engine.scheduler.pool.num_pages
