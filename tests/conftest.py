@@ -1,4 +1,6 @@
+import fcntl
 import importlib.util
+import os
 
 import pytest
 import torch
@@ -23,6 +25,29 @@ def pytest_collection_modifyitems(items):
 
 def pytest_terminal_summary(terminalreporter):
     programs.report_skipped(terminalreporter)
+
+
+@pytest.fixture(autouse=True)
+def keep_scheduling_policy():
+    """Servers inherit it, and with real-time priority they starve one another and the other tests."""
+    policy = os.sched_getscheduler(0)
+    yield
+    assert os.sched_getscheduler(0) == policy
+
+
+@pytest.fixture(autouse=True)
+def take_turns(request, tmp_path_factory):
+    """Under xdist, a test marked `alone` has the cores to itself. It holds the gate while the others finish."""
+    shared = tmp_path_factory.getbasetemp().parent
+    if not hasattr(request.config, "workerinput"):
+        yield
+        return
+    with open(shared / "cores.lock", "w") as cores:
+        with open(shared / "gate.lock", "w") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            fcntl.flock(cores, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(cores, fcntl.LOCK_UN)  # closing would not release it, if the test has forked
 
 
 @pytest.fixture

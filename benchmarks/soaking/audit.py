@@ -38,7 +38,10 @@ class Audit:
                 unseen.difference_update((name, kind) for kind in await self._deployment.census(name))
             return not unseen
 
-        await until(has_seen_all, "the objects of open requests to show in a census")
+        try:
+            await until(has_seen_all, "the objects of open requests to show in a census")
+        except SoakError as error:
+            raise SoakError(f"{error}: {sorted(unseen)}") from None
 
     async def at_rest(self) -> tuple[Censuses, list[str]]:
         """The censuses once the last cancellations have been passed on, and whatever is still held."""

@@ -10,6 +10,7 @@ from benchmarks.soaking.transcript import Answer, Transcript
 from tests.support.programs import require
 
 
+@pytest.mark.alone
 async def test_every_request_ends_once_as_it_does_alone_and_leaves_nothing():
     require("redis-server")
     report = await soak(Plan(seed=1, flags=["--worker-timeout=120"]))  # a starved machine is not a frozen service

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import partial
 
@@ -119,10 +120,19 @@ def frame_number(pixels):
     return sum(int(value > 127) << bit for bit, value in enumerate(cells.ravel()))
 
 
-def encoded(
+def encoded(frames, *args, **settings):
+    """A video file, made on a thread of its own.
+
+    Run as root, SVT-AV1 gives its caller real-time priority, which every server that a later test starts would inherit.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode, frames, *args, **settings).result()
+
+
+def _encode(
     frames, container="mp4", codec="libx264", rate=10, times_ms=None, options=None, muxer=None, setup=None, **reformat
 ):
-    """A video file. `setup` may change the stream, and `reformat` tells how to convert the frames for it."""
+    """`setup` may change the stream, and `reformat` tells how to convert the frames for it."""
     file = io.BytesIO()
     with av.open(file, "w", container, options=muxer or {}) as output:
         stream = output.add_stream(codec, rate=rate, options=options or {})
