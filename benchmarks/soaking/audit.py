@@ -31,6 +31,9 @@ class Audit:
 
     async def prove_sight(self) -> None:
         """Call it under load. A class that was renamed would otherwise count as one with no objects left."""
+        for name, census in self._idle.items():
+            if not any(kind.startswith("task ") for kind in census):
+                raise SoakError(f"the census of {name} shows none of its tasks")
         unseen = {(name, kind) for name, kinds in _PER_REQUEST.items() for kind in kinds}
 
         async def has_seen_all() -> bool:

@@ -9,27 +9,36 @@ import socket
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+_loops: list[asyncio.AbstractEventLoop] = []
+_run = asyncio.Runner.run
 
-def _objects() -> Iterator[Any]:
-    """Read it in one call into C. If another thread ran meanwhile, it could try to resize a tuple that we hold."""
-    return chain.from_iterable(map(operator.call, [gc.get_objects]))
+
+def _run_noting_loop(runner: asyncio.Runner, *args: Any, **options: Any) -> Any:
+    _loops.append(runner.get_loop())
+    return _run(runner, *args, **options)
+
+
+def _types() -> list[type]:
+    """Of all objects, in one call into C that runs no Python.
+
+    If another thread ran while we held the objects, it could fail to resize a tuple that it was building.
+    """
+    return list(map(type, chain.from_iterable(map(operator.call, [gc.get_objects]))))
 
 
 def _census() -> dict[str, int]:
     gc.collect()
-    kinds = Counter(list(map(type, _objects())))
+    kinds = Counter(_types())
     counts = Counter({"heap blocks": sys.getallocatedblocks()})
     for kind, count in kinds.items():
         if str(kind.__module__).startswith("farspan"):
             counts[kind.__name__] += count
-    for task in list(filter(asyncio.Task.__instancecheck__, _objects())):
-        if not task.done():
-            counts[f"task {task.get_coro().__qualname__}"] += 1
+    tasks: list[Any] = [task for loop in _loops for task in asyncio.all_tasks(loop)]
+    counts.update(f"task {task.get_coro().__qualname__}" for task in tasks)
     return counts
 
 
@@ -42,4 +51,5 @@ def _answer(path: str) -> None:
 
 
 if folder := os.environ.get("SOAK_PROBES"):
+    asyncio.Runner.run = _run_noting_loop  # type: ignore[method-assign, assignment]
     threading.Thread(target=_answer, args=(f"{folder}/{os.getpid()}",), daemon=True).start()
