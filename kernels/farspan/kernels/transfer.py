@@ -3,7 +3,7 @@
 Pinned buffers come from torch's caching allocator, which does not hand one out again while a copy of it is under way.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,20 +18,22 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return host.to(device)
 
 
+def fence(device: torch.device) -> Callable[[], None]:
+    """A function that waits, on any thread, for what this thread has queued on the device so far."""
+    if device.type != "cuda":
+        return lambda: None
+    wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize
+    return wait
+
+
 class Download:
     """Tensors on their way to the host."""
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._wait_for_copies = fence(device)
 
     def wait(self) -> list[Tensor]:
         """Block until the work queued before this download has run, but not for any queued after it."""
-        if self._copied is not None:
-            self._copied.synchronize()
+        self._wait_for_copies()
         return self._tensors
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()

@@ -1,6 +1,6 @@
 """Pages as opaque bytes, and the host memory that they are copied to."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -51,11 +51,3 @@ def copy_in(buffer: Tensor, rows: Sequence[Tensor]) -> None:
     """The reverse of `copy_out`."""
     on_device = buffer.to(rows[0].device, non_blocking=True)
     torch.split_with_sizes_copy(on_device, [len(row) for row in rows], out=list(rows))
-
-
-def fence(device: torch.device) -> Callable[[], None]:
-    """A function that waits, on any thread, for what this thread has queued on the device so far."""
-    if device.type != "cuda":
-        return lambda: None
-    wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize
-    return wait

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farspan.kernels.transfer import synchronize
+from farspan.kernels.transfer import fence
 from farspan.model_worker.running.draws import Draw
 from farspan.model_worker.running.executor import Executor
 from farspan.model_worker.running.runner import LaunchedStep, Runner
@@ -60,7 +60,7 @@ class SpeculativeRunner(Runner):
         guesses = [checked.get(chunk.row, []) for chunk in sampling]
         draws = []
         if result.logits is None:
-            synchronize(self.device)  # the engine times the step
+            fence(self.device)()  # the engine times the step
         else:
             draws = verify(self.sampler, result.logits, states, [chunk.end for chunk in sampling], guesses)
         drawn_ids = {chunk.row: [draw.token_id for draw in own] for chunk, own in zip(sampling, draws, strict=True)}
