@@ -23,7 +23,7 @@ from torch import Tensor
 from benchmarks.granite import MODEL
 from benchmarks.m3_mini import TOKENIZER
 from benchmarks.mxfp8 import SECTIONS, next_token_logprobs
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, TokenPlacement
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.parallel.placement import Placement

@@ -17,7 +17,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from benchmarks.cpu_limits import Limits, measure_limits
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec, MoeSpec

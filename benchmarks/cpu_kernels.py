@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.cpu_limits import measure_limits
 from benchmarks.cpu_work import GRANITE, M3, M3_GROUP, Step, Work, granite_moe, linear
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 
 
 def cases(ops: CpuOps) -> Iterator[tuple[str, Callable[[], Work]]]:

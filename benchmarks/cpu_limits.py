@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from farspan.kernels.cpu.emitter import I64, POINTER, Emitter, Value, Variable, load_routines
-from farspan.kernels.cpu.isa import choose_instruction_set
-from farspan.kernels.cpu.kernel import Kernel, shared_pool
-from farspan.kernels.cpu.memory import allocate
-from farspan.kernels.cpu.native import invoke, native
-from farspan.kernels.cpu.pool import parallel
-from farspan.kernels.linear.cpu_fixed_tiles import multiply_pairs
+from farspan.kernels.cpu.gemm.tiles.int16 import multiply_pairs
+from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, Value, Variable, load_routines
+from farspan.kernels.cpu.runtime.intrinsics import invoke, native
+from farspan.kernels.cpu.runtime.isa import choose_instruction_set
+from farspan.kernels.cpu.runtime.kernel import Kernel, shared_pool
+from farspan.kernels.cpu.runtime.memory import allocate
+from farspan.kernels.cpu.runtime.thread_pool import parallel
 
 _TASK_BYTES = 1 << 20
 _STREAMS = 4  # read side by side, which keeps more misses in flight than one does

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.cpu_bounds import attends_in_pairs
 from benchmarks.cpu_limits import best_seconds
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, LayerCache
 
 GRANITE = AttentionSpec(16, 8, 64, 64, 1 / 64)

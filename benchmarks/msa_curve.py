@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from benchmarks.cpu_kernels import backend_parser
 from benchmarks.cpu_limits import Limits, measure_limits
 from benchmarks.cpu_work import M3_GROUP, Step, Work, random_cache
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import PAGE_SIZE, LayerCache
 
 LENGTHS = [1 << power for power in range(12, 21)]

@@ -5,8 +5,7 @@ python -m benchmarks.vision_tower [--only smolvlm|m3]
 SmolVLM: both sides turn the same random tiles into embeddings, taking turns, on all cores. transformers runs in float32
 on a batch of four. The figure is the median time a tile. `benchmarks.media` times the whole first token.
 
-M3: one layer at the published sizes, with random weights. A rate counts a plain product's arithmetic, so Strassen's
-scheme can pass the processor's peak.
+M3: one layer at the published sizes, with random weights.
 """
 
 import argparse
@@ -20,9 +19,9 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from farspan.kernels.backends.cpu import CpuOps
-from farspan.kernels.vision import vision_ops
-from farspan.kernels.vision.interface import Affine, Gelu
+from farspan.kernels.backend import vision_ops
+from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.vision_interface import Affine, Gelu
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.vision import load_tower, tower_spec
 from farspan.rpc.checkpoint import read_json, resolve_checkpoint

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu.timing import Ceilings, Result, elapsed_s, random, replayed_s
-from farspan.kernels.backends import load_backend
+from farspan.kernels.backend import load_backend
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionBatch, AttentionSpec, IndexerSpec
 

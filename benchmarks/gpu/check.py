@@ -18,7 +18,7 @@ import triton
 from benchmarks import top_p
 from benchmarks.gpu import attention, engine, offload, products
 from benchmarks.gpu.timing import Ceilings, Result
-from farspan.kernels.backends import load_backend, resolve_device
+from farspan.kernels.backend import load_backend, resolve_device
 from farspan.kernels.specs import UnsupportedError
 
 ROOT = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.timing import Ceilings, Result, random, replayed_s
+from farspan.kernels.formats.mxfp8 import BLOCK, quantize
 from farspan.kernels.interface import Ops
-from farspan.kernels.mxfp8 import BLOCK, quantize
 from farspan.kernels.specs import Activation, Routing
 
 HIDDEN, WIDTH, EXPERTS, PROJECTED = 6144, 3072, 128, 9856

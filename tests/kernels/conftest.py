@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from farspan.kernels.backends import load_backend
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.backend import load_backend
+from farspan.kernels.reference.backend import ReferenceOps
 
 
 @pytest.fixture(
@@ -20,7 +20,7 @@ def ops(request, triton_device):
     torch.manual_seed(0)
     if backend == "cpu":
         return load_backend(torch.device("cpu"), dtype)
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     if triton_device.type == "cpu" and dtype == torch.bfloat16:
         dtype = torch.float16  # takes the same path; the interpreter silently gets bfloat16 products wrong

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from farspan.kernels.backends import load_backend
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
-from farspan.kernels.backends.reference import ReferenceOps
-from farspan.kernels.mxfp8 import to_fp8
+from farspan.kernels.backend import load_backend
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.formats.mxfp8 import to_fp8
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.specs import (
     FP8,
     PAGE_SIZE,
@@ -33,7 +33,7 @@ def ops(request, triton_device):
     torch.manual_seed(0)
     if not request.param.startswith("triton"):
         return CpuOps(torch.float32, request.param, cache_dtype=FP8)
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     half = torch.bfloat16 if triton_device.type == "cuda" else torch.float16
     return TritonOps(triton_device, half if request.param == "triton" else torch.float32, cache_dtype=FP8)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from farspan.kernels.mxfp8 import Mxfp8Matrix, concatenate, dequantize, quantize, to_fp8, zeros
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, concatenate, dequantize, quantize, to_fp8, zeros
 from farspan.kernels.specs import FP8
 from tests.support.kernels import assert_same
 
@@ -51,7 +51,7 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(bad):
 
 
 def test_cutting_before_or_after_quantizing_is_the_same(monkeypatch):
-    monkeypatch.setattr("farspan.kernels.mxfp8._VALUES_AT_ONCE", 7 * 288)
+    monkeypatch.setattr("farspan.kernels.formats.mxfp8._VALUES_AT_ONCE", 7 * 288)
     torch.manual_seed(0)
     weight = torch.randn(300, 288)
     whole = quantize(weight)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
-from farspan.kernels.mxfp8 import Mxfp8Matrix, dequantize, quantize
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, dequantize, quantize
 from farspan.kernels.specs import FP8, Activation
 from tests.support.kernels import assert_close, assert_same, every_code, randn, random_mxfp8, random_mxfp8_experts
 
@@ -29,8 +29,8 @@ def ops(request, triton_device):
     torch.manual_seed(0)
     if backend != "triton":
         return CpuOps(torch.bfloat16, backend, shift_codes=method == "shifted")
-    from farspan.kernels.backends.triton import TritonOps
-    from farspan.kernels.triton.chip import chip_of
+    from farspan.kernels.triton.backend import TritonOps
+    from farspan.kernels.triton.runtime.chip import chip_of
 
     chip, dtype = chip_of(triton_device), torch.float32 if method == "float32" else torch.bfloat16
     if triton_device.type == "cpu":

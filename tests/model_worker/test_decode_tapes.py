@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from farspan.kernels.cpu.tape import Tape
+from farspan.kernels.cpu.runtime.replay import Tape
 from tests.support import invariance
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engines import answers, small_engine

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.model_worker.request import Ending, Request
 from farspan.model_worker.running.rehearsal import rehearse_largest_step

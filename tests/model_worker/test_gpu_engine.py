@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.startup import start_engine
 from tests.support import invariance

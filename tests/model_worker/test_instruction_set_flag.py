@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backends import load_backend
+from farspan.kernels.backend import load_backend
 from farspan.kernels.specs import UnsupportedError
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.parallel.placement import Placement

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.sampling import Sampler
 from tests.support.checkpoints import m3_config, write_config
 from tests.support.engines import generate_with_logits, random_tokens, relative_errors, seeded, small_engine
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.triton
 
 
 def test_a_tiny_m3_generates_what_the_reference_does(tmp_path, triton_device):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     sparse = {"sparse_topk_blocks": 2, "sparse_num_index_heads": 1, "sparse_index_dim": 32}
     sizes = {"hidden_size": 64, "head_dim": 32, "rotary_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}

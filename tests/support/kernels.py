@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from farspan.kernels.mxfp8 import BLOCK, Mxfp8Matrix, quantize
+from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, quantize
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionBatch, TokenPlacement
 
 # Root-mean-square error relative to the expected values. The worst element may be ten times as far off.

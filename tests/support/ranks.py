@@ -95,7 +95,7 @@ def _main(size, store_path, device):
     os.dup2(2, 1)  # gloo prints a greeting
     torch.set_num_threads(1)
     if device == "cpu":
-        importlib.import_module("farspan.kernels.backends.cpu")
+        importlib.import_module("farspan.kernels.cpu.backend")
     rank = next((rank for rank in range(1, size) if os.fork() == 0), 0)
     placement = Placement(rank, size, rank, size)
     ranks = join(placement, torch.device(device, rank if device == "cuda" else None), dist.FileStore(store_path, size))

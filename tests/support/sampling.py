@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from farspan.kernels.sampling.interface import load_kernels
+from farspan.kernels.backend import load_kernels
 from farspan.kernels.sampling.mask import filter_settings
 
 TOLERANCE = 1e-6

@@ -12,10 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from farspan.kernels import mxfp8
-from farspan.kernels.backends.triton import TritonOps
+from farspan.kernels.formats import mxfp8
 from farspan.kernels.sampling.settings import NUM_COLUMNS, Settings
-from farspan.kernels.sampling.triton import TritonSampling
 from farspan.kernels.specs import (
     FP8,
     Activation,
@@ -26,7 +24,9 @@ from farspan.kernels.specs import (
     Routing,
     TokenPlacement,
 )
-from farspan.kernels.triton.chip import TARGETS
+from farspan.kernels.triton.backend import TritonOps
+from farspan.kernels.triton.runtime.chip import TARGETS
+from farspan.kernels.triton.sampling.launch import TritonSampling
 from tests.support.vision_compile import run_towers
 
 HIDDEN, VOCAB, CONTEXT = 6144, 200_064, 2**20

@@ -2,8 +2,8 @@
 
 import torch
 
-from farspan.kernels.vision import vision_ops
-from farspan.kernels.vision.interface import Affine, Gelu, LayerNorm
+from farspan.kernels.backend import vision_ops
+from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
 
 PATCHES = 2304
 

@@ -1,4 +1,4 @@
-"""The ops that models are made of, each as a torch reference, a CPU kernel and a Triton kernel.
+"""The ops that models are made of, in three back ends: `reference` (plain torch), `cpu` and `triton`.
 
-`interface.Ops` is the contract and `backends.load_backend` picks an implementation of it.
+`interface.Ops` is the contract and `backend.load_backend` picks an implementation of it.
 """

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from farspan.kernels.backends import resolve_device
+from farspan.kernels.backend import resolve_device
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.capacity import GPU_MARGIN_BYTES, HOST_WORKING_BYTES, Footprint, format_bytes
 from farspan.model_worker.config import WorkerConfig

@@ -12,8 +12,8 @@ from hashlib import sha256
 
 import torch
 
-from farspan.kernels.backends import load_backend, resolve_device
-from farspan.kernels.cpu.kernel import usable_cores
+from farspan.kernels.backend import load_backend, resolve_device
+from farspan.kernels.cpu.runtime.kernel import usable_cores
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
 from farspan.model_worker import host_memory

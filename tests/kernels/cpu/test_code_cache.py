@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from farspan.kernels.cpu import compiler
+from farspan.kernels.cpu.runtime import compiler
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences, random_projections
 

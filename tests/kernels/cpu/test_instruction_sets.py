@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
-from farspan.kernels.cpu import compiler
-from farspan.kernels.cpu.emitter import routines_ir
-from farspan.kernels.cpu.isa import INSTRUCTION_SETS, Processor
-from farspan.kernels.linear.cpu_mxfp8_tiles import Mxfp8Format, mxfp8_tile_routines
-from farspan.kernels.linear.cpu_tiles import TileFormat, tile_routines
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.gemm.tiles.fma import TileFormat, tile_routines
+from farspan.kernels.cpu.gemm.tiles.mxfp8 import Mxfp8Format, mxfp8_tile_routines
+from farspan.kernels.cpu.runtime import compiler
+from farspan.kernels.cpu.runtime.emitter import routines_ir
+from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor
 from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, UnsupportedError
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences
 

@@ -1,6 +1,6 @@
 import torch
 
-from farspan.kernels.cpu.memory import new_result
+from farspan.kernels.cpu.runtime.memory import new_result
 
 ROWS = 9 << 10  # of 4 KiB: more than malloc reuses
 

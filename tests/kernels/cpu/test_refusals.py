@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, TokenPlacement, UnsupportedError
 from tests.support.kernels import PagedSequences, random_experts, random_projections
 

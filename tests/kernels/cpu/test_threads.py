@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from farspan.kernels.attention.cpu import SPAN_PAGES
-from farspan.kernels.backends.cpu import CpuOps
-from farspan.kernels.backends.reference import ReferenceOps
-from farspan.kernels.cpu.kernel import usable_cores
+from farspan.kernels.cpu.attention.dense import SPAN_PAGES
+from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.cpu.runtime.kernel import usable_cores
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
 

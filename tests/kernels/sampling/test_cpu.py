@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.sampling import keep_mask
-from farspan.kernels.sampling.cpu import CpuSampling
 from tests.support.sampling import (
     KINDS,
     VOCAB_SIZES,

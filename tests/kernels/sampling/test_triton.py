@@ -8,9 +8,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from farspan.kernels.sampling import keep_mask, triton_rows
+from farspan.kernels.sampling import keep_mask
 from farspan.kernels.sampling.mask import filter_settings
-from farspan.kernels.sampling.triton import TritonSampling
+from farspan.kernels.triton.sampling import rows as triton_rows
+from farspan.kernels.triton.sampling.launch import TritonSampling
 from tests.support.sampling import (
     VOCAB_SIZES,
     assert_matches_sort,

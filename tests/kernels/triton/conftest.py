@@ -4,7 +4,7 @@ import torch
 
 @pytest.fixture
 def ops(triton_device):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     torch.manual_seed(0)
     return TritonOps(triton_device, torch.bfloat16 if triton_device.type == "cuda" else torch.float16)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import farspan.kernels
-from farspan.kernels.triton.chip import TARGETS
+from farspan.kernels.triton.runtime.chip import TARGETS
 
 pytestmark = [pytest.mark.triton, pytest.mark.cross_compile]
 
@@ -50,7 +50,7 @@ FP8_KERNELS = PRODUCT_KERNELS | {
 
 
 def kernels_in_the_source():
-    sources = (path.read_text() for path in Path(farspan.kernels.__file__).parent.rglob("triton*.py"))
+    sources = (path.read_text() for path in Path(farspan.kernels.__file__).with_name("triton").rglob("*.py"))
     return {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
 
 

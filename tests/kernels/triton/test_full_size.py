@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.mxfp8 import quantize
+from farspan.kernels.formats.mxfp8 import quantize
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, TokenPlacement
 from tests.support.kernels import assert_close, randn
 

@@ -17,8 +17,8 @@ def test_a_small_workspace_changes_nothing(ops, monkeypatch):
     paged = PagedSequences(ops, SPEC, random_projections(ops, SPEC, [520, 400, 9, 700]))
     runs = [(0, 507, 520), (1, 399, 400), (2, 9, 9), (3, 695, 700)]
     blocks, out = paged.select_blocks(runs), paged.sparse_attention(runs)
-    monkeypatch.setattr("farspan.kernels.msa.triton_selection.WORKSPACE_BYTES", 6 * 68)  # six tokens
-    monkeypatch.setattr("farspan.kernels.msa.triton_attention.WORKSPACE_BYTES", 7 * 324)  # seven
+    monkeypatch.setattr("farspan.kernels.triton.msa.selection.WORKSPACE_BYTES", 6 * 68)  # six tokens
+    monkeypatch.setattr("farspan.kernels.triton.msa.attention.WORKSPACE_BYTES", 7 * 324)  # seven
     assert torch.equal(paged.select_blocks(runs), blocks)
     assert torch.equal(paged.sparse_attention(runs), out)
 

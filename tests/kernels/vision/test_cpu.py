@@ -5,15 +5,14 @@ import functools
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
-from farspan.kernels.cpu import compiler
-from farspan.kernels.cpu.emitter import routines_ir
-from farspan.kernels.cpu.isa import INSTRUCTION_SETS, Processor
-from farspan.kernels.vision import cpu_attention, cpu_strassen, vision_ops
-from farspan.kernels.vision.cpu_attention_routine import attend
-from farspan.kernels.vision.cpu_strassen import GROUP_ROWS, MIN_ROWS, ROUND_DEPTH, ROUND_GROUPS
-from farspan.kernels.vision.cpu_strassen_routines import multiply
-from farspan.kernels.vision.interface import Affine, Gelu
+from farspan.kernels.backend import vision_ops
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.runtime import compiler
+from farspan.kernels.cpu.runtime.emitter import routines_ir
+from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor
+from farspan.kernels.cpu.vision import attention as cpu_attention
+from farspan.kernels.cpu.vision.attention_routine import attend
+from farspan.kernels.vision_interface import Affine
 from tests.support.kernels import assert_close, randn
 
 
@@ -25,21 +24,6 @@ def ops(request):
 
 def with_threads(ops, threads):
     return vision_ops(CpuOps(ops.dtype, ops.isa.name, threads))
-
-
-@pytest.mark.parametrize(
-    ("rows", "depth"),
-    [(MIN_ROWS, 64), (MIN_ROWS + 1, 2 * ROUND_DEPTH + 64), (ROUND_GROUPS * GROUP_ROWS + 7, ROUND_DEPTH + 64)],
-)
-def test_strassens_product_crosses_its_rounds(ops, reference, rows, depth):
-    x, weight, bias = randn(ops, rows, depth), randn(ops, 512, depth, scale=depth**-0.5), torch.randn(512)
-    layer = Affine(ops.pack_linear(weight), bias)
-    assert cpu_strassen.suits(ops.isa, rows, layer.weight)
-    vision_ops(ops).affine(torch.full((rows + GROUP_ROWS, depth), torch.nan), layer)  # stays in the workspace
-    got = vision_ops(ops).affine(x, layer, Gelu.ERF)
-    assert_close(ops, got, vision_ops(reference).affine(x, Affine(reference.pack_linear(weight), bias), Gelu.ERF))
-    for threads in (3, 7):
-        assert torch.equal(with_threads(ops, threads).affine(x, layer, Gelu.ERF), got)
 
 
 def test_bfloat16_weights_are_summed_in_float32(ops):
@@ -77,6 +61,5 @@ def test_heads_that_take_several_rounds_are_what_each_is_alone():
 )
 def test_routines_compile_to_the_instructions_of_other_processors(name, processor, instruction):
     isa, machine = next(isa for isa in INSTRUCTION_SETS if isa.name == name), compiler.target_machine(processor)
-    for routine in (multiply, functools.partial(attend, head_dim=80)):
-        module = compiler.optimize([routines_ir(isa, {"routine": routine})], ["routine"], machine)
-        assert machine.emit_assembly(module).count(instruction) >= 48
+    source = routines_ir(isa, {"attend": functools.partial(attend, head_dim=80)})
+    assert machine.emit_assembly(compiler.optimize([source], ["attend"], machine)).count(instruction) >= 48

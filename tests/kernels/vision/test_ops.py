@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from farspan.kernels.vision import vision_ops
-from farspan.kernels.vision.interface import Affine, Gelu, LayerNorm
+from farspan.kernels.backend import vision_ops
+from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
 from tests.support.kernels import assert_close, randn
 
 

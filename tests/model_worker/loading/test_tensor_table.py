@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.loader import load_decoder
 from farspan.model_worker.loading.sources import RandomWeights
 from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table, weight_bytes

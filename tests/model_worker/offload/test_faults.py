@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.model_worker.offload import coordinator
 from farspan.model_worker.request import Ending

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.media.item import MediaItem
 from tests.support import invariance, vision_checkpoints
 from tests.support.checkpoints import CONFIGS, m3_config, write_config
@@ -186,7 +186,7 @@ def test_a_back_end_without_waves_takes_the_queries_in_runs(tiny):
 
 @pytest.mark.triton
 def test_the_triton_kernels_read_slots_and_fetch_a_block_once_a_run(tiny, triton_device, monkeypatch):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     monkeypatch.setattr("farspan.model_worker.offload.pager._QUERIES_IN_WAVES", 370)
     ops, request = TritonOps(triton_device, torch.float32), seeded(0, random_tokens(380), max_tokens=2)

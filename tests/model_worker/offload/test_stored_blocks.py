@@ -13,8 +13,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from farspan.kernels.backends.cpu import CpuOps, available_instruction_sets
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.tensor_table import tensor_table
 from farspan.model_worker.models import model_spec
 from tests.support.checkpoints import write_config

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.triton
 
 
 def test_eagle3_changes_no_bit_across_a_page_edge(tmp_path, triton_device, monkeypatch):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     monkeypatch.setattr("farspan.model_worker.startup.Sampler", lambda size, device: Sampler(size, device, "triton"))
     sparse = {"sparse_topk_blocks": 2, "sparse_num_index_heads": 1, "sparse_index_dim": 32}

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from tests.support.engines import answers, small_engine
 from tests.support.invariance import check_batches_and_chunks, solo_answers
 from tests.support.vision_prompts import Picture, media_request, tile

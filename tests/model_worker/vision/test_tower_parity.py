@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.vision import load_tower, tower, tower_spec
 from farspan.rpc.checkpoint import read_json, resolve_checkpoint
@@ -64,7 +64,7 @@ def test_bfloat16_stays_close(m3, idefics3):
 
 
 def test_smolvlm_sees_a_tile_as_transformers_does():
-    """Real weights have outliers, which Strassen's scheme spreads over other rows, and random ones do not."""
+    """Real weights have outliers, which random ones do not."""
     from safetensors import safe_open
     from transformers import Idefics3ForConditionalGeneration
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backends.reference import ReferenceOps
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.sources import RandomWeights
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.vision import load_tower, tower_spec, tower_table
@@ -25,7 +25,7 @@ def random_tower(folder, config, ops):
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (16, 0.03)])
 @pytest.mark.parametrize("name", CASES)
 def test_a_tower_gives_what_the_reference_does(tmp_path, triton_device, name, bits, tolerance):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     (config, picture), narrow = CASES[name], torch.bfloat16 if triton_device.type == "cuda" else torch.float16
     dtype = torch.float32 if bits == 32 else narrow
@@ -38,7 +38,7 @@ def test_a_tower_gives_what_the_reference_does(tmp_path, triton_device, name, bi
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_a_tower_repeats_itself_and_never_waits_for_the_device(tmp_path, triton_device, name):
-    from farspan.kernels.backends.triton import TritonOps
+    from farspan.kernels.triton.backend import TritonOps
 
     config, picture = CASES[name]
     tower = random_tower(tmp_path, config, TritonOps(triton_device, torch.bfloat16))

@@ -5,14 +5,11 @@ have exactly that logit. They find it by narrowing a range of logits while addin
 sum depends on how the row is split. A row that holds NaN or +inf, or only -inf, has no distribution and *fails*.
 """
 
-from functools import cache
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from farspan.kernels.sampling.settings import Settings
-from farspan.kernels.specs import UnsupportedError
 
 
 class SamplingKernels(Protocol):
@@ -41,22 +38,3 @@ class SamplingKernels(Protocol):
 
         `counts` is int32 [slots, vocabulary]: twice a token's uses in the output, plus 1 if the prompt has it.
         """
-
-
-@cache
-def load_kernels(device: torch.device, backend: str | None = None) -> SamplingKernels:
-    """The kernels named by `backend`, or the fastest for `device`."""
-    backend = backend or ("triton" if device.type == "cuda" else "cpu")
-    if backend == "reference":
-        from farspan.kernels.sampling import reference
-
-        return reference
-    if backend == "cpu" and device.type == "cpu":
-        from farspan.kernels.sampling.cpu import CpuSampling
-
-        return CpuSampling()
-    if backend == "triton":
-        from farspan.kernels.sampling.triton import TritonSampling
-
-        return TritonSampling()
-    raise UnsupportedError(f"there are no {backend!r} sampling kernels for {device.type}")

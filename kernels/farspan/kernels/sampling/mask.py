@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from farspan.kernels.backend import load_kernels
 from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.interface import load_kernels
 from farspan.kernels.sampling.settings import Settings, settings_row
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

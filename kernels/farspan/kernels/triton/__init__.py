@@ -1,1 +1,1 @@
-"""What the Triton kernels share: the description of the chip, and small device functions."""
+"""The GPU back end, in Triton."""

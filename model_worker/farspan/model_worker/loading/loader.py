@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farspan.kernels import mxfp8
+from farspan.kernels.formats import mxfp8
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import Ops, PackedExperts
-from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.specs import AttentionSpec, HeadNorms
 from farspan.model_worker.models.decoder import Attention, Decoder, Layer, Mlp, Moe
 from farspan.model_worker.models.rotary import Rotary

@@ -6,9 +6,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from farspan.kernels import mxfp8
+from farspan.kernels.formats import mxfp8
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import Ops
-from farspan.kernels.mxfp8 import Mxfp8Matrix, Weight
 from farspan.model_worker.loading.checkpoint import Share
 from farspan.model_worker.loading.sources import WeightSource
 from farspan.model_worker.loading.tensor_table import scale_name

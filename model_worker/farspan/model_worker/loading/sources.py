@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from farspan.kernels.mxfp8 import BLOCK
+from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.loading.tensor_table import Role, Shape, Table, check_shapes, scale_name, tensor_table
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.rpc.checkpoint import check_not_pointer, is_present, read_json

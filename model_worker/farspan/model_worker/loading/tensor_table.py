@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from farspan.kernels.mxfp8 import BLOCK
+from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
 from farspan.rpc.startup import StartupError
 

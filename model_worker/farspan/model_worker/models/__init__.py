@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from farspan.kernels.mxfp8 import BLOCK
+from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.models.config_file import ConfigFile
 from farspan.model_worker.models.granite_moe import granite_moe
 from farspan.model_worker.models.idefics3 import idefics3

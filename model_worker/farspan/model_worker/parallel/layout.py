@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from farspan.kernels.mxfp8 import BLOCK
+from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 from farspan.rpc.startup import StartupError
 

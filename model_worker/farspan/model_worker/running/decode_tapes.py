@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.tape import recording
+from farspan.kernels.cpu.runtime.replay import recording
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache, TokenPlacement
 from farspan.model_worker.models.decoder import Decoder, ForwardBatch, Hidden
 from farspan.model_worker.running.block_tables import BlockTables

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from farspan.kernels.backends.cpu import CpuOps
+from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import LayerCache
 from farspan.model_worker.models.decoder import Decoder, Hidden
 from farspan.model_worker.running.block_tables import BlockTables

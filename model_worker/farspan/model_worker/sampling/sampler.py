@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from farspan.kernels.backend import load_kernels
 from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.interface import load_kernels
 from farspan.kernels.sampling.settings import Settings, settings_row
 from farspan.kernels.transfer import Download
 from farspan.model_worker.sampling.constraint import Constraint, mask_rows

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from farspan.kernels.vision.interface import MAX_HEAD_DIM, Gelu
+from farspan.kernels.vision_interface import MAX_HEAD_DIM, Gelu
 from farspan.model_worker.models.config_file import ConfigFile
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.vision.spec import Projection, TowerSpec

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from farspan.kernels.backend import vision_ops
 from farspan.kernels.interface import Ops
-from farspan.kernels.vision import vision_ops
-from farspan.kernels.vision.interface import Affine, LayerNorm
+from farspan.kernels.vision_interface import Affine, LayerNorm
 from farspan.model_worker.vision.patches import Grid, patch_places
 from farspan.model_worker.vision.spec import ATTENTION, LAYER, MLP, NORMS, PATCHES, POSITIONS, TowerSpec
 from farspan.model_worker.vision.tower import Block, Tower

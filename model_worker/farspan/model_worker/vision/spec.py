@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from farspan.kernels.vision.interface import Gelu
+from farspan.kernels.vision_interface import Gelu
 from farspan.model_worker.loading.tensor_table import Role, TensorEntry
 
 ROUND_PATCHES = 8192  # MLPs take this many at a time, which bounds their wide activations

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from farspan.kernels.backends import resolve_device
+from farspan.kernels.backend import resolve_device
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec
 from farspan.model_worker.progress import progress

@@ -1,0 +1,87 @@
+"""The choice of a back end. Each one's compiler is imported only when it is chosen."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+
+from farspan.kernels.interface import Ops
+from farspan.kernels.reference.backend import ReferenceOps
+from farspan.kernels.reference.vision import ReferenceVision
+from farspan.kernels.specs import UnsupportedError
+from farspan.kernels.vision_interface import VisionOps
+
+if TYPE_CHECKING:  # `farspan.kernels.sampling` imports this module
+    from farspan.kernels.sampling.interface import SamplingKernels
+
+
+def resolve_device(name: str) -> torch.device:
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (name == "cuda" or number.isdecimal()):
+        raise UnsupportedError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    index, count = int(number or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UnsupportedError(f"device {name} is absent: torch {torch.__version__} finds {count} GPUs")
+    return torch.device("cuda", index)
+
+
+def load_backend(
+    device: torch.device,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype | None = None,
+    threads: int | None = None,
+    isa: str | None = None,
+) -> Ops:
+    """The tuned kernels for `device`.
+
+    `cache_dtype` is `dtype`, which is the default, or `FP8`. `threads` and `isa` are for the CPU: by default its
+    usable cores and its fastest instruction set.
+    """
+    if device.type == "cuda":
+        if isa is not None:
+            raise UnsupportedError(f"instruction set {isa!r} is for the CPU, but the device is {device}")
+        from farspan.kernels.triton.backend import TritonOps
+
+        return TritonOps(device, dtype, cache_dtype=cache_dtype)
+    from farspan.kernels.cpu.backend import CpuOps
+
+    return CpuOps(dtype, isa, threads, cache_dtype)
+
+
+def vision_ops(ops: Ops) -> VisionOps:
+    """The vision towers' ops that go with the back end `ops`."""
+    if isinstance(ops, ReferenceOps):
+        return ReferenceVision()
+    if chip := getattr(ops, "chip", None):
+        from farspan.kernels.triton.vision.backend import TritonVision
+
+        return TritonVision(chip, ops.activation_dtype)
+    from farspan.kernels.cpu.backend import CpuOps
+    from farspan.kernels.cpu.vision.backend import CpuVision
+
+    assert isinstance(ops, CpuOps)
+    return CpuVision(ops)
+
+
+@cache
+def load_kernels(device: torch.device, backend: str | None = None) -> "SamplingKernels":
+    """The sampling kernels named by `backend`, or the fastest for `device`."""
+    backend = backend or ("triton" if device.type == "cuda" else "cpu")
+    if backend == "reference":
+        from farspan.kernels.reference import sampling
+
+        return sampling
+    if backend == "cpu" and device.type == "cpu":
+        from farspan.kernels.cpu.sampling.launch import CpuSampling
+
+        return CpuSampling()
+    if backend == "triton":
+        from farspan.kernels.triton.sampling.launch import TritonSampling
+
+        return TritonSampling()
+    raise UnsupportedError(f"there are no {backend!r} sampling kernels for {device.type}")

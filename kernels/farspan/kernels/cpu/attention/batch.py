@@ -1,0 +1,92 @@
+"""An `AttentionBatch` as CPU drivers see it, and its queries cut into runs that tasks work on."""
+
+from typing import NamedTuple
+
+import torch
+
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int32s, native, read_record, write_record
+from farspan.kernels.cpu.runtime.memory import address
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
+
+
+class Batch(NamedTuple):
+    query_starts: int
+    seq_lens: int
+    sequences: int
+    tables: int
+    table_stride: int  # bytes
+    table_width: int
+    tokens: int
+    pages: int  # in the cache
+
+
+class Run(NamedTuple):
+    """Consecutive queries of one sequence whose positions lie in one page."""
+
+    table: int  # the address of the sequence's page ids
+    token: int  # the first query's row
+    queries: int
+    position: int  # of the first query
+
+
+RUN_BYTES = 8 * len(Run._fields)
+BAD_BATCH = "the batch does not fit its queries, its block tables or the cache"
+
+
+def describe_batch(batch: AttentionBatch, tokens: int, pages: int) -> Batch:
+    tables = batch.block_tables
+    (sequences, width), (row_stride, stride) = tables.shape, tables.stride()
+    if tables.dtype is not torch.int32 or not tables.is_cpu or (stride != 1 and width > 1):
+        raise ValueError("block tables must be int32 on the CPU, with contiguous rows")
+    starts = address(batch.query_starts, (sequences + 1,), torch.int32)
+    lengths = address(batch.seq_lens, (sequences,), torch.int32)
+    return Batch(starts, lengths, sequences, tables.data_ptr(), 4 * row_stride, width, tokens, pages)
+
+
+@native
+def is_sound(batch: Batch) -> bool:
+    """Whether following the batch stays inside its tensors and the cache."""
+    starts = int32s(batch.query_starts)
+    if starts[0] != 0 or starts[batch.sequences] != batch.tokens:
+        return False
+    for sequence in range(batch.sequences):
+        queries, length = starts[sequence + 1] - starts[sequence], int32s(batch.seq_lens)[sequence]
+        pages = ceil_div(length, PAGE_SIZE) if queries else 0
+        if not 0 <= queries <= length or pages > batch.table_width:
+            return False
+        table = int32s(batch.tables + sequence * batch.table_stride)
+        for block in range(pages):
+            if not 0 <= table[block] < batch.pages:
+                return False
+    return True
+
+
+@native
+def cut_runs(batch: Batch, most_queries: int, out: int) -> int:
+    """Write the runs to `out`, which has room for one a token. Returns their number.
+
+    A sequence's last queries come first: they take longest, and a job ends sooner if its short tasks are last.
+    """
+    runs, starts = 0, int32s(batch.query_starts)
+    for sequence in range(batch.sequences):
+        table = batch.tables + sequence * batch.table_stride
+        token, position = starts[sequence + 1] + 0, int32s(batch.seq_lens)[sequence] + 0
+        while token > starts[sequence]:
+            in_page = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1)
+            count = ceil_div(in_page, ceil_div(in_page, most_queries))
+            token, position = token - count, position - count
+            write_record(out + runs * RUN_BYTES, Run(table, token, count, position))
+            runs += 1
+    return runs
+
+
+@native
+def read_run(runs: int, index: int) -> Run:
+    run: Run = read_record(Run, runs + index * RUN_BYTES)
+    return run
+
+
+@native
+def block_count(run: Run) -> int:
+    """The blocks that the run's queries see, their own included."""
+    return run.position // PAGE_SIZE + 1

@@ -1,0 +1,158 @@
+"""Dense attention on the CPU.
+
+Pages are folded in order into the state of their span, and spans are merged in order. A long run of few queries gives
+each span to a task of its own, which changes who computes the partial states and nothing about them.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.attention.batch import (
+    BAD_BATCH,
+    RUN_BYTES,
+    Batch,
+    Run,
+    block_count,
+    cut_runs,
+    describe_batch,
+    is_sound,
+    read_run,
+)
+from farspan.kernels.cpu.attention.page import (
+    Layer,
+    Rows,
+    attend_page,
+    clear_states,
+    describe_layer,
+    merge_states,
+    open_page,
+    rows_bytes,
+    stage_queries,
+    state_stride,
+    write_output,
+)
+from farspan.kernels.cpu.gemm.matmul import Operand
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, native
+from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.runtime.memory import new_result
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
+
+SPAN_PAGES = 16
+_RUN_ROWS = 96
+_SPANS_AT_ONCE = 64  # of a split run: bounds the partial states that are held
+
+
+class _Attention(NamedTuple):
+    layer: Layer
+    batch: Batch
+
+
+def attention(
+    threads: ThreadPool,
+    routines: int,
+    dtype: torch.dtype,
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+) -> Tensor:
+    tokens = queries.shape[0]
+    out = new_result(tokens, spec.num_heads * spec.head_dim)
+    layer = describe_layer(routines, queries, out, spec, cache, dtype)
+    if _attention(threads, _Attention(layer, describe_batch(batch, tokens, cache.keys.shape[0]))):
+        raise IndexError(BAD_BATCH)
+    return out
+
+
+@Kernel
+def _attention(context: int, a: _Attention) -> int:
+    if not is_sound(a.batch):
+        return 1
+    layer, threads = a.layer, thread_count(context)
+    most_queries = max(1, min(a.batch.tokens, _RUN_ROWS // layer.group))
+    state_bytes = most_queries * layer.group * state_stride(layer)
+    scratch_bytes = rows_bytes(layer, most_queries) + state_bytes
+    scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
+    runs = reserve(context, a.batch.tokens * RUN_BYTES)
+    if out_of_room(context):
+        return 0
+    count, pages = cut_runs(a.batch, most_queries, runs), 0
+    for index in range(count):
+        pages += block_count(read_run(runs, index))
+
+    # A run is split if one of its heads is too large a part of a thread's share of the work.
+    split_above = max(SPAN_PAGES, pages * layer.kv_heads // (4 * threads)) if threads > 1 else pages
+    split_rows = 0
+    for index in range(count):
+        if block_count(read_run(runs, index)) > split_above:
+            split_rows = max(split_rows, read_run(runs, index).queries * layer.group)
+    head_bytes = (_SPANS_AT_ONCE + 1) * split_rows * state_stride(layer)
+    partials = Operand(reserve(context, layer.kv_heads * head_bytes), head_bytes)
+    if out_of_room(context):
+        return 0
+
+    parallel(context, _whole_task, count * layer.kv_heads, (layer, runs, split_above, scratch, state_bytes))
+    for index in range(count):
+        run = read_run(runs, index)
+        for first in range(0, _span_count(run) if block_count(run) > split_above else 0, _SPANS_AT_ONCE):
+            spans = min(_SPANS_AT_ONCE, _span_count(run) - first)
+            parallel(context, _span_task, spans * layer.kv_heads, (layer, run, first, partials, scratch))
+            parallel(context, _merge_task, layer.kv_heads, (layer, run, first, spans, partials))
+    return 0
+
+
+@native
+def _span_count(run: Run) -> int:
+    return ceil_div(block_count(run), SPAN_PAGES)
+
+
+@native
+def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, states: int) -> None:
+    """Leave the span's partial states at `states`."""
+    clear_states(layer, states, run.queries * layer.group)
+    rows, pages = Rows(rows.scores, rows.queries, Operand(states, rows.states.stride)), block_count(run)
+    for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
+        open_page(layer, run, head, rows, block)
+        attend_page(layer, run, head, rows, 0, run.queries, block, min(block + 1, pages - 1))
+
+
+@native
+def _whole_task(
+    task: int, thread: int, layer: Layer, runs: int, split_above: int, scratch: Operand, state_bytes: int
+) -> None:
+    run, head = read_run(runs, task // layer.kv_heads), task % layer.kv_heads
+    if block_count(run) > split_above:
+        return
+    partial = scratch.start + thread * scratch.stride
+    rows = stage_queries(layer, run, head, partial + state_bytes)
+    for span in range(_span_count(run)):
+        _attend_span(layer, run, head, rows, span, partial)
+        merge_states(layer, rows.states.start, partial, run.queries * layer.group)
+    write_output(layer, run, head, rows.states.start)
+
+
+@native
+def _states_of(layer: Layer, run: Run, partials: Operand, head: int, place: int) -> int:
+    """A split run's states: the merged ones at place 0, and each span's after them."""
+    return partials.start + head * partials.stride + place * run.queries * layer.group * state_stride(layer)
+
+
+@native
+def _span_task(task: int, thread: int, layer: Layer, run: Run, first: int, partials: Operand, scratch: Operand) -> None:
+    span, head = task // layer.kv_heads, task % layer.kv_heads
+    rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
+    _attend_span(layer, run, head, rows, first + span, _states_of(layer, run, partials, head, span + 1))
+
+
+@native
+def _merge_task(head: int, _: int, layer: Layer, run: Run, first: int, spans: int, partials: Operand) -> None:
+    states, count = _states_of(layer, run, partials, head, 0), run.queries * layer.group
+    if first == 0:
+        clear_states(layer, states, count)
+    for span in range(spans):
+        merge_states(layer, states, _states_of(layer, run, partials, head, span + 1), count)
+    if first + spans == _span_count(run):
+        write_output(layer, run, head, states)

@@ -1,0 +1,159 @@
+"""The register tile behind every CPU matrix product: a few rows times a run of packed panels.
+
+A panel holds `width` columns as [step][column] 32-bit words. A word is one float32, or the BF16 values of two
+consecutive depths. An fp8 panel has such pairs too, in 16 bits. Each output is one chain of multiply-adds in order of
+depth, whatever the tile's shape.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from farspan.kernels.cpu.gemm import fp8
+from farspan.kernels.cpu.runtime.emitter import F32, I32, I64, POINTER, Emitter, Routines, Value, Variable
+from farspan.kernels.cpu.runtime.isa import InstructionSet
+
+TILE_ROWS = 6
+CACHE_LINE = 64
+NEAR_AHEAD = 1024  # bytes
+
+# What a tile does with the output that is already there.
+OVERWRITE = 0
+RESUME = 1  # continue its sums
+BLEND = 2  # out = out * factors[row, 0] + product * factors[row, 1]
+
+TILE_PARAMETERS = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, POINTER, I64)
+
+
+@dataclass(frozen=True, slots=True)
+class TileFormat:
+    isa: InstructionSet
+    value_bytes: int  # in the panels: 4 for float32, 2 for BF16, 1 for fp8
+    width: int
+
+    @property
+    def step_depths(self) -> int:
+        return 1 if self.value_bytes == 4 else 2
+
+    @property
+    def step_bytes(self) -> int:
+        return self.step_depths * self.value_bytes * self.width
+
+    @property
+    def bfloat16_rows(self) -> bool:
+        """Whether the left operand is BF16 too."""
+        return self.value_bytes == 2 and self.isa.bf16_dot is not None
+
+    def panels_at_once(self, rows: int) -> int:
+        """Short tiles take several panels, so that there are enough sums to hide the latency of each."""
+        return max(1, (4 if self.value_bytes == 1 else 8) // (rows * self.width // self.isa.lanes))
+
+
+def tile_routines(form: TileFormat) -> Routines:
+    """The routines for 1 to `TILE_ROWS` rows."""
+    return {f"tile{rows}": functools.partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)}
+
+
+def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
+    """Strides are in bytes.
+
+    For each cache line of panels that it reads, the tile prefetches at `following` and moves that on by `pace` bytes.
+    With a `pace` of 0 it prefetches its own panels instead, a little ahead.
+    """
+    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, following, pace = e.parameters(
+        *TILE_PARAMETERS
+    )
+    a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
+    vectors, lines = form.width // e.isa.lanes, -(-form.step_bytes // CACHE_LINE)  # in a step of one panel
+    steps, own_panels = depth / form.step_depths, pace.compare("==", 0)
+    if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
+        pace = pace / (CACHE_LINE // form.step_bytes)
+
+    def multiply(first_panel: Value, count: int) -> None:
+        starts = [b + (first_panel + panel) * panel_stride for panel in range(count)]
+        corner = out + first_panel * (4 * form.width)
+        sums = [[Variable(e.constant(0.0)) for _ in range(count * vectors)] for _ in range(rows)]
+
+        def outputs() -> list[tuple[int, Variable, Value]]:
+            return [
+                (row, total, corner + out_stride * row + column * e.vector_bytes)
+                for row in range(rows)
+                for column, total in enumerate(sums[row])
+            ]
+
+        def advance(step: Value, half: bool) -> None:
+            _step(e, form, sums, a_rows, [start + step * form.step_bytes for start in starts], step, half)
+
+        with e.when(mode.compare("==", RESUME)):
+            for _, total, place in outputs():
+                total.value = e.load(place) * 2.0**-fp8.WIDENED_SHIFT if form.value_bytes == 1 else e.load(place)
+        cursors = [
+            (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + NEAR_AHEAD)
+            for panel, start in enumerate(starts)
+        ]
+        cursor_step = (pace * (count * lines)).unless(own_panels, form.step_bytes)
+        for step in e.loop(steps):
+            for cursor in cursors:
+                for line in range(lines):
+                    e.prefetch(cursor + step * cursor_step + line * CACHE_LINE)
+            advance(step, half=False)
+        if form.step_depths == 2:
+            with e.when((depth & 1).compare("==", 1)):
+                advance(depth >> 1, half=True)
+        if form.value_bytes == 1:
+            for row_sums in sums:
+                for total in row_sums:
+                    total.value *= 2.0**fp8.WIDENED_SHIFT
+        with e.when(mode.compare("==", BLEND)):
+            for row, total, place in outputs():
+                old, new = (e.spread(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
+                total.value = e.fma(total.value, new, e.load(place) * old)
+        for _, total, place in outputs():
+            e.store(place, total.value)
+
+    at_once = form.panels_at_once(rows)
+    groups = panels / at_once
+    for group in e.loop(groups):
+        multiply(group * at_once, at_once)
+    if at_once > 1:
+        for panel in e.loop(panels - groups * at_once):
+            multiply(groups * at_once + panel, 1)
+
+
+def _step(
+    e: Emitter,
+    form: TileFormat,
+    sums: list[list[Variable]],
+    a_rows: list[Value],
+    starts: list[Value],
+    step: Value,
+    half: bool,
+) -> None:
+    """Add one word of each column to the sums. With `half`, the word's second value may be anything and is ignored."""
+    places = [start + offset for start in starts for offset in range(0, form.step_bytes, e.vector_bytes)]
+    if form.bfloat16_rows:
+        mask = 0xFFFF if half else -1
+        columns = [e.load(place, e.words) & mask for place in places]
+        for a_row, totals in zip(a_rows, sums, strict=True):
+            pair = e.spread(e.load(a_row + step * 4, I32) & mask)
+            for total, column in zip(totals, columns, strict=True):
+                total.value = e.dot_pairs(total.value, column, pair)
+        return
+
+    def add(columns: list[Value], offset: Value) -> None:
+        for a_row, totals in zip(a_rows, sums, strict=True):
+            factor = e.spread(e.load(a_row + offset, F32))
+            for total, column in zip(totals, columns, strict=True):
+                total.value = e.fma(column, factor, total.value)
+
+    def widened(second: bool) -> list[Value]:
+        if form.value_bytes == 1:
+            return [vector for start in starts for vector in fp8.widen(e, start, form.width, second)]
+        return [(e.high_halves if second else e.low_halves)(e.load(place, e.words)) for place in places]
+
+    if form.value_bytes == 4:
+        add([e.load(place) for place in places], step * 4)
+        return
+    add(widened(second=False), step * 8)
+    if not half:
+        e.fence()  # keeps the words from staying in registers, of which there are none to spare
+        add(widened(second=True), step * 8 + 4)

@@ -1,0 +1,153 @@
+"""The register tile for MXFP8 weights.
+
+Codes lie in panels as [step][column] pairs of consecutive depths, and a panel's scales as [block][column]. Each block
+of an output is one chain of multiply-adds on the bare codes. It is then scaled and added to the blocks before it.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from farspan.kernels.cpu.gemm import fp8
+from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, RESUME, TILE_PARAMETERS, TILE_ROWS
+from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Routines, Value, Variable
+from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.formats.mxfp8 import BLOCK, NAN_SCALE
+
+_ROW_SHIFT = 62  # rows are staged this many binades up, so that their products with shifted codes are normal numbers
+_SCALE_OFFSET = fp8.SHIFTED_SHIFT - _ROW_SHIFT
+LARGEST_USUAL_SCALE = 254 - _SCALE_OFFSET
+
+_DEPTHS_AT_ONCE = 4
+_AHEAD = 2048  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Mxfp8Format:
+    isa: InstructionSet
+    shifted: bool = False  # codes are shifted into place, not widened
+    extreme: bool = False  # the matrix may hold NaN, or scales above `LARGEST_USUAL_SCALE`; never with `shifted`
+
+    @property
+    def row_scale(self) -> int:
+        return 1 << _ROW_SHIFT if self.shifted else 1
+
+
+def mxfp8_tile_routines(form: Mxfp8Format) -> Routines:
+    return {f"tile{rows}": functools.partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)}
+
+
+def _tile(e: Emitter, form: Mxfp8Format, rows: int) -> None:
+    """As `fma._tile`, with the first panel's scales in the place of `factors`. It cannot blend."""
+    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, scales, following, pace = e.parameters(
+        *TILE_PARAMETERS
+    )
+    a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
+    width, own_panels = e.isa.panel_width, pace.compare("==", 0)
+    step_bytes, block_bytes = _DEPTHS_AT_ONCE * width, BLOCK * width
+    at_once = max(1, 4 // (rows * width // e.isa.lanes))
+    memory = e.stack(rows * at_once * width * 4)  # the totals, for which there are no registers to spare
+
+    def multiply(first_panel: Value, count: int) -> None:
+        offsets = [(first_panel + panel) * panel_stride for panel in range(count)]
+        pairs = [(row, column) for row in range(rows) for column in range(0, count * width, 2 * e.isa.lanes)]
+        places = [out + first_panel * (4 * width) + out_stride * row + 4 * column for row, column in pairs]
+        totals = [memory + index * e.vector_bytes for index in range(2 * len(pairs))]
+        for total in totals:
+            e.store(total, e.constant(0.0))
+        with e.when(mode.compare("==", RESUME)):
+            for place, total in zip(places, totals[::2], strict=True):
+                _copy_pair(e, total, place, _even_then_odd(e) if form.shifted else None)
+
+        for block in e.loop(depth / BLOCK):
+            # Past the end of its own part, a panel's cursor goes on into the panel that will take its place.
+            ahead = block * block_bytes + _AHEAD
+            ahead = ahead.unless(ahead.compare(">=", depth * width), ahead - depth * width + panel_stride * count)
+            shared = (first_panel * depth + block * (BLOCK * count)) * width / CACHE_LINE
+            cursors = [
+                (following + (shared + panel * block_bytes // CACHE_LINE) * pace).unless(own_panels, b + offset + ahead)
+                for panel, offset in enumerate(offsets)
+            ]
+            cursor_step = (pace * step_bytes / CACHE_LINE).unless(own_panels, step_bytes)
+            for offset in offsets:
+                e.prefetch(scales + (offset + ahead) / BLOCK)
+
+            sums = [[Variable(e.constant(0.0)) for _ in range(count * width // e.isa.lanes)] for _ in range(rows)]
+            for step in e.loop(depth.like(BLOCK // _DEPTHS_AT_ONCE)):
+                for cursor in cursors:
+                    for line in range(0, step_bytes, CACHE_LINE):
+                        e.prefetch(cursor + step * cursor_step + line)
+                first = block * BLOCK + step * _DEPTHS_AT_ONCE
+                _steps(e, form, sums, [a_row + first * 4 for a_row in a_rows], [b + o + first * width for o in offsets])
+
+            factors = [f for offset in offsets for f in _factors(e, form, scales + offset / BLOCK + block * width)]
+            for index, total in enumerate(totals):
+                row, column = divmod(index, len(factors))
+                product, (first_factor, factor) = sums[row][column].value, factors[column]
+                product = product if first_factor is None else product * first_factor
+                e.store(total, e.fma(product, factor, e.load(total)))
+
+        for place, total in zip(places, totals[::2], strict=True):
+            _copy_pair(e, place, total, _interleaved(e) if form.shifted else None)
+
+    groups = panels / at_once
+    for group in e.loop(groups):
+        multiply(group * at_once, at_once)
+    if at_once > 1:
+        for panel in e.loop(panels - groups * at_once):
+            multiply(groups * at_once + panel, 1)
+
+
+def _steps(e: Emitter, form: Mxfp8Format, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]) -> None:
+    width = e.isa.panel_width
+    for depth in range(_DEPTHS_AT_ONCE):
+        places, second = [start + depth // 2 * 2 * width for start in starts], depth % 2 == 1
+        if form.shifted:
+            parts = range(0, 2 * width, e.vector_bytes)
+            columns = [v for place in places for part in parts for v in fp8.shift_into_place(e, place + part, second)]
+        else:
+            columns = [vector for place in places for vector in fp8.widen(e, place, width, second, form.extreme)]
+        for a_row, totals in zip(a_rows, sums, strict=True):
+            factor = e.spread(e.load(a_row + 4 * depth, F32))
+            for total, column in zip(totals, columns, strict=True):
+                total.value = e.fma(column, factor, total.value)
+        if len(a_rows) > 4:
+            e.fence()  # keeps the codes from staying in registers
+
+
+def _factors(e: Emitter, form: Mxfp8Format, scales: Value) -> list[tuple[Value | None, Value]]:
+    """For each vector of a panel's columns, one or two powers of two that turn a block's sums into products."""
+
+    def words(offset: int, kind: object) -> Value:
+        return Value(e.builder, e.builder.zext(e.load(scales + offset, ir.VectorType(kind, e.isa.lanes)).raw, e.words))
+
+    def power(exponent: Value) -> Value:
+        return (exponent << 23).bits_as(e.floats)
+
+    if form.shifted:
+        pairs = [words(offset, I16) for offset in range(0, e.isa.panel_width, 2 * e.isa.lanes)]
+        return [(None, power(scale + _SCALE_OFFSET)) for pair in pairs for scale in (pair & 0xFF, pair >> 8)]
+    vectors = [words(offset, I8) for offset in range(0, e.isa.panel_width, e.isa.lanes)]
+    if not form.extreme:
+        return [(None, power(scale + fp8.WIDENED_SHIFT)) for scale in vectors]
+    factors: list[tuple[Value | None, Value]] = []
+    for scale in vectors:  # float32 has no room for the largest scales in one factor
+        half = (scale >> 1) + 64
+        rest = power(scale - half + (127 + fp8.WIDENED_SHIFT)).unless(scale.compare("==", NAN_SCALE), math.nan)
+        factors.append((power(half), rest))
+    return factors
+
+
+def _even_then_odd(e: Emitter) -> list[int]:
+    return [*range(0, 2 * e.isa.lanes, 2), *range(1, 2 * e.isa.lanes, 2)]
+
+
+def _interleaved(e: Emitter) -> list[int]:
+    return [lane // 2 + lane % 2 * e.isa.lanes for lane in range(2 * e.isa.lanes)]
+
+
+def _copy_pair(e: Emitter, target: Value, source: Value, order: list[int] | None) -> None:
+    pair = e.load(source, ir.VectorType(F32, 2 * e.isa.lanes))
+    e.store(target, pair if order is None else e.shuffle(pair, order))

@@ -1,0 +1,175 @@
+"""Experts on the CPU: rows are sorted by expert, so that each expert's weights are read once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.gemm.driver import (
+    BLOCK_BYTES,
+    BLOCK_ROWS,
+    SCRATCH_BYTES,
+    Gate,
+    Product,
+    add_blocks,
+    run_product,
+    stage_rows,
+)
+from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, staged_stride
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, int64s, native
+from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.interface import PackedExperts
+from farspan.kernels.specs import NO_EXPERT, Activation
+
+_WORKSPACE_BYTES = 32 << 20  # more tokens than fit are done in rounds
+_ROWS_PER_EXPERT = 64  # but a round is never so short that reading the weights takes most of its time
+_TOKENS_PER_TASK = 8
+
+
+class _Experts(NamedTuple):
+    matmul: int
+    x: int
+    tokens: int
+    gate_up: int
+    down: int
+    gate_up_scales: int  # or 0
+    down_scales: int
+    stacked: int  # experts in the stack
+    hidden: int
+    width: int
+    ids: int  # or 0 for a dense MLP
+    weights: int
+    choices: int  # experts for each token
+    lowest_id: int
+    alpha: float
+    limit: float
+    up_offset: float
+    out: int
+
+
+def run_experts(
+    threads: ThreadPool,
+    matmul: int,
+    x: Tensor,
+    experts: PackedExperts,
+    routed: tuple[Tensor, Tensor] | None,
+    activation: Activation,
+    partial: bool = False,
+) -> Tensor:
+    """`routed` holds expert ids and weights. Without it every row takes the first expert."""
+    tokens, ids, weights, choices = x.shape[0], 0, 0, 1
+    if routed is not None:
+        choices = routed[0].shape[1]
+        ids, weights = address(routed[0], (tokens, choices), torch.int32), address(routed[1], (tokens, choices))
+    out = new_result(tokens, experts.hidden_size)
+    arguments = _Experts(
+        matmul=matmul,
+        x=address(x, (tokens, experts.hidden_size)),
+        tokens=tokens,
+        gate_up=experts.gate_up.data_ptr(),
+        down=experts.down.data_ptr(),
+        gate_up_scales=optional_address(experts.gate_up_scales),
+        down_scales=optional_address(experts.down_scales),
+        stacked=experts.count,
+        hidden=experts.hidden_size,
+        width=experts.width,
+        ids=ids,
+        weights=weights,
+        choices=choices,
+        lowest_id=NO_EXPERT if partial else 0,
+        alpha=activation.alpha,
+        limit=activation.limit,
+        up_offset=activation.up_offset,
+        out=out.data_ptr(),
+    )
+    if _experts(threads, arguments):
+        raise IndexError(f"an expert id lies outside the stack of {experts.count}")
+    return out
+
+
+@Kernel
+def _experts(context: int, a: _Experts) -> int:
+    if a.tokens == 0:
+        return 0
+    for pair in range(a.tokens * a.choices if a.ids else 0):
+        if not a.lowest_id <= int32s(a.ids)[pair] < a.stacked:
+            return 1
+    matmul = read_matmul(a.matmul)
+    input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
+    output_stride = (ceil_div(a.hidden * 4, 64) | 1) * 64
+    pair_bytes = output_stride + gated_stride + (a.width * 4 if matmul.fixed else 0)
+    most_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
+    per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
+    pairs = per_round * a.choices
+
+    scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
+    inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
+    gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
+    unstaged = Operand(reserve(context, pairs * a.width * 4), a.width * 4) if matmul.fixed else gated
+    blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
+    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
+    if out_of_room(context):
+        return 0
+
+    gate = Gate(a.alpha, a.limit, a.up_offset)
+    for first in range(0, a.tokens, per_round):
+        tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
+        if a.ids:
+            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
+            outputs = Operand(inputs.start, output_stride)
+        else:
+            count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
+            outputs = Operand(a.out + offset, a.hidden * 4)
+        stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, 1, gate)
+        run_product(context, matmul, gate_up, blocks, count, scratch)
+        if matmul.fixed:
+            stage_rows(context, matmul, gated, unstaged.start, rows, a.width, 0)
+        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, gate)
+        run_product(context, matmul, down, blocks, count, scratch)
+        if a.ids:
+            parallel(context, _combine, ceil_div(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
+    return 0
+
+
+@native
+def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> tuple[int, int]:
+    """Give each (token, choice) pair a row, with an expert's rows together. Returns the block and row counts.
+
+    `order` gets each row's token, and `places` each pair's row, or -1 if it has no expert.
+    """
+    cursor = int64s(cursors)
+    for expert in range(a.stacked):
+        cursor[expert] = 0
+    for pair in range(tokens * a.choices):
+        if int32s(ids)[pair] != NO_EXPERT:
+            cursor[int32s(ids)[pair]] += 1
+    first_row = count = 0
+    for expert in range(a.stacked):
+        count = add_blocks(blocks, count, expert, first_row, cursor[expert])
+        cursor[expert], first_row = first_row, first_row + cursor[expert]
+    for pair in range(tokens * a.choices):
+        expert, row = int32s(ids)[pair], -1
+        if expert != NO_EXPERT:
+            row = cursor[expert]
+            cursor[expert], int64s(order)[row] = row + 1, pair // a.choices
+        int64s(places)[pair] = row
+    return count, first_row
+
+
+@native
+def _combine(task: int, _: int, a: _Experts, first: int, tokens: int, outputs: Operand, places: int) -> None:
+    """Add each token's expert outputs in the order in which they were chosen."""
+    for token in range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK)):
+        out = float32s(a.out + (first + token) * a.hidden * 4)
+        for i in range(a.hidden):
+            out[i] = 0.0
+        for pair in range(token * a.choices, (token + 1) * a.choices):
+            if int64s(places)[pair] < 0:
+                continue
+            weight = float32s(a.weights)[first * a.choices + pair]
+            output = float32s(outputs.start + int64s(places)[pair] * outputs.stride)
+            for i in range(a.hidden):
+                out[i] += weight * output[i]

@@ -1,0 +1,100 @@
+"""Router logits into experts and weights, on the CPU."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, float64s, int32s, native
+from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.specs import Routing
+
+_TOKENS_PER_TASK = 32
+
+
+class _Route(NamedTuple):
+    logits: int
+    bias: int  # or 0
+    tokens: int
+    experts: int
+    top_k: int
+    shared: int
+    softmax: int
+    normalize: int
+    scale: float
+    ids: int
+    weights: int
+
+
+def route(threads: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    if routing.top_k > experts:
+        raise ValueError(f"cannot choose {routing.top_k} of {experts} experts")
+    choices = routing.top_k + routing.num_shared
+    ids, weights = new_result(tokens, choices, dtype=torch.int32), new_result(tokens, choices)
+    arguments = _Route(
+        logits=logits.data_ptr(),
+        bias=0 if bias is None else address(bias, (experts,)),
+        tokens=tokens,
+        experts=experts,
+        top_k=routing.top_k,
+        shared=routing.num_shared,
+        softmax=routing.scoring == "softmax",
+        normalize=routing.normalize,
+        scale=routing.scale,
+        ids=ids.data_ptr(),
+        weights=weights.data_ptr(),
+    )
+    _route(threads, arguments)
+    return ids, weights
+
+
+@Kernel
+def _route(context: int, a: _Route) -> int:
+    stride = 16 * a.experts + 64
+    scratch = reserve(context, thread_count(context) * stride)
+    if not out_of_room(context):
+        parallel(context, _route_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
+    return 0
+
+
+@native
+def _route_tokens(task: int, thread: int, a: _Route, scratch: int, stride: int) -> None:
+    own = scratch + thread * stride
+    scores, ranks = float64s(own), float64s(own + 8 * a.experts)
+    for token in range(task * _TOKENS_PER_TASK, min(a.tokens, (task + 1) * _TOKENS_PER_TASK)):
+        _score(a, a.logits + token * a.experts * 4, own)
+        for expert in range(a.experts):
+            rank = scores[expert] + (float32s(a.bias)[expert] if a.bias else 0.0)
+            ranks[expert] = rank if rank > -1e300 else -1e300  # NaN ranks last, but above the experts already taken
+
+        offset = token * (a.top_k + a.shared) * 4
+        ids, weights = int32s(a.ids + offset), float32s(a.weights + offset)
+        total = 0.0
+        for choice in range(a.top_k):
+            best, best_rank = 0, -math.inf
+            for expert in range(a.experts):
+                if ranks[expert] > best_rank:
+                    best, best_rank = expert, ranks[expert]
+            ids[choice], ranks[best] = best, -math.inf
+            total += scores[best]
+        for choice in range(a.top_k):
+            weights[choice] = scores[ids[choice]] / (total if a.normalize else 1.0) * a.scale
+        for extra in range(a.shared):
+            ids[a.top_k + extra], weights[a.top_k + extra] = a.experts + extra, 1.0
+
+
+@native
+def _score(a: _Route, row: int, out: int) -> None:
+    logits, scores = float32s(row), float64s(out)
+    largest, total = -math.inf, 0.0
+    for expert in range(a.experts):
+        largest = max(largest, logits[expert])
+    for expert in range(a.experts):
+        scores[expert] = math.exp(logits[expert] - largest if a.softmax else -logits[expert])
+        total += scores[expert]
+    for expert in range(a.experts):
+        scores[expert] = scores[expert] / total if a.softmax else 1.0 / (1.0 + scores[expert])

@@ -1,0 +1,164 @@
+"""Block selection on the CPU. Scores live only as long as it takes to find their block's largest.
+
+A task scores a run of queries against a range of blocks and keeps each row's best. Score and block number order all
+blocks strictly, so the best of the ranges' best are the same however the ranges are cut.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.attention.batch import (
+    BAD_BATCH,
+    RUN_BYTES,
+    Batch,
+    Run,
+    block_count,
+    cut_runs,
+    describe_batch,
+    is_sound,
+    read_run,
+)
+from farspan.kernels.cpu.attention.cache import pages_address
+from farspan.kernels.cpu.gemm.matmul import Operand
+from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, TILE_ROWS
+from farspan.kernels.cpu.msa.scoring import Indexer, rank_blocks, scoring_bytes
+from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_bytes, write_blocks
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int64s, native
+from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
+
+_RUN_ROWS = 256
+_TASKS_PER_THREAD = 16
+_FEWEST_BLOCKS = 8  # in a range
+
+
+class _Select(NamedTuple):
+    indexer: Indexer
+    batch: Batch
+    out: int
+
+
+class _Plan(NamedTuple):
+    """A run has a set of rankings, one a row, for each of its tasks or for each thread, whichever are fewer."""
+
+    runs: int
+    first_tasks: int  # the address of each run's first task number, and then of the task count
+    first_sets: int  # likewise
+    task_runs: int  # the address of each task's run number
+    sets: Operand
+    scratch: Operand
+
+
+def select_blocks(
+    threads: ThreadPool,
+    routines: int,
+    screen: int,
+    dtype: torch.dtype,
+    index_queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+) -> Tensor:
+    assert spec.indexer is not None
+    tokens, heads, head_dim = index_queries.shape[0], spec.num_kv_heads, spec.indexer.head_dim
+    out = new_result(tokens, heads, spec.indexer.top_k, dtype=torch.int32)
+    indexer = Indexer(
+        routines=routines,
+        screen=screen,
+        queries=address(index_queries, (tokens, heads, head_dim)),
+        keys=pages_address(cache.index_keys, 1, head_dim, dtype),
+        heads=heads,
+        head_dim=head_dim,
+        top_k=spec.indexer.top_k,
+        local_blocks=spec.indexer.local_blocks,
+        initial_blocks=spec.indexer.initial_blocks,
+    )
+    if _select_blocks(threads, _Select(indexer, describe_batch(batch, tokens, cache.keys.shape[0]), out.data_ptr())):
+        raise IndexError(BAD_BATCH)
+    return out
+
+
+@Kernel
+def _select_blocks(context: int, a: _Select) -> int:
+    if not is_sound(a.batch):
+        return 1
+    indexer, threads = a.indexer, thread_count(context)
+    most_queries = max(1, min(a.batch.tokens, _RUN_ROWS // indexer.heads))
+    scratch_bytes = scoring_bytes(indexer, most_queries * indexer.heads)
+    scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
+    runs = reserve(context, a.batch.tokens * RUN_BYTES)
+    first_tasks, first_sets = reserve(context, 8 * a.batch.tokens + 8), reserve(context, 8 * a.batch.tokens + 8)
+    if out_of_room(context):
+        return 0
+    count, work = cut_runs(a.batch, most_queries, runs), 0
+    for index in range(count):
+        work += _work(indexer, read_run(runs, index))
+    tasks = sets = 0
+    for index in range(count):
+        run = read_run(runs, index)
+        int64s(first_tasks)[index], int64s(first_sets)[index] = tasks, sets
+        share = ceil_div(_work(indexer, run) * _TASKS_PER_THREAD * threads, work)
+        parts = min(share, ceil_div(block_count(run), _FEWEST_BLOCKS))
+        tasks, sets = tasks + parts, sets + min(parts, threads)
+    int64s(first_tasks)[count], int64s(first_sets)[count] = tasks, sets
+
+    set_bytes = ceil_div(most_queries * indexer.heads * ranking_bytes(indexer.top_k), CACHE_LINE) * CACHE_LINE
+    task_runs, rankings = reserve(context, 8 * tasks), reserve(context, sets * set_bytes)
+    if out_of_room(context):
+        return 0
+    plan = _Plan(runs, first_tasks, first_sets, task_runs, Operand(rankings, set_bytes), scratch)
+    parallel(context, _start_task, count, (indexer, plan))
+    parallel(context, _rank_task, tasks, (indexer, plan))
+    parallel(context, _finish_task, count, (indexer, plan, a.out))
+    return 0
+
+
+@native
+def _work(indexer: Indexer, run: Run) -> int:
+    return block_count(run) * ceil_div(run.queries * indexer.heads, TILE_ROWS)
+
+
+@native
+def _share_of(firsts: int, index: int) -> tuple[int, int]:
+    """Run `index`'s first task or set, and how many it has."""
+    return int64s(firsts)[index], int64s(firsts)[index + 1] - int64s(firsts)[index]
+
+
+@native
+def _ranking(indexer: Indexer, plan: _Plan, set_number: int, row: int) -> int:
+    return plan.sets.start + set_number * plan.sets.stride + row * ranking_bytes(indexer.top_k)
+
+
+@native
+def _start_task(index: int, _: int, indexer: Indexer, plan: _Plan) -> None:
+    (first_task, tasks), (first_set, sets) = _share_of(plan.first_tasks, index), _share_of(plan.first_sets, index)
+    for task in range(first_task, first_task + tasks):
+        int64s(plan.task_runs)[task] = index
+    for set_number in range(first_set, first_set + sets):
+        for row in range(read_run(plan.runs, index).queries * indexer.heads):
+            clear_ranking(_ranking(indexer, plan, set_number, row), indexer.top_k)
+
+
+@native
+def _rank_task(task: int, thread: int, indexer: Indexer, plan: _Plan) -> None:
+    index = int64s(plan.task_runs)[task]
+    (first_task, parts), (first_set, sets) = _share_of(plan.first_tasks, index), _share_of(plan.first_sets, index)
+    run, part = read_run(plan.runs, index), task - first_task
+    rankings = _ranking(indexer, plan, first_set + (part if sets == parts else thread), 0)
+    first, end = block_count(run) * part // parts, block_count(run) * (part + 1) // parts
+    rank_blocks(indexer, run, first, end, rankings, plan.scratch.start + thread * plan.scratch.stride)
+
+
+@native
+def _finish_task(index: int, _: int, indexer: Indexer, plan: _Plan, out: int) -> None:
+    run, top_k = read_run(plan.runs, index), indexer.top_k
+    first_set, sets = _share_of(plan.first_sets, index)
+    for row in range(run.queries * indexer.heads):
+        ranking = _ranking(indexer, plan, first_set, row)
+        for other in range(first_set + 1, first_set + sets):
+            merge_ranking(ranking, _ranking(indexer, plan, other, row), top_k)
+        write_blocks(ranking, top_k, out + (run.token * indexer.heads + row) * top_k * 4)

@@ -1,0 +1,61 @@
+"""A row's best blocks so far: `top_k` float32 scores, then their int32 block numbers.
+
+They are sorted by falling score, and equal scores by rising block.
+"""
+
+import math
+
+from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, native
+
+_EMPTY = (1 << 31) - 1  # with a score of -inf, it ranks below every block
+
+
+@native
+def ranking_bytes(top_k: int) -> int:
+    return 8 * top_k
+
+
+@native
+def clear_ranking(ranking: int, top_k: int) -> None:
+    for rank in range(top_k):
+        float32s(ranking)[rank], int32s(ranking)[top_k + rank] = -math.inf, _EMPTY
+
+
+@native
+def lowest_score(ranking: int, top_k: int) -> float:
+    """A block that scores less than this cannot enter."""
+    score: float = float32s(ranking)[top_k - 1]
+    return score
+
+
+@native
+def offer(ranking: int, top_k: int, score: float, block: int) -> None:
+    """A score of NaN counts as -inf."""
+    scores, blocks = float32s(ranking), int32s(ranking + 4 * top_k)
+    score, rank = -math.inf if math.isnan(score) else score, top_k
+    while rank > 0 and (score > scores[rank - 1] or (score == scores[rank - 1] and block < blocks[rank - 1])):
+        if rank < top_k:
+            scores[rank], blocks[rank] = scores[rank - 1], blocks[rank - 1]
+        rank -= 1
+    if rank < top_k:
+        scores[rank], blocks[rank] = score, block
+
+
+@native
+def merge_ranking(ranking: int, other: int, top_k: int) -> None:
+    for rank in range(top_k):
+        offer(ranking, top_k, float32s(other)[rank], int32s(other)[top_k + rank])
+
+
+@native
+def write_blocks(ranking: int, top_k: int, out: int) -> None:
+    """The blocks in ascending order, then -1 for each empty place."""
+    blocks = int32s(ranking + 4 * top_k)
+    for rank in range(top_k):
+        place = 0
+        for other in range(top_k):
+            place += blocks[other] < blocks[rank]
+        if blocks[rank] == _EMPTY:
+            int32s(out)[rank] = -1
+        else:
+            int32s(out)[place] = blocks[rank]

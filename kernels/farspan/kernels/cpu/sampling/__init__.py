@@ -1,0 +1,1 @@
+"""Top-k, top-p, min-p, penalties and logprobs."""

@@ -1,0 +1,1 @@
+"""The ops of vision towers: biased products, LayerNorm and bidirectional attention."""

@@ -1,0 +1,29 @@
+"""The towers' ops on the CPU back end."""
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.cpu.vision.activation import add_bias
+from farspan.kernels.cpu.vision.attention import attention
+from farspan.kernels.cpu.vision.norm import layer_norm
+from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
+
+
+class CpuVision:
+    def __init__(self, ops: CpuOps) -> None:
+        self._ops = ops
+        self._isa, self._threads = ops.isa, ops.threads
+
+    def affine(
+        self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return add_bias(self._threads, self._isa, self._ops.linear(x, layer.weight), layer.bias, gelu)
+
+    def layer_norm(
+        self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return layer_norm(self._threads, residual, norm, branch)
+
+    def attention(self, projected: Tensor, num_heads: int, cos_sin: Tensor | None = None) -> Tensor:
+        return attention(self._threads, self._isa, projected, num_heads, cos_sin)

@@ -1,1 +1,0 @@
-"""Matrix products with packed weights, gated MLPs and embedding lookup."""

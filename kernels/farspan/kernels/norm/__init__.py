@@ -1,1 +1,0 @@
-"""RMSNorm, fused with the residual update before it."""

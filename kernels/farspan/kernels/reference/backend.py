@@ -1,0 +1,65 @@
+"""The oracle for the tuned back ends: obvious torch in float64, rounded once to float32."""
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.formats.row_major import RowMajorStorage
+from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
+from farspan.kernels.specs import Activation, AttentionSpec, HeadNorms, LayerCache, Routing, TokenPlacement
+
+
+class ReferenceOps(RowMajorStorage):
+    """Runs on any torch device. It is slow, waits for the device, and is batch-invariant only up to rounding."""
+
+    name = "reference"
+    mxfp8_method = "expanded to float64 by torch"
+    activation_dtype = torch.float32
+
+    attention = staticmethod(attention.attention)
+    select_blocks = staticmethod(msa.select_blocks)
+    sparse_attention = staticmethod(msa.sparse_attention)
+
+    def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
+        return linear.stored(table.data, table.scales, token_ids).float() * scale
+
+    def rms_norm(
+        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+    ) -> Tensor:
+        if branch is not None:
+            residual += branch.float() * branch_scale
+        return norm.rms_norm(residual, weight, eps).float()
+
+    def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
+        return linear.linear(x, linear.stored(weight.data, weight.scales)).float()
+
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return linear.gated_mlp(x, weights, 0, activation).float()
+
+    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return moe.route(linear.linear(x, router.data), bias, routing)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
+        partial: bool = False,
+    ) -> Tensor:
+        return moe.moe(x, experts, expert_ids, expert_weights, activation).float()
+
+    def rope_and_cache(
+        self,
+        projected: Tensor,
+        spec: AttentionSpec,
+        norms: HeadNorms | None,
+        placement: TokenPlacement,
+        cache: LayerCache,
+    ) -> tuple[Tensor, Tensor | None]:
+        queries, index_queries = rope.rope_and_cache(projected, spec, norms, placement, cache)
+        return queries.float(), None if index_queries is None else index_queries.float()

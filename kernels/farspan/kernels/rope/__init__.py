@@ -1,1 +1,0 @@
-"""Per-head norm, rotary embedding and the write into the paged cache."""

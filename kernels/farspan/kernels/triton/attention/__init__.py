@@ -1,0 +1,1 @@
+"""Dense causal attention over the paged cache."""

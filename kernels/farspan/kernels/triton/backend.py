@@ -1,0 +1,113 @@
+"""The GPU back end."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.formats.row_major import RowMajorStorage
+from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
+from farspan.kernels.triton.attention.dense import attention
+from farspan.kernels.triton.gemm.linear import embed, linear
+from farspan.kernels.triton.moe.experts import moe
+from farspan.kernels.triton.moe.routing import route
+from farspan.kernels.triton.msa.attention import sparse_attention, sparse_attention_in_waves
+from farspan.kernels.triton.msa.selection import select_blocks
+from farspan.kernels.triton.norm import rms_norm
+from farspan.kernels.triton.rope import rope_and_cache
+from farspan.kernels.triton.runtime import tiles
+from farspan.kernels.triton.runtime.chip import Chip, chip_of
+
+_HEAD_DIMS = range(16, 129, 16)
+_MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
+_MAX_TOP_K = 64
+
+
+def _first(scales: Tensor | None) -> Tensor | None:
+    return None if scales is None else scales[0]
+
+
+class TritonOps(RowMajorStorage):
+    """Triton kernels. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
+
+    rope_and_cache = staticmethod(rope_and_cache)
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, cache_dtype)
+        self.chip = chip or chip_of(device)
+        self.name = f"triton ({self.chip.arch})"
+        self.activation_dtype = dtype
+        native = tiles.multiplies_codes(self.chip, dtype)
+        self.mxfp8_method = (
+            "block-scaled matrix instructions, with activations quantized too"
+            if native
+            else f"weight-only, expanded to {str(dtype).removeprefix('torch.')} inside the products"
+        )
+
+    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
+        head_dims = {"head_dim": spec.head_dim}
+        if spec.indexer:
+            head_dims["index head_dim"] = spec.indexer.head_dim
+            if spec.indexer.top_k > _MAX_TOP_K:
+                raise UnsupportedError(f"the GPU kernels select up to {_MAX_TOP_K} blocks, not {spec.indexer.top_k}")
+        for name, size in head_dims.items():
+            if size not in _HEAD_DIMS:
+                raise UnsupportedError(f"the GPU kernels need a {name} that is a multiple of 16 up to 128, not {size}")
+        if spec.group_size > _MAX_GROUP_SIZE:
+            raise UnsupportedError(
+                f"the GPU kernels take up to {_MAX_GROUP_SIZE} query heads for each KV head, not {spec.group_size}"
+            )
+        return super().new_cache(spec, num_pages)
+
+    def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
+        return embed(token_ids, table.data, table.scales, scale)
+
+    def rms_norm(
+        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+    ) -> Tensor:
+        return rms_norm(residual, weight, eps, branch, branch_scale, self.dtype)
+
+    def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
+        return linear(self.chip, x, weight.data, out_dtype, scales=weight.scales)
+
+    def mlp(
+        self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        gated = linear(self.chip, x, weights.gate_up[0], activation=activation, scales=_first(weights.gate_up_scales))
+        return linear(self.chip, gated, weights.down[0], out_dtype, scales=_first(weights.down_scales))
+
+    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(self.chip, x, router.data, bias, routing)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation: Activation,
+        out_dtype: torch.dtype | None = None,
+        partial: bool = False,
+    ) -> Tensor:
+        return moe(self.chip, x, experts, expert_ids, expert_weights, activation, out_dtype, partial)
+
+    def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
+        return attention(self.chip, queries, spec, batch, cache)
+
+    def select_blocks(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return select_blocks(self.chip, index_queries, spec, batch, cache)
+
+    def sparse_attention(
+        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return sparse_attention(self.chip, queries, blocks, spec, batch, cache)
+
+    def sparse_attention_in_waves(
+        self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return sparse_attention_in_waves(self.chip, queries, waves, spec, batch, cache)

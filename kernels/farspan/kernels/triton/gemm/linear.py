@@ -1,0 +1,131 @@
+"""Batch-invariant matrix products, gated MLPs and embedding lookup on a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from farspan.kernels.specs import Activation
+from farspan.kernels.triton.gemm.product import product, product_arguments
+from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
+from farspan.kernels.triton.runtime import tiles
+from farspan.kernels.triton.runtime.chip import Chip
+from farspan.kernels.triton.runtime.fp8 import BLOCK, scale_factors
+from farspan.kernels.triton.runtime.work import cdiv, padded
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _linear_kernel(
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    weights: tl.tensor,
+    scales: tl.tensor | None,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PART: tl.constexpr,
+    GATE: tl.constexpr,
+    WIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    row_tile, column_tile = tile_coordinates(tl.program_id(0), tl.cdiv(num_tokens, ROWS), tl.cdiv(N, COLUMNS))
+    token = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    part = tl.program_id(1)
+    row = tl.minimum(token, num_tokens - 1)
+    if PART == K:
+        total = product(x, x_scales, row, weights, scales, 0, column_tile * COLUMNS, N, K, COLUMNS, DEPTH, GATE, WIDE)
+    else:
+        start, channels = part * PART, tl.minimum(PART, K - part * PART)
+        total = product_tile(x + row * K + start, weights + start, column, channels, N, K, DEPTH, GATE)
+    target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
+
+
+def _launch(
+    chip: Chip,
+    tile: tiles.Tile,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    part: int,
+    activation: Activation | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    (num_tokens, in_features), out_features = x.shape, out.shape[-1]
+    grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
+    arguments = product_arguments(chip, tile, x, weight, scales, activation)
+    _linear_kernel[grid](out=out, num_tokens=num_tokens, PART=part, **arguments)
+    return out
+
+
+def linear(
+    chip: Chip,
+    x: Tensor,
+    weight: Tensor,
+    out_dtype: torch.dtype | None = None,
+    activation: Activation | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide.
+
+    With `scales`, `weight` holds MXFP8 codes.
+    """
+    gated = activation is not None
+    out_features = len(weight) // 2 if gated else len(weight)
+    shape = 1, out_features, x.shape[1]
+    if scales is not None:
+        tile = tiles.mxfp8_tile(chip, x.dtype, len(x), shape, gated)
+    elif weight.dtype == x.dtype:
+        tile = tiles.product_tile(chip, x.dtype, len(x), shape, gated)
+    else:
+        tile = tiles.router_tile(chip, x.dtype, len(x))
+    out = x.new_empty(len(x), out_features, dtype=out_dtype)
+    return _launch(chip, tile, x, weight, out, x.shape[1], activation, scales)
+
+
+def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
+    """Float32 [parts, tokens, out] that sum to `x @ weight.T`, for weights with too few rows to fill the chip.
+
+    The cuts depend on the weight alone, so the sum is still batch-invariant.
+    """
+    in_features = x.shape[1]
+    part = min(512, in_features)
+    out = x.new_empty(cdiv(in_features, part), len(x), len(weight), dtype=torch.float32)
+    return _launch(chip, tiles.router_tile(chip, x.dtype, len(x)), x, weight, out, part)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _embed_kernel(
+    token_ids: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor | None,
+    out: tl.tensor,
+    scale: tl.tensor,
+    num_tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (token < num_tokens) & (column < WIDTH)
+    start = tl.load(token_ids + token, token < num_tokens, 0) * WIDTH
+    rows = tl.load(table + start + column, inside)
+    if scales is not None:
+        rows = rows.to(tl.float32) * scale_factors(tl.load(scales + (start + column) // BLOCK, inside))
+    tl.store(out + token * WIDTH + column, rows.to(tl.float32) * scale, inside)
+
+
+def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
+    num_tokens, width = len(token_ids), table.shape[1]
+    out = table.new_empty(num_tokens, width, dtype=torch.float32)
+    rows, columns = tiles.rows_per_program(table, 1), min(1024, padded(width))
+    _embed_kernel[cdiv(num_tokens, rows), cdiv(width, columns)](
+        token_ids, table, scales, out, float(scale), num_tokens,
+        WIDTH=width, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out

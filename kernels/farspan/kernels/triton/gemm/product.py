@@ -1,0 +1,94 @@
+"""One tile of a product with a stack of matrices, in whichever form suits the weights and the batch.
+
+The narrow form has the weights on the left, so that even one token fills the matrix instruction. The wide form has
+them on the right, 256 rows to an instruction, which takes less of the shared memory's bandwidth, and fetches them with
+the bulk copy engine. Both sum in the same order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from farspan.kernels.specs import Activation
+from farspan.kernels.triton.gemm.mxfp8 import operands, scaled_product_tile
+from farspan.kernels.triton.gemm.tile import activate, load_tile, product_tile
+from farspan.kernels.triton.runtime.chip import Chip
+from farspan.kernels.triton.runtime.fp8 import BLOCK
+from farspan.kernels.triton.runtime.tiles import Tile
+
+
+def product_arguments(
+    chip: Chip, tile: Tile, x: Tensor, weights: Tensor, scales: Tensor | None, activation: Activation | None
+) -> dict[str, Any]:
+    """What a kernel passes on to `product`, and its launch options. A gated matrix is gate rows, then up rows."""
+    matrices, gate = 1, None
+    if activation is not None:
+        limit = min(float(activation.limit), torch.finfo().max)
+        matrices, gate = 2, (float(activation.alpha), limit, float(activation.up_offset))
+    out_features, in_features = weights.shape[-2] // matrices, weights.shape[-1]
+    source = weights
+    if tile.wide:
+        stack = weights.view(-1, out_features, in_features)
+        source = TensorDescriptor.from_tensor(stack, [matrices, tile.columns, tile.depth])
+    x, x_scales = operands(chip, x, scales)
+    tensors = {"x": x, "x_scales": x_scales, "weights": source, "scales": scales}
+    sizes = {"N": out_features, "K": in_features, "ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    return {**tensors, **sizes, "GATE": gate, "WIDE": tile.wide, **tile.options(chip)}
+
+
+@triton.jit
+def _wide_tile(
+    x_rows: tl.tensor,
+    weights: tl.tensor,
+    expert: tl.tensor,
+    first_column: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATE: tl.constexpr,
+) -> tl.tensor:
+    MATRICES: tl.constexpr = 1 if GATE is None else 2
+    ROWS: tl.constexpr = x_rows.shape[0]
+    channel = tl.arange(0, DEPTH)[None, :]
+    total = tl.zeros((ROWS, MATRICES * COLUMNS), tl.float32)
+    for first in range(0, K, DEPTH):
+        x = load_tile(x_rows[:, None] + first + channel, channel < K - first, K % DEPTH == 0)
+        rows = weights.load([expert * MATRICES, first_column, first]).reshape(MATRICES * COLUMNS, DEPTH)
+        total = tl.dot(x, rows.T, total)
+    if GATE is not None:
+        gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        total = activate(gate, up, GATE)
+    return total.T
+
+
+@triton.jit
+def product(
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    row: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor | None,
+    expert: tl.tensor,
+    first_column: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """[COLUMNS, tokens] of one expert's output for rows `row` (int64) of `x`."""
+    EXPERT_SIZE: tl.constexpr = N * K if GATE is None else 2 * N * K
+    column, start = first_column + tl.arange(0, COLUMNS), tl.cast(expert, tl.int64) * EXPERT_SIZE
+    if WIDE:
+        total = _wide_tile(x + row * K, weights, expert, first_column, K, COLUMNS, DEPTH, GATE)
+    elif scales is None:
+        total = product_tile(x + row * K, weights + start, column, K, N, K, DEPTH, GATE)
+    else:
+        scales += tl.cast(expert, tl.int64) * (EXPERT_SIZE // BLOCK)
+        total = scaled_product_tile(x, x_scales, row, weights + start, scales, column, N, K, DEPTH, GATE)
+    return total

@@ -1,0 +1,112 @@
+"""Per-head norm, rotation and the cache write in one launch on a GPU."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
+from farspan.kernels.triton.runtime import tiles
+from farspan.kernels.triton.runtime.fp8 import stored_as
+from farspan.kernels.triton.runtime.work import cdiv, padded
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+
+
+@triton.jit
+def _move_head(
+    source: tl.tensor,
+    target: tl.tensor,
+    wanted: tl.tensor,
+    norm: tl.tensor | None,
+    eps: tl.tensor,
+    cos_sin: tl.tensor,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """Norm one head of several tokens, and rotate its first 2 * HALF channels. Pointers are [tokens, 1]."""
+    channel = tl.arange(0, CHANNELS)[None, :]
+    inside = wanted & (channel < DIM)
+    x = tl.load(source + channel, inside, 0.0).to(tl.float32)
+    if HALF > 0:
+        low, rotates = channel < HALF, channel < 2 * HALF
+        partner = tl.where(low, channel + HALF, channel - HALF)
+        other = tl.load(source + partner, wanted & rotates, 0.0).to(tl.float32)
+        angle = cos_sin + tl.where(low, channel, channel - HALF)
+        cos, sin = tl.load(angle, wanted & rotates, 1.0), tl.load(angle + HALF, wanted & rotates, 0.0)
+        if norm is not None:
+            scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+            x *= scale * tl.load(norm + channel, channel < DIM, 0.0)
+            other *= scale * tl.load(norm + partner, rotates, 0.0)
+        x = x * cos + tl.where(low, -other, other) * sin
+    tl.store(target + channel, stored_as(x, target.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+def _rope_and_cache_kernel(
+    projected: tl.tensor,
+    slots: tl.tensor,
+    cos_sin: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    index_queries: tl.tensor,
+    index_keys: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    index_query_norm: tl.tensor,
+    index_key_norm: tl.tensor,
+    eps: tl.tensor,
+    num_tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    INDEX_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    DENSE_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    WIDTH: tl.constexpr = DENSE_HEADS * DIM + (KV_HEADS + 1) * INDEX_DIM
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    head = tl.program_id(1)
+    real = token < num_tokens
+    row, angles = projected + token * WIDTH, cos_sin + token * (2 * HALF)
+    slot = tl.load(slots + token, real, -1)
+    kv_slot = (slot // _PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * _PAGE + slot % _PAGE
+    if head < HEADS:
+        target = queries + (token * HEADS + head) * DIM
+        _move_head(row + head * DIM, target, real, query_norm, eps, angles, DIM, CHANNELS, HALF)
+    elif head < HEADS + KV_HEADS:
+        _move_head(row + head * DIM, keys + kv_slot * DIM, slot >= 0, key_norm, eps, angles, DIM, CHANNELS, HALF)
+    elif head < DENSE_HEADS:
+        _move_head(row + head * DIM, values + kv_slot * DIM, slot >= 0, None, eps, angles, DIM, CHANNELS, 0)
+    elif INDEX_DIM > 0:
+        index_head = head - DENSE_HEADS
+        source = row + DENSE_HEADS * DIM + index_head * INDEX_DIM
+        if index_head < KV_HEADS:
+            index_query = index_queries + (token * KV_HEADS + index_head) * INDEX_DIM
+            _move_head(source, index_query, real, index_query_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
+        else:
+            index_key = index_keys + slot * INDEX_DIM
+            _move_head(source, index_key, slot >= 0, index_key_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
+
+
+def rope_and_cache(
+    projected: Tensor, spec: AttentionSpec, norms: HeadNorms | None, placement: TokenPlacement, cache: LayerCache
+) -> tuple[Tensor, Tensor | None]:
+    num_tokens = len(projected)
+    index_dim = spec.indexer.head_dim if spec.indexer else 0
+    queries = projected.new_empty(num_tokens, spec.num_heads, spec.head_dim)
+    index_queries = projected.new_empty(num_tokens, spec.num_kv_heads, index_dim) if index_dim else None
+    gains = (norms.query, norms.key, norms.index_query, norms.index_key) if norms else (None,) * 4
+    heads = spec.num_heads + 2 * spec.num_kv_heads + (spec.num_kv_heads + 1 if index_dim else 0)
+    rows = tiles.rows_per_program(projected, 16)
+    _rope_and_cache_kernel[cdiv(num_tokens, rows), heads](
+        projected, placement.slots, placement.cos_sin,
+        queries, cache.keys, cache.values, index_queries, cache.index_keys,
+        *gains, float(norms.eps if norms else 0), num_tokens,
+        HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads, DIM=spec.head_dim, INDEX_DIM=index_dim,
+        HALF=spec.rotary_dim // 2, ROWS=rows, CHANNELS=padded(max(spec.head_dim, index_dim)), enable_fp_fusion=False,
+    )  # fmt: skip
+    return queries, index_queries

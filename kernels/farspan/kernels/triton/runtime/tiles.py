@@ -1,0 +1,134 @@
+"""Tile sizes and pipeline depths, by chip and problem size.
+
+A tile may change with the batch only where that cannot change a bit of the result. A product's sum runs along the
+matrix instruction's depth in one order whatever the tile, but a sum along a row follows the tile's layout.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.triton.runtime.chip import Chip
+from farspan.kernels.triton.runtime.work import cdiv, padded
+
+_ROOMY_SHARED_MEMORY = 200 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: int  # tokens in a product; (token, head) pairs in attention
+    columns: int  # weight rows in a product; keys in attention
+    warps: int
+    stages: int
+    depth: int = 0  # input channels that a product reads at a time
+    wide: bool = False  # a product's form: see `gemm/product.py`
+
+    def options(self, chip: Chip) -> dict[str, Any]:
+        """Launch options. Fusing a multiply with an add is left to the source, so it is the same in every kernel."""
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
+        if chip.is_amd:
+            options["matrix_instr_nonkdim"] = 16  # one instruction for all tiles, so one order of summing
+        return options
+
+
+def _is_roomy(chip: Chip, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and chip.shared_memory_bytes >= _ROOMY_SHARED_MEMORY
+
+
+def product_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
+    """For weights of `shape` (experts, out, in) that each meet about `tokens`. A gated tile reads twice `columns`."""
+    experts, out_features, in_features = shape
+    if tokens > 64 and _is_roomy(chip, dtype) and in_features % 8 == 0:  # the copy engine aligns rows to 16 bytes
+        for weight_rows in (256, 128):
+            columns = weight_rows // 2 if gated else weight_rows
+            if 2 * experts * cdiv(tokens, 128) * cdiv(out_features, columns) >= chip.num_sms:
+                return Tile(128, columns, warps=8, stages=4, depth=64, wide=True)
+    return narrow_tile(chip, dtype, tokens, shape, gated)
+
+
+def narrow_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
+    experts, out_features, _ = shape
+    if dtype.itemsize == 4:
+        return Tile(16 if tokens <= 16 else 64, 64, warps=4, stages=2, depth=32)
+    if not _is_roomy(chip, dtype):
+        if tokens <= 64:
+            return Tile(16 if tokens <= 16 else 64, 64, warps=4, stages=2, depth=64)
+        return Tile(128, 64 if gated else 128, warps=4, stages=2, depth=64)
+    if tokens <= 32:
+        return Tile(16 if tokens <= 16 else 32, 64, warps=4, stages=4 if gated or experts > 1 else 6, depth=128)
+    large = Tile(128, 128 if gated else 256, warps=8, stages=4, depth=64)
+    if tokens > 64 and experts * cdiv(tokens, large.rows) * cdiv(out_features, large.columns) >= chip.num_sms:
+        return large
+    return Tile(64, 64, warps=4, stages=4 if gated else 6, depth=64)
+
+
+def multiplies_codes(chip: Chip, dtype: torch.dtype) -> bool:
+    """Whether MXFP8 products run on block-scaled instructions. Float32 activations are never quantized."""
+    return chip.has_scaled_products and dtype.itemsize == 2
+
+
+def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
+    """As `product_tile`. Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a depth of 128."""
+    if not multiplies_codes(chip, dtype):
+        return _expanding_tile(chip, dtype, tokens, shape, gated)
+    rows = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
+    if chip.is_amd:
+        return Tile(rows, 64 if gated or rows < 128 else 128, warps=4, stages=2, depth=128)
+    return Tile(rows, 128, warps=4, stages=4, depth=128)
+
+
+def _expanding_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
+    """Weights are expanded once for each tile of tokens, so that is as tall as can be."""
+    experts, out_features, _ = shape
+    if not _is_roomy(chip, dtype):
+        return narrow_tile(chip, dtype, tokens, shape, gated)
+    columns = 64 if gated else 128
+    if tokens > 128 and 2 * experts * cdiv(tokens, 256) * cdiv(out_features, columns) >= chip.num_sms:
+        return Tile(128, 128, warps=8, stages=3, depth=64) if gated else Tile(256, 128, warps=8, stages=3, depth=64)
+    if experts * cdiv(out_features, columns) < chip.num_sms:
+        columns = 64
+    return Tile(min(64, padded(tokens, 16)), columns, warps=4, stages=3, depth=128)
+
+
+def router_tile(chip: Chip, dtype: torch.dtype, tokens: int) -> Tile:
+    if not _is_roomy(chip, dtype):
+        return Tile(32, 64, warps=4, stages=2, depth=64 if dtype.itemsize == 2 else 32)
+    return Tile(32 if tokens <= 512 else 128, 64, warps=4, stages=3, depth=64)
+
+
+def attention_tile(chip: Chip, dtype: torch.dtype, group_size: int, decode: bool) -> Tile:
+    """Prefill and decode must agree on `columns`, and on the layout of a row."""
+    if not _is_roomy(chip, dtype):
+        return _compact_tile(dtype, group_size, columns=32)
+    if chip.arch == "sm_90" and not decode:
+        return Tile(128, 64, warps=8, stages=5)  # each warp holds 16 whole rows, as in the tile below
+    return Tile(64, 64, warps=4, stages=7)
+
+
+def scan_tile(chip: Chip, dtype: torch.dtype, rows: int) -> Tile:
+    """For MSA's index scan, where a sequence has up to `rows` (token, head) pairs."""
+    if not _is_roomy(chip, dtype):
+        return _compact_tile(dtype, 1, columns=128)
+    if rows <= 64:
+        return Tile(64, 128, warps=4, stages=3)
+    return Tile(256, 128, warps=8, stages=5)
+
+
+def block_tile(chip: Chip, dtype: torch.dtype, group_size: int) -> Tile:
+    """For attention to one MSA block, the same in prefill and decode."""
+    if not _is_roomy(chip, dtype):
+        return replace(_compact_tile(dtype, group_size, columns=128), stages=1)
+    return Tile(64, 128, warps=4, stages=2)
+
+
+def _compact_tile(dtype: torch.dtype, least_rows: int, columns: int) -> Tile:
+    if dtype.itemsize == 4:  # float32 products unroll into scalar code, and a tall tile takes a minute to compile
+        return Tile(padded(least_rows, 16), columns, warps=8, stages=1)
+    return Tile(64, columns, warps=4, stages=2)
+
+
+def rows_per_program(tensor: Tensor, on_gpu: int) -> int:
+    """For kernels whose rows are independent. The interpreter pays by the program, so it takes many rows at once."""
+    return 256 if tensor.is_cpu else on_gpu
