@@ -117,7 +117,7 @@ def main() -> None:
     args = parser.parse_args()
     backends = {name: CpuOps(torch.bfloat16, name) for name in args.isa}
     report_ops(backends)
-    for name in [name for name, ops in backends.items() if ops.isa.fixed_point]:
+    for name in [name for name, ops in backends.items() if ops.isa.bf16_product == "int16"]:
         backends[f"{name}, attention too"] = _AlwaysFixedPoint(torch.bfloat16, name)
     for model in args.model:
         report_model(model, backends, args.section_tokens)

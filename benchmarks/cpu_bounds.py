@@ -18,6 +18,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.cpu_limits import Limits, measure_limits
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.gemm.description import Gemm
+from farspan.kernels.cpu.gemm.select import exact_gemm
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec, MoeSpec
@@ -39,7 +41,7 @@ class Bound:
 
     def _step_s(self, positions: range, streams: int) -> float:
         spec, hidden = self.spec, self.spec.hidden_size
-        head_in_pairs = self.ops.isa.bf16_dot is not None or not spec.tied_embeddings
+        head_in_pairs = in_pairs(exact_gemm(self.ops.isa, self.ops.dtype)) or not spec.tied_embeddings
         seconds = self._product_s(streams, hidden * spec.vocab_size, pairs=head_in_pairs)
         for number, layer in enumerate(spec.layers, start=1):
             attention, queries = layer.attention, positions[-1:] if number == len(spec.layers) else positions
@@ -68,14 +70,15 @@ class Bound:
             blocks = [position // PAGE_SIZE + 1 for position in positions]
             scored = [(count - unscored) * PAGE_SIZE * indexer.head_dim for count in blocks if count > indexer.top_k]
             flop, size = 2 * spec.num_kv_heads * sum(scored), max(scored, default=0) * _VALUE_BYTES
-            seconds = self.limits.seconds(flop, size, self.ops.isa.bf16_dot is not None)
+            seconds = self.limits.seconds(flop, size, in_pairs(self.ops.index_format(spec).keys))
             seen = [min(at, (indexer.top_k - 1) * PAGE_SIZE + at % PAGE_SIZE) + 1 for at in positions]
         flop, size = 4 * spec.num_heads * spec.head_dim * sum(seen), 2 * spec.num_kv_heads * spec.head_dim * max(seen)
-        return seconds + self.limits.seconds(flop, size * _VALUE_BYTES, attends_in_pairs(self.ops, spec))
+        return seconds + self.limits.seconds(flop, size * _VALUE_BYTES, in_pairs(self.ops.page_format(spec).keys))
 
 
-def attends_in_pairs(ops: CpuOps, spec: AttentionSpec) -> bool:
-    return ops.isa.bf16_dot is not None or ops.attends_in_fixed_point(spec)
+def in_pairs(gemm: Gemm) -> bool:
+    """Whether it multiplies 16-bit values."""
+    return gemm.rows.value_bytes == 2
 
 
 def model_folder(model: str) -> Path:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from farspan.kernels.cpu.gemm.tiles.int16 import multiply_pairs
-from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, Value, Variable, load_routines
+from farspan.kernels.cpu.gemm.tiles.int16 import add_pair_products
+from farspan.kernels.cpu.runtime import amx
+from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, Value, Variable, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import invoke, native
 from farspan.kernels.cpu.runtime.isa import choose_instruction_set
 from farspan.kernels.cpu.runtime.kernel import Kernel, shared_pool
@@ -17,7 +18,7 @@ from farspan.kernels.cpu.runtime.memory import allocate
 from farspan.kernels.cpu.runtime.thread_pool import parallel
 
 _TASK_BYTES = 1 << 20
-_STREAMS = 4  # read side by side, which keeps more misses in flight than one does
+_READS = ((4, 1), (4, 2), (8, 2))  # streams side by side, and the cache level that they prefetch into; the best counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,24 +50,26 @@ def best_seconds(run: Callable[[], object], budget_s: float) -> float:
 
 def measure_limits(dtype: torch.dtype, isa_name: str | None = None, threads: int | None = None) -> Limits:
     isa, pool = choose_instruction_set(isa_name), shared_pool(threads)
-    pairs = dtype is torch.bfloat16 and (isa.bf16_dot is not None or isa.fixed_point)
-    routines = {f"multiply{kind:d}": functools.partial(_multiply, pairs=kind) for kind in sorted({False, pairs})}
-    stream, *multiplies = load_routines(__name__, pairs, isa, {"stream": _stream, **routines})
+    pairs = dtype is torch.bfloat16 and isa.bf16_product != "fma"
+    on_tiles = pairs and isa.bf16_product == "amx"
+    in_pairs = _multiply_tiles if on_tiles else functools.partial(_multiply, pairs=pairs)
+    multiplies = [routine_address(isa, it) for it in (functools.partial(_multiply, pairs=False), in_pairs)]
+    streams = [routine_address(isa, functools.partial(_stream, streams=n, level=level)) for n, level in _READS]
     memory = allocate((1024, _TASK_BYTES), torch.uint8).fill_(0)
 
     def seconds(routine: int, tasks: int, steps: int) -> float:
         run = functools.partial(_repeat, pool, _Repeat(routine, memory.data_ptr(), tasks, steps))
         run()  # may compile
-        return best_seconds(run, 0.5)
+        return best_seconds(run, 0.3)
 
     tasks, steps = min(32 * pool.threads, len(memory)), 20_000
     flop = tasks * steps * _sums(isa.registers) * isa.lanes * 2
-    lines = _TASK_BYTES // _STREAMS // 64
+    pair_flop = tasks * steps * 4 * amx.TILE_ROWS * amx.TILE_BYTES if on_tiles else (1 + pairs) * flop
     # Taking turns spreads each over time, since a shared machine can run at half speed for seconds on end.
-    jobs = [(stream, len(memory), lines), *((multiply, tasks, steps) for multiply in multiplies)]
-    turns = [[seconds(*job) for job in jobs] for _ in range(8)]
-    stream_s, *multiply_s = map(min, zip(*turns, strict=True))
-    return Limits(flop / multiply_s[0], (1 + pairs) * flop / multiply_s[-1], memory.numel() / stream_s)
+    jobs = [*((multiply, tasks, steps) for multiply in multiplies), *((it, len(memory), 0) for it in streams)]
+    turns = [[seconds(*job) for job in jobs] for _ in range(6)]
+    float_s, pair_s, *stream_s = map(min, zip(*turns, strict=True))
+    return Limits(flop / float_s, pair_flop / pair_s if pairs else flop / float_s, memory.numel() / min(stream_s))
 
 
 def _sums(registers: int) -> int:
@@ -76,7 +79,7 @@ def _sums(registers: int) -> int:
 def _multiply(e: Emitter, pairs: bool) -> None:
     memory, steps = e.parameters(POINTER, I64)
     places = [memory + index * e.vector_bytes for index in range(_sums(e.isa.registers))]
-    integers = pairs and e.isa.fixed_point
+    integers = pairs and e.isa.bf16_product == "int16"
     factor = e.load(memory, e.words if pairs else e.floats)
     sums = [Variable(e.load(place, e.words if integers else e.floats)) for place in places]
     for _ in e.loop(steps):
@@ -92,21 +95,29 @@ def _multiply(e: Emitter, pairs: bool) -> None:
 def _add_integer_products(e: Emitter, sums: list[Variable], factor: Value) -> None:
     """In the tile's order, with no loads. Pinning the factor keeps the compiler from taking the products for equal."""
     for totals in zip(sums[::2], sums[1::2], strict=True):
-        products = []
-        for _ in totals:
-            factor = e.pinned(factor)
-            products.append(e.pinned(multiply_pairs(e, factor, factor)))
-        for total, product in zip(totals, products, strict=True):
-            total.value = e.pinned(total.value + product)
+        first = e.pinned(factor)
+        factor = e.pinned(first)
+        add_pair_products(e, list(totals), [first, factor], factor)
 
 
-def _stream(e: Emitter) -> None:
-    memory, lines = e.parameters(POINTER, I64)
-    total = Variable(e.load(memory, I64))
-    for line in e.loop(lines):
-        for stream in range(_STREAMS):
-            place = memory + (lines * stream + line) * 64
-            e.prefetch(place + 1024)
+def _multiply_tiles(e: Emitter) -> None:
+    memory, steps = e.parameters(POINTER, I64)
+    unit, stride = amx.tile_unit(e), steps.like(amx.ROW_BYTES)
+    unit.configure([steps.like(amx.TILE_ROWS)] * amx.TILE_COUNT)
+    for tile in range(amx.TILE_COUNT):
+        unit.load(tile, memory, stride)
+    for _ in e.loop(steps):
+        for sums in range(4):
+            unit.dot("bf16", sums, 4 + sums // 2, 6 + sums % 2)
+
+
+def _stream(e: Emitter, streams: int, level: int) -> None:
+    memory, _ = e.parameters(POINTER, I64)
+    total, stream_bytes = Variable(e.load(memory, I64)), _TASK_BYTES // streams
+    for line in e.loop(e.constant(stream_bytes // 64, I64)):
+        for stream in range(streams):
+            place = memory + line * 64 + stream * stream_bytes
+            e.prefetch(place + 1024 * level, level)
             total.value += e.load(place, I64)
     e.store(memory, total.value)
 

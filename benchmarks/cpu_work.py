@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.cpu_bounds import attends_in_pairs
+from benchmarks.cpu_bounds import in_pairs
 from benchmarks.cpu_limits import best_seconds
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, LayerCache
@@ -93,7 +93,7 @@ class Step:
         q = self._random(self.spec.num_heads, self.spec.head_dim)
         calls: list[Callable[[], object]] = [partial(self.ops.attention, q, self.spec, b, cache) for b in batches]
         size = 2 * self.sequences * self.length * self.spec.num_kv_heads * self.spec.head_dim * self.ops.dtype.itemsize
-        return Work(calls, 4 * q.numel() * self._mean_visible, size, attends_in_pairs(self.ops, self.spec))
+        return Work(calls, 4 * q.numel() * self._mean_visible, size, in_pairs(self.ops.page_format(self.spec).keys))
 
     def selection(self) -> Work:
         assert self.spec.indexer is not None
@@ -102,7 +102,7 @@ class Step:
         calls: list[Callable[[], object]] = [partial(self.ops.select_blocks, q, self.spec, b, cache) for b in batches]
         scored = self._mean_visible - PAGE_SIZE / 2  # a query's own block is taken unseen
         size = self.sequences * scored * q.shape[2] * self.ops.dtype.itemsize
-        return Work(calls, 2 * q.numel() * scored, size, self.ops.isa.bf16_dot is not None)
+        return Work(calls, 2 * q.numel() * scored, size, in_pairs(self.ops.index_format(self.spec).keys))
 
     def sparse_attention(self) -> Work:
         assert self.spec.indexer is not None
@@ -120,7 +120,7 @@ class Step:
         visible = (top_k - 1) * PAGE_SIZE + (torch.arange(-self.queries, 0) % PAGE_SIZE + 1.0).mean().item()
         read = min(self.length, self.queries * top_k * PAGE_SIZE) * self.sequences * self.spec.num_kv_heads
         size = 2 * read * self.spec.head_dim * self.ops.dtype.itemsize
-        return Work(calls, 4 * q.numel() * visible, size, attends_in_pairs(self.ops, self.spec))
+        return Work(calls, 4 * q.numel() * visible, size, in_pairs(self.ops.page_format(self.spec).keys))
 
     @property
     def _mean_visible(self) -> float:

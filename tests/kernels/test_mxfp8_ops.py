@@ -82,7 +82,9 @@ def test_embed_is_exact_for_every_code_and_extreme_scales(ops):
 @pytest.mark.parametrize("with_nan", [False, True])
 def test_products_are_exact_for_every_code(ops, with_nan):
     """The scales reach as far as the type in which a GPU multiplies holds every weight."""
-    if isinstance(ops, CpuOps):
+    if ops.mxfp8_method.startswith("widened to BF16"):  # AMX takes subnormal numbers for zero
+        groups = [[10, 127, 196], [197], [246]]
+    elif isinstance(ops, CpuOps):
         groups = [[0, 1, 9, 127, 196], [197], [246, 247, 254]]
     else:
         groups = [[112, 127, 134] if ops.dtype == torch.float16 else [10, 127, 246]]

@@ -1,6 +1,5 @@
 import ctypes
-import importlib
-import sys
+import shutil
 
 import pytest
 
@@ -13,9 +12,9 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def answer(number, variant="", module=__name__):
+def answer(number, variant=""):
     """What the loaded function returns: `number` if it was compiled now, an earlier one if it came from the cache."""
-    (address,) = compiler.load(module, variant, ["answer"], lambda: [f"define i64 @answer() {{ ret i64 {number} }}"])
+    address = compiler.load(__name__, variant, "answer", lambda: [f"define i64 @answer() {{ ret i64 {number} }}"])
     return ctypes.CFUNCTYPE(ctypes.c_int64)(address)()
 
 
@@ -35,19 +34,16 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache):
     assert [answer(1), answer(2)] == [1, 2]
 
 
-def test_an_edit_to_an_imported_file_compiles_afresh(cache, tmp_path, monkeypatch):
-    package = tmp_path / "farspan"
-    package.mkdir()
-    (package / "probe.py").write_text("from farspan.probe_sizes import SIZE\n")
-    (package / "probe_sizes.py").write_text("SIZE = 1\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        importlib.import_module("farspan.probe")
-        assert answer(1, module="farspan.probe") == 1
-        compiler._source_digest.cache_clear()
-        assert answer(2, module="farspan.probe") == 1
-        (package / "probe_sizes.py").write_text("SIZE = 2\n")
-        compiler._source_digest.cache_clear()
-        assert answer(3, module="farspan.probe") == 3
-    finally:
-        del sys.modules["farspan.probe"], sys.modules["farspan.probe_sizes"]
+@pytest.mark.parametrize(
+    ("edited", "compiles"), [("cpu/gemm/tiles/amx.py", True), ("specs.py", True), ("triton/rope.py", False)]
+)
+def test_an_edit_to_any_source_of_the_cpu_kernels_compiles_afresh(cache, tmp_path, monkeypatch, edited, compiles):
+    """Whether or not, and however, the compiled module imports it."""
+    package = shutil.copytree(compiler._KERNELS, tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(compiler, "_KERNELS", package)
+    for name in ("_kernels_digest", "_source_digest"):
+        monkeypatch.setattr(compiler, name, getattr(compiler, name).__wrapped__)
+    assert [answer(1), answer(2)] == [1, 1]
+    with open(package / edited, "a") as file:
+        file.write("EDITED = True\n")
+    assert answer(3) == (3 if compiles else 1)

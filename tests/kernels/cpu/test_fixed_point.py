@@ -7,16 +7,16 @@ from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences, random_projections
 
-pytestmark = pytest.mark.skipif("avx2-int16" not in available_instruction_sets(), reason="needs AVX2")
-
 ERROR = 4e-4  # rounding one operand to BF16 gives 1.7e-3
 SPEC = AttentionSpec(16, 1, 64, 0, 64**-0.5)
 
 
-@pytest.fixture
-def ops():
+@pytest.fixture(params=["avx2-int16", "avx512-int16"])
+def ops(request):
+    if request.param not in available_instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
     torch.manual_seed(0)
-    return CpuOps(torch.bfloat16, "avx2-int16")
+    return CpuOps(torch.bfloat16, request.param)
 
 
 def allowed_error(column_size):
@@ -37,7 +37,7 @@ def attention_errors(ops, queries, keys, values):
     """Against float64, for queries [tokens, heads, channels]."""
     (tokens, heads, size), keys, values = queries.shape, keys.bfloat16(), values.bfloat16()
     spec = AttentionSpec(heads, 1, size, 0, size**-0.5)
-    assert ops.attends_in_fixed_point(spec)
+    assert ops.page_format(spec).keys.stage_panels
     got = PagedSequences(ops, spec, [torch.cat([queries.flatten(1), keys, values], dim=1)]).attention([(0, 0, tokens)])
     scores = queries.double() @ keys.double().T * spec.scale
     scores.masked_fill_(torch.arange(tokens) > torch.arange(tokens)[:, None, None], -torch.inf)
@@ -120,7 +120,7 @@ def test_a_token_changes_no_bit_before_it_and_a_bad_one_spoils_those_after(ops, 
 def test_float32_and_block_selection_are_not_rounded(ops):
     x, weight, plain = torch.randn(7, 300), torch.randn(20, 300), CpuOps(torch.bfloat16, "avx2")
     want = plain.linear(x, plain.pack_linear(weight, torch.float32))
-    for backend, dtype in ((ops, torch.float32), (CpuOps(torch.float32, "avx2-int16"), None)):
+    for backend, dtype in ((ops, torch.float32), (CpuOps(torch.float32, ops.isa.name), None)):
         assert torch.equal(backend.linear(x, backend.pack_linear(weight, dtype)), want)
 
     spec = AttentionSpec(16, 1, 16, 0, 0.25, IndexerSpec(32, 3))

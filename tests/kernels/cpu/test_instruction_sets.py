@@ -4,17 +4,24 @@ import pytest
 import torch
 
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
-from farspan.kernels.cpu.gemm.tiles.fma import TileFormat, tile_routines
-from farspan.kernels.cpu.gemm.tiles.mxfp8 import Mxfp8Format, mxfp8_tile_routines
-from farspan.kernels.cpu.runtime import compiler
-from farspan.kernels.cpu.runtime.emitter import routines_ir
-from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor
-from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, UnsupportedError
+from farspan.kernels.cpu.gemm.select import WeightLayouts, exact_gemm
+from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor, instruction_set
+from farspan.kernels.specs import FP8, Activation, AttentionSpec, IndexerSpec, UnsupportedError
+from tests.support.assembly import assembly_of
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
+
+# In float32, the sets of one vector width run the same code.
+IN_FLOAT32 = {
+    instruction_set(name).panel_width * instruction_set(name).lanes: name for name in available_instruction_sets()[::-1]
+}
 
 
 @pytest.fixture(
-    params=[(isa, dtype) for isa in available_instruction_sets() for dtype in ("float32", "bfloat16")], ids="-".join
+    params=[
+        *((isa, "bfloat16") for isa in available_instruction_sets()),
+        *((isa, "float32") for isa in IN_FLOAT32.values()),
+    ],
+    ids="-".join,
 )
 def ops(request):
     isa, dtype = request.param
@@ -28,7 +35,7 @@ def test_linear_is_the_same_in_every_tile_shape(ops, reference, depth, columns):
     packed = ops.pack_linear(weight)
     whole = ops.linear(x, packed)
     assert_close(ops, whole, reference.linear(x, reference.pack_linear(weight)))
-    for rows in (*range(1, 14), 192, 193):
+    for rows in (*range(1, 14), 16, 17, 32, 33, 49, 192, 193):
         assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
     assert torch.equal(ops.embed(torch.arange(columns), ops.pack_linear(weight, ops.dtype)), weight)
 
@@ -80,36 +87,55 @@ def test_the_emulation_stands_for_the_real_instruction():
 @pytest.mark.parametrize(
     ("name", "processor", "instruction"),
     [
-        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "znver4", ""), "vdpbf16ps\t%zmm"),
-        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "sapphirerapids", ""), "vdpbf16ps\t%zmm"),
-        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "ps\t%zmm"),
-        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fmla\tv"),
+        ("avx512-bf16", "znver4", "vdpbf16ps\t%zmm"),
+        ("avx512-bf16", "sapphirerapids", "vdpbf16ps\t%zmm"),
+        ("avx512-int16", "cascadelake", "vpdpwssd\t%zmm"),
+        ("avx512", "skylake-avx512", "ps\t%zmm"),
+        ("neon", "neoverse-n1", "fmla\tv"),
     ],
 )
 def test_tiles_compile_to_the_instructions_of_other_processors(name, processor, instruction):
-    isa = next(isa for isa in INSTRUCTION_SETS if isa.name == name)
-    tile = tile_routines(TileFormat(isa, 2, isa.panel_width))["tile6"]
-    machine = compiler.target_machine(processor)
-    assembly = machine.emit_assembly(compiler.optimize([routines_ir(isa, {"tile": tile})], ["tile"], machine))
-    assert assembly.count(instruction) >= 24
+    gemm = WeightLayouts(instruction_set(name), torch.bfloat16).gemm()
+    assert assembly_of(name, gemm.tiles[-1], processor).count(instruction) >= 24
 
 
 @pytest.mark.parametrize(
     ("name", "processor", "widening", "product"),
     [
-        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "vcvtph2ps", "ps\t%zmm"),
-        ("avx512-bf16", Processor("x86_64-unknown-linux-gnu", "znver4", ""), "vcvtph2ps", "ps\t%zmm"),
-        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fcvtl", "fmla\tv"),
-        ("portable", Processor("x86_64-unknown-linux-gnu", "x86-64", ""), "pslld", "mulps"),
+        ("avx512", "skylake-avx512", "vcvtph2ps", "ps\t%zmm"),
+        ("avx512-bf16", "znver4", "vcvtph2ps", "ps\t%zmm"),
+        ("neon", "neoverse-n1", "fcvtl", "fmla\tv"),
+        ("portable", "x86-64", "pslld", "mulps"),
     ],
 )
 def test_fp8_tiles_compile_for_other_processors_without_a_float16_library(name, processor, widening, product):
-    isa, machine = next(isa for isa in INSTRUCTION_SETS if isa.name == name), compiler.target_machine(processor)
-    for routines in (tile_routines(TileFormat(isa, 1, isa.panel_width)), mxfp8_tile_routines(Mxfp8Format(isa))):
-        source = routines_ir(isa, {"tile": routines["tile6"]})
-        assembly = machine.emit_assembly(compiler.optimize([source], ["tile"], machine))
+    isa = instruction_set(name)
+    for gemm in (exact_gemm(isa, FP8), WeightLayouts(isa, torch.bfloat16).gemm(mxfp8=True)):
+        assembly = assembly_of(name, gemm.tiles[-1], processor)
         assert widening in assembly and assembly.count(product) >= 24
         assert "__extendhfsf2" not in assembly
+
+
+AVX2 = "avx2 fma f16c"
+SKYLAKE = f"{AVX2} avx512f avx512bw"
+
+
+@pytest.mark.parametrize(
+    ("features", "default"),
+    [
+        pytest.param(f"{SKYLAKE} avx512vnni avx512bf16 amx-tile amx-bf16 amx-int8", "amx-bf16", id="Sapphire Rapids"),
+        pytest.param(f"{SKYLAKE} avx512vnni avx512bf16", "avx512-int16", id="Cooper Lake, or AMX refused"),
+        pytest.param(f"{SKYLAKE} avx512vnni", "avx512-int16", id="Ice Lake"),
+        pytest.param(SKYLAKE, "avx512", id="Skylake"),
+        pytest.param(f"{SKYLAKE} avx512vnni avx512bf16 sse4a", "avx512-bf16", id="Zen 4"),
+        pytest.param(f"{AVX2} sse4a", "avx2-int16", id="Zen 3"),
+        pytest.param("neon", "neon", id="Arm"),
+        pytest.param("sse2", "portable", id="x86-64"),
+    ],
+)
+def test_each_kind_of_processor_has_a_default_by_its_features(features, default):
+    flags = ",".join(f"+{feature}" for feature in features.split())
+    assert available_instruction_sets(Processor("", "generic", flags))[0] == default
 
 
 def test_an_instruction_set_that_does_not_run_here_is_refused():

@@ -1,9 +1,9 @@
-"""Selection in long sequences, where ranges of blocks are ranked apart and most blocks are only screened."""
+"""Selection in long sequences, where ranges of blocks are ranked apart and most blocks are only prefiltered."""
 
 import pytest
 import torch
 
-from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences
 
@@ -70,16 +70,31 @@ def parallel_to_the_limit(count, size):
     return torch.randn(count, 1).sign() * (1 + 0.05 * torch.rand(count, 1)) * torch.ones(size)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 48), (FP8, 64)])
+# One for each kind of byte product and of exact score: 16-bit sums, VNNI, rounded queries, and AMX.
+FILTERING_SETS = ("avx2", "avx512", "avx512-bf16-emulated", "amx-bf16", "amx-bf16-emulated")
+
+
+@pytest.mark.parametrize("isa", [it for it in FILTERING_SETS if it in available_instruction_sets()])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 48), (FP8, 80)])
 @pytest.mark.parametrize(
     "make", [gaussian, tied, nearly_alike, one_loud_channel, scales_far_apart, extremes, parallel_to_the_limit]
 )
-def test_prefill_selects_what_decode_does(make, dtype, size):
-    """Decode has too few rows to be screened, so it scores every block exactly."""
+def test_prefill_selects_what_decode_does(make, dtype, size, isa):
+    """Decode has too few rows to be prefiltered, so it scores every block exactly."""
     torch.manual_seed(0)
-    length, count = 300 * PAGE_SIZE, 80
+    length, count = 260 * PAGE_SIZE, 48
     spec = AttentionSpec(1, 1, 16, 16, 1.0, IndexerSpec(size, 4, initial_blocks=1))
-    ops = CpuOps(torch.bfloat16, cache_dtype=FP8) if dtype == FP8 else CpuOps(dtype)
+    ops = CpuOps(torch.bfloat16, isa, cache_dtype=FP8) if dtype == FP8 else CpuOps(dtype, isa)
     sequence = sequence_with(ops, spec, make(count, size), make(length, size))
+    decoded = sequence.select_blocks([(0, position, position + 1) for position in range(length - count, length)])
+    assert torch.equal(sequence.select_blocks([(0, length - count, length)]), decoded)
+
+
+@pytest.mark.parametrize(("local", "initial", "heads"), [(0, 0, 1), (1, 0, 1), (3, 2, 2)])
+@pytest.mark.parametrize("length", [700, 259 * PAGE_SIZE + 50])
+def test_a_run_of_queries_that_spans_blocks_selects_what_each_does_alone(local, initial, heads, length):
+    torch.manual_seed(0)
+    spec, count = AttentionSpec(heads, heads, 16, 16, 1.0, IndexerSpec(32, 5, local, initial)), 500
+    sequence = sequence_with(CpuOps(torch.bfloat16), spec, gaussian(count, 32 * heads), gaussian(length, 32))
     decoded = sequence.select_blocks([(0, position, position + 1) for position in range(length - count, length)])
     assert torch.equal(sequence.select_blocks([(0, length - count, length)]), decoded)

@@ -83,7 +83,7 @@ def test_several_python_threads_may_call_at_once(backends):
 
 def test_a_process_exits_cleanly_while_pool_threads_spin():
     script = (
-        "import torch; from farspan.kernels.backends.cpu import CpuOps\n"
+        "import torch; from farspan.kernels.cpu.backend import CpuOps\n"
         "CpuOps(torch.bfloat16, threads=4).rms_norm(torch.ones(999, 999), torch.ones(999), 0.0)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

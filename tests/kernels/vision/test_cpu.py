@@ -7,12 +7,12 @@ import torch
 
 from farspan.kernels.backend import vision_ops
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
-from farspan.kernels.cpu.runtime import compiler
-from farspan.kernels.cpu.runtime.emitter import routines_ir
-from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor
 from farspan.kernels.cpu.vision import attention as cpu_attention
 from farspan.kernels.cpu.vision.attention_routine import attend
+from farspan.kernels.reference.vision import ReferenceVision
+from farspan.kernels.specs import FP8
 from farspan.kernels.vision_interface import Affine
+from tests.support.assembly import assembly_of
 from tests.support.kernels import assert_close, randn
 
 
@@ -32,7 +32,7 @@ def test_bfloat16_weights_are_summed_in_float32(ops):
     got, want = (vision_ops(it).affine(x, Affine(it.pack_linear(weight, it.dtype), bias)) for it in (narrow, ops))
     assert_close(ops, got, want)
     fastest = vision_ops(narrow).affine(x, Affine(narrow.pack_linear(weight), bias))
-    assert (fastest - want).norm() < (2e-4 if ops.isa.fixed_point else 1e-5) * want.norm()
+    assert (fastest - want).norm() < (2e-4 if ops.isa.bf16_product == "int16" else 1e-5) * want.norm()
 
 
 def test_attention_is_the_same_on_any_number_of_threads(ops, reference):
@@ -40,6 +40,16 @@ def test_attention_is_the_same_on_any_number_of_threads(ops, reference):
     vision_ops(ops).attention(torch.full((300, 3 * 2 * 80), torch.nan), 2)  # stays in the workspace
     got = vision_ops(ops).attention(projected, 2, cos_sin)
     assert_close(ops, got, vision_ops(reference).attention(projected, 2, cos_sin))
+    assert torch.equal(with_threads(ops, 3).attention(projected, 2, cos_sin), got)
+
+
+@pytest.mark.parametrize("name", [it for it in available_instruction_sets() if it.startswith(("amx", "avx512-int16"))])
+@pytest.mark.parametrize(("rows", "head_dim"), [(1, 64), (128, 16), (385, 80), (20, 72)])
+def test_bfloat16_attention_crosses_pages_and_groups_whatever_the_cache_holds(name, rows, head_dim):
+    ops = CpuOps(torch.bfloat16, name, threads=1, cache_dtype=FP8)
+    projected, cos_sin = randn(ops, rows, 3 * 2 * head_dim), torch.rand(rows, head_dim - 2)
+    got = vision_ops(ops).attention(projected, 2, cos_sin)
+    assert_close(ops, got, ReferenceVision().attention(projected, 2, cos_sin))
     assert torch.equal(with_threads(ops, 3).attention(projected, 2, cos_sin), got)
 
 
@@ -53,13 +63,7 @@ def test_heads_that_take_several_rounds_are_what_each_is_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "processor", "instruction"),
-    [
-        ("avx512", Processor("x86_64-unknown-linux-gnu", "skylake-avx512", ""), "ps\t%zmm"),
-        ("neon", Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ""), "fmla\tv"),
-    ],
+    ("name", "processor", "instruction"), [("avx512", "skylake-avx512", "ps\t%zmm"), ("neon", "neoverse-n1", "fmla\tv")]
 )
 def test_routines_compile_to_the_instructions_of_other_processors(name, processor, instruction):
-    isa, machine = next(isa for isa in INSTRUCTION_SETS if isa.name == name), compiler.target_machine(processor)
-    source = routines_ir(isa, {"attend": functools.partial(attend, head_dim=80)})
-    assert machine.emit_assembly(compiler.optimize([source], ["attend"], machine)).count(instruction) >= 48
+    assert assembly_of(name, functools.partial(attend, head_dim=80), processor).count(instruction) >= 48

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from numpy import float32
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, native, native_sum
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.sums import sum_of_squares
 from farspan.kernels.cpu.runtime.thread_pool import parallel
 
 _VALUES_PER_TASK = 16384
@@ -54,14 +55,6 @@ def _norm_rows(task: int, _: int, a: _Norm, per_task: int) -> None:
 
 @native
 def normalize(target: int, source: int, weight: int, width: int, eps: float) -> None:
-    factor = float32(1.0 / math.sqrt(_sum_of_squares(source, width) / width + eps))
+    factor = float32(1.0 / math.sqrt(sum_of_squares(source, width) / width + eps))
     for i in range(width):
         float32s(target)[i] = float32s(source)[i] * factor * float32s(weight)[i]
-
-
-@native_sum
-def _sum_of_squares(source: int, width: int) -> float32:
-    total = float32(0.0)
-    for i in range(width):
-        total += float32s(source)[i] * float32s(source)[i]
-    return total

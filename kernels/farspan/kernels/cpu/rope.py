@@ -38,6 +38,7 @@ class _Rope(NamedTuple):
     pages: int
     key_width: int
     value_width: int
+    index_width: int
     value_bytes: int
     queries: int
     index_queries: int
@@ -78,6 +79,7 @@ def rope_and_cache(
         pages=key_shape[0],
         key_width=key_shape[4],
         value_width=cache.values.shape[4],
+        index_width=0 if cache.index_keys is None else cache.index_keys.shape[4],
         value_bytes=dtype.itemsize,
         queries=queries.data_ptr(),
         index_queries=0 if index_queries is None else index_queries.data_ptr(),
@@ -129,7 +131,7 @@ def _rope_tokens(task: int, thread: int, a: _Rope, scratch: int, stride: int) ->
         if a.index_dim:
             place = page * PAGE_SIZE * a.index_dim * a.value_bytes
             _rotate(a, token, key, index_q + a.kv_heads * index_size, a.index_dim, a.index_key_norm)
-            write_key(a.index_keys + place, offset, key, a.index_dim, a.key_width, a.value_bytes)
+            write_key(a.index_keys + place, offset, key, a.index_dim, a.index_width, a.value_bytes)
 
 
 @native

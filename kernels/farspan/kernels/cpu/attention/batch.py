@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Consecutive queries of one sequence whose positions lie in one page."""
+    """Consecutive queries of one sequence."""
 
     table: int  # the address of the sequence's page ids
     token: int  # the first query's row
@@ -62,7 +62,7 @@ def is_sound(batch: Batch) -> bool:
 
 
 @native
-def cut_runs(batch: Batch, most_queries: int, out: int) -> int:
+def cut_runs(batch: Batch, most_queries: int, out: int, in_one_page: bool) -> int:
     """Write the runs to `out`, which has room for one a token. Returns their number.
 
     A sequence's last queries come first: they take longest, and a job ends sooner if its short tasks are last.
@@ -72,8 +72,8 @@ def cut_runs(batch: Batch, most_queries: int, out: int) -> int:
         table = batch.tables + sequence * batch.table_stride
         token, position = starts[sequence + 1] + 0, int32s(batch.seq_lens)[sequence] + 0
         while token > starts[sequence]:
-            in_page = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1)
-            count = ceil_div(in_page, ceil_div(in_page, most_queries))
+            left = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1 if in_one_page else position)
+            count = ceil_div(left, ceil_div(left, most_queries))
             token, position = token - count, position - count
             write_record(out + runs * RUN_BYTES, Run(table, token, count, position))
             runs += 1
@@ -88,5 +88,5 @@ def read_run(runs: int, index: int) -> Run:
 
 @native
 def block_count(run: Run) -> int:
-    """The blocks that the run's queries see, their own included."""
-    return run.position // PAGE_SIZE + 1
+    """The blocks that the run's last query sees, its own included."""
+    return ceil_div(run.position + run.queries, PAGE_SIZE)

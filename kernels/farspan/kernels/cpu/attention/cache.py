@@ -9,40 +9,35 @@ import math
 import torch
 from torch import Tensor
 
+from farspan.kernels.cpu.attention.routines import PageFormat
+from farspan.kernels.cpu.gemm.description import Gemm
 from farspan.kernels.cpu.gemm.fp8 import to_code
 from farspan.kernels.cpu.runtime.intrinsics import float32s, native, to_bfloat16, uint8s, uint16s
 from farspan.kernels.cpu.runtime.memory import allocate
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache, UnsupportedError
 
-_HEAD_MULTIPLE = 16
+HEAD_MULTIPLE = 16
 _HUGE_PAGES_FROM_BYTES = 64 << 20  # in a smaller tensor, the part that is resident but unused would show
 
 
-def value_width(key_width: int, head_dim: int) -> int:
-    """Columns in a panel of values."""
-    return math.gcd(key_width, head_dim)
-
-
-def new_cache(spec: AttentionSpec, num_pages: int, dtype: torch.dtype, key_width: int) -> LayerCache:
-    _check(spec)
-    per_word = min(2, 4 // dtype.itemsize)
-
-    def pages(heads: int, columns: int, depth: int, width: int) -> Tensor:
-        shape = (num_pages, heads, columns // width, depth // per_word, width, per_word)
-        return allocate(shape, dtype, huge_pages=math.prod(shape) * dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
+def new_cache(spec: AttentionSpec, num_pages: int, heads: PageFormat, index_heads: PageFormat | None) -> LayerCache:
+    def pages(count: int, gemm: Gemm, columns: int, depth: int) -> Tensor:
+        per_word = min(2, 4 // gemm.dtype.itemsize)
+        shape = (num_pages, count, columns // gemm.width, depth // per_word, gemm.width, per_word)
+        return allocate(shape, gemm.dtype, huge_pages=math.prod(shape) * gemm.dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
 
     return LayerCache(
-        keys=pages(spec.num_kv_heads, PAGE_SIZE, spec.head_dim, key_width),
-        values=pages(spec.num_kv_heads, spec.head_dim, PAGE_SIZE, value_width(key_width, spec.head_dim)),
-        index_keys=pages(1, PAGE_SIZE, spec.indexer.head_dim, key_width) if spec.indexer else None,
+        keys=pages(spec.num_kv_heads, heads.keys, PAGE_SIZE, spec.head_dim),
+        values=pages(spec.num_kv_heads, heads.values, spec.head_dim, PAGE_SIZE),
+        index_keys=pages(1, index_heads.keys, PAGE_SIZE, index_heads.head_dim) if index_heads else None,
     )
 
 
-def _check(spec: AttentionSpec) -> None:
+def check_geometry(spec: AttentionSpec) -> None:
     sizes = {"head_dim": spec.head_dim} | ({"index head_dim": spec.indexer.head_dim} if spec.indexer else {})
     for name, size in sizes.items():
-        if size <= 0 or size % _HEAD_MULTIPLE:
-            raise UnsupportedError(f"{name} {size} cannot run on the CPU: it must be a multiple of {_HEAD_MULTIPLE}")
+        if size <= 0 or size % HEAD_MULTIPLE:
+            raise UnsupportedError(f"{name} {size} cannot run on the CPU: it must be a multiple of {HEAD_MULTIPLE}")
         if spec.rotary_dim % 2 or not 0 <= spec.rotary_dim <= size:
             raise UnsupportedError(f"rotary_dim {spec.rotary_dim} must be even and at most {name} {size}")
     if not 0 < spec.num_kv_heads <= spec.num_heads or spec.num_heads % spec.num_kv_heads:

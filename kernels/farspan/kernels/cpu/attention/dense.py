@@ -79,7 +79,7 @@ def _attention(context: int, a: _Attention) -> int:
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
     if out_of_room(context):
         return 0
-    count, pages = cut_runs(a.batch, most_queries, runs), 0
+    count, pages = cut_runs(a.batch, most_queries, runs, True), 0
     for index in range(count):
         pages += block_count(read_run(runs, index))
 
@@ -113,10 +113,10 @@ def _span_count(run: Run) -> int:
 def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, states: int) -> None:
     """Leave the span's partial states at `states`."""
     clear_states(layer, states, run.queries * layer.group)
-    rows, pages = Rows(rows.scores, rows.queries, Operand(states, rows.states.stride)), block_count(run)
+    rows, pages = Rows(rows.buffer, rows.queries, Operand(states, rows.states.stride)), block_count(run)
     for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
-        open_page(layer, run, head, rows, block)
-        attend_page(layer, run, head, rows, 0, run.queries, block, min(block + 1, pages - 1))
+        page = open_page(layer, run, head, rows, block)
+        attend_page(layer, run, head, rows, 0, run.queries, page, min(block + 1, pages - 1))
 
 
 @native

@@ -4,11 +4,13 @@ Keys are columns like a weight matrix's. Values have a scale for each token, whi
 that no slot affects another. Their columns' norms are then unknown, and the sum of a row's weights bounds the products.
 """
 
+import functools
 import operator
 
 from llvmlite import ir
 
-from farspan.kernels.cpu.attention.softmax import SCORE_STRIDE, find_factors, find_largest
+from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE, find_factors, find_largest
+from farspan.kernels.cpu.gemm.description import STAGE_PANELS_PARAMETERS
 from farspan.kernels.cpu.gemm.fixed_point import (
     LARGEST_LEVEL,
     ROW_HEADER_BYTES,
@@ -21,31 +23,29 @@ from farspan.kernels.cpu.gemm.fixed_point import (
 from farspan.kernels.cpu.runtime.emitter import EXP2_FLOOR, F32, I16, I64, POINTER, Emitter, Value, Variable
 from farspan.kernels.specs import PAGE_SIZE
 
-FIXED_FROM_GROUP = 12  # fewer query heads to a KV head do not pay for the copy in a decode
-
 _VALUE_BITS = 13
 _WEIGHT_SUM = (1 << 31 - _VALUE_BITS) - PAGE_SIZE  # leaves room for rounding
 _PANEL_BYTES = PAGE_SIZE // 2 * STEP_BYTES  # in the cache
 
 
-def fix_values(e: Emitter) -> None:
+def quantize_values(e: Emitter) -> None:
     """Copy a head's BF16 values into panels whose columns have scales of 1, and write each token's to `scales`."""
-    source, target, panels, scales = e.parameters(POINTER, POINTER, I64, POINTER)
+    target, _, source, _, panels, _, scales, _ = e.parameters(*STAGE_PANELS_PARAMETERS)
     offsets, steps = range(0, STEP_BYTES, e.vector_bytes), panels.like(PAGE_SIZE // 2)
     factors = e.stack(4 * PAGE_SIZE)
     for step in e.loop(steps):
         peak = Variable(magnitudes(e, e.constant(0, e.words)))
         for panel in e.loop(panels):
             place = source + panel * _PANEL_BYTES + step * STEP_BYTES
-            first, second = (magnitudes(e, e.load(place + offset, e.words)) for offset in offsets)
-            peak.value = peak.value.at_least(first.at_least(second))
+            sizes = (magnitudes(e, e.load(place + offset, e.words)) for offset in offsets)
+            peak.value = peak.value.at_least(functools.reduce(Value.at_least, sizes))
         peaks = e.across_lanes(
             peak.value.bits_as(e.words), lambda a, b: magnitudes(e, a).at_least(magnitudes(e, b)).bits_as(e.words)
         )
         e.store(scales + step * 4, e.first_lane(peaks))
     for token in reversed(range(0, PAGE_SIZE, e.isa.lanes)):  # the scales grow over the peaks
         peaks = e.load(scales + 2 * token, ir.VectorType(I16, e.isa.lanes))
-        exponents = Value(e.builder, e.builder.zext(peaks.raw, e.words)) >> 7
+        exponents = peaks.widened(e.words) >> 7
         for place, vector in zip((factors, scales), power_scales(e, exponents, _VALUE_BITS, exponents), strict=True):
             e.store(place + 4 * token, vector)
     for panel in e.loop(panels):
@@ -63,7 +63,7 @@ def weigh_fixed(e: Emitter) -> None:
     """As `softmax.weigh`, for values with these `scales`."""
     scores, rows, totals, totals_stride, factors, scales = e.parameters(POINTER, I64, POINTER, I64, POINTER, POINTER)
     find_largest(e, scores, rows, factors)
-    units = e.stack(8 * 4)
+    units = e.stack(SCORE_ROWS * 4)
     for row in e.loop(rows):
         start, largest = scores + row * SCORE_STRIDE, e.spread(e.load(factors + row * 8, F32))
         total, scaled_total, peak = (Variable(e.constant(0.0)) for _ in range(3))
@@ -91,6 +91,9 @@ def weigh_fixed(e: Emitter) -> None:
 
 
 def _nearest_shorts(e: Emitter, first: Value, second: Value) -> Value:
-    words = (e.call("llvm.x86.avx.cvt.ps2dq.256", e.words, vector) for vector in (first, second))
-    packed = e.call("llvm.x86.avx2.packssdw", ir.VectorType(I16, 2 * e.isa.lanes), *words)
-    return e.shuffle(packed.bits_as(e.words), [0, 1, 4, 5, 2, 3, 6, 7])  # it packs each half of the vectors apart
+    lanes = e.isa.lanes
+    words = (e.call(f"llvm.lrint.v{lanes}i32.v{lanes}f32", e.words, vector) for vector in (first, second))
+    pack = "llvm.x86.avx2.packssdw" if lanes == 8 else "llvm.x86.avx512.packssdw.512"
+    packed = e.call(pack, ir.VectorType(I16, 2 * lanes), *words).bits_as(e.words)
+    order = [word + 2 * source + part for source in range(2) for word in range(0, lanes, 4) for part in range(2)]
+    return e.shuffle(packed, order)  # it packs each 128 bits of the vectors apart

@@ -9,26 +9,22 @@ from torch import Tensor
 
 from farspan.kernels.cpu.attention.batch import Run
 from farspan.kernels.cpu.attention.cache import pages_address
-from farspan.kernels.cpu.attention.routines import PageRoutines
-from farspan.kernels.cpu.attention.softmax import SCORE_STRIDE
-from farspan.kernels.cpu.gemm.fixed_point import FIXED_BLOCK, FIXED_WIDTH, fixed_panel_bytes
+from farspan.kernels.cpu.attention.routines import PageRoutines, read_routines
+from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
+from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, OVERWRITE
 from farspan.kernels.cpu.gemm.matmul import (
     LOG2_E,
     Operand,
-    panel_bytes,
-    prefetch_share,
+    from_row,
+    multiply,
+    open_panels,
     read_matmul,
+    row_stride,
     stage,
-    staged_stride,
-    tile_routine,
-    tile_span,
 )
-from farspan.kernels.cpu.gemm.tiles.fma import BLEND, CACHE_LINE, OVERWRITE, TILE_ROWS
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, invoke, native, read_record
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, invoke, native
 from farspan.kernels.cpu.runtime.memory import address
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
-
-_SCORE_BYTES = TILE_ROWS * SCORE_STRIDE + CACHE_LINE  # a tile's scores, then its blending factors
 
 
 class Layer(NamedTuple):
@@ -44,14 +40,19 @@ class Layer(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The staged queries of one KV head, `group` rows a token, with their states.
+    """The staged queries of one KV head, `group` rows a token, with their states and the thread's buffer."""
 
-    `scores` has room for a tile's scores, and after them for a page in fixed point, if the layer needs one.
-    """
-
-    scores: int
+    buffer: int
     queries: Operand
     states: Operand
+
+
+class Page(NamedTuple):
+    """One head's panels of one block, as tiles read them."""
+
+    block: int
+    keys: Operand
+    values: Operand
 
 
 def describe_layer(
@@ -65,38 +66,22 @@ def describe_layer(
 
 
 @native
-def read_routines(address: int) -> PageRoutines:
-    routines: PageRoutines = read_record(PageRoutines, address)
-    return routines
-
-
-@native
 def state_stride(layer: Layer) -> int:
     return 4 * layer.head_dim + CACHE_LINE
 
 
 @native
-def _copy_layout(layer: Layer) -> tuple[int, int, int]:
-    """Where the keys, the values and then the values' scales end in a page's fixed-point copy."""
-    if not read_routines(layer.routines).fix_keys:
-        return 0, 0, 0
-    keys = PAGE_SIZE // FIXED_WIDTH * fixed_panel_bytes(layer.head_dim)
-    values = keys + layer.head_dim // FIXED_WIDTH * fixed_panel_bytes(PAGE_SIZE)
-    return keys, values, values + 4 * PAGE_SIZE
-
-
-@native
 def rows_bytes(layer: Layer, tokens: int) -> int:
     """The memory that `stage_queries` needs."""
-    return _SCORE_BYTES + _copy_layout(layer)[2] + tokens * layer.group * 2 * state_stride(layer)
+    return read_routines(layer.routines).buffer_bytes + tokens * layer.group * 2 * state_stride(layer)
 
 
 @native
 def stage_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
     """The run's rows for KV head `head`, with empty states."""
     matmul, count = read_matmul(read_routines(layer.routines).key_matmul), run.queries * layer.group
-    states = Operand(memory + _SCORE_BYTES + _copy_layout(layer)[2], state_stride(layer))
-    queries = Operand(states.start + count * states.stride, staged_stride(matmul, layer.head_dim))
+    states = Operand(memory + read_routines(layer.routines).buffer_bytes, state_stride(layer))
+    queries = Operand(states.start + count * states.stride, row_stride(matmul.rows, layer.head_dim))
     for row in range(count):
         source = layer.queries + _offset(layer, run, head, row)
         stage(matmul, queries.start + row * queries.stride, source, layer.head_dim, layer.scale * LOG2_E)
@@ -137,65 +122,56 @@ def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
 
 
 @native
-def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> None:
-    """Make block `block` the one that `attend_page` can be called for."""
-    routines, head_dim, copy = read_routines(layer.routines), layer.head_dim, rows.scores + _SCORE_BYTES
-    if not routines.fix_keys:
-        return
-    place = (int32s(run.table)[block] * layer.kv_heads + head) * PAGE_SIZE * head_dim * 2
-    for panel in range(PAGE_SIZE // FIXED_WIDTH):
-        for first in range(0, head_dim, FIXED_BLOCK):
-            offset = place + (panel * head_dim + first) * FIXED_WIDTH * 2
-            target = copy + panel * fixed_panel_bytes(head_dim) + fixed_panel_bytes(first)
-            steps = min(FIXED_BLOCK, head_dim - first) // 2
-            invoke(routines.fix_keys, (layer.keys + offset, target, steps, layer.values + offset))
-    values, scales, _ = _copy_layout(layer)
-    invoke(routines.fix_values, (layer.values + place, copy + values, head_dim // FIXED_WIDTH, copy + scales))
+def open_keys(routines: PageRoutines, keys: int, head_dim: int, buffer: int, following: int) -> Operand:
+    matmul, stored = read_matmul(routines.key_matmul), Operand(keys, routines.key_panel_bytes)
+    return open_panels(matmul, stored, PAGE_SIZE // matmul.width, head_dim, 0, buffer + routines.staged_keys, following)
 
 
 @native
-def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, block: int, then: int) -> None:
-    """Fold the open block `block` into the states of `count` of the run's queries, starting at its `first`.
+def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> Page:
+    """It stays valid until the next page is opened."""
+    routines, head_dim = read_routines(layer.routines), layer.head_dim
+    place = (int32s(run.table)[block] * layer.kv_heads + head) * routines.head_bytes
+    matmul, values = read_matmul(routines.value_matmul), Operand(layer.values + place, routines.value_panel_bytes)
+    keys = open_keys(routines, layer.keys + place, head_dim, rows.buffer, values.start)
+    scales, staged = rows.buffer + routines.value_scales, rows.buffer + routines.staged_values
+    return Page(block, keys, open_panels(matmul, values, head_dim // matmul.width, PAGE_SIZE, scales, staged, 0))
 
-    Meanwhile block `then` is prefetched, unless it is the same.
+
+@native
+def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, page: Page, then: int) -> None:
+    """Fold `page` into the states of `count` of the run's queries, starting at its `first`.
+
+    Meanwhile block `then` is prefetched, unless it is the page's own.
     """
-    routines = read_routines(layer.routines)
+    routines, head_dim = read_routines(layer.routines), layer.head_dim
     key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
-    head_dim, table = layer.head_dim, int32s(run.table)
-    head_bytes = PAGE_SIZE * head_dim * key_matmul.weight_bytes
-    place = (table[block] * layer.kv_heads + head) * head_bytes
-    keys, values, scales = layer.keys + place, layer.values + place, 0
-    if routines.fix_keys:
-        keys, ends = rows.scores + _SCORE_BYTES, _copy_layout(layer)
-        values, scales = keys + ends[0], keys + ends[1]
-    next_place = (table[then] * layer.kv_heads + head) * head_bytes
-    key_panel, value_panel = panel_bytes(key_matmul, head_dim), panel_bytes(value_matmul, PAGE_SIZE)
-    seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this page, before capping
-    scores, factors = rows.scores, rows.scores + TILE_ROWS * SCORE_STRIDE
+    next_place = (int32s(run.table)[then] * layer.kv_heads + head) * routines.head_bytes
+    next_keys, next_values = (layer.keys + next_place, layer.values + next_place) if then != page.block else (0, 0)
+    seen_by_first = run.position - page.block * PAGE_SIZE + 1  # tokens of this page, before capping
+    scores, factors = Operand(rows.buffer, SCORE_STRIDE), rows.buffer + routines.factors
+    scales, value_panels = rows.buffer + routines.value_scales, head_dim // value_matmul.width
 
-    tiles = ceil_div(count * layer.group, TILE_ROWS)
-    query_stride, stride = rows.queries.stride, rows.states.stride
-    for tile in range(tiles):
-        start, height = tile_span(count * layer.group, tile)
-        start += first * layer.group
-        queries, states = rows.queries.start + start * query_stride, rows.states.start + start * stride
+    end = (first + count) * layer.group
+    for start in range(first * layer.group, end, SCORE_ROWS):
+        height, queries, states = (
+            min(SCORE_ROWS, end - start),
+            from_row(rows.queries, start),
+            from_row(rows.states, start),
+        )
         seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
-        with_keys = prefetch_share(layer.keys + next_place, head_bytes, tile, tiles)
-        with_values = prefetch_share(layer.values + next_place, head_bytes, tile, tiles)
-        if routines.fix_keys and then == block:
-            with_keys = with_values = (0, 0)
-        elif tiles == 1 or (tile == 0 and then == block):  # each product fetches for the very next one
-            with_keys, with_values = prefetch_share(values, head_bytes, 0, 1), with_keys
+        with_keys, with_values = next_keys, next_values
+        if not value_matmul.stage_panels and (count * layer.group <= key_matmul.tile_rows or not next_keys):
+            with_keys, with_values = page.values.start, next_keys  # each product fetches for the very next one
 
         panels = ceil_div(seen, key_matmul.width)
-        product = (queries, query_stride, keys, key_panel, panels, head_dim, scores, SCORE_STRIDE, OVERWRITE, 0)
-        invoke(tile_routine(key_matmul, height), product + with_keys)
+        multiply(key_matmul, queries, height, page.keys, panels, head_dim, scores, OVERWRITE, 0, with_keys, False)
         for row in range(height if seen_by_first < PAGE_SIZE else 0):
-            hide_scores(scores + row * SCORE_STRIDE, seen_by_first + (start + row) // layer.group)
-        invoke(routines.weigh, (scores, height, states + 4 * head_dim, stride, factors, scales))
-        panels = head_dim // value_matmul.width
-        product = (scores, SCORE_STRIDE, values, value_panel, panels, seen, states, stride, BLEND, factors)
-        invoke(tile_routine(value_matmul, height), product + with_values)
+            hide_scores(from_row(scores, row).start, seen_by_first + (start + row) // layer.group)
+        invoke(routines.weigh, (scores.start, height, states.start + 4 * head_dim, states.stride, factors, scales))
+        multiply(
+            value_matmul, scores, height, page.values, value_panels, seen, states, BLEND, factors, with_values, False
+        )
 
 
 @native

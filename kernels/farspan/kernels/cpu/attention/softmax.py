@@ -7,11 +7,12 @@ are in units of log 2.
 import operator
 from collections.abc import Callable
 
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE
+from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value
 from farspan.kernels.specs import PAGE_SIZE
 
-SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE  # bytes between the rows of a tile's scores
+SCORE_STRIDE = 4 * PAGE_SIZE + CACHE_LINE  # bytes between rows of scores
+SCORE_ROWS = 32  # at most at once: they all meet the keys, and then the values, while those are in the level 1 cache
 
 
 def _page_vectors(e: Emitter, scores: Value) -> list[Value]:

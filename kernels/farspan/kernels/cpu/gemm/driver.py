@@ -2,11 +2,18 @@
 
 from typing import NamedTuple
 
-from farspan.kernels.cpu.gemm.matmul import Matmul, Operand, multiply, panel_bytes, stage, staged_bytes
-from farspan.kernels.cpu.gemm.tiles.fma import OVERWRITE, RESUME
+from farspan.kernels.cpu.gemm.description import OVERWRITE, RESUME, layout_bytes
+from farspan.kernels.cpu.gemm.matmul import (
+    Matmul,
+    Operand,
+    from_row,
+    multiply,
+    open_panels,
+    stage,
+    staged_panel_bytes,
+)
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int64s, invoke, native
-from farspan.kernels.cpu.runtime.thread_pool import parallel, thread_count
-from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.cpu.runtime.thread_pool import parallel, reserve, thread_count
 
 BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache while the panels pass
 BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first row, the row count
@@ -15,8 +22,8 @@ _CHUNK_BYTES = 128 << 10  # of panels that stay in the level 2 cache while the r
 _CHUNK_DEPTH = 1024
 _TASKS_PER_THREAD = 16
 _STAGED_BYTES_PER_TASK = 64 << 10
-_SCRATCH_STRIDE = 4 * _CHUNK_COLUMNS + 64
-SCRATCH_BYTES = BLOCK_ROWS * _SCRATCH_STRIDE  # for each thread
+_SUMS_STRIDE = 4 * _CHUNK_COLUMNS + 64
+_SUMS_BYTES = BLOCK_ROWS * _SUMS_STRIDE
 
 
 class Gate(NamedTuple):
@@ -26,19 +33,24 @@ class Gate(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up, and `out` gets staged rows.
-
-    In fixed point they are float32 still, since a block is wider than a task's columns.
-    """
+    """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up."""
 
     rows: Operand  # staged
     weights: int  # a stack of packed matrices
-    scales: int  # theirs, if they are MXFP8
+    scales: int  # theirs, if they lie apart
     depth: int
     columns: int  # of `out`
     out: Operand
+    stages_out: int  # whether `out` gets staged rows, whose layout must have no blocks, or float32 ones
     gated: int
     gate: Gate
+
+
+@native
+def reserve_scratch(context: int, matmul: Matmul) -> Operand:
+    """For each thread, room for a block's sums, and then for a chunk's staged panels."""
+    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * staged_panel_bytes(matmul, _CHUNK_DEPTH)
+    return Operand(reserve(context, thread_count(context) * size), size)
 
 
 @native
@@ -64,12 +76,13 @@ def _stage_task(
 ) -> None:
     for row in range(task * per_task, min(rows, (task + 1) * per_task)):
         source_row = int64s(order)[row] if order else row
-        stage(matmul, target.start + row * target.stride, source + source_row * 4 * depth, depth, matmul.row_scale)
+        stage(matmul, target.start + row * target.stride, source + source_row * 4 * depth, depth, 1.0)
 
 
 @native
-def run_product(context: int, matmul: Matmul, product: Product, blocks: int, block_count: int, scratch: int) -> None:
-    """`scratch` holds `SCRATCH_BYTES` for each thread."""
+def run_product(
+    context: int, matmul: Matmul, product: Product, blocks: int, block_count: int, scratch: Operand
+) -> None:
     if block_count == 0:
         return
     chunks = ceil_div(_panel_count(matmul, product), _chunk_panels(matmul, product))
@@ -85,48 +98,50 @@ def _panel_count(matmul: Matmul, product: Product) -> int:
 @native
 def _chunk_panels(matmul: Matmul, product: Product) -> int:
     columns = _CHUNK_COLUMNS
-    if min(product.depth, _CHUNK_DEPTH) * matmul.weight_bytes * columns > _CHUNK_BYTES:
+    if min(product.depth, _CHUNK_DEPTH) * matmul.panels.value_bytes * columns > _CHUNK_BYTES:
         columns //= 2
     return max(columns // matmul.width, 1 << product.gated)
 
 
 @native
 def _product_task(
-    task: int, thread: int, matmul: Matmul, product: Product, blocks: int, splits: int, scratch: int
+    task: int, thread: int, matmul: Matmul, product: Product, blocks: int, splits: int, scratch: Operand
 ) -> None:
     """One block of rows times a run of chunks of panels."""
     block, split = int64s(blocks + task // splits * BLOCK_BYTES), task % splits
     matrix, first_row, rows = block[0], block[1], block[2]
     panels, per_chunk = _panel_count(matmul, product), _chunk_panels(matmul, product)
-    chunks, panel_stride = ceil_div(panels, per_chunk), panel_bytes(matmul, product.depth)
-    a = product.rows.start + first_row * product.rows.stride
-    out = product.out.start + first_row * product.out.stride
-    spare = Operand(scratch + thread * SCRATCH_BYTES, _SCRATCH_STRIDE)
+    chunks, panel_stride = ceil_div(panels, per_chunk), layout_bytes(matmul.stored, product.depth) * matmul.width
+    a, out = from_row(product.rows, first_row), from_row(product.out, first_row)
+    spare = Operand(from_row(scratch, thread).start, _SUMS_STRIDE)
 
-    for chunk in range(chunks * split // splits, chunks * (split + 1) // splits):
+    first_chunk, end_chunk = chunks * split // splits, chunks * (split + 1) // splits
+    for chunk in range(first_chunk, end_chunk):
         first_panel = chunk * per_chunk
         count = min(per_chunk, panels - first_panel)
         first_column = (first_panel >> product.gated) * matmul.width
         columns = min((count >> product.gated) * matmul.width, product.columns - first_column)
         direct = columns == count * matmul.width
-        sums = Operand(out + 4 * first_column, product.out.stride) if direct else spare
-        b = product.weights + (matrix * panels + first_panel) * panel_stride
-        following = b + count * panel_stride if product.depth <= _CHUNK_DEPTH else 0
+        sums = Operand(out.start + 4 * first_column, out.stride) if direct else spare
+        b = Operand(product.weights + (matrix * panels + first_panel) * panel_stride, panel_stride)
+        following = b.start + count * b.stride if chunk + 1 < end_chunk and product.depth <= _CHUNK_DEPTH else 0
 
         for start in range(0, product.depth, _CHUNK_DEPTH):
-            depth = min(_CHUNK_DEPTH, product.depth - start)
-            a_part = Operand(a + staged_bytes(matmul, start), product.rows.stride)
-            b_part = Operand(b + panel_bytes(matmul, start), panel_stride)
-            scales, mode = product.scales + (b_part.start - product.weights) // BLOCK, RESUME if start else OVERWRITE
-            multiply(matmul, a_part, rows, b_part, scales, count, depth, sums, mode, following)
+            depth, mode = min(_CHUNK_DEPTH, product.depth - start), RESUME if start else OVERWRITE
+            a_part = Operand(a.start + layout_bytes(matmul.rows, start), a.stride)
+            stored = Operand(b.start + layout_bytes(matmul.stored, start) * matmul.width, b.stride)
+            scales = product.scales + (stored.start - product.weights) // max(1, matmul.weights_per_scale)
+            b_part = open_panels(matmul, stored, count, depth, scales, spare.start + _SUMS_BYTES, following)
+            is_cold = chunk == first_chunk or rows <= matmul.tile_rows
+            multiply(matmul, a_part, rows, b_part, count, depth, sums, mode, scales, following, is_cold)
 
         for row in range(0 if direct else rows):
-            source, target = spare.start + row * spare.stride, out + row * product.out.stride
+            source, target = from_row(spare, row).start, from_row(out, row).start
             if product.gated:
                 gate = product.gate
                 invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
-            if product.gated and not matmul.fixed:
-                stage(matmul, target + first_column * matmul.row_bytes, source, columns, matmul.row_scale)
+            if product.stages_out:
+                stage(matmul, target + first_column * matmul.rows.value_bytes, source, columns, 1.0)
             else:
                 for column in range(columns):
                     float32s(target)[first_column + column] = float32s(source)[column]

@@ -1,4 +1,4 @@
-"""16-bit block fixed point, which AVX2 multiplies half as fast again as float32.
+"""16-bit block fixed point, which AVX2 multiplies about 1.5 times as fast as float32, and AVX-512 VNNI twice.
 
 A block is up to `FIXED_BLOCK` consecutive depths of a row or a column: a float32 scale, and an int16 level for each
 value. The scales bound the L2 norms of the two sides' levels, so by Cauchy-Schwarz a block's sum of products fits in 32
@@ -8,12 +8,12 @@ A column's scale is a power of two, so all but the smallest of its BF16 values k
 """
 
 import math
+import operator
 
 from llvmlite import ir
-from numpy import float32, int32
 
-from farspan.kernels.cpu.runtime.emitter import I16, I64, POINTER, ROUNDER, Emitter, Value, Variable
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, native, native_sum, uint16s
+from farspan.kernels.cpu.gemm.description import STAGE_PANELS_PARAMETERS, STAGE_ROW_PARAMETERS, Layout
+from farspan.kernels.cpu.runtime.emitter import F32, F64, I16, ROUNDER, Emitter, Value, Variable
 
 FIXED_BLOCK = 256
 FIXED_WIDTH = 16  # columns in a panel
@@ -23,47 +23,36 @@ ROW_HEADER_BYTES = 32  # a row's block starts with its scale, padded to a vector
 LARGEST_LEVEL = 32767
 SMALLEST_SCALE = 2.0**-126
 
+# Tiles take four depths at a time, so a panel is padded with zeros.
+FIXED_ROWS, FIXED_PANELS = Layout(2, 4, FIXED_BLOCK, ROW_HEADER_BYTES), Layout(2, 4, FIXED_BLOCK, 4)
+
 _COLUMN_NORM_BITS = 15
 _ROW_NORM = 65_500  # rounding adds up to 8 to either norm, and their product stays below 2 ** 31
 _SAFE_BINADES = 50  # within so many of 1, a block's squares neither overflow nor vanish
 _INFINITY_BITS = 0x7F800000
 
 
-@native
-def fixed_row_bytes(depth: int) -> int:
-    return ceil_div(depth, FIXED_BLOCK) * ROW_HEADER_BYTES + ceil_div(depth, 4) * 8
-
-
-@native
-def fixed_panel_bytes(depth: int) -> int:
-    """Tiles take four depths at a time, so a panel is padded with zeros."""
-    return (ceil_div(depth, FIXED_BLOCK) + ceil_div(depth, 4) * 2) * STEP_BYTES
-
-
-@native
-def fix_row(target: int, source: int, depth: int, scale: float) -> None:
-    """Write float32 values times `scale` as a row of blocks."""
-    for first in range(0, depth, FIXED_BLOCK):
-        count, values = min(FIXED_BLOCK, depth - first), float32s(source + 4 * first)
-        header = target + fixed_row_bytes(first)
-        peak_bits, squares = _measure(source + 4 * first, count)
-        peak = float(int32(peak_bits).view(float32))
-        unit = max(SMALLEST_SCALE, max(peak / LARGEST_LEVEL, math.sqrt(squares) / _ROW_NORM))
-        float32s(header)[0] = unit * scale if peak_bits < _INFINITY_BITS else math.nan
-        factor, levels = float32(1.0 / unit), uint16s(header + ROW_HEADER_BYTES)
-        for i in range(count):
-            levels[i] = float32(values[i] * factor + float32(ROUNDER)).view(int32)
-
-
-@native_sum
-def _measure(source: int, count: int) -> tuple[int32, float]:
-    """The bits of the largest magnitude, among which NaN is the highest, and the sum of squares."""
-    peak, squares = int32(0), 0.0
-    for i in range(count):
-        peak = max(peak, int32(int32s(source)[i] & 0x7FFFFFFF))
-        value = float32s(source)[i] * 1.0
-        squares += value * value
-    return peak, squares
+def quantize_row(e: Emitter) -> None:
+    """Stage a row as blocks."""
+    target, source, depth, scale = e.parameters(*STAGE_ROW_PARAMETERS)
+    doubles = ir.VectorType(F64, e.isa.lanes)
+    for block in e.loop((depth + (FIXED_BLOCK - 1)) / FIXED_BLOCK):
+        start, count = source + block * (4 * FIXED_BLOCK), (depth - block * FIXED_BLOCK).at_most(FIXED_BLOCK)
+        header = target + block * (ROW_HEADER_BYTES + 2 * FIXED_BLOCK)
+        peaks, squares = Variable(e.constant(0, e.words)), Variable(e.constant(0.0, doubles))
+        for _, values in e.vectors(start, count):
+            peaks.value = peaks.value.at_least(values.bits_as(e.words) & 0x7FFFFFFF)  # NaN's bits are the highest
+            wide = values.converted(doubles)
+            squares.value = e.fma(wide, wide, squares.value)
+        peak_bits = e.first_lane(e.across_lanes(peaks.value, Value.at_least))
+        norm = e.call("llvm.sqrt.f64", F64, e.first_lane(e.across_lanes(squares.value, operator.add)))
+        unit = (peak_bits.bits_as(F32).converted(F64) / LARGEST_LEVEL).at_least(norm / _ROW_NORM)
+        unit = unit.at_least(SMALLEST_SCALE)
+        e.store(header, (unit * scale).converted(F32).unless(peak_bits.compare(">=", _INFINITY_BITS), math.nan))
+        factor = e.spread((unit.like(1.0) / unit).converted(F32))
+        for index, values in e.vectors(start, count):
+            levels = (values * factor + ROUNDER).bits_as(e.words).converted(ir.VectorType(I16, e.isa.lanes))
+            e.store(header + ROW_HEADER_BYTES + index * 2, levels)
 
 
 def magnitudes(e: Emitter, pairs: Value) -> Value:
@@ -85,12 +74,20 @@ def pair_levels(e: Emitter, pairs: Value, low_factor: Value, high_factor: Value)
     return (low & 0xFFFF) | (high << 16)
 
 
-def fix_columns(e: Emitter) -> None:
-    """Turn `steps` steps of a BF16 panel into one block at `target`, which may lie a step before `source`.
+def quantize_panels(e: Emitter) -> None:
+    """Stage BF16 panels as blocks, with a scale for each column of a block."""
+    target, target_stride, source, source_stride, panels, depth, _, following = e.parameters(*STAGE_PANELS_PARAMETERS)
+    steps = (depth + 1) >> 1
+    for panel in e.loop(panels):
+        for block in e.loop((steps + (BLOCK_STEPS - 1)) / BLOCK_STEPS):
+            offset = panel * source_stride + block * (BLOCK_STEPS * STEP_BYTES)
+            start = target + panel * target_stride + block * ((BLOCK_STEPS + 1) * STEP_BYTES)
+            count = (steps - block * BLOCK_STEPS).at_most(BLOCK_STEPS)
+            _quantize_block(e, start, source + offset, count, following + offset)
 
-    It prefetches as many bytes after those of `source`, and at `following`.
-    """
-    source, target, steps, following = e.parameters(POINTER, POINTER, I64, POINTER)
+
+def _quantize_block(e: Emitter, target: Value, source: Value, steps: Value, following: Value) -> None:
+    """The first pass prefetches the block after `source`, and the second as many bytes at `following`."""
     offsets = range(0, STEP_BYTES, e.vector_bytes)
     peaks = [Variable(magnitudes(e, e.constant(0, e.words))) for _ in offsets]
     squares = [[Variable(e.constant(0.0)) for _ in range(2)] for _ in offsets]

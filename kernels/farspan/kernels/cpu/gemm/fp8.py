@@ -7,6 +7,7 @@ from numpy import float32, int32
 
 from farspan.kernels.cpu.runtime.emitter import I16, Emitter, Value
 from farspan.kernels.cpu.runtime.intrinsics import native
+from farspan.kernels.formats.mxfp8 import NAN_SCALE
 
 WIDENED_SHIFT = 8
 """`widen` gives values divided by 2 to this power."""
@@ -32,7 +33,7 @@ def widen(e: Emitter, place: Value, columns: int, second: bool, with_nan: bool =
     parts = [e.shuffle(halves, range(first, first + e.isa.lanes)) for first in range(0, columns, e.isa.lanes)]
     if e.isa.half_floats:
         kind = ir.VectorType(ir.HalfType(), e.isa.lanes)
-        return [Value(e.builder, e.builder.fpext(part.bits_as(kind).raw, e.floats)) for part in parts]
+        return [part.bits_as(kind).converted(e.floats) for part in parts]
     words = [Value(e.builder, e.builder.sext(part.raw, e.words)) for part in parts]
     return [
         (((word << 13) & ~0x78000000).bits_as(e.floats) * 2.0**112).unless((word & 0x4000).compare("!=", 0), math.nan)
@@ -47,6 +48,13 @@ def shift_into_place(e: Emitter, place: Value, second: bool) -> list[Value]:
     """
     pairs = _code_on_top(e, place, 2 * e.isa.lanes, second).signed_shift(4).bits_as(e.words)
     return [(word & ~0x780FFFFF).bits_as(e.floats) for word in (pairs << 16, pairs)]
+
+
+def scale_factors(e: Emitter, scales: Value) -> list[Value]:
+    """Two powers of two that turn widened codes into weights, since float32 has no room for the largest in one."""
+    half = (scales >> 1) + 64
+    first, second = ((exponent << 23).bits_as(e.floats) for exponent in (half, scales - half + (127 + WIDENED_SHIFT)))
+    return [first, second.unless(scales.compare("==", NAN_SCALE), math.nan)]
 
 
 @native

@@ -7,18 +7,18 @@ from torch import Tensor
 from farspan.kernels.cpu.gemm.driver import (
     BLOCK_BYTES,
     BLOCK_ROWS,
-    SCRATCH_BYTES,
     Gate,
     Product,
     add_blocks,
+    reserve_scratch,
     run_product,
     stage_rows,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, staged_stride
+from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, reserve
 from farspan.kernels.interface import PackedLinear
 
 _STAGED_BYTES = 16 << 20  # more rows than fit are done in rounds
@@ -46,10 +46,10 @@ def linear(threads: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) ->
 @Kernel
 def _linear(context: int, a: _Linear) -> int:
     matmul = read_matmul(a.matmul)
-    stride = staged_stride(matmul, a.depth)
+    stride = row_stride(matmul.rows, a.depth)
     most_blocks = ceil_div(_STAGED_BYTES, BLOCK_ROWS * stride)
     per_round = most_blocks * BLOCK_ROWS
-    scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
+    scratch = reserve_scratch(context, matmul)
     staged = Operand(reserve(context, min(a.rows, per_round) * stride), stride)
     blocks = reserve(context, most_blocks * BLOCK_BYTES)
     if out_of_room(context):
@@ -58,6 +58,6 @@ def _linear(context: int, a: _Linear) -> int:
         rows = min(per_round, a.rows - first)
         stage_rows(context, matmul, staged, a.x + first * a.depth * 4, rows, a.depth, 0)
         out = Operand(a.out + first * a.columns * 4, a.columns * 4)
-        product = Product(staged, a.weights, a.scales, a.depth, a.columns, out, 0, Gate(0.0, 0.0, 0.0))
+        product = Product(staged, a.weights, a.scales, a.depth, a.columns, out, 0, 0, Gate(0.0, 0.0, 0.0))
         run_product(context, matmul, product, blocks, add_blocks(blocks, 0, 0, 0, rows), scratch)
     return 0

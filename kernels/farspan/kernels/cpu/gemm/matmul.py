@@ -1,41 +1,31 @@
-"""The table of vector routines for one instruction set and weight type, and how drivers call them."""
+"""A compiled `Gemm` as drivers see it, and how they call its routines."""
 
 import functools
 import math
 from typing import NamedTuple
 
-from numpy import float32
-
-from farspan.kernels.cpu.gemm.fixed_point import FIXED_WIDTH, fix_row, fixed_panel_bytes, fixed_row_bytes
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, TILE_ROWS, TileFormat, tile_routines
-from farspan.kernels.cpu.gemm.tiles.int16 import fixed_tile_routines
-from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, load_routines
-from farspan.kernels.cpu.runtime.intrinsics import (
-    ceil_div,
-    float32s,
-    int64s,
-    invoke,
-    native,
-    read_record,
-    to_bfloat16,
-    uint16s,
-)
-from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, JUST_AHEAD, Gemm, Layout, layout_bytes
+from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, routine_address
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int64s, invoke, native, read_record
 from farspan.kernels.cpu.runtime.memory import permanent_words
 
 LOG2_E = math.log2(math.e)
 
 
 class Matmul(NamedTuple):
-    """A `TileFormat` as drivers see it."""
+    """The fields of `Gemm`, with an address for each routine, or 0 where there is none."""
 
-    width: int  # columns in a panel
-    weight_bytes: int  # of one value in a panel
-    row_bytes: int  # of one value in a staged row
-    row_scale: int  # by which the rows of a linear layer are multiplied as they are staged
-    tiles: int  # the address of the tiles' addresses, by row count minus one
+    width: int
+    tile_rows: int
+    row_granule: int
+    weights_per_scale: int
+    rows: Layout
+    panels: Layout
+    stored: Layout
+    tiles: int  # the address of the tiles' addresses
+    stage_row: int
+    stage_panels: int
     activate: int
-    fixed: int = 0  # whether rows and panels are in block fixed point
 
 
 class Operand(NamedTuple):
@@ -46,17 +36,13 @@ class Operand(NamedTuple):
 
 
 @functools.cache
-def matmul_address(form: TileFormat) -> int:
-    """Where the `Matmul` record for `form` lies, for `read_matmul`."""
-    *tiles, gate = load_routines(__name__, form, form.isa, {**tile_routines(form), "activate": activate})
-    matmul = Matmul(form.width, form.value_bytes, 4 >> form.bfloat16_rows, 1, permanent_words(tiles), gate)
-    return permanent_words(matmul)
-
-
-@functools.cache
-def fixed_matmul_address(isa: InstructionSet) -> int:
-    *tiles, gate = load_routines(__name__, "fixed", isa, {**fixed_tile_routines(), "activate": activate})
-    return permanent_words(Matmul(FIXED_WIDTH, 2, 2, 1, permanent_words(tiles), gate, fixed=1))
+def matmul_address(gemm: Gemm) -> int:
+    """Where the `Matmul` record lies, for `read_matmul`. The routines are compiled or loaded here."""
+    load = functools.partial(routine_address, gemm.isa)
+    sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale
+    tiles, stage_panels = permanent_words(list(map(load, gemm.tiles))), load(gemm.stage_panels)
+    routines = tiles, load(gemm.stage_row), stage_panels, load(activate)
+    return permanent_words([*sizes, *gemm.rows, *gemm.panels, *gemm.stored, *routines])
 
 
 @native
@@ -66,53 +52,33 @@ def read_matmul(address: int) -> Matmul:
 
 
 @native
-def panel_bytes(matmul: Matmul, depth: int) -> int:
-    return fixed_panel_bytes(depth) if matmul.fixed else ceil_div(depth * matmul.weight_bytes, 4) * 4 * matmul.width
-
-
-@native
-def staged_bytes(matmul: Matmul, depth: int) -> int:
-    return fixed_row_bytes(depth) if matmul.fixed else depth * matmul.row_bytes
-
-
-@native
-def staged_stride(matmul: Matmul, depth: int) -> int:
+def row_stride(layout: Layout, depth: int) -> int:
     """An odd number of cache lines, so that a tile's rows fall into different cache sets."""
-    return (ceil_div(staged_bytes(matmul, depth), CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(layout_bytes(layout, depth), CACHE_LINE) | 1) * CACHE_LINE
 
 
 @native
-def stage(matmul: Matmul, target: int, source: int, count: int, scale: float) -> None:
+def stage(matmul: Matmul, target: int, source: int, depth: int, scale: float) -> None:
     """Copy float32 values times `scale` into the form in which tiles read their rows."""
-    values, factor = float32s(source), float32(scale)
-    if matmul.fixed:
-        fix_row(target, source, count, scale)
-    elif matmul.row_bytes == 4:
-        for i in range(count):
-            float32s(target)[i] = values[i] * factor
-    else:
-        for i in range(count):
-            uint16s(target)[i] = to_bfloat16(values[i] * factor)
+    invoke(matmul.stage_row, (target, source, depth, scale))
 
 
 @native
-def tile_routine(matmul: Matmul, rows: int) -> int:
-    routine: int = int64s(matmul.tiles)[rows - 1]
-    return routine
+def staged_panel_bytes(matmul: Matmul, depth: int) -> int:
+    """The buffer that `open_panels` needs for each panel."""
+    return layout_bytes(matmul.panels, depth) * matmul.width if matmul.stage_panels else 0
 
 
 @native
-def tile_span(rows: int, tile: int) -> tuple[int, int]:
-    """The first row and row count of a tile. Rows are shared out evenly, since short tiles are slow."""
-    tiles = ceil_div(rows, TILE_ROWS)
-    first = rows * tile // tiles
-    return first, rows * (tile + 1) // tiles - first
-
-
-@native
-def prefetch_share(start: int, size: int, tile: int, tiles: int) -> tuple[int, int]:
-    """A tile's `following` and `pace`, such that tiles which each read `size` bytes prefetch as many at `start`."""
-    return start + size * tile // tiles, ceil_div(CACHE_LINE, tiles)
+def open_panels(
+    matmul: Matmul, stored: Operand, panels: int, depth: int, scales: int, buffer: int, following: int
+) -> Operand:
+    """The panels as tiles read them: in place, or staged in `buffer`."""
+    if not matmul.stage_panels:
+        return stored
+    stride = staged_panel_bytes(matmul, depth)
+    invoke(matmul.stage_panels, (buffer, stride, stored.start, stored.stride, panels, depth, scales, following))
+    return Operand(buffer, stride)
 
 
 @native
@@ -121,24 +87,37 @@ def multiply(
     a: Operand,
     rows: int,
     b: Operand,
-    scales: int,
     panels: int,
     depth: int,
     out: Operand,
     mode: int,
+    factors: int,
     following: int,
+    is_cold: bool,
 ) -> None:
-    """`out = a @ b`. Several tiles prefetch the panels at `following` between them, unless that is 0.
+    """`out = a @ b`. Rows are shared out evenly among the tiles, since short tiles are slow.
 
-    `scales` are those of `b`, if it is MXFP8.
+    If `b` `is_cold`, the first tile prefetches it just ahead. The other tiles share the prefetching of as many panels
+    at `following`, unless that is 0. `mode` and `factors` are as in `TILE_PARAMETERS`.
     """
-    tiles = ceil_div(rows, TILE_ROWS)
+    tiles, granules, first = ceil_div(rows, matmul.tile_rows), ceil_div(rows, matmul.row_granule), 0
+    sharing = tiles - is_cold
+    pace = ceil_div(CACHE_LINE, max(1, sharing))
     for tile in range(tiles):
-        first, count = tile_span(rows, tile)
-        prefetch = prefetch_share(following, panels * b.stride, tile, tiles) if following and tiles > 1 else (0, 0)
-        a_rows, out_rows = a.start + first * a.stride, out.start + first * out.stride
-        arguments = (a_rows, a.stride, b.start, b.stride, panels, depth, out_rows, out.stride, mode, scales)
-        invoke(tile_routine(matmul, count), arguments + prefetch)
+        count, share = min(rows, granules * (tile + 1) // tiles * matmul.row_granule) - first, tile - is_cold
+        prefetch = JUST_AHEAD
+        if following and share >= 0:
+            prefetch = (following - b.start + b.stride * share // sharing, pace)
+        a_rows, out_rows = from_row(a, first).start, from_row(out, first).start
+        own_factors = factors + 8 * first if mode == BLEND else factors
+        operands = (a_rows, a.stride, count, b.start, b.stride, panels, depth, out_rows, out.stride, mode, own_factors)
+        invoke(int64s(matmul.tiles)[count - 1], operands + prefetch)
+        first += count
+
+
+@native
+def from_row(rows: Operand, first: int) -> Operand:
+    return Operand(rows.start + first * rows.stride, rows.stride)
 
 
 def activate(e: Emitter) -> None:

@@ -7,7 +7,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.emitter import I8, I16, I64, POINTER, Emitter, Value, load_routines
+from farspan.kernels.cpu.runtime.emitter import I8, I16, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
@@ -33,7 +33,8 @@ def quantize(threads: ThreadPool, isa: InstructionSet, weight: Tensor) -> Mxfp8M
     scales = torch.empty(scales_shape(weight.shape), dtype=torch.uint8)
     codes = new_result(*weight.shape, dtype=torch.uint8)
     source = weight.to("cpu", torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32).contiguous()
-    routine, size = _routine_address(isa, source.itemsize), source.itemsize
+    size = source.itemsize
+    routine = routine_address(isa, functools.partial(_quantize_blocks, value_bytes=size))
     _quantize(threads, _Quantize(routine, source.data_ptr(), size, scales.numel(), codes.data_ptr(), scales.data_ptr()))
     return Mxfp8Matrix(codes.view(FP8), scales)
 
@@ -51,12 +52,6 @@ def _quantize_task(task: int, _: int, a: _Quantize) -> None:
     invoke(a.routine, (source, count, a.codes + first * BLOCK, a.scales + first))
 
 
-@functools.cache
-def _routine_address(isa: InstructionSet, value_bytes: int) -> int:
-    routine = functools.partial(_quantize_blocks, value_bytes=value_bytes)
-    return load_routines(__name__, value_bytes, isa, {"quantize_blocks": routine})[0]
-
-
 def _quantize_blocks(e: Emitter, value_bytes: int) -> None:
     source, blocks, codes, scales = e.parameters(POINTER, I64, POINTER, POINTER)
 
@@ -64,10 +59,10 @@ def _quantize_blocks(e: Emitter, value_bytes: int) -> None:
         if value_bytes == 4:
             return e.load(source + index * 4, e.words)
         halves = e.load(source + index * 2, ir.VectorType(I16, e.isa.lanes))
-        return Value(e.builder, e.builder.zext(halves.raw, e.words)) << 16
+        return halves.widened(e.words) << 16
 
     def as_bytes(words: Value) -> Value:
-        return Value(e.builder, e.builder.trunc(words.raw, ir.VectorType(I8, e.isa.lanes)))
+        return words.converted(ir.VectorType(I8, e.isa.lanes))
 
     for block in e.loop(blocks):
         places = [block * BLOCK + offset for offset in range(0, BLOCK, e.isa.lanes)]

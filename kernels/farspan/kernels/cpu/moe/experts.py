@@ -5,21 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from farspan.kernels.cpu.gemm.description import FLOAT32
 from farspan.kernels.cpu.gemm.driver import (
     BLOCK_BYTES,
     BLOCK_ROWS,
-    SCRATCH_BYTES,
     Gate,
     Product,
     add_blocks,
+    reserve_scratch,
     run_product,
     stage_rows,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, staged_stride
+from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import NO_EXPERT, Activation
 
@@ -97,23 +98,25 @@ def _experts(context: int, a: _Experts) -> int:
         if not a.lowest_id <= int32s(a.ids)[pair] < a.stacked:
             return 1
     matmul = read_matmul(a.matmul)
-    input_stride, gated_stride = staged_stride(matmul, a.hidden), staged_stride(matmul, a.width)
-    output_stride = (ceil_div(a.hidden * 4, 64) | 1) * 64
-    pair_bytes = output_stride + gated_stride + (a.width * 4 if matmul.fixed else 0)
+    input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(matmul.rows, a.width)
+    output_stride = max(row_stride(FLOAT32, a.hidden), input_stride)
+    # A task has too few of a row's columns to stage a whole block. Such rows are float32 until a pass of their own.
+    unstaged_stride = 4 * a.width if matmul.rows.block_depth > 1 else 0
+    pair_bytes = output_stride + gated_stride + unstaged_stride
     most_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
     per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
     pairs = per_round * a.choices
 
-    scratch = reserve(context, thread_count(context) * SCRATCH_BYTES)
+    scratch = reserve_scratch(context, matmul)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
-    unstaged = Operand(reserve(context, pairs * a.width * 4), a.width * 4) if matmul.fixed else gated
+    unstaged = Operand(reserve(context, pairs * unstaged_stride), unstaged_stride) if unstaged_stride else gated
     blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
     order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
     if out_of_room(context):
         return 0
 
-    gate = Gate(a.alpha, a.limit, a.up_offset)
+    gate, stages_out = Gate(a.alpha, a.limit, a.up_offset), int(not unstaged_stride)
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
@@ -123,11 +126,11 @@ def _experts(context: int, a: _Experts) -> int:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
         stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
-        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, 1, gate)
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, stages_out, 1, gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
-        if matmul.fixed:
+        if unstaged_stride:
             stage_rows(context, matmul, gated, unstaged.start, rows, a.width, 0)
-        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, gate)
+        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, gate)
         run_product(context, matmul, down, blocks, count, scratch)
         if a.ids:
             parallel(context, _combine, ceil_div(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))

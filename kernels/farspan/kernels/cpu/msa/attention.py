@@ -34,8 +34,8 @@ from farspan.kernels.cpu.attention.page import (
     state_stride,
     write_output,
 )
+from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.gemm.matmul import Operand
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE
 from farspan.kernels.cpu.runtime.intrinsics import int32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
@@ -123,7 +123,7 @@ def _wave(context: int, wave: _Wave) -> int:
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
     if out_of_room(context):
         return 0
-    count = cut_runs(a.batch, most_queries, runs)
+    count = cut_runs(a.batch, most_queries, runs, True)
     parallel(context, _wave_task, count * a.layer.kv_heads, (wave, runs, count, scratch))
     return 0
 
@@ -138,7 +138,7 @@ def _wave_task(task: int, thread: int, wave: _Wave, runs: int, count: int, scrat
         clear_states(a.layer, states, run.queries * a.layer.group)
     elif wave.stage == _FOLD:
         rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
-        _fold_blocks(a, run, head, Rows(rows.scores, rows.queries, Operand(states, stride)), memory)
+        _fold_blocks(a, run, head, Rows(rows.buffer, rows.queries, Operand(states, stride)), memory)
     else:
         write_output(a.layer, run, head, states)
 
@@ -165,7 +165,7 @@ def _sparse_attention(context: int, a: _Sparse) -> int:
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
     if out_of_room(context):
         return 0
-    count = cut_runs(a.batch, most_queries, runs)
+    count = cut_runs(a.batch, most_queries, runs, True)
     if split:
         parallel(context, _block_task, pairs * a.top_k, (a, runs, partials, scratch))
         parallel(context, _merge_task, pairs, (a, runs, partials, scratch))
@@ -204,14 +204,14 @@ def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> No
             rank = ranks[query] + (_chosen(a, run, query, head, ranks[query]) == block)
             following = min(following, _chosen(a, run, query, head, rank))
         then = block if following == _NO_BLOCK else following
-        open_page(a.layer, run, head, rows, block)
+        page = open_page(a.layer, run, head, rows, block)
         first = 0  # of the neighbours that chose this block, which share tiles
         for query in range(run.queries + 1):
             if query < run.queries and _chosen(a, run, query, head, ranks[query]) == block:
                 ranks[query] += 1
                 continue
             if first < query:
-                attend_page(a.layer, run, head, rows, first, query - first, block, then)
+                attend_page(a.layer, run, head, rows, first, query - first, page, then)
                 then = block
             first = query + 1
         block = following
@@ -226,8 +226,8 @@ def _block_task(task: int, thread: int, a: _Sparse, runs: int, partials: Operand
         rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
         states = Operand(partials.start + task * partials.stride, rows.states.stride)
         clear_states(layer, states.start, layer.group)
-        open_page(layer, run, head, rows, block)
-        attend_page(layer, run, head, Rows(rows.scores, rows.queries, states), 0, 1, block, block)
+        page = open_page(layer, run, head, rows, block)
+        attend_page(layer, run, head, Rows(rows.buffer, rows.queries, states), 0, 1, page, block)
 
 
 @native

@@ -4,33 +4,31 @@ import math
 from typing import NamedTuple
 
 from farspan.kernels.cpu.attention.batch import Run, block_count
-from farspan.kernels.cpu.attention.page import hide_scores, read_routines
-from farspan.kernels.cpu.attention.softmax import SCORE_STRIDE
+from farspan.kernels.cpu.attention.page import hide_scores, open_keys
+from farspan.kernels.cpu.attention.routines import read_routines
+from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
+from farspan.kernels.cpu.gemm.description import CACHE_LINE, OVERWRITE
 from farspan.kernels.cpu.gemm.matmul import (
     Operand,
-    panel_bytes,
-    prefetch_share,
+    from_row,
+    multiply,
     read_matmul,
+    row_stride,
     stage,
-    staged_stride,
-    tile_routine,
-    tile_span,
 )
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, OVERWRITE, TILE_ROWS
-from farspan.kernels.cpu.msa.prefilter import lay_out_screen, quantize_queries, screen_block, screen_bytes
+from farspan.kernels.cpu.msa.prefilter import filter_block, lay_out_prefilter, prefilter_bytes, quantize_queries
 from farspan.kernels.cpu.msa.topk import lowest_score, offer, ranking_bytes
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, int64s, invoke, native
+from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, int64s, invoke, native
 from farspan.kernels.specs import PAGE_SIZE
 
-_SCORE_BYTES = TILE_ROWS * SCORE_STRIDE + CACHE_LINE  # a tile's scores, then each row's largest
-_SCREEN_FROM_ROWS = 32  # fewer do not pay for quantizing the keys
-_SCREEN_FROM_BLOCKS = 256  # in fewer, too many make it through
-_SCREEN_PAUSE = 16  # blocks that go unscreened after one for which the screen passed most rows
+_FILTER_FROM_ROWS = 32  # fewer do not pay for quantizing the keys
+_FILTER_FROM_BLOCKS = 256  # in fewer, too many make it through
+_FILTER_PAUSE = 16  # blocks that go unfiltered after one for which the filter passed most rows
 
 
 class Indexer(NamedTuple):
     routines: int
-    screen: int  # or 0
+    prefilter: int  # or 0
     queries: int
     keys: int
     heads: int
@@ -40,47 +38,68 @@ class Indexer(NamedTuple):
     initial_blocks: int
 
 
+class _Rows(NamedTuple):
+    """Staged queries that are to be scored."""
+
+    queries: Operand
+    numbers: int  # the address of each one's row number in the run
+    total: int
+
+
 @native
 def scoring_bytes(indexer: Indexer, rows: int) -> int:
     """The memory that `rank_blocks` needs."""
-    staged = 4 * indexer.head_dim + CACHE_LINE
-    return _SCORE_BYTES + rows * (2 * staged + CACHE_LINE) + screen_bytes(rows, indexer.head_dim)
+    routines = read_routines(indexer.routines)
+    stride = row_stride(read_matmul(routines.key_matmul).rows, indexer.head_dim)
+    return routines.buffer_bytes + rows * (2 * stride + CACHE_LINE) + prefilter_bytes(rows, indexer.head_dim)
 
 
 @native
 def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int, memory: int) -> None:
     """Offer blocks `first` to `end` to the rankings of the run's rows, which are its queries' heads."""
-    matmul, head_dim, top_k = read_matmul(read_routines(indexer.routines).key_matmul), indexer.head_dim, indexer.top_k
-    rows, blocks, stride = run.queries * indexer.heads, block_count(run), staged_stride(matmul, head_dim)
-    queries = Operand(memory + _SCORE_BYTES, stride)
-    passed = Operand(queries.start + rows * stride, stride)
-    passed_rows = passed.start + rows * stride
-    screen = lay_out_screen(indexer.screen, passed_rows + rows * CACHE_LINE, rows, head_dim)
-    screening = indexer.screen != 0 and rows >= _SCREEN_FROM_ROWS and blocks >= _SCREEN_FROM_BLOCKS
+    routines, head_dim, top_k = read_routines(indexer.routines), indexer.head_dim, indexer.top_k
+    matmul, rows, blocks = read_matmul(routines.key_matmul), run.queries * indexer.heads, block_count(run)
+    queries = Operand(memory + routines.buffer_bytes, row_stride(matmul.rows, head_dim))
+    passed = from_row(queries, rows)
+    numbers = from_row(passed, rows).start
+    prefilter = lay_out_prefilter(indexer.prefilter, numbers + rows * CACHE_LINE, rows, head_dim)
+    filtering = indexer.prefilter != 0 and rows >= _FILTER_FROM_ROWS and blocks >= _FILTER_FROM_BLOCKS
 
     source = indexer.queries + run.token * indexer.heads * head_dim * 4
     for row in range(rows):
-        stage(matmul, queries.start + row * stride, source + row * head_dim * 4, head_dim, 1.0)
-    if screening:
-        quantize_queries(screen, source)
+        stage(matmul, from_row(queries, row).start, source + row * head_dim * 4, head_dim, 1.0)
+        int64s(numbers)[row] = row
+    if filtering:
+        quantize_queries(prefilter, source)
 
-    table, page_bytes, paused_until = int32s(run.table), PAGE_SIZE * head_dim * matmul.weight_bytes, 0
+    table, passed_numbers, paused_until = int32s(run.table), numbers + 8 * rows, 0
     for block in range(first, end):
-        keys = indexer.keys + table[block] * page_bytes
-        following = indexer.keys + table[min(block + 1, blocks - 1)] * page_bytes
-        if blocks <= top_k or block < indexer.initial_blocks or block >= blocks - indexer.local_blocks:
-            for row in range(rows):
-                offer(rankings + row * ranking_bytes(top_k), top_k, math.inf, block)
-            continue
-        scored, count, numbers = queries, rows, 0
-        if screening and paused_until <= block < blocks - 1:
-            scored, numbers = passed, passed_rows
-            count = screen_block(screen, keys, following, rankings, top_k, numbers)
+        # The block is forced on the first rows that see it: it is local to them, or they have few enough blocks.
+        forced_until = max(block + indexer.local_blocks, top_k) if block >= indexer.initial_blocks else blocks
+        first_scored = _first_row_in(indexer, run, forced_until)
+        for row in range(_first_row_in(indexer, run, block), first_scored):
+            offer(rankings + row * ranking_bytes(top_k), top_k, math.inf, block)
+        keys = indexer.keys + table[block] * routines.head_bytes
+        following = indexer.keys + table[min(block + 1, blocks - 1)] * routines.head_bytes
+        scored = _Rows(from_row(queries, first_scored), numbers + 8 * first_scored, rows - first_scored)
+        if filtering and first_scored == 0 and paused_until <= block < run.position // PAGE_SIZE:
+            count = filter_block(
+                prefilter, keys, Operand(following, routines.head_bytes), rankings, top_k, passed_numbers
+            )
             for place in range(count):
-                _copy(passed.start + place * stride, queries.start + int64s(numbers)[place] * stride, stride)
+                row = int64s(passed_numbers)[place]
+                _copy(from_row(passed, place).start, from_row(queries, row).start, queries.stride)
+            scored = _Rows(passed, passed_numbers, count)
             if 2 * count > rows:
-                paused_until = block + _SCREEN_PAUSE
-        _score(indexer, run, block, Operand(keys, following - keys), scored, count, numbers, rankings, memory)
+                paused_until = block + _FILTER_PAUSE
+        if scored.total:
+            _score(indexer, run, block, keys, following, scored, rankings, memory)
+
+
+@native
+def _first_row_in(indexer: Indexer, run: Run, block: int) -> int:
+    """The run's first row whose query lies in that block or a later one."""
+    return min(max(block * PAGE_SIZE - run.position, 0), run.queries) * indexer.heads
 
 
 @native
@@ -91,30 +110,20 @@ def _copy(target: int, source: int, size: int) -> None:
 
 @native
 def _score(
-    indexer: Indexer,
-    run: Run,
-    block: int,
-    pages: Operand,  # this block's keys, and the distance to those that come next
-    queries: Operand,
-    count: int,
-    numbers: int,  # the address of each query row's number in the run, or 0 if they are all there
-    rankings: int,
-    scores: int,
+    indexer: Indexer, run: Run, block: int, keys: int, following: int, rows: _Rows, rankings: int, buffer: int
 ) -> None:
-    routines = read_routines(indexer.routines)
-    matmul, top_k = read_matmul(routines.key_matmul), indexer.top_k
-    panel, panels = panel_bytes(matmul, indexer.head_dim), PAGE_SIZE // matmul.width
-    tiles, largest = ceil_div(count, TILE_ROWS), scores + TILE_ROWS * SCORE_STRIDE
-    for tile in range(tiles):
-        first, height = tile_span(count, tile)
-        a = queries.start + first * queries.stride
-        product = (a, queries.stride, pages.start, panel, panels, indexer.head_dim, scores, SCORE_STRIDE, OVERWRITE, 0)
-        prefetch = prefetch_share(pages.start + pages.stride, panels * panel, tile, tiles)
-        invoke(tile_routine(matmul, height), product + prefetch)
-        for row in range(height if block == block_count(run) - 1 else 0):
-            hide_scores(scores + row * SCORE_STRIDE, run.position % PAGE_SIZE + 1 + (first + row) // indexer.heads)
-        invoke(routines.maximum, (scores, height, largest))
+    routines, head_dim, top_k = read_routines(indexer.routines), indexer.head_dim, indexer.top_k
+    matmul, panels = read_matmul(routines.key_matmul), open_keys(routines, keys, head_dim, buffer, following)
+    scores, largest, count = Operand(buffer, SCORE_STRIDE), buffer + routines.factors, PAGE_SIZE // matmul.width
+    seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this block, before capping
+    for first in range(0, rows.total, SCORE_ROWS):
+        height, queries = min(SCORE_ROWS, rows.total - first), from_row(rows.queries, first)
+        multiply(matmul, queries, height, panels, count, head_dim, scores, OVERWRITE, 0, following, False)
+        numbers = int64s(rows.numbers + 8 * first)
+        for row in range(height if seen_by_first < PAGE_SIZE else 0):
+            hide_scores(from_row(scores, row).start, seen_by_first + numbers[row] // indexer.heads)
+        invoke(routines.maximum, (buffer, height, largest))
         for row in range(height):
-            ranking = rankings + (int64s(numbers)[first + row] if numbers else first + row) * ranking_bytes(top_k)
+            ranking = rankings + numbers[row] * ranking_bytes(top_k)
             if not float32s(largest)[row] < lowest_score(ranking, top_k):
                 offer(ranking, top_k, float32s(largest)[row], block)

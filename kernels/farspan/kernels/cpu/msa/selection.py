@@ -21,8 +21,8 @@ from farspan.kernels.cpu.attention.batch import (
     read_run,
 )
 from farspan.kernels.cpu.attention.cache import pages_address
+from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.gemm.matmul import Operand
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, TILE_ROWS
 from farspan.kernels.cpu.msa.scoring import Indexer, rank_blocks, scoring_bytes
 from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_bytes, write_blocks
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int64s, native
@@ -31,7 +31,8 @@ from farspan.kernels.cpu.runtime.memory import address, new_result
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
 
-_RUN_ROWS = 256
+_RUN_ROWS = 512  # they share the work of rounding each block for the prefilter
+_ROWS_PER_READ = 6  # scoring so many takes about as long as reading their block
 _TASKS_PER_THREAD = 16
 _FEWEST_BLOCKS = 8  # in a range
 
@@ -56,7 +57,7 @@ class _Plan(NamedTuple):
 def select_blocks(
     threads: ThreadPool,
     routines: int,
-    screen: int,
+    prefilter: int,
     dtype: torch.dtype,
     index_queries: Tensor,
     spec: AttentionSpec,
@@ -68,7 +69,7 @@ def select_blocks(
     out = new_result(tokens, heads, spec.indexer.top_k, dtype=torch.int32)
     indexer = Indexer(
         routines=routines,
-        screen=screen,
+        prefilter=prefilter,
         queries=address(index_queries, (tokens, heads, head_dim)),
         keys=pages_address(cache.index_keys, 1, head_dim, dtype),
         heads=heads,
@@ -94,7 +95,7 @@ def _select_blocks(context: int, a: _Select) -> int:
     first_tasks, first_sets = reserve(context, 8 * a.batch.tokens + 8), reserve(context, 8 * a.batch.tokens + 8)
     if out_of_room(context):
         return 0
-    count, work = cut_runs(a.batch, most_queries, runs), 0
+    count, work = cut_runs(a.batch, most_queries, runs, False), 0
     for index in range(count):
         work += _work(indexer, read_run(runs, index))
     tasks = sets = 0
@@ -119,7 +120,7 @@ def _select_blocks(context: int, a: _Select) -> int:
 
 @native
 def _work(indexer: Indexer, run: Run) -> int:
-    return block_count(run) * ceil_div(run.queries * indexer.heads, TILE_ROWS)
+    return block_count(run) * ceil_div(run.queries * indexer.heads, _ROWS_PER_READ)
 
 
 @native

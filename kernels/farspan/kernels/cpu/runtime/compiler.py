@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from farspan.kernels.cpu.runtime.isa import Processor, host_processor
 
 _log = logging.getLogger(__name__)
-_IMPORT = re.compile(r"^from (farspan\.[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+_KERNELS = Path(__file__).parents[2]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -30,48 +30,46 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "farspan" / "kernels"
 
 
-def load(module_name: str, variant: str, exports: Sequence[str], make_ir: Callable[[], Sequence[str]]) -> list[int]:
-    """The addresses of the functions `exports`, which stay valid for good.
+def load(module_name: str, variant: str, export: str, make_ir: Callable[[], Sequence[str]]) -> int:
+    """The address of the function `export`, which stays valid for good.
 
-    `make_ir` runs only if the cache has no code for this processor, `variant`, and the present source of the Python
-    module `module_name` and of all that it imports from this project.
+    `make_ir`, from the module `module_name`, runs only if the cache has no code for `variant`.
     """
-    processor = host_processor()
-    key = (module_name, variant, _source_digest(module_name), processor, numba.__version__, llvmlite.__version__)
-    path = cache_directory() / f"{exports[0]}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.bin"
+    path = cache_path(export, module_name, variant)
     with global_compiler_lock:  # LLVM's global context is shared with Numba
-        machine = target_machine(processor)
-        code = _read(path)
+        machine = target_machine(host_processor())
+        code = read_cached(path)
         if code is None:
-            _log.info("compiling CPU kernel %s", exports[0])
-            code = machine.emit_object(optimize(make_ir(), exports, machine))
-            _write(path, code)
+            _log.debug("compiling %s of %s", export, module_name)
+            code = machine.emit_object(optimize(make_ir(), export, machine))
+            write_cached(path, code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        addresses = [engine.get_function_address(name) for name in exports]
+        address: int = engine.get_function_address(export)
         engine.detach()  # never freed: pool threads may be inside this code while the interpreter exits
-    return addresses
+    return address
 
 
 def target_machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     relocation = "static" if processor.triple.startswith("x86") else "default"
     return llvm.Target.from_triple(processor.triple).create_target_machine(
         cpu=processor.name, features=processor.features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
     )
 
 
-def optimize(sources: Sequence[str], exports: Sequence[str], machine: Any) -> Any:
-    """Link the IR modules `sources` into one that exposes only `exports`."""
+def optimize(sources: Sequence[str], export: str, machine: Any) -> Any:
+    """Link the IR modules `sources` into one that exposes only `export`."""
     module, *others = (llvm.parse_assembly(source) for source in sources)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for other in others:
         other.triple, other.data_layout = module.triple, module.data_layout
         module.link_in(other)
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name not in exports and not value.name.startswith("llvm."):
+        if not value.is_declaration and value.name != export and not value.name.startswith("llvm."):
             value.linkage = "internal"
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -81,22 +79,27 @@ def optimize(sources: Sequence[str], exports: Sequence[str], machine: Any) -> An
     return module
 
 
+def cache_path(kind: str, module_name: str, variant: str) -> Path:
+    """A file's place in the cache, by the processor, the compilers, the kernels' source and that of one module."""
+    versions = numba.__version__, llvmlite.__version__
+    key = (module_name, variant, _source_digest(module_name), host_processor(), versions)
+    return cache_directory() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+
+
 @functools.cache
 def _source_digest(module_name: str) -> str:
-    sources: dict[str, str] = {}
-    pending = [module_name, __name__]
-    while pending:
-        name = pending.pop()
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file is None or name in sources:
-            continue
-        sources[name] = Path(file).read_text(encoding="utf-8")
-        for package, names in _IMPORT.findall(sources[name]):
-            pending += [package, *(f"{package}.{member}" for member in re.findall(r"\w+", names))]
-    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+    return hashlib.sha256(_kernels_digest() + Path(inspect.getfile(sys.modules[module_name])).read_bytes()).hexdigest()
 
 
-def _read(path: Path) -> bytes | None:
+@functools.cache
+def _kernels_digest() -> bytes:
+    """Of all that CPU code can import, however it does: the whole package but the other back ends."""
+    others = (_KERNELS / "triton", _KERNELS / "reference")
+    files = [it for it in sorted(_KERNELS.rglob("*.py")) if not any(map(it.is_relative_to, others))]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+
+
+def read_cached(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
     except OSError:
@@ -105,7 +108,7 @@ def _read(path: Path) -> bytes | None:
     return code if hashlib.sha256(code).digest() == digest else None
 
 
-def _write(path: Path, code: bytes) -> None:
+def write_cached(path: Path, code: bytes) -> None:
     """A cache that cannot be written only costs the next start its time."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

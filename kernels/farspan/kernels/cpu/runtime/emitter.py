@@ -1,6 +1,7 @@
 """A thin layer over llvmlite's IR builder, in which vector routines read as arithmetic."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -102,6 +103,19 @@ class Value:
     def bits_as(self, kind: Any) -> "Value":
         return Value(self.builder, self.builder.bitcast(self.raw, kind))
 
+    def widened(self, kind: Any) -> "Value":
+        """Unsigned integers as wider ones."""
+        return Value(self.builder, self.builder.zext(self.raw, kind))
+
+    def converted(self, kind: Any) -> "Value":
+        """Floats as wider or narrower floats, and signed integers as floats or as narrower integers."""
+        source, target = (getattr(it, "element", it) for it in (self.raw.type, kind))
+        if isinstance(source, ir.IntType):
+            operation = "trunc" if isinstance(target, ir.IntType) else "sitofp"
+        else:
+            operation = "fptrunc" if source == F64 else "fpext"
+        return Value(self.builder, getattr(self.builder, operation)(self.raw, kind))
+
 
 class Variable:
     """A value that changes in a loop or a branch. It ends up in a register."""
@@ -119,7 +133,7 @@ class Variable:
 
 
 class Emitter:
-    """The body of one routine, which returns nothing. Numba code calls it through `native.invoke`."""
+    """The body of one routine, which returns nothing. Numba code calls it through `intrinsics.invoke`."""
 
     def __init__(self, module: Any, name: str, isa: InstructionSet) -> None:
         self.isa, self.vector_bytes = isa, 4 * isa.lanes
@@ -127,12 +141,13 @@ class Emitter:
         self._module, self._name = module, name
 
     def parameters(self, *kinds: Any) -> list[Value]:
-        """Start the routine. Parameters are `POINTER`, `I64` or `F32`, which callers pass as a double."""
+        """Start the routine. Parameters are `POINTER`, `I64`, `F64` or `F32`, which callers pass as a double too."""
         signature = ir.FunctionType(ir.VoidType(), [F64 if kind == F32 else kind for kind in kinds])
         function = ir.Function(self._module, signature, self._name)
         function.attributes.add("nounwind")
         self.builder = b = ir.IRBuilder(function.append_basic_block())
-        return [Value(b, b.fptrunc(arg, F32) if arg.type == F64 else arg) for arg in function.args]
+        pairs = zip(kinds, function.args, strict=True)
+        return [Value(b, b.fptrunc(arg, F32) if kind == F32 else arg) for kind, arg in pairs]
 
     def constant(self, number: float, kind: Any = None) -> Value:
         """A float vector unless `kind` says otherwise."""
@@ -150,8 +165,9 @@ class Emitter:
         slot.align = self.vector_bytes
         return self.opaque(Value(self.builder, slot))
 
-    def prefetch(self, pointer: Value) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *(self.constant(n, I32) for n in (0, 3, 1)))
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        """Into the cache of that level."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *(self.constant(n, I32) for n in (0, 4 - level, 1)))
 
     def fence(self) -> None:
         """Stop the compiler from moving or merging memory accesses across this point. It costs no instruction."""
@@ -165,7 +181,13 @@ class Emitter:
     def pinned(self, vector: Value) -> Value:
         """An x86 `vector`, computed by this point: the compiler keeps the order of those that are pinned."""
         signature = ir.FunctionType(vector.raw.type, [vector.raw.type])
-        return Value(self.builder, self.builder.asm(signature, "", "=x,0", [vector.raw], side_effect=True))
+        return Value(self.builder, self.builder.asm(signature, "", "=v,0", [vector.raw], side_effect=True))
+
+    def assemble(self, instruction: str, total: Value, a: Value, b: Value) -> Value:
+        """An x86 instruction that accumulates into `total`. LLVM would split some of them in two, by its own costs."""
+        signature = ir.FunctionType(total.raw.type, [total.raw.type, a.raw.type, b.raw.type])
+        text, operands = f"{instruction} $3, $2, $0", [total.raw, a.raw, b.raw]
+        return Value(self.builder, self.builder.asm(signature, text, "=v,0,v,v", operands, side_effect=True))
 
     def call(self, name: str, result: Any, *args: Value) -> Value:
         signature = ir.FunctionType(result, [arg.raw.type for arg in args])
@@ -177,6 +199,19 @@ class Emitter:
         with cgutils.for_range(self.builder, count.raw) as loop:
             yield Value(self.builder, loop.index)
 
+    def vectors(self, floats: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over `count` floats a vector at a time, with its first index. The last is padded with zeros."""
+        lanes = self.isa.lanes
+        for vector in self.loop(count / lanes):
+            yield vector * lanes, self.load(floats + vector * self.vector_bytes)
+        first = count / lanes * lanes
+        with self.when(first.compare("<", count)):
+            last = Variable(self.constant(0.0))
+            for lane in self.loop(count - first):
+                value = self.load(floats + (first + lane) * 4, F32)
+                last.value = Value(self.builder, self.builder.insert_element(last.value.raw, value.raw, lane.raw))
+            yield first, last.value
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.raw):
@@ -186,8 +221,8 @@ class Emitter:
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(vector.raw, vector.raw, order))
 
-    def spread(self, scalar: Value) -> Value:
-        return self.shuffle(scalar.bits_as(ir.VectorType(scalar.raw.type, 1)), [0] * self.isa.lanes)
+    def spread(self, scalar: Value, lanes: int | None = None) -> Value:
+        return self.shuffle(scalar.bits_as(ir.VectorType(scalar.raw.type, 1)), [0] * (lanes or self.isa.lanes))
 
     def first_lane(self, vector: Value) -> Value:
         return Value(self.builder, self.builder.extract_element(vector.raw, I32(0)))
@@ -200,7 +235,11 @@ class Emitter:
         return vector
 
     def fma(self, a: Value, b: Value, c: Value | float) -> Value:
-        return self.call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, a, b, a.like(c))
+        """`a * b + c`. Whether it rounds once is the instruction set's choice, and not the processor's."""
+        if not self.isa.fused:
+            return a * b + c
+        bits = 32 if a.raw.type.element == F32 else 64
+        return self.call(f"llvm.fma.v{self.isa.lanes}f{bits}", a.raw.type, a, b, a.like(c))
 
     def exp2(self, x: Value, may_be_positive: bool = False, coarse: bool = False) -> Value:
         """`2 ** x`: exactly 1 at 0 and exactly 0 at -inf."""
@@ -224,7 +263,7 @@ class Emitter:
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """Add both products of each lane's BF16 pairs to `total`, the high one first."""
-        if self.isa.bf16_dot == "native":
+        if not self.isa.emulated:
             halves = ir.VectorType(BFloat(), 2 * self.isa.lanes)
             return self.call(
                 "llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, a.bits_as(halves), b.bits_as(halves)
@@ -236,23 +275,32 @@ class Emitter:
         """Store the nearest BF16 values, ties to even, and return them as float32."""
         bits = vector.bits_as(self.words)
         rounded = bits + ((bits >> 16) & 1) + 0x7FFF
-        halves = self.builder.trunc((rounded >> 16).raw, ir.VectorType(I16, self.isa.lanes))
-        self.store(pointer, Value(self.builder, halves))
+        self.store(pointer, (rounded >> 16).converted(ir.VectorType(I16, self.isa.lanes)))
         return self.high_halves(rounded)
 
 
-Routines = Mapping[str, Callable[[Emitter], None]]
+Routine = Callable[[Emitter], None]
+"""A module's function that emits a routine, or a `functools.partial` of one with keywords that have a stable `repr`."""
+
+_addresses: dict[str, int] = {}
 
 
-def routines_ir(isa: InstructionSet, routines: Routines) -> str:
+def routine_ir(isa: InstructionSet, routine: Routine) -> str:
+    """An IR module whose function `routine` it is."""
     module = ir.Module()
-    for name, emit in routines.items():
-        emitter = Emitter(module, name, isa)
-        emit(emitter)
-        emitter.builder.ret_void()
+    emitter = Emitter(module, "routine", isa)
+    routine(emitter)
+    emitter.builder.ret_void()
     return str(module)
 
 
-def load_routines(module_name: str, variant: object, isa: InstructionSet, routines: Routines) -> list[int]:
-    """The addresses of `routines`. `variant` must name all that their code depends on, besides `isa` and sources."""
-    return compiler.load(module_name, repr((isa, variant)), list(routines), lambda: [routines_ir(isa, routines)])
+def routine_address(isa: InstructionSet, routine: Routine | None) -> int:
+    """Where its machine code lies, or 0 for no routine. The first call compiles it, or reads it from the cache."""
+    if routine is None:
+        return 0
+    bound = functools.partial(routine)
+    module = bound.func.__module__
+    variant = repr((isa, module, bound.func.__qualname__, sorted(bound.keywords.items())))
+    if variant not in _addresses:
+        _addresses[variant] = compiler.load(module, variant, "routine", lambda: [routine_ir(isa, routine)])
+    return _addresses[variant]

@@ -1,6 +1,6 @@
 """What Numba code needs to work on raw memory: typed views of addresses, atomics and calls to machine code.
 
-Addresses are plain integers, and offsets from them are in bytes. Nothing here runs in the interpreter.
+Addresses are plain integers, and offsets from them are in bytes.
 """
 
 import platform
@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, get_type_hints
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,9 +23,9 @@ def native(function: Function) -> Function:
     return cast(Function, njit(**_OPTIONS)(function))
 
 
-def native_sum(function: Function) -> Function:
-    """As `native`, but sums may be split over vector lanes, in an order that depends only on their length."""
-    return cast(Function, njit(fastmath={"reassoc"}, **_OPTIONS)(function))
+def native_or_python(function: Function) -> Function:
+    """As `native`, for plain arithmetic that Python calls too."""
+    return cast(Function, register_jitable(error_model="numpy", _nrt=False)(function))
 
 
 def record_type(record: Any) -> Any:
@@ -180,6 +180,6 @@ def bind(typing_context: Any, task: Any, args: Any) -> Any:
     return types.UniTuple(types.int64, 2)(task, args), emit
 
 
-@native
+@native_or_python
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size

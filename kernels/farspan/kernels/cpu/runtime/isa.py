@@ -1,6 +1,8 @@
-"""The instruction sets that vector routines are emitted for."""
+"""The instruction sets that vector routines are emitted for, and the rule that picks one for a processor."""
 
+import ctypes
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,30 +13,37 @@ from farspan.kernels.specs import UnsupportedError
 
 @dataclass(frozen=True, slots=True)
 class InstructionSet:
+    """A vector width and a way to multiply BF16 weights. Its name fixes the bits of every result."""
+
     name: str
     lanes: int  # float32 values in a vector
     registers: int
     features: tuple[str, ...] = ()  # LLVM's names for what the processor must have
-    bf16_dot: Literal["native", "emulated"] | None = None  # multiplies pairs of BF16 values, as vdpbf16ps does
-    byte_dot: bool = False  # multiplies pairs of bytes, with AVX2's vpmaddubsw
-    half_floats: bool = False  # widens float16 values
-    fixed_point: bool = False  # multiplies BF16 values as 16-bit integers, with AVX2's vpmaddwd
+    bf16_product: Literal["fma", "int16", "bf16-dot", "amx"] = "fma"
+    emulated: bool = False  # `bf16_product` is written with FMA, so that tests can run it anywhere
+    half_floats: bool = True  # widens float16 values
+    fused: bool = True  # a multiply-add rounds once
 
     @property
     def panel_width(self) -> int:
-        """Columns of the widest tile: six rows of them fill three quarters of the registers."""
+        """Columns of the widest FMA tile: six rows of them fill three quarters of the registers."""
         return self.lanes * self.registers // 8
 
 
-# Fastest first. The last two run anywhere, since LLVM cuts vectors to the size that the processor has.
+_AVX2, _AVX512 = ("avx2", "fma", "f16c"), ("avx512f", "avx512bw")
+
+# Fastest first. The last three run anywhere, since LLVM cuts vectors to the size that the processor has.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-bf16", 16, 32, ("avx512f", "avx512bw", "avx512bf16"), "native", half_floats=True),
-    InstructionSet("avx512", 16, 32, ("avx512f",), half_floats=True),
-    InstructionSet("avx2-int16", 8, 16, ("avx2", "fma", "f16c"), byte_dot=True, half_floats=True, fixed_point=True),
-    InstructionSet("avx2", 8, 16, ("avx2", "fma", "f16c"), byte_dot=True, half_floats=True),
-    InstructionSet("neon", 4, 32, ("neon",), half_floats=True),
-    InstructionSet("portable", 4, 16),
-    InstructionSet("avx512-bf16-emulated", 16, 32, (), "emulated"),
+    InstructionSet("amx-bf16", 16, 32, (*_AVX512, "amx-tile", "amx-bf16", "amx-int8"), "amx"),
+    InstructionSet("avx512-int16", 16, 32, (*_AVX512, "avx512vnni"), "int16"),
+    InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512bf16"), "bf16-dot"),
+    InstructionSet("avx512", 16, 32, ("avx512f",)),
+    InstructionSet("avx2-int16", 8, 16, _AVX2, "int16"),
+    InstructionSet("avx2", 8, 16, _AVX2),
+    InstructionSet("neon", 4, 32, ("neon",)),
+    InstructionSet("portable", 4, 16, half_floats=False, fused=False),
+    InstructionSet("avx512-bf16-emulated", 16, 32, (), "bf16-dot", emulated=True, half_floats=False),
+    InstructionSet("amx-bf16-emulated", 16, 32, (), "amx", emulated=True, half_floats=False),
 )
 
 
@@ -45,6 +54,14 @@ class Processor:
     triple: str
     name: str
     features: str  # such as "+avx2,-avx512f"
+
+    def has(self, *features: str) -> bool:
+        return {f"+{feature}" for feature in features} <= set(self.features.split(","))
+
+    @property
+    def is_amd(self) -> bool:
+        """No other maker has SSE4a, so this holds for models that LLVM does not know yet."""
+        return self.has("sse4a")
 
     @property
     def has_fast_subnormals(self) -> bool:
@@ -61,17 +78,40 @@ def host_processor() -> Processor:
     triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         features = ",".join(filter(None, [features, "+neon"]))
+    if "+amx-tile" in features and not _request_amx():
+        features = features.replace("+amx", "-amx")
     return Processor(triple, llvm.get_host_cpu_name(), features)
 
 
-def available_instruction_sets() -> tuple[str, ...]:
-    """The names of those that this processor can run, fastest first."""
-    present = host_processor().features.split(",")
-    return tuple(isa.name for isa in INSTRUCTION_SETS if all(f"+{feature}" in present for feature in isa.features))
+def _request_amx() -> bool:
+    """Ask Linux to let this process use the tile registers. Old kernels and some sandboxes refuse."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+def available_instruction_sets(processor: Processor | None = None) -> tuple[str, ...]:
+    """The names of those that run on `processor`, by default this one, fastest first.
+
+    The order follows a rule and no timing, so a restart never changes it. `vdpbf16ps` has twice the rate of FMA on
+    AMD, where it needs no rounding of pages, and half of it on Intel.
+    """
+    processor = processor or host_processor()
+    usable = [isa for isa in INSTRUCTION_SETS if processor.has(*isa.features)]
+    if processor.is_amd:
+        usable.sort(key=lambda isa: isa.name != "avx512-bf16")
+    return tuple(isa.name for isa in usable)
+
+
+def instruction_set(name: str) -> InstructionSet:
+    """The one of that name, whether or not it runs here."""
+    known = {isa.name: isa for isa in INSTRUCTION_SETS}
+    if name not in known:
+        raise UnsupportedError(f"unknown instruction set {name!r}: use {', '.join(known)}")
+    return known[name]
 
 
 def choose_instruction_set(name: str | None = None) -> InstructionSet:
     available = available_instruction_sets()
     if name is not None and name not in available:
         raise UnsupportedError(f"instruction set {name!r} does not run on this processor: use {', '.join(available)}")
-    return next(isa for isa in INSTRUCTION_SETS if isa.name == (name or available[0]))
+    return instruction_set(name or available[0])

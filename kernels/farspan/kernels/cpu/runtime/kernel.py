@@ -160,4 +160,4 @@ def _load(dispatcher: Any, argument_types: tuple[Any, ...], codes: str) -> Any:
         builder.ret(builder.load(result))
         return [dispatcher.inspect_llvm(argument_types), str(module)]
 
-    return _Entry(compiler.load(function.__module__, function.__qualname__, [export], make_ir)[0])
+    return _Entry(compiler.load(function.__module__, function.__qualname__, export, make_ir))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, load_routines
+from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
@@ -48,11 +48,6 @@ def _finish(e: Emitter, gelu: Gelu | None) -> None:
         e.store(row + offset, e.first_lane(_gelu(e, x, gelu)))
 
 
-@functools.cache
-def _finish_address(isa: InstructionSet, gelu: Gelu | None) -> int:
-    return load_routines(__name__, gelu, isa, {"finish": functools.partial(_finish, gelu=gelu)})[0]
-
-
 class _Finish(NamedTuple):
     routine: int
     x: int
@@ -64,7 +59,7 @@ class _Finish(NamedTuple):
 def add_bias(threads: ThreadPool, isa: InstructionSet, x: Tensor, bias: Tensor, gelu: Gelu | None) -> Tensor:
     """`gelu(x + bias)`, in place."""
     rows, width = x.shape
-    routine = _finish_address(isa, gelu)
+    routine = routine_address(isa, functools.partial(_finish, gelu=gelu))
     _add_bias(threads, _Finish(routine, address(x, x.shape), address(bias, (width,)), rows, width))
     return x
 

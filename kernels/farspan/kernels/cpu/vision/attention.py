@@ -1,17 +1,19 @@
 """Bidirectional attention on the CPU, in float32. A query meets the keys in blocks, in ascending order."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from numpy import float32
 from torch import Tensor
 
+from farspan.kernels.cpu.runtime.emitter import routine_address
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
-from farspan.kernels.cpu.vision.attention_routine import TILE_ROWS, attend_address
+from farspan.kernels.cpu.vision.attention_routine import TILE_ROWS, attend
 
 BLOCK_KEYS = 10 * TILE_ROWS
 TASK_QUERIES = 128  # they share each block of keys while it is in the cache; a multiple of every panel's width
@@ -38,7 +40,7 @@ def attention(
     pairs = 0 if cos_sin is None else min(cos_sin.shape[1], head_dim) // 2
     out = new_result(rows, num_heads * head_dim)
     arguments = _Attention(
-        routine=attend_address(isa, head_dim),
+        routine=routine_address(isa, partial(attend, head_dim=head_dim)),
         width=isa.panel_width,
         projected=address(projected, (rows, 3 * num_heads * head_dim)),
         rows=rows,

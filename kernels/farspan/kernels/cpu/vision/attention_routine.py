@@ -10,15 +10,9 @@ scores so far and one of the sums of weights. Scores are in units of log 2.
 import functools
 from collections.abc import Iterable
 
-from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, Variable, load_routines
-from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, Variable
 
 TILE_ROWS = 6
-
-
-@functools.cache
-def attend_address(isa: InstructionSet, head_dim: int) -> int:
-    return load_routines(__name__, head_dim, isa, {"attend": functools.partial(attend, head_dim=head_dim)})[0]
 
 
 def attend(e: Emitter, head_dim: int) -> None:

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from farspan.kernels.cpu.attention.cache import HEAD_MULTIPLE
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.cpu.vision.activation import add_bias
 from farspan.kernels.cpu.vision.attention import attention
 from farspan.kernels.cpu.vision.norm import layer_norm
+from farspan.kernels.cpu.vision.paged_attention import paged_attention
 from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
 
 
@@ -14,6 +16,9 @@ class CpuVision:
     def __init__(self, ops: CpuOps) -> None:
         self._ops = ops
         self._isa, self._threads = ops.isa, ops.threads
+        self._paged = None  # the back end of `paged_attention`, whose cache is never fp8
+        if ops.isa.lanes == 16 and ops.isa.bf16_product in ("amx", "int16"):
+            self._paged = CpuOps(ops.dtype, ops.isa.name, ops.threads.threads)
 
     def affine(
         self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None
@@ -26,4 +31,6 @@ class CpuVision:
         return layer_norm(self._threads, residual, norm, branch)
 
     def attention(self, projected: Tensor, num_heads: int, cos_sin: Tensor | None = None) -> Tensor:
+        if self._paged and projected.shape[1] % (3 * num_heads * HEAD_MULTIPLE) == 0:
+            return paged_attention(self._paged, projected, num_heads, cos_sin)
         return attention(self._threads, self._isa, projected, num_heads, cos_sin)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from numpy import float32
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, native, native_sum
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.sums import sum_of_squares, sum_of_values
 from farspan.kernels.cpu.runtime.thread_pool import parallel
 from farspan.kernels.vision_interface import LayerNorm
 
@@ -50,25 +51,9 @@ def _norm_rows(task: int, _: int, a: _Norm, per_task: int) -> None:
         if a.branch:
             for i in range(a.width):
                 x[i] += float32s(a.branch + offset)[i]
-        mean = float32(_sum(a.residual + offset, a.width) / a.width)
+        mean = float32(sum_of_values(a.residual + offset, a.width) / a.width)
         for i in range(a.width):
             out[i] = x[i] - mean
-        factor = float32(1.0 / math.sqrt(_sum_of_squares(a.out + offset, a.width) / a.width + a.eps))
+        factor = float32(1.0 / math.sqrt(sum_of_squares(a.out + offset, a.width) / a.width + a.eps))
         for i in range(a.width):
             out[i] = out[i] * factor * float32s(a.weight)[i] + float32s(a.bias)[i]
-
-
-@native_sum
-def _sum(source: int, width: int) -> float32:
-    total = float32(0.0)
-    for i in range(width):
-        total += float32s(source)[i]
-    return total
-
-
-@native_sum
-def _sum_of_squares(source: int, width: int) -> float32:
-    total = float32(0.0)
-    for i in range(width):
-        total += float32s(source)[i] * float32s(source)[i]
-    return total

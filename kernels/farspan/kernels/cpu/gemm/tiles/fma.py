@@ -1,31 +1,36 @@
-"""The register tile behind every CPU matrix product: a few rows times a run of packed panels.
+"""The tiles that keep their sums in vector registers, and add to them with FMA or with `vdpbf16ps`.
 
-A panel holds `width` columns as [step][column] 32-bit words. A word is one float32, or the BF16 values of two
-consecutive depths. An fp8 panel has such pairs too, in 16 bits. Each output is one chain of multiply-adds in order of
-depth, whatever the tile's shape.
+Panels hold float32, BF16 or fp8 values, which are widened in registers. Each output is one chain of multiply-adds in
+order of depth.
 """
 
 import functools
 from dataclasses import dataclass
+from functools import partial
+
+import torch
 
 from farspan.kernels.cpu.gemm import fp8
-from farspan.kernels.cpu.runtime.emitter import F32, I32, I64, POINTER, Emitter, Routines, Value, Variable
+from farspan.kernels.cpu.gemm.description import (
+    BFLOAT16_PAIRS,
+    BLEND,
+    CACHE_LINE,
+    FLOAT32,
+    PLAIN_LAYOUTS,
+    RESUME,
+    TILE_PARAMETERS,
+    Gemm,
+)
+from farspan.kernels.cpu.gemm.staging import stage_row
+from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 TILE_ROWS = 6
-CACHE_LINE = 64
 NEAR_AHEAD = 1024  # bytes
-
-# What a tile does with the output that is already there.
-OVERWRITE = 0
-RESUME = 1  # continue its sums
-BLEND = 2  # out = out * factors[row, 0] + product * factors[row, 1]
-
-TILE_PARAMETERS = (POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, POINTER, I64)
 
 
 @dataclass(frozen=True, slots=True)
-class TileFormat:
+class _Format:
     isa: InstructionSet
     value_bytes: int  # in the panels: 4 for float32, 2 for BF16, 1 for fp8
     width: int
@@ -41,30 +46,35 @@ class TileFormat:
     @property
     def bfloat16_rows(self) -> bool:
         """Whether the left operand is BF16 too."""
-        return self.value_bytes == 2 and self.isa.bf16_dot is not None
+        return self.value_bytes == 2 and self.isa.bf16_product == "bf16-dot"
 
     def panels_at_once(self, rows: int) -> int:
         """Short tiles take several panels, so that there are enough sums to hide the latency of each."""
         return max(1, (4 if self.value_bytes == 1 else 8) // (rows * self.width // self.isa.lanes))
 
 
-def tile_routines(form: TileFormat) -> Routines:
-    """The routines for 1 to `TILE_ROWS` rows."""
-    return {f"tile{rows}": functools.partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)}
+@functools.cache
+def fma_gemm(isa: InstructionSet, dtype: torch.dtype, width: int) -> Gemm:
+    form, panels = _Format(isa, dtype.itemsize, width), PLAIN_LAYOUTS[dtype.itemsize]
+    return Gemm(
+        isa,
+        dtype,
+        width,
+        rows=BFLOAT16_PAIRS if form.bfloat16_rows else FLOAT32,
+        panels=panels,
+        stored=panels,
+        tiles=tuple(partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)),
+        stage_row=partial(stage_row, bfloat16=form.bfloat16_rows),
+    )
 
 
-def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
-    """Strides are in bytes.
-
-    For each cache line of panels that it reads, the tile prefetches at `following` and moves that on by `pace` bytes.
-    With a `pace` of 0 it prefetches its own panels instead, a little ahead.
-    """
-    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, factors, following, pace = e.parameters(
+def _tile(e: Emitter, form: _Format, rows: int) -> None:
+    a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(
         *TILE_PARAMETERS
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
     vectors, lines = form.width // e.isa.lanes, -(-form.step_bytes // CACHE_LINE)  # in a step of one panel
-    steps, own_panels = depth / form.step_depths, pace.compare("==", 0)
+    steps, ahead = depth / form.step_depths, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
     if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
         pace = pace / (CACHE_LINE // form.step_bytes)
 
@@ -86,15 +96,11 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
         with e.when(mode.compare("==", RESUME)):
             for _, total, place in outputs():
                 total.value = e.load(place) * 2.0**-fp8.WIDENED_SHIFT if form.value_bytes == 1 else e.load(place)
-        cursors = [
-            (following + ((first_panel * steps + panel) * lines) * pace).unless(own_panels, start + NEAR_AHEAD)
-            for panel, start in enumerate(starts)
-        ]
-        cursor_step = (pace * (count * lines)).unless(own_panels, form.step_bytes)
         for step in e.loop(steps):
-            for cursor in cursors:
+            offset = e.opaque(ahead + step * (pace * lines))
+            for start in starts:
                 for line in range(lines):
-                    e.prefetch(cursor + step * cursor_step + line * CACHE_LINE)
+                    e.prefetch(start + offset + line * CACHE_LINE)
             advance(step, half=False)
         if form.step_depths == 2:
             with e.when((depth & 1).compare("==", 1)):
@@ -121,7 +127,7 @@ def _tile(e: Emitter, form: TileFormat, rows: int) -> None:
 
 def _step(
     e: Emitter,
-    form: TileFormat,
+    form: _Format,
     sums: list[list[Variable]],
     a_rows: list[Value],
     starts: list[Value],

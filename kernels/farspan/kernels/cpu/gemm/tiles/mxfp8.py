@@ -5,16 +5,19 @@ of an output is one chain of multiply-adds on the bare codes. It is then scaled 
 """
 
 import functools
-import math
 from dataclasses import dataclass
+from functools import partial
 
 from llvmlite import ir
 
 from farspan.kernels.cpu.gemm import fp8
-from farspan.kernels.cpu.gemm.tiles.fma import CACHE_LINE, RESUME, TILE_PARAMETERS, TILE_ROWS
-from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Routines, Value, Variable
+from farspan.kernels.cpu.gemm.description import CACHE_LINE, FLOAT32, FP8_PAIRS, RESUME, TILE_PARAMETERS, Gemm
+from farspan.kernels.cpu.gemm.staging import stage_row
+from farspan.kernels.cpu.gemm.tiles.fma import TILE_ROWS
+from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
-from farspan.kernels.formats.mxfp8 import BLOCK, NAN_SCALE
+from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.specs import FP8
 
 _ROW_SHIFT = 62  # rows are staged this many binades up, so that their products with shifted codes are normal numbers
 _SCALE_OFFSET = fp8.SHIFTED_SHIFT - _ROW_SHIFT
@@ -25,27 +28,35 @@ _AHEAD = 2048  # bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Mxfp8Format:
-    isa: InstructionSet
-    shifted: bool = False  # codes are shifted into place, not widened
-    extreme: bool = False  # the matrix may hold NaN, or scales above `LARGEST_USUAL_SCALE`; never with `shifted`
-
-    @property
-    def row_scale(self) -> int:
-        return 1 << _ROW_SHIFT if self.shifted else 1
+class _Format:
+    shifted: bool
+    extreme: bool
 
 
-def mxfp8_tile_routines(form: Mxfp8Format) -> Routines:
-    return {f"tile{rows}": functools.partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)}
+@functools.cache
+def mxfp8_gemm(isa: InstructionSet, shifted: bool, extreme: bool) -> Gemm:
+    """Codes are `shifted` into place or else widened. An `extreme` matrix, which must be widened, may hold NaN or
+    scales above `LARGEST_USUAL_SCALE`."""
+    return Gemm(
+        isa,
+        FP8,
+        isa.panel_width,
+        rows=FLOAT32,
+        panels=FP8_PAIRS,
+        stored=FP8_PAIRS,
+        tiles=tuple(partial(_tile, form=_Format(shifted, extreme), rows=rows) for rows in range(1, TILE_ROWS + 1)),
+        stage_row=partial(stage_row, factor=2.0**_ROW_SHIFT if shifted else 1.0),
+        weights_per_scale=BLOCK,
+    )
 
 
-def _tile(e: Emitter, form: Mxfp8Format, rows: int) -> None:
-    """As `fma._tile`, with the first panel's scales in the place of `factors`. It cannot blend."""
-    a, a_stride, b, panel_stride, panels, depth, out, out_stride, mode, scales, following, pace = e.parameters(
+def _tile(e: Emitter, form: _Format, rows: int) -> None:
+    """It cannot blend."""
+    a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, scales, shared, pace = e.parameters(
         *TILE_PARAMETERS
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
-    width, own_panels = e.isa.panel_width, pace.compare("==", 0)
+    width, own_panels = e.isa.panel_width, shared.compare("==", 0)
     step_bytes, block_bytes = _DEPTHS_AT_ONCE * width, BLOCK * width
     at_once = max(1, 4 // (rows * width // e.isa.lanes))
     memory = e.stack(rows * at_once * width * 4)  # the totals, for which there are no registers to spare
@@ -65,12 +76,8 @@ def _tile(e: Emitter, form: Mxfp8Format, rows: int) -> None:
             # Past the end of its own part, a panel's cursor goes on into the panel that will take its place.
             ahead = block * block_bytes + _AHEAD
             ahead = ahead.unless(ahead.compare(">=", depth * width), ahead - depth * width + panel_stride * count)
-            shared = (first_panel * depth + block * (BLOCK * count)) * width / CACHE_LINE
-            cursors = [
-                (following + (shared + panel * block_bytes // CACHE_LINE) * pace).unless(own_panels, b + offset + ahead)
-                for panel, offset in enumerate(offsets)
-            ]
-            cursor_step = (pace * step_bytes / CACHE_LINE).unless(own_panels, step_bytes)
+            cursor = (shared + block * (block_bytes // CACHE_LINE) * pace).unless(own_panels, ahead)
+            cursors, cursor_step = [b + offset + cursor for offset in offsets], pace * step_bytes / CACHE_LINE
             for offset in offsets:
                 e.prefetch(scales + (offset + ahead) / BLOCK)
 
@@ -85,8 +92,8 @@ def _tile(e: Emitter, form: Mxfp8Format, rows: int) -> None:
             factors = [f for offset in offsets for f in _factors(e, form, scales + offset / BLOCK + block * width)]
             for index, total in enumerate(totals):
                 row, column = divmod(index, len(factors))
-                product, (first_factor, factor) = sums[row][column].value, factors[column]
-                product = product if first_factor is None else product * first_factor
+                *firsts, factor = factors[column]
+                product = functools.reduce(Value.__mul__, firsts, sums[row][column].value)
                 e.store(total, e.fma(product, factor, e.load(total)))
 
         for place, total in zip(places, totals[::2], strict=True):
@@ -100,7 +107,7 @@ def _tile(e: Emitter, form: Mxfp8Format, rows: int) -> None:
             multiply(groups * at_once + panel, 1)
 
 
-def _steps(e: Emitter, form: Mxfp8Format, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]) -> None:
+def _steps(e: Emitter, form: _Format, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]) -> None:
     width = e.isa.panel_width
     for depth in range(_DEPTHS_AT_ONCE):
         places, second = [start + depth // 2 * 2 * width for start in starts], depth % 2 == 1
@@ -117,27 +124,20 @@ def _steps(e: Emitter, form: Mxfp8Format, sums: list[list[Variable]], a_rows: li
             e.fence()  # keeps the codes from staying in registers
 
 
-def _factors(e: Emitter, form: Mxfp8Format, scales: Value) -> list[tuple[Value | None, Value]]:
+def _factors(e: Emitter, form: _Format, scales: Value) -> list[list[Value]]:
     """For each vector of a panel's columns, one or two powers of two that turn a block's sums into products."""
 
     def words(offset: int, kind: object) -> Value:
-        return Value(e.builder, e.builder.zext(e.load(scales + offset, ir.VectorType(kind, e.isa.lanes)).raw, e.words))
+        return e.load(scales + offset, ir.VectorType(kind, e.isa.lanes)).widened(e.words)
 
     def power(exponent: Value) -> Value:
         return (exponent << 23).bits_as(e.floats)
 
     if form.shifted:
         pairs = [words(offset, I16) for offset in range(0, e.isa.panel_width, 2 * e.isa.lanes)]
-        return [(None, power(scale + _SCALE_OFFSET)) for pair in pairs for scale in (pair & 0xFF, pair >> 8)]
+        return [[power(scale + _SCALE_OFFSET)] for pair in pairs for scale in (pair & 0xFF, pair >> 8)]
     vectors = [words(offset, I8) for offset in range(0, e.isa.panel_width, e.isa.lanes)]
-    if not form.extreme:
-        return [(None, power(scale + fp8.WIDENED_SHIFT)) for scale in vectors]
-    factors: list[tuple[Value | None, Value]] = []
-    for scale in vectors:  # float32 has no room for the largest scales in one factor
-        half = (scale >> 1) + 64
-        rest = power(scale - half + (127 + fp8.WIDENED_SHIFT)).unless(scale.compare("==", NAN_SCALE), math.nan)
-        factors.append((power(half), rest))
-    return factors
+    return [fp8.scale_factors(e, it) if form.extreme else [power(it + fp8.WIDENED_SHIFT)] for it in vectors]
 
 
 def _even_then_odd(e: Emitter) -> list[int]:

@@ -1,0 +1,89 @@
+"""Embedding lookup, which reads rows back out of packed panels so that a tied model stores them once."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from numpy import float32
+from torch import Tensor
+
+from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, from_bfloat16, int64s, native, uint8s, uint16s
+from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
+from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
+from farspan.kernels.cpu.runtime.thread_pool import parallel
+from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, dequantize
+from farspan.kernels.interface import PackedLinear
+from farspan.kernels.specs import FP8
+
+_TOKENS_PER_TASK = 8
+
+
+class _Embed(NamedTuple):
+    token_ids: int
+    tokens: int
+    panels: int
+    panel_stride: int
+    width: int
+    value_bytes: int
+    scales: int  # of MXFP8 codes
+    decoded: int  # their float32 values, by scale and code
+    vocabulary: int
+    hidden: int
+    scale: float
+    out: int
+
+
+@functools.cache
+def _all_mxfp8_values() -> Tensor:
+    byte = torch.arange(256, dtype=torch.uint8)
+    return dequantize(Mxfp8Matrix(byte.expand(256, 256).view(FP8), byte[:, None].expand(256, 256 // BLOCK)))
+
+
+def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
+    if not table.data.is_floating_point():
+        raise ValueError("an embedding table must be packed with an explicit dtype, which keeps its values exact")
+    tokens, panels = len(token_ids), table.data
+    out = new_result(tokens, table.in_features)
+    arguments = _Embed(
+        token_ids=address(token_ids, (tokens,), torch.int64),
+        tokens=tokens,
+        panels=panels.data_ptr(),
+        panel_stride=panels.stride(0) * panels.itemsize,
+        width=panels.shape[2],
+        value_bytes=panels.itemsize,
+        scales=optional_address(table.scales),
+        decoded=0 if table.scales is None else address(_all_mxfp8_values(), (256, 256)),
+        vocabulary=table.out_features,
+        hidden=table.in_features,
+        scale=scale,
+        out=out.data_ptr(),
+    )
+    if _embed(threads, arguments):
+        raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
+    return out
+
+
+@Kernel
+def _embed(context: int, a: _Embed) -> int:
+    for token in range(a.tokens):
+        if not 0 <= int64s(a.token_ids)[token] < a.vocabulary:
+            return 1
+    parallel(context, _embed_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a,))
+    return 0
+
+
+@native
+def _embed_tokens(task: int, _: int, a: _Embed) -> None:
+    for token in range(task * _TOKENS_PER_TASK, min(a.tokens, (task + 1) * _TOKENS_PER_TASK)):
+        token_id, out = int64s(a.token_ids)[token], float32s(a.out + token * a.hidden * 4)
+        offset, column = token_id // a.width * a.panel_stride, token_id % a.width
+        for i in range(a.hidden):
+            paired = ((i >> 1) * a.width + column) * 2 + (i & 1)
+            if a.value_bytes == 4:
+                value = float32s(a.panels + offset)[i * a.width + column]
+            elif a.value_bytes == 2:
+                value = from_bfloat16(uint16s(a.panels + offset)[paired])
+            else:
+                scale = uint8s(a.scales + offset // BLOCK)[i // BLOCK * a.width + column]
+                value = float32s(a.decoded)[256 * scale + uint8s(a.panels + offset)[paired]]
+            out[i] = value * float32(a.scale)

@@ -1,0 +1,57 @@
+"""Which matrix product an instruction set uses for each format of weights and of cache pages."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from farspan.kernels.cpu.gemm.description import Gemm
+from farspan.kernels.cpu.gemm.tiles.amx import amx_gemm
+from farspan.kernels.cpu.gemm.tiles.fma import fma_gemm
+from farspan.kernels.cpu.gemm.tiles.int16 import int16_gemm
+from farspan.kernels.cpu.gemm.tiles.mxfp8 import mxfp8_gemm
+from farspan.kernels.cpu.runtime.isa import InstructionSet
+
+
+def for_dtype(isa: InstructionSet, dtype: torch.dtype) -> InstructionSet:
+    """The instruction set as a model of `dtype` uses it. A float32 model multiplies everything in float32."""
+    return replace(isa, bf16_product="fma") if dtype is torch.float32 else isa
+
+
+def exact_gemm(isa: InstructionSet, dtype: torch.dtype, columns: int | None = None) -> Gemm:
+    """For panels that hold `dtype` unchanged: embedding tables, routers and cache pages.
+
+    With `columns`, a multiple of 16, the panels divide that many evenly.
+    """
+    if isa.bf16_product == "amx" and dtype is not torch.float32:
+        return amx_gemm(isa, dtype)
+    width = isa.panel_width
+    while columns is not None and columns % width:
+        width //= 2
+    return fma_gemm(isa, dtype, width)
+
+
+def mxfp8_weight_gemm(isa: InstructionSet, shifted: bool = False, extreme: bool = False) -> Gemm:
+    """For MXFP8 weights. `shifted` and `extreme` are as for `mxfp8_gemm`, and change neither the layout nor a bit."""
+    if isa.bf16_product == "amx":
+        return amx_gemm(isa, torch.float8_e4m3fn, scaled=True)
+    return mxfp8_gemm(isa, shifted and not extreme, extreme)
+
+
+@dataclass(frozen=True, slots=True)
+class WeightLayouts:
+    """How an instruction set packs a model of `dtype`. It compiles nothing, so it may describe another processor."""
+
+    isa: InstructionSet  # from `for_dtype`
+    dtype: torch.dtype
+    shifted: bool = False
+
+    def gemm(self, mxfp8: bool = False, dtype: torch.dtype | None = None) -> Gemm:
+        """As for `Ops.pack_linear`: without a `dtype` to keep exactly, it is the fastest."""
+        if mxfp8:
+            return mxfp8_weight_gemm(self.isa, self.shifted)
+        if dtype is None and self.isa.bf16_product == "int16":
+            return int16_gemm(self.isa)
+        return exact_gemm(self.isa, dtype or self.dtype)
+
+    def linear_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
+        return self.gemm(mxfp8, dtype).matrix_bytes(outputs, inputs)

@@ -1,0 +1,132 @@
+"""Intel AMX's tile instructions for routines, and a twin of them in vector code that runs on any processor.
+
+A tile register holds up to 16 rows of 64 bytes. `dot` adds `A @ B` to `C`, where a row of `B` holds, for each of 16
+columns, a 32-bit word of consecutive depths: two BF16 values or four bytes, which are signed in `A` alone.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from llvmlite import ir
+
+from farspan.kernels.cpu.runtime.emitter import I8, I32, I64, Emitter, Value, Variable
+
+TILE_COUNT, TILE_ROWS, ROW_BYTES = 8, 16, 64
+TILE_BYTES = TILE_ROWS * ROW_BYTES
+
+Element = Literal["bf16", "int8"]
+
+_CONFIG_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
+
+
+class TileUnit(Protocol):
+    """The instructions. Tiles are named by number, and a stride is the bytes from one row in memory to the next."""
+
+    def configure(self, heights: Sequence[Value]) -> None:
+        """Give each tile its row count. It comes first in every routine, and may clear the tiles."""
+
+    def zero(self, tile: int) -> None: ...
+
+    def load(self, tile: int, start: Value, stride: Value) -> None: ...
+
+    def store(self, tile: int, start: Value, stride: Value) -> None: ...
+
+    def dot(self, element: Element, c: int, a: int, b: int) -> None:
+        """`c` and `a` are equally high, and `b` has 16 rows."""
+
+
+def tile_unit(e: Emitter) -> TileUnit:
+    return _Twin(e) if e.isa.emulated else _Hardware(e)
+
+
+class _Hardware:
+    def __init__(self, e: Emitter) -> None:
+        self._e = e
+
+    def configure(self, heights: Sequence[Value]) -> None:
+        """The configuration belongs to the thread, and oneDNN changes it too. Loading one takes ten times as long as
+        reading it, so it is loaded only if it differs."""
+        e, kind = self._e, ir.VectorType(I8, _CONFIG_BYTES)
+        layout = [0] * _CONFIG_BYTES
+        layout[0] = 1  # the palette
+        layout[_WIDTHS_AT : _WIDTHS_AT + 2 * TILE_COUNT : 2] = [ROW_BYTES] * TILE_COUNT
+        wanted = kind(layout)
+        for tile, height in enumerate(heights):
+            wanted = e.builder.insert_element(wanted, e.builder.trunc(height.raw, I8), I32(_HEIGHTS_AT + tile))
+        config = e.stack(_CONFIG_BYTES)
+        self._run("sttilecfg", config)
+        differences = e.load(config, kind).compare("!=", Value(e.builder, wanted)).bits_as(I64)
+        with e.when(differences.compare("!=", 0)):
+            e.store(config, Value(e.builder, wanted))
+            self._run("ldtilecfg", config)
+
+    def zero(self, tile: int) -> None:
+        self._run("tilezero", tile)
+
+    def load(self, tile: int, start: Value, stride: Value) -> None:
+        self._run("tileloadd64", tile, start, stride)
+
+    def store(self, tile: int, start: Value, stride: Value) -> None:
+        self._run("tilestored64", tile, start, stride)
+
+    def dot(self, element: Element, c: int, a: int, b: int) -> None:
+        self._run("tdpbf16ps" if element == "bf16" else "tdpbsud", c, a, b)
+
+    def _run(self, instruction: str, *operands: Value | int) -> None:
+        values = [self._e.constant(it, I8) if isinstance(it, int) else it for it in operands]
+        self._e.call(f"llvm.x86.{instruction}", ir.VoidType(), *values)
+
+
+class _Twin:
+    """The tiles lie on the stack. A BF16 product is summed in the hardware's order, and so has its bits."""
+
+    def __init__(self, e: Emitter) -> None:
+        self._e = e
+        self._memory = e.stack(TILE_COUNT * TILE_BYTES)
+        self._heights: Sequence[Value] = ()
+
+    def configure(self, heights: Sequence[Value]) -> None:
+        self._heights = heights
+
+    def zero(self, tile: int) -> None:
+        for row in self._e.loop(self._heights[tile]):
+            self._e.store(self._row(tile, row), self._e.constant(0.0))
+
+    def load(self, tile: int, start: Value, stride: Value) -> None:
+        for row in self._e.loop(self._heights[tile]):
+            self._e.store(self._row(tile, row), self._e.load(start + row * stride))
+
+    def store(self, tile: int, start: Value, stride: Value) -> None:
+        for row in self._e.loop(self._heights[tile]):
+            self._e.store(start + row * stride, self._e.load(self._row(tile, row)))
+
+    def dot(self, element: Element, c: int, a: int, b: int) -> None:
+        e = self._e
+        for row in e.loop(self._heights[c]):
+            place = self._row(c, row)
+            chains = [Variable(e.constant(0, e.words if element == "int8" else e.floats)) for _ in range(2)]
+            for step in e.loop(self._heights[b]):
+                left, right = e.spread(e.load(self._row(a, row) + step * 4, I32)), e.load(self._row(b, step), e.words)
+                if element == "int8":
+                    chains[0].value += self._byte_products(left, right)
+                    continue
+                for chain, half in zip(chains, (e.low_halves, e.high_halves), strict=True):  # even depths, then odd
+                    chain.value = self._flushed(
+                        e.fma(self._flushed(half(left)), self._flushed(half(right)), chain.value)
+                    )
+            if element == "int8":
+                e.store(place, e.load(place, e.words) + chains[0].value)
+            else:
+                product = self._flushed(chains[0].value + chains[1].value)
+                e.store(place, self._flushed(self._flushed(e.load(place)) + product))
+
+    def _row(self, tile: int, row: Value) -> Value:
+        return self._memory + (row * ROW_BYTES + tile * TILE_BYTES)
+
+    def _flushed(self, x: Value) -> Value:
+        """Subnormal inputs and results count as zero."""
+        return x.unless((x.bits_as(self._e.words) & 0x7F800000).compare("==", 0), 0.0)
+
+    def _byte_products(self, left: Value, right: Value) -> Value:
+        products = [(left << shift).signed_shift(24) * (right << shift >> 24) for shift in range(0, 32, 8)]
+        return products[0] + products[1] + products[2] + products[3]
