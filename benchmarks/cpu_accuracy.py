@@ -12,11 +12,9 @@ reference manual. These models have too few heads to a group for attention in fi
 import argparse
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -28,6 +26,7 @@ from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, Toke
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.parallel.placement import Placement
 from farspan.model_worker.rank import check_rank, load_rank
+from farspan.rpc.checkpoint import resolve_checkpoint
 
 _SPEC = AttentionSpec(16, 1, 128, 0, 128**-0.5)
 _TOKENS = 8 * PAGE_SIZE
@@ -90,7 +89,7 @@ def report_ops(backends: dict[str, CpuOps]) -> None:
 
 
 def report_model(model: str, backends: dict[str, CpuOps], section_tokens: int) -> None:
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="tokenizer.json"))
+    folder = resolve_checkpoint(model, weights=False)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [torch.tensor(tokenizer.encode(topics[name]).ids[:section_tokens]) for name in SECTIONS]
 

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from benchmarks.cpu_limits import Limits, measure_limits
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
@@ -23,6 +22,7 @@ from farspan.kernels.cpu.gemm.select import exact_gemm
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec, MoeSpec
+from farspan.rpc.checkpoint import resolve_checkpoint
 
 _VALUE_BYTES = 2
 
@@ -82,7 +82,7 @@ def in_pairs(gemm: Gemm) -> bool:
 
 
 def model_folder(model: str) -> Path:
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="config.json"))
+    return resolve_checkpoint(model, weights=False)
 
 
 def measure_bound(model: str, isa: str) -> Bound:

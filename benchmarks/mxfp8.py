@@ -20,7 +20,6 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -32,6 +31,7 @@ from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.models.decoder import Decoder, ForwardBatch
 from farspan.model_worker.parallel.placement import Placement
 from farspan.model_worker.rank import check_rank, load_rank, rank_backend
+from farspan.rpc.checkpoint import resolve_checkpoint
 
 SECTIONS = ("execmodel", "types", "import", "formatstrings")
 SECTION_TOKENS = 384
@@ -77,7 +77,7 @@ def predict(config: WorkerConfig, texts: list[Tensor]) -> Predictions:
 
 
 def report_accuracy(model: str) -> None:
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="tokenizer.json"))
+    folder = resolve_checkpoint(model, weights=False)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [torch.tensor(tokenizer.encode(topics[name]).ids[: SECTION_TOKENS + 1]) for name in SECTIONS]
     following, config = torch.cat([text[1:] for text in texts]), WorkerConfig(model, device="cpu")

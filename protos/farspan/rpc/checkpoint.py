@@ -1,46 +1,42 @@
 """Finds the local folder of a checkpoint, downloading from the Hugging Face hub what is missing."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from farspan.rpc.startup import StartupError, one_line
 
-logger = logging.getLogger(__name__)
-
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
-_WEIGHT_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ("*.safetensors", _WEIGHT_INDEX)
 _LFS_POINTER = b"version https://git-lfs."
-_OTHER_COPIES = ("*/*", "consolidated*")  # the same weights for other runtimes
 
 
-def resolve_checkpoint(model: str, *, weights: bool) -> Path:
+def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Path:
     """The folder for `model`, a folder or a hub name: its config and tokenizer, and its weights if asked.
 
-    A complete copy in the hub's cache is used without touching the network.
+    A whole copy in the hub's cache is used without touching the network.
     """
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    check_revision(model, revision)
+    if folder := _local_folder(model):
         return folder
-    if is_present(folder):
-        raise StartupError(f"{model} is a file; name the folder that holds config.json")
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise StartupError(f"no such folder: {model}")
-    return _from_hub(model, weights)
+    from farspan.rpc import hub  # slow and large, and a folder does not need it
+
+    return hub.fetch(model, revision, weights)
+
+
+def resolve_commit(model: str, *, weights: bool, revision: str | None = None) -> str | None:
+    """The commit that `resolve_checkpoint` would use, or None for a folder. Nothing is downloaded."""
+    check_revision(model, revision)
+    if _local_folder(model):
+        return None
+    from farspan.rpc import hub
+
+    return hub.find_commit(model, revision, weights)
+
+
+def check_revision(model: str, revision: str | None, setting: str = "--revision") -> None:
+    """Raises `StartupError`, naming the setting, if a folder is given a revision."""
+    if revision and _local_folder(model):
+        raise StartupError(f"{setting} is for a hub name, and {model} is a folder")
 
 
 def is_present(path: Path) -> bool:
@@ -87,46 +83,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _from_hub(name: str, weights: bool) -> Path:
-    import huggingface_hub as hub  # slow and large, and a folder does not need it
-    from huggingface_hub import errors
-
-    def snapshot(local_only: bool) -> Path:
-        wanted = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
-        others = list(_OTHER_COPIES)
-        return Path(
-            hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=others, local_files_only=local_only)
-        )
-
-    try:
-        folder = snapshot(local_only=True)
-        if _is_usable(folder, weights):
-            return folder
-    except errors.HFValidationError:
-        raise StartupError(f"{name!r} is neither a folder nor a valid hub name") from None
-    except OSError:
-        pass  # not cached, or only in part
-    logger.log(logging.INFO if weights else logging.DEBUG, "fetching %s from the Hugging Face hub", name)
-    try:
-        return snapshot(local_only=False)
-    except errors.GatedRepoError:
-        raise StartupError(f"{name} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except errors.RepositoryNotFoundError:
-        raise StartupError(f"{name} is not a folder, and the hub has no such model (or it needs HF_TOKEN)") from None
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        config = hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(config, str) and _is_usable(Path(config).parent, weights):
-            return Path(config).parent
-        raise StartupError(f"{name} is not a folder, and cannot be downloaded: {one_line(error)}") from None
-
-
-def _is_usable(folder: Path, weights: bool) -> bool:
-    needed = {"config.json", "tokenizer.json"}
-    if weights and (folder / _WEIGHT_INDEX).exists():
-        try:
-            needed |= set(json.loads((folder / _WEIGHT_INDEX).read_bytes())["weight_map"].values())
-        except (ValueError, KeyError, TypeError, AttributeError):
-            return True  # the loader says what is wrong with it
-    elif weights:
-        needed.add("model.safetensors")
-    return all((folder / file).exists() for file in needed)
+def _local_folder(model: str) -> Path | None:
+    """The folder that `model` names, or None if it may be a hub name."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if is_present(folder):
+        raise StartupError(f"{model} is a file; name the folder that holds config.json")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"no such folder: {model}")
+    return None
