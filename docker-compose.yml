@@ -15,7 +15,9 @@ x-farspan: &farspan
 
 x-environment: &environment
   FARSPAN_MODEL: ${FARSPAN_MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
+  FARSPAN_REVISION:
   FARSPAN_TOKENIZER:
+  FARSPAN_TOKENIZER_REVISION:
   FARSPAN_SERVICE_SECRET_FILE: /run/farspan/service-secret
   FARSPAN_OTLP_TRACES_ENDPOINT: http://jaeger:4317
   HF_TOKEN:

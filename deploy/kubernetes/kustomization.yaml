@@ -18,6 +18,7 @@ configMapGenerator:
   - name: farspan
     literals:
       - FARSPAN_MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
+      # - FARSPAN_REVISION=COMMIT  # keeps pods that start at different times on the same files
       - FARSPAN_SERVICE_SECRET_FILE=/run/farspan/service-secret
       - FARSPAN_REDIS_URL_FILE=/run/farspan/redis-url
       - FARSPAN_API_KEY_FILE=/run/farspan/api-key

@@ -41,6 +41,8 @@ class WorkerConfig:
     enable_prefix_caching: bool = True
     speculative_config: str | None = None  # JSON
     tokenizer: str | None = None  # where grammars find the vocabulary, if not in `model`
+    revision: str | None = None  # of `model`: a branch, tag or commit
+    tokenizer_revision: str | None = None  # of `tokenizer`
 
     def __post_init__(self) -> None:
         named: dict[str, tuple[str, ...]] = {"dtype": DTYPES, "load_format": LOAD_FORMATS}

@@ -35,7 +35,8 @@ from farspan.rpc.startup import StartupError, one_line
 
 logger = logging.getLogger(__name__)
 
-_OWN_SETTINGS = ("model", "tokenizer", "device", "speculative_config")  # those that may differ between machines
+# Those that may differ between machines.
+_OWN_SETTINGS = ("model", "revision", "tokenizer", "tokenizer_revision", "device", "speculative_config")
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,3 +188,7 @@ def _check_agreement(checked: CheckedRank, ranks: Ranks) -> None:
     for rank, theirs in enumerate(others, start=1):
         if differences := [name for name in leaders if theirs.get(name) != leaders[name]]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(differences)}")
+    (model, commit), *sources = ranks.exchange([checked.config.model, checked.config.revision])
+    for rank, (their_model, their_commit) in enumerate(sources, start=1):
+        if their_model == model and commit and their_commit and their_commit != commit:
+            raise StartupError(f"ranks 0 and {rank} have commits {commit} and {their_commit}; give one as --revision")

@@ -140,5 +140,6 @@ def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfi
     torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
     engine = start_engine(config)
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
-    grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size)
+    revision = config.tokenizer_revision if config.tokenizer else config.revision
+    grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size, revision=revision)
     serving.run(serve_engine(engine, grammars, listen_address, settings=settings))

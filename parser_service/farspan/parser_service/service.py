@@ -66,8 +66,9 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
                 session.close()
 
 
-def run_parser(model: str | None, listen_address: str) -> None:
+def run_parser(model: str | None, listen_address: str, revision: str | None = None) -> None:
     """Serve until the process is told to stop. With the tokenizer of `model`, streams can be token ids."""
-    servicer = ParserServicer(Vocabulary.load(resolve_checkpoint(model, weights=False)) if model else None)
+    folder = resolve_checkpoint(model, weights=False, revision=revision) if model else None
+    servicer = ParserServicer(Vocabulary.load(folder) if folder else None)
     register = partial(parser_pb2_grpc.add_ParserServicer_to_server, servicer)
     serving.run(serving.serve(listen_address, SERVICE_NAME, register))

@@ -26,9 +26,12 @@ _Key = tuple[str, frozenset[int]]
 
 
 class GrammarLibrary:
-    def __init__(self, tokenizer: str, vocab_size: int, max_bytes: int = MAX_CACHE_BYTES) -> None:
+    def __init__(
+        self, tokenizer: str, vocab_size: int, max_bytes: int = MAX_CACHE_BYTES, revision: str | None = None
+    ) -> None:
         """`tokenizer` is a hub name or a folder. Nothing is read or imported before the first grammar."""
         self._tokenizer = tokenizer
+        self._revision = revision
         self._vocab_size = vocab_size
         self._free_bytes = max_bytes
         self._cache: OrderedDict[_Key, CompiledGrammar] = OrderedDict()
@@ -77,7 +80,7 @@ class GrammarLibrary:
         try:
             from farspan.model_worker.grammars.compiler import Compiler
 
-            vocabulary = Vocabulary.load(resolve_checkpoint(self._tokenizer, weights=False))
+            vocabulary = Vocabulary.load(resolve_checkpoint(self._tokenizer, weights=False, revision=self._revision))
         except StartupError as error:
             raise GrammarError("grammar", f"cannot be enforced: {error}") from None
         finally:

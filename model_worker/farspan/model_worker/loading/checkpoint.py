@@ -42,7 +42,7 @@ def open_checkpoint(
     config: WorkerConfig, *, weights: bool, speculation: Callable[[ModelSpec], Speculation] | None = None
 ) -> Checkpoint:
     """`speculation` overrides the config's."""
-    folder = resolve_checkpoint(config.model, weights=weights)
+    folder = resolve_checkpoint(config.model, weights=weights, revision=config.revision)
     if not is_present(folder / "config.json"):
         raise StartupError(f"{folder} has no config.json")
     model_config = read_json(folder / "config.json")

@@ -58,7 +58,8 @@ class Speculation:
         config = parse_speculative_config(text)
         if config.model is None:
             return Speculation(config, target, _Ngram(config))
-        return Speculation(config, target, Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids))
+        draft = Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids, config.revision)
+        return Speculation(config, target, draft)
 
     def new_runner(self, executor: Executor, sampler: Sampler, scheduler: Scheduler) -> SpeculativeRunner:
         """The method must be loaded, and the executor's decoder must tap its layers."""

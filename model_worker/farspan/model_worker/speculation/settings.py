@@ -23,6 +23,7 @@ class SpeculativeConfig:
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 8
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None  # in place of the draft's own
+    revision: str | None = None  # of `model`: a branch, tag or commit
 
 
 def parse_speculative_config(text: str) -> SpeculativeConfig:
@@ -44,6 +45,8 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
         _refuse('needs "model" for eagle3: a hub name or a folder')
     if method == "ngram" and values.pop("model", "ngram") != "ngram":
         _refuse('takes no "model" for ngram')
+    if "revision" in values and (method == "ngram" or not isinstance(values["revision"], str)):
+        _refuse('takes "revision" only as a string, for an eagle3 "model"')
     if not isinstance(values.get("adaptive", True), bool):
         _refuse('needs true or false for "adaptive"')
     _count(values, "num_speculative_tokens", _DEFAULT_NUM_TOKENS[method], 1, MAX_SPECULATIVE_TOKENS)

@@ -17,7 +17,9 @@ from farspan.services.preprocessor.prompts import PromptBuilder
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-def read_prompts(path: Path, model: str, tokenizer: str | None) -> tuple[list["array[int]"], list[int]]:
+def read_prompts(
+    path: Path, model: str, tokenizer: str | None, revision: str | None = None, tokenizer_revision: str | None = None
+) -> tuple[list["array[int]"], list[int]]:
     """The prompts, and the tokens that end a reply. Raises `StartupError`, naming the line."""
     if path.suffix.lower() in _JSON_SUFFIXES:
         records = list(read_records(path))
@@ -26,8 +28,9 @@ def read_prompts(path: Path, model: str, tokenizer: str | None) -> tuple[list["a
         records = [(number, line) for number, line in enumerate(lines, 1) if line]
     if not records:
         raise StartupError(f"{path} has no prompts")
-    folder = resolve_checkpoint(model, weights=False)
-    builder = PromptBuilder(resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder, read_eos_ids(folder))
+    folder = resolve_checkpoint(model, weights=False, revision=revision)
+    other = resolve_checkpoint(tokenizer, weights=False, revision=tokenizer_revision) if tokenizer else None
+    builder = PromptBuilder(other or folder, read_eos_ids(folder))
     prompts = []
     for number, record in records:
         try:

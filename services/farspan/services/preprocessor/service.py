@@ -41,9 +41,13 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         chat_template_path: str | None = None,
         dialect: Dialect | None = None,
         allowed_media_domains: Sequence[str] = (),
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
     ) -> None:
-        folder = resolve_checkpoint(model, weights=False)
-        self._tokenizer_folder = resolve_checkpoint(tokenizer, weights=False) if tokenizer else folder
+        folder = resolve_checkpoint(model, weights=False, revision=revision)
+        self._tokenizer_folder = (
+            resolve_checkpoint(tokenizer, weights=False, revision=tokenizer_revision) if tokenizer else folder
+        )
         self._builder = PromptBuilder(
             self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect, load_processor(folder)
         )
@@ -103,10 +107,18 @@ def run_preprocessor(
     dialect: str | None,
     listen_address: str,
     allowed_media_domains: Sequence[str] = (),
+    revision: str | None = None,
+    tokenizer_revision: str | None = None,
 ) -> None:
     """Serve until the process is told to stop."""
     servicer = PreprocessorServicer(
-        model, tokenizer, chat_template_path, get_dialect(dialect) if dialect else None, allowed_media_domains
+        model,
+        tokenizer,
+        chat_template_path,
+        get_dialect(dialect) if dialect else None,
+        allowed_media_domains,
+        revision,
+        tokenizer_revision,
     )
     register = partial(preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, servicer)
     serving.run(serving.serve(listen_address, SERVICE_NAME, register))

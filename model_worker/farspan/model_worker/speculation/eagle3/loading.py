@@ -21,7 +21,7 @@ from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, draft_spec
-from farspan.rpc.checkpoint import read_json, resolve_checkpoint
+from farspan.rpc.checkpoint import check_revision, read_json, resolve_checkpoint
 from farspan.rpc.startup import StartupError
 
 _UNUSED = ("t2d", OFFSETS, "verifier_norm.weight", "verifier_lm_head.weight")  # these serve training
@@ -31,13 +31,16 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 class Eagle3:
     """Raises `StartupError` for a draft that is damaged or does not fit `target`."""
 
-    def __init__(self, name: str, target: ModelSpec, taps: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, name: str, target: ModelSpec, taps: tuple[int, ...] | None = None, revision: str | None = None
+    ) -> None:
         self._name = name
         self._target = target
         self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self._model: DraftModel | None = None
         with self._blamed():
-            folder = resolve_checkpoint(name, weights=True)
+            check_revision(name, revision, '"revision"')
+            folder = resolve_checkpoint(name, weights=True, revision=revision)
             if not (folder / "config.json").exists():
                 raise StartupError("it has no config.json")
             self._config = read_json(folder / "config.json")

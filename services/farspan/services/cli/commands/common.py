@@ -19,6 +19,10 @@ _JOBS = {
 
 MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MODEL)
 TOKENIZER = Flag("--tokenizer", "a hub name or folder to take the tokenizer and chat template from, in place of MODEL")
+REVISION = Flag("--revision", "the branch, tag or commit of MODEL on the hub; unset is main")
+TOKENIZER_REVISION = Flag(
+    "--tokenizer-revision", "the tokenizer's revision; unset is MODEL's, or main for another --tokenizer"
+)
 HOST = Flag("--host", "the server's address", default="127.0.0.1")
 GRPC_PORT = Flag("--grpc-port", "the gRPC port", port, 50051)
 API_KEY = Flag("--api-key", "the key that clients send as a bearer token", token, is_secret=True)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from farspan.model_worker.config import WorkerConfig
-from farspan.services.cli.commands.common import MODEL, values_of
+from farspan.services.cli.commands.common import MODEL, REVISION, values_of
 from farspan.services.cli.commands.worker import MEMORY_FLAGS
 from farspan.services.cli.flags import Command, Flag, size
 
@@ -13,7 +13,7 @@ _DEVICE_MEMORY = Flag(
 
 
 def _run(args: Namespace) -> None:
-    config = WorkerConfig(**values_of((MODEL, *MEMORY_FLAGS), args))
+    config = WorkerConfig(**values_of((MODEL, REVISION, *MEMORY_FLAGS), args))
     from farspan.model_worker.plan import make_plan
 
     plan = make_plan(config, args.device_memory)
@@ -22,5 +22,8 @@ def _run(args: Namespace) -> None:
 
 
 COMMAND = Command(
-    "plan", "Tell what a model needs of each device, from its config.", (MODEL, _DEVICE_MEMORY, *MEMORY_FLAGS), _run
+    "plan",
+    "Tell what a model needs of each device, from its config.",
+    (MODEL, REVISION, _DEVICE_MEMORY, *MEMORY_FLAGS),
+    _run,
 )

@@ -2,8 +2,9 @@
 
 from argparse import ArgumentTypeError, Namespace
 
-from farspan.services.cli.commands.common import MODEL, TOKENIZER, inner_service
+from farspan.services.cli.commands.common import MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, inner_service
 from farspan.services.cli.flags import Flag, dialect
+from farspan.services.cli.revisions import settle_revisions
 
 
 def _host(text: str) -> str:
@@ -33,9 +34,17 @@ FLAGS = (
 def _run(args: Namespace) -> None:
     from farspan.services.preprocessor.service import run_preprocessor
 
+    settle_revisions(args)
     run_preprocessor(
-        args.model, args.tokenizer, args.chat_template, args.tool_call_parser, args.listen, args.allowed_media_domains
+        args.model,
+        args.tokenizer,
+        args.chat_template,
+        args.tool_call_parser,
+        args.listen,
+        args.allowed_media_domains,
+        args.revision,
+        args.tokenizer_revision,
     )
 
 
-COMMAND = inner_service("preprocessor", (MODEL, TOKENIZER, *FLAGS), _run)
+COMMAND = inner_service("preprocessor", (MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, *FLAGS), _run)

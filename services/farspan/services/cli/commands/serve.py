@@ -9,9 +9,17 @@ from farspan.rpc.addresses import join_address, require_free
 from farspan.rpc.startup import StartupError
 from farspan.services.cli.child import Service
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
-from farspan.services.cli.commands.common import MODEL, OTLP_TRACES_ENDPOINT, SERVICE_SECRET, TOKENIZER
+from farspan.services.cli.commands.common import (
+    MODEL,
+    OTLP_TRACES_ENDPOINT,
+    REVISION,
+    SERVICE_SECRET,
+    TOKENIZER,
+    TOKENIZER_REVISION,
+)
 from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
 from farspan.services.cli.placement import place_workers
+from farspan.services.cli.revisions import pin_revisions
 from farspan.services.cli.supervisor import Supervisor
 
 _MAX_WORKERS = 256
@@ -19,12 +27,13 @@ _MAX_WORKERS = 256
 _WORKERS = Flag("--workers", "copies of the model, which share this machine's cores, memory and GPUs", size, 1)
 _FLAGS = (
     MODEL,
+    REVISION,
     _WORKERS,
     OTLP_TRACES_ENDPOINT,
     SERVICE_SECRET,
     *section("the API and routing", *gateway.FLAGS),
     *section("the model and its cache", *(flag for flag in worker.FLAGS if flag not in gateway.FLAGS)),
-    *section("prompts", TOKENIZER, *preprocessor.FLAGS),
+    *section("prompts", TOKENIZER, TOKENIZER_REVISION, *preprocessor.FLAGS),
 )
 
 
@@ -60,6 +69,7 @@ def _run(args: Namespace) -> None:
         raise StartupError(f"--port and --grpc-port are both {args.port}")
     for number in (args.port, args.grpc_port):
         require_free(join_address(args.host, number))
+    pin_revisions(args, weights=args.load_format != "dummy")
     with Supervisor(args.shutdown_timeout) as supervisor:
         for service in services_of(args, supervisor.address_of):
             supervisor.start(service)

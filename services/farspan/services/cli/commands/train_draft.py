@@ -2,14 +2,16 @@
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from farspan.model_worker.config import WorkerConfig
 from farspan.model_worker.speculation.training.settings import TrainingConfig
 from farspan.rpc.startup import StartupError
 from farspan.services.cli.commands import worker
-from farspan.services.cli.commands.common import MODEL, TOKENIZER, values_of
+from farspan.services.cli.commands.common import MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, values_of
 from farspan.services.cli.flags import Command, Flag, section, size
+from farspan.services.cli.revisions import pin_revisions
 
 _DEFAULTS = TrainingConfig(Path())
 
@@ -35,10 +37,13 @@ def _run(args: Namespace) -> None:
             raise StartupError(f"--{name} is required")
     config = TrainingConfig(**values_of(_FLAGS, args))
     target = WorkerConfig(**values_of((MODEL, *_MODEL_FLAGS), args))
-    prompts, stop_token_ids = read_prompts(Path(args.prompts).expanduser(), args.model, args.tokenizer)
+    pin_revisions(args, weights=True)
+    prompts, stop_token_ids = read_prompts(
+        Path(args.prompts).expanduser(), args.model, args.tokenizer, args.revision, args.tokenizer_revision
+    )
     from farspan.model_worker.speculation.training.distil import train_draft
 
-    survivals = train_draft(target, config, prompts, stop_token_ids)
+    survivals = train_draft(replace(target, revision=args.revision), config, prompts, stop_token_ids)
     shares = ", ".join(f"{share:.0%}" for share in survivals)
     print(f"On held-out replies, the first 1 to {len(survivals)} guesses are right at {shares} of positions.")
     print(f"Serve with: --speculative-config '{json.dumps({'method': 'eagle3', 'model': str(config.output)})}'")
@@ -47,6 +52,6 @@ def _run(args: Namespace) -> None:
 COMMAND = Command(
     "train-draft",
     "Distil an EAGLE3 draft from a model's own replies.",
-    (MODEL, _PROMPTS, *_FLAGS, TOKENIZER, *_MODEL_FLAGS),
+    (MODEL, REVISION, _PROMPTS, *_FLAGS, TOKENIZER, TOKENIZER_REVISION, *_MODEL_FLAGS),
     _run,
 )

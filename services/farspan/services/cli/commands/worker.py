@@ -1,21 +1,26 @@
 """`farspan worker`."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 from farspan.model_worker.config import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
 from farspan.model_worker.parallel.placement import launched_placement
 from farspan.model_worker.serving_config import ServingConfig
 from farspan.rpc.addresses import require_free
+from farspan.rpc.checkpoint import resolve_commit
 from farspan.services.cli.commands.common import (
     DEFAULT_MODEL,
     MODEL,
     REDIS_URL,
+    REVISION,
     SHUTDOWN_TIMEOUT,
     TOKENIZER,
+    TOKENIZER_REVISION,
     inner_service,
     values_of,
 )
 from farspan.services.cli.flags import Flag, seconds, size, switch
+from farspan.services.cli.revisions import settle_revisions
 
 _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
 
@@ -63,7 +68,8 @@ def config_of(args: Namespace) -> WorkerConfig:
     """Raises StartupError for settings that cannot work, without loading anything."""
     _serving_config(args)
     memory_share = getattr(args, "memory_share", _DEFAULTS.memory_share)
-    return WorkerConfig(**values_of((MODEL, *_ENGINE_FLAGS, TOKENIZER), args), memory_share=memory_share)
+    flags = (MODEL, REVISION, *_ENGINE_FLAGS, TOKENIZER, TOKENIZER_REVISION)
+    return WorkerConfig(**values_of(flags, args), memory_share=memory_share)
 
 
 def _serving_config(args: Namespace) -> ServingConfig:
@@ -71,18 +77,25 @@ def _serving_config(args: Namespace) -> ServingConfig:
     return ServingConfig(args.redis_url, address, args.step_timeout, args.shutdown_timeout)
 
 
+def _pinned(config: WorkerConfig) -> WorkerConfig:
+    """The config with a commit for its revision, since followers and grammars find the model's files later."""
+    commit = resolve_commit(config.model, weights=config.load_format != "dummy", revision=config.revision)
+    return replace(config, revision=commit)
+
+
 def _run(args: Namespace) -> None:
+    settle_revisions(args)
     config = config_of(args)
     placement = launched_placement(config.tensor_parallel_size)
     if placement is not None and not placement.leads:
         from farspan.model_worker.follower import run_follower
 
-        run_follower(config, args.shutdown_timeout)
+        run_follower(_pinned(config), args.shutdown_timeout)
         return
     require_free(args.listen)
     from farspan.model_worker.service import run_worker
 
-    run_worker(config, args.listen, _serving_config(args))
+    run_worker(_pinned(config), args.listen, _serving_config(args))
 
 
-COMMAND = inner_service("worker", (MODEL, *FLAGS, *_OWN_FLAGS, TOKENIZER), _run)
+COMMAND = inner_service("worker", (MODEL, REVISION, *FLAGS, *_OWN_FLAGS, TOKENIZER, TOKENIZER_REVISION), _run)

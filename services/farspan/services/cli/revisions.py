@@ -1,0 +1,32 @@
+"""Which revision of the model and of the tokenizer a command uses."""
+
+from argparse import Namespace
+
+from farspan.rpc.checkpoint import check_revision, resolve_commit
+from farspan.rpc.startup import StartupError
+
+
+def settle_revisions(args: Namespace) -> None:
+    """Checks both revision flags, and makes `tokenizer` and `tokenizer_revision` a pair that needs no other flag.
+
+    The tokenizer has the model's revision only if it comes from the model's repository and has none of its own.
+    """
+    if args.model:
+        check_revision(args.model, args.revision)
+    elif args.revision:
+        raise StartupError("--revision needs MODEL")
+    if args.tokenizer_revision:
+        args.tokenizer = args.tokenizer or args.model
+        if not args.tokenizer:
+            raise StartupError("--tokenizer-revision needs --tokenizer or MODEL")
+        check_revision(args.tokenizer, args.tokenizer_revision, "--tokenizer-revision")
+    elif args.tokenizer == args.model:
+        args.tokenizer = None
+
+
+def pin_revisions(args: Namespace, *, weights: bool) -> None:
+    """Replaces both revisions with commits, so that all who are given them read the same files, however late."""
+    settle_revisions(args)
+    args.revision = resolve_commit(args.model, weights=weights, revision=args.revision)
+    if args.tokenizer:
+        args.tokenizer_revision = resolve_commit(args.tokenizer, weights=False, revision=args.tokenizer_revision)
