@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.m3_mini import TOKENIZER
 from benchmarks.servers import GB, HOST, farspan_command, free_port, note, running
-from farspan.model_worker.loading.tensor_table import weight_bytes
+from farspan.model_worker.loading.tensor_table import tensor_table
 from farspan.model_worker.models import model_spec
 from farspan.services.client import Client
 
@@ -80,7 +80,8 @@ def main() -> None:
         long = pending.result()
         follow_up = take_turn(client, prompt + long.token_ids + prompt_of(FOLLOW_UP_PROMPT), FOLLOW_UP_OUTPUT)
 
-    weights, cache = weight_bytes(spec, 2) / GB, 2 * spec.cached_values_per_token * context / GB
+    weights = 2 * sum(entry.size for entry in tensor_table(spec).values()) / GB
+    cache = 2 * spec.cached_values_per_token * context / GB
     rows = {
         "Prefill": f"{long.first_token_s:.1f} s, {args.tokens / long.first_token_s:,.0f} tokens/s",
         "Decode at that depth": f"{(args.decode_tokens - 1) / (long.last_token_s - long.first_token_s):.1f} tokens/s",

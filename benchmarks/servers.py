@@ -65,7 +65,17 @@ def free_port() -> int:
 
 
 def farspan_command(model: str, *flags: str, grpc_port: int = 0) -> list[str]:
-    return [sys.executable, "-m", "farspan", "serve", model, f"--grpc-port={grpc_port}", *flags]
+    """Speculation is off unless `flags` turn it on, since no peer speculates."""
+    return [
+        sys.executable,
+        "-m",
+        "farspan",
+        "serve",
+        model,
+        f"--grpc-port={grpc_port}",
+        "--speculative-config=off",
+        *flags,
+    ]
 
 
 @contextmanager

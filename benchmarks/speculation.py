@@ -128,7 +128,7 @@ def main() -> None:
     if not args.skip_ngram:
         works = [
             ("N-gram, a file with a rename", "target: 1.5x", [_RENAME] * 2, greedy | {"max_tokens": 240}),
-            ("N-gram, prose", "target: 0.95x", UNSEEN[:3] + UNSEEN[6:9], sampled | {"max_tokens": 96}),
+            ("N-gram, prose", "a default needs 0.98x", UNSEEN * 2, sampled | {"max_tokens": 64}),
         ]
         compare(GRANITE, {"method": "ngram"}, works)
 

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.gpu.engine import MODEL
 from benchmarks.gpu.timing import Result
+from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.model_worker.config import GIB, WorkerConfig
 from farspan.model_worker.engine import Engine
 from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
@@ -26,7 +27,7 @@ def _start(share: float) -> Engine:
     gc.collect()
     torch.cuda.empty_cache()
     probe = WorkerConfig(str(MODEL), kv_offloading_size=1, kv_resident_share=share)
-    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(2, 2)
+    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(RowMajorSizes(torch.bfloat16), 2)
     config = WorkerConfig(
         str(MODEL),
         "cuda",

@@ -1,17 +1,23 @@
-import json
+from dataclasses import replace
 
 import pytest
 
+from farspan.kernels.cpu.backend import available_instruction_sets
 from farspan.model_worker.capacity import GIB
 from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.parallel.placement import Placement
 from farspan.model_worker.plan import make_plan
+from farspan.model_worker.rank import check_rank, load_rank, rank_backend
 from farspan.model_worker.startup import start_engine
 from farspan.rpc.startup import StartupError
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line
+from tests.support import vision_checkpoints
 from tests.support.checkpoints import CONFIGS, FULL_M3, MXFP8_CONFIG, held_weight_bytes, write_config
+from tests.support.drafts import LAYOUTS, eagle3, save_draft
 
 H200 = 140 * GIB
+ALONE = Placement(0, 1, 0, 1)
 
 
 @pytest.fixture(scope="module")
@@ -37,18 +43,42 @@ def test_the_sums_give_m3s_published_sizes(m3, tmp_path):
     assert [mxfp8[size].longest_context for size in (2, 8)] == [0, 1_048_576]
 
 
+@pytest.mark.parametrize("isa", available_instruction_sets())
 @pytest.mark.parametrize("settings", [{}, {"dtype": "float32"}, {"quantization": "mxfp8", "kv_cache_dtype": "fp8"}])
-def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings):
-    model = json.loads(json.dumps(CONFIGS["m3"]))
-    model["text_config"] |= {"vocab_size": 576, "num_local_experts": 64}  # whole panels on any processor
-    settings |= {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
-    settings["cpu_instruction_set"] = "portable"  # a plan leaves out what a back end adds, such as fixed point's scales
-    config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", **settings)
+def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
+    settings = settings | {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
+    config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", isa, **settings)
     planned, engine = make_plan(config).layouts[1], start_engine(config, warm_up=False)
     decoder, num_pages = engine.runner.executor.decoder, engine.scheduler.pool.num_pages
     assert planned.footprint.weight_bytes == held_weight_bytes(decoder)
     assert planned.footprint.page_bytes * num_pages == held_weight_bytes(decoder.new_caches(num_pages))
     assert planned.longest_context == engine.info.max_model_len
+
+
+@pytest.mark.parametrize("model", [vision_checkpoints.M3, vision_checkpoints.IDEFICS3], ids=["m3", "idefics3"])
+def test_a_tower_is_counted_with_its_padding(tmp_path, model):
+    config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", "avx512-bf16-emulated", load_format="dummy")
+    loaded = load_rank(check_rank(config, rank_backend(config, ALONE), ALONE), None)
+    assert make_plan(config).layouts[1].footprint.weight_bytes == held_weight_bytes([loaded.decoder, loaded.tower])
+
+
+def test_a_draft_is_counted_with_its_padding(tmp_path):
+    save_draft(tmp_path / "draft", **LAYOUTS["torchspec"])
+    draft = eagle3(tmp_path / "draft", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    settings = {"load_format": "dummy", "language_model_only": True, "speculative_config": draft}
+    config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", "avx512-bf16-emulated", **settings)
+    runner = start_engine(config, warm_up=False).runner
+    held = held_weight_bytes([runner.executor.decoder, replace(runner.drafter._model, target_ids=None)])
+    assert make_plan(config).layouts[1].footprint.weight_bytes == held
+
+
+def test_a_plan_may_name_the_instruction_set_of_another_machine(tmp_path):
+    folder = str(write_config(tmp_path, CONFIGS["m3"]))
+    plans = [make_plan(WorkerConfig(folder, "cpu", isa), H200) for isa in ("neon", "amx-bf16", "avx512-bf16")]
+    neon, amx, wide = (plan.layouts[1].footprint.weight_bytes for plan in plans)
+    assert neon < amx < wide
+    with pytest.raises(StartupError, match="unknown instruction set 'sse9'"):
+        make_plan(WorkerConfig(folder, "cpu", "sse9"))
 
 
 def test_the_command_marks_the_layout_and_lists_the_others(m3, capsys):

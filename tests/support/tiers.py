@@ -4,6 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+import torch
+
+from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.model_worker.config import GIB, WorkerConfig
 from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
 from farspan.model_worker.startup import start_engine
@@ -14,8 +17,8 @@ def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, s
     settings = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "kv_resident_share": share, **settings}
     settings["load_format"] = "auto" if any(folder.glob("*.safetensors")) else "dummy"
     probe = WorkerConfig(str(folder), kv_offloading_size=1, **settings)
-    value_bytes = 4 if probe.dtype == "float32" else 2
-    sizes = value_bytes, 1 if probe.kv_cache_dtype == "fp8" else value_bytes
+    dtype = getattr(torch, probe.dtype)
+    sizes = RowMajorSizes(dtype), 1 if probe.kv_cache_dtype == "fp8" else dtype.itemsize
     footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(*sizes)
     config = WorkerConfig(
         str(folder),

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from farspan.kernels.interface import Ops
+from farspan.kernels.formats.row_major import RowMajorSizes
+from farspan.kernels.interface import Ops, WeightSizes
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.reference.vision import ReferenceVision
 from farspan.kernels.specs import UnsupportedError
@@ -51,6 +52,16 @@ def load_backend(
     from farspan.kernels.cpu.backend import CpuOps
 
     return CpuOps(dtype, isa, threads, cache_dtype)
+
+
+def weight_sizes(device: torch.device, dtype: torch.dtype, isa: str | None = None) -> WeightSizes:
+    """The `layouts` that `load_backend` would give. The device, or the instruction set, need not be present."""
+    if device.type == "cuda":
+        return RowMajorSizes(dtype)
+    from farspan.kernels.cpu.gemm.select import WeightLayouts, for_dtype
+    from farspan.kernels.cpu.runtime.isa import choose_instruction_set, instruction_set
+
+    return WeightLayouts(for_dtype(instruction_set(isa) if isa else choose_instruction_set(), dtype), dtype)
 
 
 def vision_ops(ops: Ops) -> VisionOps:

@@ -60,6 +60,16 @@ def _total_bytes(*tensors: Tensor | None) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
+class WeightSizes(Protocol):
+    """How much room a back end's layouts take."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
+        """Of the result of `pack_linear`, with its padding and scales. Each matrix of an expert takes as much."""
+
+
 class Ops(Protocol):
     """A back end. A row's result never depends on the other rows, or on how a sequence is cut into steps.
 
@@ -88,6 +98,10 @@ class Ops(Protocol):
 
     @property
     def activation_dtype(self) -> torch.dtype: ...
+
+    @property
+    def layouts(self) -> WeightSizes:
+        """The room that packed weights take."""
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:
         """`mxfp8.quantize` of `weight`, which may be on any device, done on this one."""

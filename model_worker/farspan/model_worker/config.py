@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from farspan.model_worker.speculation.settings import parse_speculative_config
+from farspan.model_worker.speculation.settings import OFF, parse_speculative_config
 from farspan.rpc.startup import StartupError
 
 DTYPES = ("bfloat16", "float32")
@@ -39,7 +39,7 @@ class WorkerConfig:
     memory_share: float = 1.0  # of the machine's available memory, from which a CPU's default cache is sized
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
-    speculative_config: str | None = None  # JSON
+    speculative_config: str | None = None  # JSON or "off"; a server on a CPU takes None for n-gram lookup
     tokenizer: str | None = None  # where grammars find the vocabulary, if not in `model`
     revision: str | None = None  # of `model`: a branch, tag or commit
     tokenizer_revision: str | None = None  # of `tokenizer`
@@ -60,7 +60,7 @@ class WorkerConfig:
         for name in ("gpu_memory_utilization", "memory_share", "kv_resident_share"):
             if not 0 < getattr(self, name) <= 1:
                 raise StartupError(f"{_flag(name)} must be in (0, 1], not {getattr(self, name)}")
-        if self.speculative_config is not None:
+        if self.speculative_config is not None and self.speculative_config != OFF:
             parse_speculative_config(self.speculative_config)
         self._check_tiers()
 

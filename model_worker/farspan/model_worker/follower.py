@@ -16,6 +16,7 @@ from farspan.model_worker.parallel.placement import launched_placement
 from farspan.model_worker.parallel.ranks import Ranks, join
 from farspan.model_worker.rank import available_bytes, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.running.executor import DeviceExecutor
+from farspan.model_worker.self_check import check_kernels
 from farspan.rpc.startup import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,10 @@ def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
     ranks = join(placement, ops.device)
     try:
         with startup_errors():
-            decoder = load_rank(check_rank(config, ops, placement), ranks).decoder
+            checked = check_rank(config, ops, placement)
+            check_kernels(ops, checked.share.shapes(), shown=False)
+            decoder = load_rank(checked, ranks).decoder
+            del checked  # unmaps the last file
             host_memory.release_free_heap()
             gc.freeze()  # a full collection here would hold up every rank
             _put_off_sigterm(shutdown_timeout_s)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from farspan.kernels.backend import resolve_device
+from farspan.kernels.backend import resolve_device, weight_sizes
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.capacity import GPU_MARGIN_BYTES, HOST_WORKING_BYTES, Footprint, format_bytes
 from farspan.model_worker.config import WorkerConfig
@@ -97,12 +97,13 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     with startup_errors():
         is_imagined = device_bytes is not None and config.device.partition(":")[0] in ("auto", "cuda")
         device = torch.device("cuda") if is_imagined else resolve_device(config.device)
-    on_gpu, value_bytes = device.type == "cuda", getattr(torch, config.dtype).itemsize
+        sizes = weight_sizes(device, getattr(torch, config.dtype), config.cpu_instruction_set)
+    on_gpu = device.type == "cuda"
 
     def layout_plan(size: int) -> LayoutPlan:
         sized = replace(config, tensor_parallel_size=size)
         share = share_of(checkpoint, sized)
-        footprint = share.footprint(value_bytes, 1 if config.kv_cache_dtype == "fp8" else value_bytes)
+        footprint = share.footprint(sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize)
         if device_bytes is None:
             available = available_bytes(config, device, size)
         elif on_gpu:
@@ -117,5 +118,5 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
         return LayoutPlan(footprint, available, max(0, room), sized)
 
     mxfp8 = config.quantization is not None or checkpoint.spec.stored_as_mxfp8
-    sizes = sizes_that_divide(checkpoint.spec, config.enable_expert_parallel, mxfp8)
-    return Plan(config, checkpoint, on_gpu, device_bytes, {size: layout_plan(size) for size in sizes})
+    counts = sizes_that_divide(checkpoint.spec, config.enable_expert_parallel, mxfp8)
+    return Plan(config, checkpoint, on_gpu, device_bytes, {size: layout_plan(size) for size in counts})

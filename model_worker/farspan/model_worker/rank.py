@@ -105,7 +105,7 @@ def check_rank(
         ops.new_cache(attention, 1)  # refuses a geometry that the kernels cannot run
     available = available_bytes(config, ops.device, placement.local_size)
     place = "the GPU" if on_gpu else "this machine" if placement.local_size == 1 else "each rank on this machine"
-    value_sizes = ops.dtype.itemsize, ops.cache_dtype.itemsize
+    value_sizes = ops.layouts, ops.cache_dtype.itemsize
     share.footprint(*value_sizes).check_fits(config, available, place)
 
     source = checkpoint.source(config.load_format, ops.device)

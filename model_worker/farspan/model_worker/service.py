@@ -21,7 +21,7 @@ from farspan.model_worker.grammars.library import GrammarLibrary
 from farspan.model_worker.presence import Presence, reachable_address
 from farspan.model_worker.run_call import RunCall, deliver
 from farspan.model_worker.serving_config import ServingConfig
-from farspan.model_worker.startup import start_engine
+from farspan.model_worker.startup import start_engine, with_default_speculation
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import serving
 from farspan.rpc.addresses import require_free
@@ -138,7 +138,7 @@ def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfi
     if settings and settings.redis_url:
         connection_pool(settings.redis_url)  # refuses a bad URL before the model is loaded
     torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
-    engine = start_engine(config)
+    engine = start_engine(with_default_speculation(config))
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
     revision = config.tokenizer_revision if config.tokenizer else config.revision
     grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size, revision=revision)

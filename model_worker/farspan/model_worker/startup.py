@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
+from farspan.kernels.backend import resolve_device
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import BlockPool
@@ -16,11 +18,12 @@ from farspan.model_worker.media.embedder import MediaEmbedder
 from farspan.model_worker.models.decoder import Decoder
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.offload.assembly import RankOffload, assemble_tiered
-from farspan.model_worker.offload.identity import describe_backend
+from farspan.model_worker.offload.identity import describe_arithmetic
 from farspan.model_worker.parallel.launcher import loopback_store, start_followers
 from farspan.model_worker.parallel.mirror import MirroredExecutor, send_call
 from farspan.model_worker.parallel.placement import Placement, launched_placement
 from farspan.model_worker.parallel.ranks import Ranks, join
+from farspan.model_worker.progress import progress
 from farspan.model_worker.rank import LoadedRank, available_bytes, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.running import rehearsal
 from farspan.model_worker.running.executor import DeviceExecutor, Executor
@@ -28,12 +31,21 @@ from farspan.model_worker.running.runner import Runner
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.scheduler import Scheduler
+from farspan.model_worker.self_check import check_kernels
 from farspan.model_worker.speculation.methods import Speculation
+from farspan.model_worker.speculation.settings import CPU_DEFAULT
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+
+def with_default_speculation(config: WorkerConfig) -> WorkerConfig:
+    """N-gram lookup on a CPU, where it costs next to nothing. On a GPU it would stop steps from overlapping."""
+    with startup_errors():
+        is_default = config.speculative_config is None and resolve_device(config.device).type == "cpu"
+    return replace(config, speculative_config=CPU_DEFAULT) if is_default else config
 
 
 def start_engine(
@@ -61,6 +73,8 @@ def start_engine(
             store = loopback_store()
             start_followers(config, store.port)
             ranks = join(placement, ops.device, store)
+        if warm_up:
+            check_kernels(ops, checked.share.shapes())
         loaded = load_rank(checked, ranks)
         del checked  # unmaps the last file
         return _start(config, loaded, ranks, ops.device.type == "cuda" if overlap is None else overlap, warm_up)
@@ -91,7 +105,6 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         scheduler = Scheduler(BlockPool(num_pages), budget, max_num_seqs, config.enable_prefix_caching)
         return scheduler, new_runner(new_executor(loaded.decoder), scheduler)
 
-    logger.info("Preparing the kernels for %s; the first start compiles them", ops.name)
     if config.kv_cache_memory_bytes:
         cache_bytes = config.kv_cache_memory_bytes
     elif kind == "cuda":
@@ -103,9 +116,11 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     capacity = footprint.capacity(config, cache_bytes)
     scheduler, runner = assemble(capacity.num_pages, capacity.max_model_len, config.offloads)
     if warm_up:
-        rehearsal.warm_up(runner, max_tokens)
-        if loaded.tower is not None:
-            loaded.tower.warm_up()
+        runs = [*rehearsal.warm_up_runs(runner, max_tokens), *([loaded.tower.warm_up] if loaded.tower else [])]
+        with progress(f"Warming up the kernels for {ops.name}", len(runs)) as advance:
+            for run in runs:
+                run()
+                advance(1)
     if not config.enforce_eager:
         runner.executor.record(max_graph_tokens)
     host_memory.release_free_heap()
@@ -122,7 +137,7 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         vocab_size=spec.vocab_size,
         max_model_len=capacity.max_model_len,
         accepts_media=media is not None,
-        arithmetic=", ".join(describe_backend(ops)),
+        arithmetic=describe_arithmetic(ops),
     )
     return Engine(info, scheduler, runner, overlap, media=media)
 

@@ -3,10 +3,12 @@ import math
 import pytest
 import torch
 
+from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.loader import load_decoder
+from farspan.model_worker.loading.shapes import decoder_shapes
 from farspan.model_worker.loading.sources import RandomWeights
-from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table, weight_bytes
+from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table
 from farspan.model_worker.models import model_spec
 from farspan.rpc.startup import StartupError
 from tests.support.checkpoints import CONFIGS, FULL_M3
@@ -55,7 +57,7 @@ def test_every_tensor_of_the_full_m3_checkpoint_is_accounted_for():
     assert round(sum(map(math.prod, (text | vision).values())) / 1e9, 2) == 427.04
     assert check_shapes(spec, text | vision) == list(vision)
     assert tensor_table(spec).keys() == text.keys()
-    assert round(weight_bytes(spec, 2) / 1e9) == 852
+    assert round(sum(it.weight_bytes(RowMajorSizes(torch.bfloat16)) for it in decoder_shapes(spec)) / 1e9) == 852
     assert spec.cached_values_per_token * 2 == 137_472
 
 

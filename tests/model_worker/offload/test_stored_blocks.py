@@ -63,7 +63,7 @@ def backend(name):
     return CpuOps(torch.bfloat16, name)
 
 
-@pytest.mark.parametrize("name", ["row-major", "avx2", "avx2-int16"])
+@pytest.mark.parametrize("name", ["row-major", "avx2", "avx2-int16", "avx512", "portable", "avx512-bf16-emulated"])
 def test_a_block_of_the_first_release_is_restored_and_gives_the_logits_of_a_computed_one(tmp_path, name):
     ops, folder = backend(name), write_model(tmp_path / "model")
     shutil.copytree(STORED, tmp_path / "kv" / f"farspan-kv-{os.geteuid()}")

@@ -2,11 +2,13 @@
 
 import functools
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
 
-from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
+from farspan.kernels.cpu.backend import available_instruction_sets
+from farspan.model_worker.plan import make_plan
 from tests.support import vision_checkpoints
 from tests.support.checkpoints import CONFIGS, M3_FOR_EIGHT_RANKS, save_as_mxfp8, save_random_checkpoint, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
@@ -66,15 +68,26 @@ def m3_bytes(size, expert_parallel, matrix_bytes, value_bytes):
     return (attention + indexers + mlps) * matrix_bytes + vocabulary * value_bytes + 4 * in_float32
 
 
-def check_weight_bytes(result, folder, expected, value_bytes, **settings):
-    """The CPU pads the rows of the two vocabulary tables and of the two routers to a panel, of at most 64."""
-    size = len(result["weight_bytes"])
-    padding = 2 * 64 * 128 * (value_bytes + 4)
-    assert len(set(result["weight_bytes"])) == 1
-    assert expected <= result["weight_bytes"][0] < expected + padding
-    config = config_of(folder, tensor_parallel_size=size, language_model_only=True, **settings)
-    planned = share_of(open_checkpoint(config, weights=False), config).footprint(value_bytes, value_bytes)
-    assert planned.weight_bytes == pytest.approx(expected, abs=64)  # it leaves out the map of held experts
+def check_weight_bytes(result, folder, unpadded, **settings):
+    """The plan is right for a GPU, which pads nothing, and for the CPU. It leaves out the map of held experts."""
+    config = config_of(folder, tensor_parallel_size=len(result["weight_bytes"]), language_model_only=True, **settings)
+    on_gpu, on_cpu = (
+        make_plan(replace(config, device=device), 1 << 34).layouts[config.tensor_parallel_size].footprint.weight_bytes
+        for device in ("cuda", "cpu")
+    )
+    held_experts = 64 * config.enable_expert_parallel
+    assert on_gpu + held_experts == unpadded
+    assert set(result["weight_bytes"]) == {on_cpu + held_experts}
+
+
+@with_and_without_experts
+@pytest.mark.parametrize("isa", available_instruction_sets())
+def test_narrow_shards_are_counted_in_every_layout_of_panels(group_of, folders, isa, expert_parallel):
+    for quantization, matrix_bytes in ((None, 2), ("mxfp8", 33 / 32)):
+        settings = {"dtype": "bfloat16", "quantization": quantization, "enable_expert_parallel": expert_parallel}
+        result = group_of(8).run(folders / "m3", [], cpu_instruction_set=isa, **settings)
+        unpadded = m3_bytes(8, expert_parallel, matrix_bytes, 2)
+        check_weight_bytes(result, folders / "m3", unpadded, cpu_instruction_set=isa, **settings)
 
 
 @with_and_without_experts
@@ -82,19 +95,21 @@ def check_weight_bytes(result, folder, expected, value_bytes, **settings):
 def test_m3_matches_one_process_past_sixteen_blocks(group, folders, name, matrix_bytes, expert_parallel):
     result = check_matches_one_process(group, folders / name, LONG, expert_parallel)
     expected = m3_bytes(group.size, expert_parallel, matrix_bytes, 4)
-    check_weight_bytes(result, folders / name, expected, 4, enable_expert_parallel=expert_parallel)
+    check_weight_bytes(result, folders / name, expected, enable_expert_parallel=expert_parallel)
 
 
 @with_and_without_experts
 def test_quantizing_at_load_gives_the_same_model_in_every_layout(group, folders, expert_parallel):
     result = check_matches_one_process(group, folders / "m3", SHORT, expert_parallel, quantization="mxfp8")
     expected = m3_bytes(group.size, expert_parallel, 33 / 32, 4)
-    check_weight_bytes(result, folders / "m3", expected, 4, quantization="mxfp8")
+    check_weight_bytes(result, folders / "m3", expected, quantization="mxfp8", enable_expert_parallel=expert_parallel)
 
 
 def test_bfloat16_stays_as_close_to_float32_as_in_one_process(group, folders):
     result = group.run(folders / "m3", LONG, dtype="bfloat16", enable_expert_parallel=True)
-    check_weight_bytes(result, folders / "m3", m3_bytes(group.size, True, 2, 2), 2)
+    check_weight_bytes(
+        result, folders / "m3", m3_bytes(group.size, True, 2, 2), dtype="bfloat16", enable_expert_parallel=True
+    )
     for reply, expected in zip(result["batches"][0], alone(folders / "m3", tuple(LONG[0]))["batches"][0], strict=True):
         assert relative_errors(torch.tensor(reply["logits"]), torch.tensor(expected["logits"])).median() < 0.03
 

@@ -5,10 +5,12 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.model_worker.models import model_spec
-from farspan.model_worker.vision import tower_bytes, tower_spec, tower_table
+from farspan.model_worker.vision import tower_shapes, tower_spec, tower_table
 from farspan.model_worker.vision.patches import patch_grid
 from farspan.rpc.startup import StartupError
 from tests.support.checkpoints import CONFIGS, m3_config, write_config
@@ -33,7 +35,7 @@ def test_the_defaults_are_the_published_m3(tmp_path):
     assert table["vision_tower.vision_model.embeddings.patch_embedding.weight"].shape == (1280, 3, 2, 14, 14)
     assert table["vision_tower.vision_model.encoder.layers.31.mlp.fc2.weight"].shape == (1280, 5120)
     assert table["patch_merge_mlp.linear_1.weight"].shape == (6144, 24576)
-    assert 1.73e9 < tower_bytes(spec, 2) < 1.74e9
+    assert 1.73e9 < sum(it.weight_bytes(RowMajorSizes(torch.bfloat16)) for it in tower_shapes(spec)) < 1.74e9
     assert patch_grid(spec, (8, 2016, 2016, 3)) == (4, 144, 144)
 
 

@@ -81,23 +81,23 @@ class CpuOps:
         self.name = f"cpu ({chosen.name}, {self.threads.threads} threads)"
         self.isa = chosen
         self._shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
-        self._layouts = WeightLayouts(chosen, dtype, self._shifted)
+        self.layouts = WeightLayouts(chosen, dtype, self._shifted)
         self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
-        if self._layouts.gemm(mxfp8=True).stage_panels:
+        if self.layouts.gemm(mxfp8=True).stage_panels:
             self.mxfp8_method = "widened to BF16 a panel at a time"
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:
         return quantize(self.threads, self.isa, weight)
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
-        (out_features, in_features), gemm = weight.shape, self._layouts.gemm(isinstance(weight, Mxfp8Matrix), dtype)
+        (out_features, in_features), gemm = weight.shape, self.layouts.gemm(isinstance(weight, Mxfp8Matrix), dtype)
         panels, scales = new_panels(gemm, (), out_features, in_features)
         if self._pack(gemm, weight, panels, scales, slice(None)):
             gemm = mxfp8_weight_gemm(self.isa, extreme=True)
         return PanelLinear(panels, out_features, in_features, scales, gemm=gemm)
 
     def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        gemm = self._layouts.gemm(mxfp8)
+        gemm = self.layouts.gemm(mxfp8)
         gate_up, gate_up_scales = new_panels(gemm, (count,), 2 * gemm.panel_count(width) * gemm.width, hidden_size)
         down, down_scales = new_panels(gemm, (count,), hidden_size, width)
         return PanelExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales, gemm=gemm)

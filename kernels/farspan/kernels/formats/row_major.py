@@ -1,11 +1,23 @@
 """Storage for the back ends that read weights as checkpoints hold them."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight, quantize, scales_shape
+from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, Weight, quantize, scales_shape
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
+
+
+@dataclass(frozen=True, slots=True)
+class RowMajorSizes:
+    """The `WeightSizes` of matrices that have no padding."""
+
+    dtype: torch.dtype
+
+    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
+        return outputs * (inputs + inputs // BLOCK if mxfp8 else inputs * (dtype or self.dtype).itemsize)
 
 
 class RowMajorStorage:
@@ -14,6 +26,7 @@ class RowMajorStorage:
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.layouts = RowMajorSizes(dtype)
         self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:

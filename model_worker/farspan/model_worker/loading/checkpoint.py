@@ -1,7 +1,7 @@
 """What is known of a model before any weight is read, and the part of it that a rank holds."""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,16 +9,20 @@ from typing import Any
 
 import torch
 
+from farspan.kernels.interface import WeightSizes
+from farspan.kernels.shapes import SamplerShape, Shape
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.capacity import Footprint
 from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.loading.shapes import decoder_shapes
 from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource
-from farspan.model_worker.loading.tensor_table import Table, mxfp8_names, table_bytes, tensor_table
+from farspan.model_worker.loading.tensor_table import Table, mxfp8_names, tensor_table
 from farspan.model_worker.models import model_spec
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.parallel.layout import Layout
 from farspan.model_worker.speculation.methods import Speculation
-from farspan.model_worker.vision import TowerSpec, tower_bytes, tower_spec, tower_table
+from farspan.model_worker.speculation.settings import OFF
+from farspan.model_worker.vision import TowerSpec, tower_shapes, tower_spec, tower_table
 from farspan.rpc.checkpoint import is_present, read_json, resolve_checkpoint
 from farspan.rpc.startup import StartupError
 
@@ -48,7 +52,7 @@ def open_checkpoint(
     model_config = read_json(folder / "config.json")
     spec = model_spec(model_config)
     tower = None if config.language_model_only else tower_spec(folder, model_config, spec)
-    if speculation is None and config.speculative_config is not None:
+    if speculation is None and config.speculative_config is not None and config.speculative_config != OFF:
         speculation = partial(Speculation.from_flag, config.speculative_config)
     return Checkpoint(folder, model_config, spec, tower, speculation(spec) if speculation else None)
 
@@ -67,14 +71,20 @@ class Share:
     mxfp8: frozenset[str]  # the tensors that are kept as MXFP8
     resident_share: float = 1.0  # of the sparse layers' keys and values
 
-    def footprint(self, value_bytes: int, cache_value_bytes: int) -> Footprint:
-        weights, working = table_bytes(tensor_table(self.spec), value_bytes, self.mxfp8), 0
+    def shapes(self) -> Iterator[Shape]:
+        yield from decoder_shapes(self.spec, self.mxfp8)
+        yield from tower_shapes(self.tower) if self.tower else ()
+        yield from self.speculation.method.shapes() if self.speculation else ()
+        if self.rank == 0:
+            yield SamplerShape(self.whole_table[self.spec.names.embedding].shape[0])
+
+    def footprint(self, sizes: WeightSizes, cache_value_bytes: int) -> Footprint:
+        weights, working = sum(shape.weight_bytes(sizes) for shape in self.shapes()), 0
         if self.tower is not None:
-            weights += tower_bytes(self.tower, value_bytes)
-            working = self.tower.working_bytes(value_bytes)
+            weights += self.tower.position_bytes
+            working = self.tower.working_bytes(sizes.dtype.itemsize)
         cached_values = self.spec.cached_values_per_token
         if self.speculation is not None:
-            weights += self.speculation.method.num_weights * value_bytes
             cached_values += self.speculation.method.cached_values_per_token
         sparse = [layer.attention for layer in self.spec.layers if layer.attention.indexer]
         sparse_bytes = sum(2 * it.num_kv_heads * it.head_dim for it in sparse) * PAGE_SIZE * cache_value_bytes

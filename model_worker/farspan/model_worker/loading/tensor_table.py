@@ -54,19 +54,6 @@ def tensor_table(spec: ModelSpec) -> Table:
     return table
 
 
-def weight_bytes(spec: ModelSpec, bytes_per_value: int) -> int:
-    return table_bytes(tensor_table(spec), bytes_per_value)
-
-
-def table_bytes(table: Table, bytes_per_value: int, mxfp8: Set[str] = frozenset()) -> int:
-    return sum(
-        entry.size + entry.size // BLOCK
-        if name in mxfp8
-        else entry.size * (4 if entry.keeps_float32 else bytes_per_value)
-        for name, entry in table.items()
-    )
-
-
 def mxfp8_names(table: Table, quantize: bool, scaled: Set[str]) -> frozenset[str]:
     """The tensors to keep as MXFP8, given those that the checkpoint has `scaled`. `table` is the whole model's.
 

@@ -45,6 +45,7 @@ class RankOffload:
     def page(self, num_pages: int) -> None:
         if self.config.kv_resident_share < 1:
             self._pager = Pager(self.decoder, num_pages, self.config.kv_resident_share)
+            self._pager.warm_up()
             self.decoder = self._pager.decoder
 
     def open(self, identities: list[str], caches: Sequence[LayerCache], max_writes: int) -> None:

@@ -1,13 +1,24 @@
 """What decides a page's bytes beside the model's identity. It names stored blocks' folder, so it must not drift."""
 
+import platform
 import re
 
 import torch
 
 from farspan.kernels.interface import Ops
 
+_ARITHMETIC_VERSION = 2  # goes up when a release changes any bit of a result
+
 
 def describe_backend(ops: Ops) -> list[str]:
     """The kernels, with their instruction set or chip. No version counts: a stored block outlives an upgrade."""
     kernels = re.sub(r", \d+ threads", "", ops.name)  # they never affect a result
     return [kernels, torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else "cpu"]
+
+
+def describe_arithmetic(ops: Ops) -> str:
+    """All that decides a result's bits beside the model's identity: workers with equal ones are interchangeable."""
+    parts = [*describe_backend(ops), f"version {_ARITHMETIC_VERSION}"]
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        parts.append(f"{platform.machine()} without AVX2")  # where torch rounds the rotary frequencies otherwise
+    return ", ".join(parts)

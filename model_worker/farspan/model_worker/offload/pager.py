@@ -85,6 +85,17 @@ class Pager:
         )
         self.decoder = replace(decoder, layers=layers)
 
+    def warm_up(self) -> None:
+        """Load the kernel for a selection that outnumbers the slots, which no warm-up step makes."""
+        if isinstance(self.ops, WaveOps):
+            spec, ints = self.spec, torch.tensor([0, 1], dtype=torch.int32, device=self.ops.device)
+            queries = ints.new_zeros(1, spec.num_heads, spec.head_dim, dtype=self.ops.activation_dtype)
+            batch, waves = (
+                AttentionBatch(ints, ints[1:], ints[None, :1], 1, 1),
+                [torch.zeros(1, spec.num_kv_heads, 1).int()],
+            )
+            self.ops.sparse_attention_in_waves(queries, waves, spec, batch, self.slots.cache)
+
     def write(
         self, layer: int, projected: Tensor, norms: HeadNorms | None, placement: TokenPlacement, index_keys: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ Every block table names page 0 throughout, so a rehearsal at any depth touches o
 """
 
 from array import array
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.running.decode_graphs import batch_sizes
@@ -18,15 +20,15 @@ _EVERY_OPTION = SamplingParams(
 )
 
 
-def warm_up(runner: Runner, max_num_batched_tokens: int) -> None:
-    """Run every kernel. A GPU kernel's tile follows the number of rows, and each tile is compiled apart."""
+def warm_up_runs(runner: Runner, max_num_batched_tokens: int) -> Iterator[Callable[[], None]]:
+    """Calls that between them run every kernel. A GPU kernel's tile follows the row count, and is compiled apart."""
     on_gpu = runner.device.type == "cuda"
-    runner.sampler.warm_up(runner.executor.max_num_seqs)
+    yield partial(runner.sampler.warm_up, runner.executor.max_num_seqs)
     for count in batch_sizes(runner.executor.max_num_seqs) if on_gpu else [1]:
-        _rehearse(runner, [(_DEEP, 1)] * count, _EVERY_OPTION)
+        yield partial(_rehearse, runner, [(_DEEP, 1)] * count, _EVERY_OPTION)
     chunk_lens = [base << shift for shift in range(12) for base in (16, 24)] if on_gpu else [24]
     for chunk_len in {min(chunk_len, max_num_batched_tokens) for chunk_len in chunk_lens}:
-        _rehearse(runner, [(_DEEP, chunk_len)], SamplingParams(temperature=0))
+        yield partial(_rehearse, runner, [(_DEEP, chunk_len)], SamplingParams(temperature=0))
 
 
 def rehearse_largest_step(runner: Runner, num_tokens: int) -> None:

@@ -1,12 +1,13 @@
 """The ways of drafting, as start-up sees them: what each needs of memory, and how it joins an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import Shape
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.running.executor import Executor
 from farspan.model_worker.sampling import Sampler
@@ -23,8 +24,10 @@ class Method(Protocol):
     """All of it lives on the leading rank."""
 
     tapped_layers: tuple[int, ...]
-    num_weights: int
     cached_values_per_token: int
+
+    def shapes(self) -> Iterable[Shape]:
+        """Its ops, with their sizes."""
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         """`read_target` gives one of the target's tensors whole, as floats."""
@@ -36,8 +39,10 @@ class Method(Protocol):
 class _Ngram:
     config: SpeculativeConfig
     tapped_layers: tuple[int, ...] = ()
-    num_weights: int = 0
     cached_values_per_token: int = 0
+
+    def shapes(self) -> Iterable[Shape]:
+        return ()
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         """It has no weights."""

@@ -8,6 +8,8 @@ from farspan.rpc.startup import StartupError
 
 MAX_SPECULATIVE_TOKENS = 32
 MAX_LOOKUP_TOKENS = 32
+OFF = "off"
+CPU_DEFAULT = '{"method": "ngram"}'
 
 _DEFAULT_NUM_TOKENS = {"eagle3": 4, "ngram": 24}
 
@@ -31,7 +33,7 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
-        _refuse(f"is not JSON: {error}")
+        _refuse(f"is not JSON, nor {OFF}: {error}")
     if not isinstance(values, dict):
         _refuse('must be a JSON object, such as {"method": "ngram"}')
     values = {key: value for key, value in values.items() if value is not None}

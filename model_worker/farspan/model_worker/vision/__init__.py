@@ -2,7 +2,7 @@
 
 from farspan.model_worker.vision.architectures import tower_spec
 from farspan.model_worker.vision.loader import load_tower
-from farspan.model_worker.vision.spec import TowerSpec, tower_bytes, tower_table
+from farspan.model_worker.vision.spec import TowerSpec, tower_shapes, tower_table
 from farspan.model_worker.vision.tower import Tower
 
-__all__ = ["Tower", "TowerSpec", "load_tower", "tower_bytes", "tower_spec", "tower_table"]
+__all__ = ["Tower", "TowerSpec", "load_tower", "tower_shapes", "tower_spec", "tower_table"]

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from farspan.model_worker.models.rotary import cos_sin_of, powers
 from farspan.model_worker.vision.spec import TowerSpec
 
 
@@ -69,6 +70,5 @@ def patch_places(grid: Grid, merge_size: int, device: torch.device) -> Tensor:
 def axial_cos_sin(places: Tensor, head_dim: int, theta: float) -> Tensor:
     """Time, row and column each turn a third of a head's pairs of channels."""
     pairs = head_dim // 6
-    frequencies = theta ** (torch.arange(pairs, device=places.device) / -pairs)
-    angles = (places[:, :, None] * frequencies).flatten(1)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    frequencies = powers(theta, torch.arange(pairs, device=places.device) / -pairs)
+    return cos_sin_of((places[:, :, None] * frequencies).flatten(1))

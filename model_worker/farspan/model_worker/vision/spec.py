@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
+from farspan.kernels.shapes import AffineShape, LayerNormShape, Shape, VisionAttentionShape
 from farspan.kernels.vision_interface import Gelu
 from farspan.model_worker.loading.tensor_table import Role, TensorEntry
 
@@ -57,6 +60,11 @@ class TowerSpec:
     def patch_values(self) -> int:
         return 3 * (self.patch_frames or 1) * self.patch_size**2
 
+    @property
+    def position_bytes(self) -> int:
+        """Of the learned position embeddings, in float32."""
+        return 4 * ((self.tile_size or 0) // self.patch_size) ** 2 * self.hidden_size
+
     def multiplications(self, patches: int) -> int:
         hidden = self.hidden_size
         layer = hidden * (4 * hidden + 2 * self.mlp_width + 2 * patches)
@@ -101,12 +109,17 @@ def tower_table(spec: TowerSpec) -> dict[str, TensorEntry]:
     return table
 
 
-def tower_bytes(spec: TowerSpec, bytes_per_value: int) -> int:
-    """On the device, where the embeddings are float32 too."""
-    return sum(
-        entry.size * (4 if len(entry.shape) == 1 or ".embeddings." in name else bytes_per_value)
-        for name, entry in tower_table(spec).items()
-    )
+def tower_shapes(spec: TowerSpec) -> Iterator[Shape]:
+    """The tower's ops with their sizes, as the loader packs them."""
+    hidden, head_dim = spec.hidden_size, spec.hidden_size // spec.num_heads
+    yield AffineShape(hidden, spec.patch_values, dtype=torch.float32)
+    yield from (LayerNormShape(hidden) for name in (spec.first_norm, spec.last_norm) if name)
+    for _ in range(spec.num_layers):
+        yield from (LayerNormShape(hidden), AffineShape(3 * hidden, hidden), AffineShape(hidden, hidden))
+        yield VisionAttentionShape(spec.num_heads, head_dim, head_dim // 6 * 6 if spec.rope_theta else 0)
+        yield from (LayerNormShape(hidden), AffineShape(spec.mlp_width, hidden, spec.gelu))
+        yield AffineShape(hidden, spec.mlp_width)
+    yield from (AffineShape(step.out_features, step.in_features, step.gelu) for step in spec.projector)
 
 
 def _linear(name: str, shape: tuple[int, ...], has_bias: bool = True) -> Iterator[tuple[str, TensorEntry]]:

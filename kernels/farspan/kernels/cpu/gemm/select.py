@@ -53,5 +53,5 @@ class WeightLayouts:
             return int16_gemm(self.isa)
         return exact_gemm(self.isa, dtype or self.dtype)
 
-    def linear_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
         return self.gemm(mxfp8, dtype).matrix_bytes(outputs, inputs)

@@ -17,7 +17,17 @@ from farspan.kernels.cpu.msa import prefilter_routines as routines
 from farspan.kernels.cpu.msa.prefilter_routines import KEY_OFFSET, MOST_TILE_ROWS
 from farspan.kernels.cpu.msa.topk import lowest_score, ranking_bytes
 from farspan.kernels.cpu.runtime.emitter import routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, float64s, int32s, int64s, invoke, native, uint8s
+from farspan.kernels.cpu.runtime.intrinsics import (
+    ceil_div,
+    float32s,
+    float64s,
+    int32s,
+    int64s,
+    invoke,
+    native,
+    read_record,
+    uint8s,
+)
 from farspan.kernels.cpu.runtime.isa import host_processor
 from farspan.kernels.cpu.runtime.memory import permanent_words
 from farspan.kernels.specs import PAGE_SIZE
@@ -30,14 +40,18 @@ _BFLOAT16_ERROR = 2.0**-8  # likewise, where the exact score is that of the quer
 _SMALLEST, _LARGEST = 1e-24, 1e24  # squared norms between which nothing overflows or vanishes
 
 
-class Prefilter(NamedTuple):
-    """One run's routines and memory."""
-
+class _Code(NamedTuple):
     measure: int
     quantize: int
     estimate: int
     narrow: int  # whether its sums have 16 bits
     rounds_queries: int
+
+
+class Prefilter(NamedTuple):
+    """One run's routines and memory."""
+
+    code: _Code
     rows: int
     head_dim: int
     keys: int  # bytes, in panels of four channels a word
@@ -50,7 +64,7 @@ class Prefilter(NamedTuple):
 
 @functools.cache
 def prefilter_address(keys: Gemm) -> int:
-    """Where the first fields of a `Prefilter` lie for keys that this product scores, or 0 if bytes cannot be used."""
+    """Where the routines' record lies for keys that this product scores, or 0 if bytes cannot be used."""
     isa, processor = keys.isa, host_processor()
     if isa.bf16_product == "amx" and keys.rows == BFLOAT16_PAIRS:
         estimate, narrow = partial(routines.estimate_on_amx), False
@@ -59,8 +73,8 @@ def prefilter_address(keys: Gemm) -> int:
         estimate = partial(routines.estimate, narrow=narrow)
     else:
         return 0
-    layout = {"value_bytes": keys.dtype.itemsize, "width": keys.width}
-    emitters = partial(routines.measure, **layout), partial(routines.quantize, **layout), estimate
+    on_keys = (routines.measure, routines.quantize)
+    emitters = [*(partial(it, value_bytes=keys.dtype.itemsize, width=keys.width) for it in on_keys), estimate]
     return permanent_words([*(routine_address(isa, it) for it in emitters), narrow, keys.rows == BFLOAT16_PAIRS])
 
 
@@ -77,28 +91,26 @@ def prefilter_bytes(rows: int, head_dim: int) -> int:
 
 @native
 def lay_out_prefilter(address: int, memory: int, rows: int, head_dim: int) -> Prefilter:
-    table, padded = int64s(address), rows + MOST_TILE_ROWS
-    first = (table[0], table[1], table[2], table[3], table[4]) if address else (0, 0, 0, 0, 0)
+    code, padded = read_record(_Code, address) if address else _Code(0, 0, 0, 0, 0), rows + MOST_TILE_ROWS
     key_facts = memory + PAGE_SIZE * head_dim
     queries = key_facts + PAGE_SIZE * 12
     offsets = queries + padded * _query_stride(head_dim)
-    return Prefilter(
-        *first, rows, head_dim, memory, key_facts, queries, offsets, offsets + 4 * padded, offsets + 8 * padded
-    )
+    estimates, query_facts = offsets + 4 * padded, offsets + 8 * padded
+    return Prefilter(code, rows, head_dim, memory, key_facts, queries, offsets, estimates, query_facts)
 
 
 @native
 def _norm_scale(prefilter: Prefilter, squares: float) -> float:
     """The largest scale that the sums have room for, after rounding."""
     limit = max(1.0, _NARROW_NORM - 0.5 * math.sqrt(prefilter.head_dim))
-    return limit / math.sqrt(squares) if prefilter.narrow else math.inf
+    return limit / math.sqrt(squares) if prefilter.code.narrow else math.inf
 
 
 @native
 def quantize_queries(prefilter: Prefilter, source: int) -> None:
     head_dim, stride = prefilter.head_dim, _query_stride(prefilter.head_dim)
-    limit = _NARROW_QUERY_LEVEL if prefilter.narrow else _LARGEST_LEVEL
-    margin = head_dim * _FLOAT32_ERROR + (_BFLOAT16_ERROR if prefilter.rounds_queries else 0.0)
+    limit = _NARROW_QUERY_LEVEL if prefilter.code.narrow else _LARGEST_LEVEL
+    margin = head_dim * _FLOAT32_ERROR + (_BFLOAT16_ERROR if prefilter.code.rounds_queries else 0.0)
     for row in range(prefilter.rows):
         query, facts = float32s(source + row * head_dim * 4), float64s(prefilter.query_facts + row * 24)
         squares = peak = 0.0
@@ -123,7 +135,7 @@ def quantize_queries(prefilter: Prefilter, source: int) -> None:
 def filter_block(prefilter: Prefilter, keys: int, following: Operand, rankings: int, top_k: int, out: int) -> int:
     """List at `out` the rows whose rankings the block might enter, and return their count. Prefetches one page."""
     facts, head_dim = float32s(prefilter.key_facts), prefilter.head_dim
-    invoke(prefilter.measure, (keys, head_dim, prefilter.key_facts))
+    invoke(prefilter.code.measure, (keys, head_dim, prefilter.key_facts))
     squares, peak, finite = facts[0], facts[PAGE_SIZE], True
     for key in range(PAGE_SIZE):
         squares, peak = max(squares, facts[key]), max(peak, facts[PAGE_SIZE + key])
@@ -131,15 +143,13 @@ def filter_block(prefilter: Prefilter, keys: int, following: Operand, rankings: 
     scale = error = math.nan
     if finite and squares > _SMALLEST:
         scale, error = min(_norm_scale(prefilter, squares), _LARGEST_LEVEL / math.sqrt(peak)), 0.0
-        invoke(prefilter.quantize, (keys, head_dim, scale, prefilter.keys, prefilter.key_facts + 8 * PAGE_SIZE))
+        invoke(prefilter.code.quantize, (keys, head_dim, scale, prefilter.keys, prefilter.key_facts + 8 * PAGE_SIZE))
         for key in range(PAGE_SIZE):
             error = max(error, facts[2 * PAGE_SIZE + key])
-        error, operands = (
-            math.sqrt(error),
-            (prefilter.queries, _query_stride(head_dim), prefilter.offsets, prefilter.rows),
-        )
+        error = math.sqrt(error)
+        operands = (prefilter.queries, _query_stride(head_dim), prefilter.offsets, prefilter.rows)
         others = (prefilter.keys, head_dim, prefilter.estimates, following.start, following.stride)
-        invoke(prefilter.estimate, operands + others)
+        invoke(prefilter.code.estimate, operands + others)
 
     count, norm = 0, scale * math.sqrt(squares)
     for row in range(prefilter.rows):

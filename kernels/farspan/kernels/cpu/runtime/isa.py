@@ -86,7 +86,7 @@ def host_processor() -> Processor:
 def _request_amx() -> bool:
     """Ask Linux to let this process use the tile registers. Old kernels and some sandboxes refuse."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def available_instruction_sets(processor: Processor | None = None) -> tuple[str, ...]:

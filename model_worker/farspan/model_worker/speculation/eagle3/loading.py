@@ -1,7 +1,6 @@
 """A draft checkpoint: checked against its target from the headers, then loaded."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import AttentionShape, ExpertsShape, LinearShape, NormShape, Shape
 from farspan.kernels.specs import Activation
 from farspan.model_worker.loading.sources import open_weights, shard_paths
 from farspan.model_worker.models.decoder import Attention, Mlp
@@ -47,8 +47,17 @@ class Eagle3:
             self._spec = draft_spec(self._config, target, taps)
             self._check_tensors(folder)
         self.tapped_layers = self._spec.tapped_layers
-        self.num_weights = sum(map(math.prod, self._spec.tensor_shapes().values()))
         self.cached_values_per_token = self._spec.attention.cached_values_per_token
+
+    def shapes(self) -> Iterator[Shape]:
+        spec, tensors, hidden = self._spec, self._spec.tensor_shapes(), self._spec.hidden_size
+        yield from (NormShape(*shape) for name, shape in tensors.items() if len(shape) == 1 and name != OFFSETS)
+        yield from (LinearShape(spec.vocab_size, hidden, is_table=True), LinearShape(spec.draft_vocab_size, hidden))
+        yield LinearShape(hidden, len(spec.tapped_layers) * spec.target_hidden_size)
+        yield LinearShape(sum(spec.attention.projection_widths), 2 * hidden)
+        yield AttentionShape(spec.attention, head_norms=False)
+        yield LinearShape(hidden, spec.attention.num_heads * spec.attention.head_dim)
+        yield ExpertsShape(1, hidden, spec.mlp_width, Activation())
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         with self._blamed():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import Shape
 from farspan.model_worker.engine import Engine
 from farspan.model_worker.request import Ending, Output, Request
 from farspan.model_worker.running.executor import Executor
@@ -61,13 +62,15 @@ class TapRecorder:
     round_cost = 0.0
     caches = ()
     caches_identity = ""
-    num_weights = 0
     cached_values_per_token = 0
 
     def __init__(self, tapped_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
         self.tapped_layers = tapped_layers
         self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
         self._taps: dict[scheduling.Sequence, list[Tensor]] = {}
+
+    def shapes(self) -> Iterable[Shape]:
+        return ()
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}

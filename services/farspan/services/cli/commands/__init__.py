@@ -3,6 +3,7 @@
 from farspan.services.cli.commands import (
     bench,
     chat,
+    check,
     gateway,
     health,
     parser,
@@ -21,6 +22,7 @@ COMMANDS = (
     chat.COMMAND,
     bench.COMMAND,
     plan.COMMAND,
+    check.COMMAND,
     train_draft.COMMAND,
     health.COMMAND,
     worker.COMMAND,

@@ -24,16 +24,21 @@ from farspan.services.cli.revisions import settle_revisions
 
 _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
 
-# Those that decide what fits. `farspan plan` has them too.
-MEMORY_FLAGS = (
-    Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
+# Those that decide which kernels run, and at what shapes. `farspan check` has them too.
+KERNEL_FLAGS = (
+    Flag("--cpu-instruction-set", "that of the CPU kernels, such as avx2; unset is the fastest that runs here"),
     Flag("--dtype", " or ".join(DTYPES), default=_DEFAULTS.dtype),
     Flag("--quantization", "mxfp8 quantizes the weights as they are loaded"),
     Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
     Flag("--tensor-parallel-size", "the ranks to divide the model among", size, _DEFAULTS.tensor_parallel_size),
     Flag("--enable-expert-parallel", "give each rank some experts whole", switch, _DEFAULTS.enable_expert_parallel),
     Flag("--language-model-only", "leave out the vision tower", switch, _DEFAULTS.language_model_only),
-    Flag("--speculative-config", "JSON: method (eagle3 or ngram), model, num_speculative_tokens"),
+    Flag("--speculative-config", "JSON with a method (eagle3 or ngram), or off; unset is ngram on a CPU"),
+)
+# Those that decide what fits. `farspan plan` has them too.
+MEMORY_FLAGS = (
+    Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
+    *KERNEL_FLAGS,
     Flag("--max-model-len", "the most tokens in a prompt and its output together", size),
     Flag("--kv-cache-memory-bytes", "the size of the KV cache on each rank", size),
     Flag("--kv-offloading-size", "GiB of host memory for evicted KV blocks, over all ranks", float),
@@ -45,7 +50,6 @@ MEMORY_FLAGS = (
 _ENGINE_FLAGS = (
     *MEMORY_FLAGS,
     Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
-    Flag("--cpu-instruction-set", "that of the CPU kernels, such as avx2; unset is the fastest that runs here"),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
     Flag("--enforce-eager", "do not replay recorded steps, such as CUDA graphs", switch, _DEFAULTS.enforce_eager),

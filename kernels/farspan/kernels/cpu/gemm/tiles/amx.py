@@ -137,8 +137,8 @@ def _copy_row_tails(e: Emitter, target: Value, source: Value, stride: Value, row
 
 
 def _copy_panel_tail(e: Emitter, target: Value, source: Value, tail: Value) -> None:
-    for step in range(TILE_ROWS):
-        e.store(target + step * ROW_BYTES, e.constant(0.0))
+    for offset in range(0, TILE_BYTES, ROW_BYTES):
+        e.store(target + offset, e.constant(0.0))
     pairs = tail >> 1
     for step in e.loop(pairs):
         e.store(target + step * ROW_BYTES, e.load(source + step * ROW_BYTES))

@@ -1,0 +1,84 @@
+"""The random inputs of a check, and how its results are judged."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight, quantize
+from farspan.kernels.interface import Ops
+from farspan.kernels.reference.backend import ReferenceOps
+
+# The root-mean-square error that is allowed, as a fraction of the result's size. One element may have ten times it.
+EXACT = 0.0
+FLOAT32_SUMS = 1e-4
+_ONE_PRODUCT, _ROUNDED_BETWEEN_PRODUCTS = 1e-3, 1e-2  # with BF16 weights
+
+BATCH_ROWS = 50  # several tiles of every height, the last one partial
+BATCH_PARTS = ((0, 1), (1, 3), (3, 6), (6, 10), (10, 15), (5, 21), (33, 50))
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """The result of checking one op at one shape."""
+
+    op: str
+    sizes: str
+    error: float  # against the reference, as a fraction of the result's size
+    tolerance: float
+    is_invariant: bool  # whether rows had the same bits alone as in the batch
+
+    @property
+    def fault(self) -> str | None:
+        if not self.error <= self.tolerance:
+            return f"its error against the reference is {self.error:.1e}, where {self.tolerance:.0e} is allowed"
+        return None if self.is_invariant else "a row's bits depend on the batch"
+
+
+class Bench:
+    """A back end beside its reference, and a seeded source of inputs that both hold exactly."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops, self.reference = ops, ReferenceOps(ops.device, ops.dtype, ops.cache_dtype)
+        self.generator = torch.Generator().manual_seed(0)
+        is_float32 = ops.dtype is torch.float32
+        self.one_product = FLOAT32_SUMS if is_float32 else _ONE_PRODUCT
+        self.chained_products = FLOAT32_SUMS if is_float32 else _ROUNDED_BETWEEN_PRODUCTS
+
+    def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, generator=self.generator).mul_(scale).bfloat16().float()
+
+    def matrix(self, outputs: int, inputs: int, mxfp8: bool = False) -> Weight:
+        values = self.randn(outputs, inputs, scale=inputs**-0.5).bfloat16()
+        return quantize(values) if mxfp8 else values
+
+
+def select_rows(weight: Weight, rows: Tensor) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    return Mxfp8Matrix(weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype), weight.scales[rows])
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """The root-mean-square error, or a tenth of the worst element's if that is larger. NaN counts as infinite."""
+    if got.shape != want.shape:
+        return math.inf
+    errors, size = (got.double() - want.double()).abs(), want.double().square().mean().sqrt() + 1e-30
+    worst = torch.maximum(errors.square().mean().sqrt() / size, (errors / (size + want.abs())).max() / 10)
+    return float(worst.nan_to_num(nan=math.inf, posinf=math.inf))
+
+
+def judge(
+    op: str,
+    sizes: str,
+    run: Callable[[slice], Tensor],
+    want: Tensor,
+    tolerance: float,
+    parts: Sequence[tuple[int, int]] = BATCH_PARTS,
+) -> Finding:
+    """`run` gives the result for some of the rows, of which `want` has all."""
+    whole = run(slice(0, len(want)))
+    is_invariant = all(torch.equal(run(slice(*part)), whole[slice(*part)]) for part in parts)
+    return Finding(op, sizes, relative_error(whole, want), tolerance, is_invariant)
