@@ -42,7 +42,7 @@ def _configure_process(name: str) -> None:
         sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the locale lacks
     logs.configure(supervised.own_name() or name)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's, which multiplies nothing here
     if name not in ("serve", "worker"):  # the cores are the model's
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # so that the weights' bar has the terminal

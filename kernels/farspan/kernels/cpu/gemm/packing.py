@@ -8,15 +8,15 @@ from torch.nn.functional import pad
 
 from farspan.kernels.cpu.gemm.description import Gemm, layout_bytes
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import LARGEST_USUAL_SCALE
-from farspan.kernels.cpu.runtime.emitter import routine_address
+from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int32s, invoke, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, allocate
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, scales_shape
 
-_STEPS_AT_ONCE = 64  # keeps the part of a panel being written in the level 1 cache
-_BLOCKS_AT_ONCE = 8  # likewise
+_TRANSPOSED_STEPS = 16  # a multiple of every vector's lanes
+_BLOCKS_AT_ONCE = 8  # keeps the part of a panel being written in the level 1 cache
 
 
 def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, depth: int) -> tuple[Tensor, Tensor | None]:
@@ -36,6 +36,7 @@ class _Pack(NamedTuple):
     panels: int
     panel_stride: int
     width: int
+    transpose: int
     convert: int  # `Gemm.pack_panels`, or 0
 
 
@@ -47,8 +48,11 @@ def pack(threads: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> Non
     if missing := -source.shape[1] % per_word:
         source = pad(source, (0, missing))
     source, stride = source.contiguous(), panels.stride(0) * panels.itemsize
-    steps, convert = source.shape[1] // per_word, routine_address(gemm.isa, gemm.pack_panels)
-    _pack(threads, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, convert))
+    steps, routines = (
+        source.shape[1] // per_word,
+        (routine_address(gemm.isa, it) for it in (_transpose, gemm.pack_panels)),
+    )
+    _pack(threads, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, *routines))
 
 
 @Kernel
@@ -63,13 +67,30 @@ def _pack(context: int, a: _Pack) -> int:
 def _pack_panel(panel: int, thread: int, a: _Pack, scratch: int) -> None:
     target, columns = a.panels + panel * a.panel_stride, min(a.width, a.columns - panel * a.width)
     plain = scratch + thread * 4 * a.steps * a.width if a.convert else target
-    for first in range(0, a.steps, _STEPS_AT_ONCE):
-        for column in range(a.width):
-            source = int32s(a.source + (panel * a.width + column) * a.steps * 4)
-            for step in range(first, min(a.steps, first + _STEPS_AT_ONCE)):
-                int32s(plain)[step * a.width + column] = source[step] if column < columns else 0
+    source, whole_steps = (
+        a.source + panel * a.width * a.steps * 4,
+        a.steps & -_TRANSPOSED_STEPS if columns == a.width else 0,
+    )
+    invoke(a.transpose, (plain, source, a.steps * 4, a.width, whole_steps))
+    for column in range(a.width):
+        for step in range(whole_steps, a.steps):
+            int32s(plain)[step * a.width + column] = int32s(source)[column * a.steps + step] if column < columns else 0
     if a.convert:
         invoke(a.convert, (target, 0, plain, 0, 1, 2 * a.steps, 0, target))
+
+
+def _transpose(e: Emitter) -> None:
+    """The first `steps` words of `width` rows become a panel, a square of vectors at a time."""
+    target, source, stride, width, steps = e.parameters(POINTER, POINTER, I64, I64, I64)
+    lanes, half = e.isa.lanes, e.isa.lanes // 2
+    zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, half)]
+    for step in (square * lanes for square in e.loop(steps / lanes)):
+        for column in (square * lanes for square in e.loop(width / lanes)):
+            vectors = [e.load(source + (column + row) * stride + step * 4, e.words) for row in range(lanes)]
+            for _ in range(half.bit_length()):
+                vectors = [e.shuffle(vectors[row], order, vectors[row + half]) for row in range(half) for order in zips]
+            for row, vector in enumerate(vectors):
+                e.store(target + ((step + row) * width + column) * 4, vector)
 
 
 class _PackMxfp8(NamedTuple):

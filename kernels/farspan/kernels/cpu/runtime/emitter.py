@@ -217,9 +217,10 @@ class Emitter:
         with self.builder.if_then(condition.raw):
             yield
 
-    def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
+    def shuffle(self, vector: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """The lanes of `second` are numbered after those of `vector`."""
         order = ir.VectorType(I32, len(lanes))(list(lanes))
-        return Value(self.builder, self.builder.shuffle_vector(vector.raw, vector.raw, order))
+        return Value(self.builder, self.builder.shuffle_vector(vector.raw, (second or vector).raw, order))
 
     def spread(self, scalar: Value, lanes: int | None = None) -> Value:
         return self.shuffle(scalar.bits_as(ir.VectorType(scalar.raw.type, 1)), [0] * (lanes or self.isa.lanes))

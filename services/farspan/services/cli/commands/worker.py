@@ -1,5 +1,6 @@
 """`farspan worker`."""
 
+import gc
 from argparse import Namespace
 from dataclasses import replace
 
@@ -97,8 +98,11 @@ def _run(args: Namespace) -> None:
         run_follower(_pinned(config), args.shutdown_timeout)
         return
     require_free(args.listen)
+    gc.disable()  # collections would take a quarter of the time that torch and Numba need to import
     from farspan.model_worker.service import run_worker
 
+    gc.freeze()
+    gc.enable()
     run_worker(_pinned(config), args.listen, _serving_config(args))
 
 
