@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import triton
 
-from benchmarks import top_p
+from benchmarks.cpu import top_p
 from benchmarks.gpu import attention, engine, offload, products
 from benchmarks.gpu.timing import Ceilings, Result
 from farspan.kernels.backend import load_backend, resolve_device
@@ -26,10 +26,10 @@ TESTS = [
     "tests/kernels",
     "tests/model_worker/offload",
     "tests/model_worker/sampling",
-    "tests/model_worker/test_gpu_engine.py",
-    "tests/model_worker/test_triton_engine.py",
-    "tests/model_worker/vision/test_triton_tower.py",
-    "tests/model_worker/parallel/test_gpu_ranks.py",
+    "tests/model_worker/engine/test_gpu_engine.py",
+    "tests/model_worker/engine/test_triton_engine.py",
+    "tests/model_worker/multimodal/vision/test_triton_tower.py",
+    "tests/model_worker/distributed/test_gpu_ranks.py",
     "tests/model_worker/speculation/test_triton.py",
 ]
 

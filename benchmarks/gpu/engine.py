@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.timing import Result
-from farspan.model_worker.config import WorkerConfig
-from farspan.model_worker.engine import Engine
-from farspan.model_worker.request import Request
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.engine.core import Engine
+from farspan.model_worker.engine.request import Request
 from farspan.model_worker.sampling import SamplingParams
-from farspan.model_worker.startup import start_engine
+from farspan.model_worker.startup.build_engine import start_engine
 
 MODEL = Path(__file__).parents[1] / "models" / "m3-slice"
 STEPS = 50

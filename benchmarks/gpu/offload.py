@@ -10,12 +10,12 @@ import torch
 from benchmarks.gpu.engine import MODEL
 from benchmarks.gpu.timing import Result
 from farspan.kernels.formats.row_major import RowMajorSizes
-from farspan.model_worker.config import GIB, WorkerConfig
-from farspan.model_worker.engine import Engine
-from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
-from farspan.model_worker.request import Request
+from farspan.model_worker.config.worker import GIB, WorkerConfig
+from farspan.model_worker.engine.core import Engine
+from farspan.model_worker.engine.request import Request
 from farspan.model_worker.sampling import SamplingParams
-from farspan.model_worker.startup import start_engine
+from farspan.model_worker.startup.build_engine import start_engine
+from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
 
 PAGES = 1024
 PROMPT_TOKENS = (PAGES - 1) * 128 + 1

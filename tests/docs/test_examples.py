@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from tokenizers import Tokenizer
 
-from farspan.rpc.checkpoint import resolve_checkpoint
+from farspan.checkpoint.files import resolve_checkpoint
 from farspan.services.cli.commands import DEFAULT_MODEL
 from tests.support import programs
 from tests.support.byte_tokenizer import write_byte_tokenizer

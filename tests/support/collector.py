@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from benchmarks.otlp_sink import receiving
+from benchmarks.harness.otlp_sink import receiving
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import random
 
 import torch
 
-from farspan.model_worker.config import WorkerConfig
-from farspan.model_worker.models import model_spec
-from farspan.model_worker.request import Request
+from farspan.checkpoint.files import read_json
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.engine.request import Request
+from farspan.model_worker.models.registry import model_spec
 from farspan.model_worker.sampling import SamplingParams
-from farspan.model_worker.startup import start_engine
-from farspan.rpc.checkpoint import read_json
+from farspan.model_worker.startup.build_engine import start_engine
 
 
 def small_engine(folder, ops=None, *, num_pages=64, overlap=None, **settings):

@@ -11,7 +11,7 @@ import zlib
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from farspan.parser_service.dialects import DIALECTS
+from farspan.parser_service.engine.dialects import DIALECTS
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseSettings, ParseStream, ParseText
 from tests.support.media_files import encoded, numbered_frames, quadrants, saved

@@ -13,8 +13,8 @@ import openai
 from PIL import Image
 
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
-from farspan.services.json_fields import Fields
-from farspan.services.json_requests import conversation
+from farspan.services.api.json_fields import Fields
+from farspan.services.api.openai_json import conversation
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.prompts import PromptBuilder
 from tests.support.byte_tokenizer import SPECIAL, TEMPLATE, write_byte_tokenizer

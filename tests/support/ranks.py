@@ -17,13 +17,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from farspan.model_worker.config import WorkerConfig
-from farspan.model_worker.follower import follow
-from farspan.model_worker.media.item import MediaItem
-from farspan.model_worker.parallel.placement import Placement
-from farspan.model_worker.parallel.ranks import join
-from farspan.model_worker.rank import check_rank, load_rank, rank_backend
-from farspan.model_worker.startup import start_engine
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.distributed.group import join
+from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.multimodal.item import MediaItem
+from farspan.model_worker.startup.build_engine import start_engine
+from farspan.model_worker.startup.follower import follow
+from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
 from tests.support.checkpoints import held_weight_bytes
 from tests.support.engines import generate_with_logits, random_tokens, seeded
 

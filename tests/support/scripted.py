@@ -9,11 +9,11 @@ from functools import partial
 import aiohttp
 import grpc
 
-from farspan.parser_service.service import ParserServicer
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.parser_service.server.service import ParserServicer
 from farspan.protos.v1 import common_pb2, parser_pb2_grpc, preprocessor_pb2_grpc, worker_pb2, worker_pb2_grpc
 from farspan.rpc.errors import failure
-from farspan.rpc.serving import Server
-from farspan.rpc.vocabulary import Vocabulary
+from farspan.rpc.server import Server
 from farspan.services.client import AsyncClient
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.service import Gateway

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from farspan.kernels.formats.row_major import RowMajorSizes
-from farspan.model_worker.config import GIB, WorkerConfig
-from farspan.model_worker.loading.checkpoint import open_checkpoint, share_of
-from farspan.model_worker.startup import start_engine
+from farspan.model_worker.config.worker import GIB, WorkerConfig
+from farspan.model_worker.startup.build_engine import start_engine
+from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
 
 
 def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, share=1.0, overlap=None, **settings):

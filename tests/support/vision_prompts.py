@@ -6,7 +6,7 @@ from hashlib import sha256
 import numpy as np
 import torch
 
-from farspan.model_worker.media.item import MediaItem
+from farspan.model_worker.multimodal.item import MediaItem
 from tests.support.engines import random_tokens, seeded
 
 IMAGE_TOKEN, VIDEO_TOKEN = 513, 514

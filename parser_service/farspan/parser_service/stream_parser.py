@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farspan.parser_service.dialects import get_dialect
+from farspan.parser_service.engine.dialects import get_dialect
+from farspan.parser_service.engine.reply import Reply
+from farspan.parser_service.engine.scanner import Scanner
+from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.events import Event
-from farspan.parser_service.reply import Reply
-from farspan.parser_service.scanner import Scanner
-from farspan.parser_service.schema import Toolbox
 
 
 class StreamParser:

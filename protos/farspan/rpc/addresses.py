@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 
 
 def join_address(host: str, port: int) -> str:

@@ -4,7 +4,8 @@ from typing import Any, cast
 
 import grpc
 
-from farspan.rpc import auth, limits, request_context
+from farspan.common import limits, request_context
+from farspan.rpc import auth
 
 MAX_MESSAGE_BYTES = limits.GRPC_MESSAGE.maximum
 

@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 
 import grpc
 
+from farspan.common.limits import Limit, OverLimit
+from farspan.common.request_context import RequestContext, bound
 from farspan.protos.v1 import common_pb2
-from farspan.rpc.limits import Limit, OverLimit
-from farspan.rpc.request_context import RequestContext, bound
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.inference_pb2_grpc import InferenceStub
 from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.errors import RequestError
-from farspan.services import json_requests
-from farspan.services.json_fields import Fields, typed
-from farspan.services.replies import ReplyJoiner
-from farspan.services.tls import async_channel, blocking_channel
+from farspan.rpc.tls import async_channel, blocking_channel
+from farspan.services.api import openai_json as json_requests
+from farspan.services.api.deltas import ReplyJoiner
+from farspan.services.api.json_fields import Fields, typed
 
 __all__ = ["AsyncClient", "Client", "RequestError"]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from farspan.common.errors import StartupError
 from farspan.model_worker.loading.tensor_table import mxfp8_names, tensor_table
-from farspan.model_worker.models import model_spec
-from farspan.rpc.startup import StartupError
+from farspan.model_worker.models.registry import model_spec
 from tests.support.checkpoints import (
     CONFIGS,
     MXFP8_CONFIG,

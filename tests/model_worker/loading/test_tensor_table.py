@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 
+from farspan.common.errors import StartupError
 from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.loader import load_decoder
 from farspan.model_worker.loading.shapes import decoder_shapes
 from farspan.model_worker.loading.sources import RandomWeights
 from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table
-from farspan.model_worker.models import model_spec
-from farspan.rpc.startup import StartupError
+from farspan.model_worker.models.registry import model_spec
 from tests.support.checkpoints import CONFIGS, FULL_M3
 
 

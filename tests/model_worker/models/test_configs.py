@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from farspan.common.errors import StartupError
 from farspan.kernels.specs import IndexerSpec
-from farspan.model_worker.models import model_spec
-from farspan.rpc.startup import StartupError
+from farspan.model_worker.models.registry import model_spec
 from tests.support.checkpoints import CONFIGS, m3_config
 
 LLAMA, QWEN_MOE = CONFIGS["llama3"], CONFIGS["qwen3_moe"]

@@ -7,7 +7,7 @@ from functools import lru_cache
 import pytest
 import torch
 
-from farspan.rpc.checkpoint import resolve_checkpoint
+from farspan.checkpoint.files import resolve_checkpoint
 from tests.support.checkpoints import CONFIGS, m3_config, save_random_checkpoint, write_config
 from tests.support.engines import generate_with_logits, random_tokens, relative_errors, seeded, small_engine
 

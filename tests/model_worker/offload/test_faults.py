@@ -12,8 +12,8 @@ import torch
 
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.model_worker.offload import coordinator
-from farspan.model_worker.request import Ending
+from farspan.model_worker.engine.request import Ending
+from farspan.model_worker.rank import tiers as coordinator
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.drafts import eagle3, save_draft
 from tests.support.engines import answers, random_tokens, seeded, small_engine
@@ -132,7 +132,7 @@ def test_with_a_full_disk_only_what_outgrows_the_device_fails(folder, tmp_path, 
     outputs = engine.generate([seeded(0, random_tokens(4000)), SHORT])
     assert answers(outputs) == {0: ([], [], Ending.LOST), 1: expected[1]} and is_at_rest(engine)
     assert "the disk loses its blocks" in caplog.text
-    wire = pytest.importorskip("farspan.model_worker.wire")  # `make gpu-check` runs without gRPC
+    wire = pytest.importorskip("farspan.model_worker.server.codec")  # `make gpu-check` runs without gRPC
     wire.encode_output(message := wire.worker_pb2.WorkerOutput(), 0, outputs[0], None)
     assert "disk tier is full or failing" in str(message)
 

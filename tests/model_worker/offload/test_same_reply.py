@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from farspan.kernels.reference.backend import ReferenceOps
-from farspan.model_worker.media.item import MediaItem
+from farspan.model_worker.multimodal.item import MediaItem
 from tests.support import invariance, vision_checkpoints
 from tests.support.checkpoints import CONFIGS, m3_config, write_config
 from tests.support.drafts import eagle3, save_draft
@@ -188,7 +188,7 @@ def test_a_back_end_without_waves_takes_the_queries_in_runs(tiny):
 def test_the_triton_kernels_read_slots_and_fetch_a_block_once_a_run(tiny, triton_device, monkeypatch):
     from farspan.kernels.triton.backend import TritonOps
 
-    monkeypatch.setattr("farspan.model_worker.offload.pager._QUERIES_IN_WAVES", 370)
+    monkeypatch.setattr("farspan.model_worker.offload.sparse_pager._QUERIES_IN_WAVES", 370)
     ops, request = TritonOps(triton_device, torch.float32), seeded(0, random_tokens(380), max_tokens=2)
     engine = tiered_engine(tiny, ops, num_pages=4, host_blocks=4, share=0.1)
     assert answers(engine.generate([request])) == answers(small_engine(tiny, ops).generate([request]))

@@ -1,9 +1,9 @@
 import pytest
 
-from farspan.model_worker.config import GIB, WorkerConfig
-from farspan.model_worker.plan import make_plan
-from farspan.model_worker.startup import start_engine
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
+from farspan.model_worker.config.worker import GIB, WorkerConfig
+from farspan.model_worker.startup.build_engine import start_engine
+from farspan.model_worker.tools.plan import make_plan
 from tests.support.checkpoints import CONFIGS, FULL_M3, write_config
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.loading.tensor_table import tensor_table
-from farspan.model_worker.models import model_spec
+from farspan.model_worker.models.registry import model_spec
 from tests.support.checkpoints import write_config
 from tests.support.engines import generate_with_logits, relative_errors, seeded, small_engine
 

@@ -284,7 +284,9 @@ def test_a_decode_step_allocates_no_more_at_a_million_tokens():
 
 
 def test_the_scheduler_imports_no_torch():
-    code = "import sys, farspan.model_worker.scheduling.scheduler, farspan.model_worker.config; print(*sys.modules)"
+    code = (
+        "import sys, farspan.model_worker.scheduling.scheduler, farspan.model_worker.config.worker; print(*sys.modules)"
+    )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "farspan.kv_store.block_pool" in modules and "torch" not in modules
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from farspan.model_worker.models import model_spec
+from farspan.common.errors import StartupError
+from farspan.model_worker.models.registry import model_spec
 from farspan.model_worker.speculation.eagle3.spec import TAPS_KEY, draft_spec
 from farspan.model_worker.speculation.methods import Speculation
-from farspan.rpc.startup import StartupError
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint
 from tests.support.drafts import LAYOUTS, eagle3, plain_draft_logits, save_draft
 from tests.support.engines import random_tokens, seeded, small_engine

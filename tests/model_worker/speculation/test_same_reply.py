@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from farspan.model_worker.request import Ending
+from farspan.model_worker.engine.request import Ending
 from tests.support import invariance
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft

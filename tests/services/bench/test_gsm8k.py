@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 from farspan.services.bench import BenchConfig, run_benchmark
 from farspan.services.bench.gsm8k import flexible_answer, strict_answer
 from tests.support.byte_tokenizer import END

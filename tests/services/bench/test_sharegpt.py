@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 from farspan.services.bench import BenchConfig, run_benchmark
 from tests.support.byte_tokenizer import END
 from tests.support.prompts import prompt_text

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from farspan.services.bench import BenchConfig
-from farspan.services.cli.bench import run_bench
+from farspan.services.cli.bench_report import run_bench
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line
 from tests.support.byte_tokenizer import write_byte_tokenizer

@@ -1,7 +1,7 @@
 import asyncio
 import sys
 
-from farspan.services.cli.chat import run_chat
+from farspan.services.cli.chat_session import run_chat
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.prompts import prompt_text
 from tests.support.scripted import scripted_stack

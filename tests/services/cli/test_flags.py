@@ -1,6 +1,6 @@
 import pytest
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 from farspan.services.cli.commands import COMMANDS, DEFAULT_MODEL
 from farspan.services.cli.commands.common import inner_service
 from farspan.services.cli.flags import parse_command_line, to_argv, to_environ, without_secrets

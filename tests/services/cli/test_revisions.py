@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import hf_hub_download
 
-from farspan.model_worker.config import WorkerConfig
-from farspan.model_worker.rank import _check_agreement
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.startup.load_rank import _check_agreement
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line
 from farspan.services.cli.revisions import pin_revisions

@@ -9,10 +9,10 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
+from farspan.rpc.tls import server_tls
 from farspan.services.bench import BenchConfig, BenchError, run_benchmark
 from farspan.services.client import AsyncClient, Client, RequestError
-from farspan.services.tls import server_tls
 from tests.support.scripted import scripted_stack
 
 KEY = "sk-right"

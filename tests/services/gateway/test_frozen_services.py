@@ -8,11 +8,11 @@ import tempfile
 import grpc
 import pytest
 
-from farspan.rpc.supervised import HEARTBEAT_INTERVAL_S
-from farspan.services.cli.child import Child, Service
-from farspan.services.cli.supervisor import Supervisor
+from farspan.common.supervised import HEARTBEAT_INTERVAL_S
 from farspan.services.client import RequestError
 from farspan.services.gateway.config import GatewayConfig
+from farspan.services.supervisor.child import Child, Service
+from farspan.services.supervisor.supervisor import Supervisor
 from tests.support.scripted import scripted_stack
 from tests.support.server import FARSPAN, clean_env
 

@@ -19,7 +19,7 @@ import pytest
 
 from farspan.protos.v1.inference_pb2 import TokenizeRequest
 from farspan.protos.v1.parser_pb2 import ParseResponse
-from farspan.services.gateway.openai_requests import read_chat, read_text
+from farspan.services.gateway.http.openai.requests import read_chat, read_text
 from tests.support import fuzzing
 from tests.support.media_files import IMAGE_ID, VIDEO_ID, write_m3_folder
 from tests.support.server import serve

@@ -8,8 +8,8 @@ import pytest
 
 from farspan.protos.v1.inference_pb2 import GenerateRequest
 from farspan.services.client import RequestError
-from farspan.services.gateway.generation import Generation
-from farspan.services.gateway.job import Job
+from farspan.services.gateway.requests.generation import Generation
+from farspan.services.gateway.requests.job import Job
 from tests.support.scripted import FAIL, HANG, scripted_stack, until
 
 JSON = {"response_format": {"type": "json_object"}}

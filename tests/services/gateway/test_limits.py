@@ -9,12 +9,12 @@ from pathlib import Path
 import grpc
 import pytest
 
+from farspan.common import limits
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse, ParseSettings, ParseStream, ParseText
-from farspan.rpc import limits
-from farspan.services.json_fields import Fields
-from farspan.services.json_requests import chat_request
+from farspan.services.api.json_fields import Fields
+from farspan.services.api.openai_json import chat_request
 from farspan.services.preprocessor.service import PreprocessorServicer
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.scripted import HANG, scripted_stack, until

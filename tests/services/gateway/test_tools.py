@@ -6,9 +6,9 @@ import struct
 import openai
 import pytest
 
-from farspan.parser_service.dialects import DIALECTS
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.parser_service.engine.dialects import DIALECTS
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.client import RequestError
 from tests.support.byte_tokenizer import END, SPECIAL, TEMPLATE, THINK, UNTHINK, write_byte_tokenizer
 from tests.support.scripted import scripted_stack

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.common.errors import StartupError
 from farspan.model_worker.loading.sources import open_weights, shard_paths
-from farspan.rpc.startup import StartupError
-from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
 from tests.support.byte_tokenizer import TEMPLATE, write_byte_tokenizer
 from tests.support.media_files import builder_for, request_for, text_part

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from farspan.model_worker.grammars.compiler import Compiler
-from farspan.model_worker.grammars.errors import GrammarError
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.common import limits
+from farspan.model_worker.sampling.grammars.compiler import Compiler
+from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.parser_service import ContentDelta, StreamParser, ToolCallArguments, ToolCallEnd, ToolCallStart
-from farspan.parser_service.dialects import DIALECTS
-from farspan.rpc import limits
+from farspan.parser_service.engine.dialects import DIALECTS
 from farspan.rpc.errors import RequestError
-from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
 
 ENDERS = ["</parameter>", "\n</parameter>", "]<]minimax[>[</", "</arg_value>", '<|"|>', '"', "}", "]", ">", ","]

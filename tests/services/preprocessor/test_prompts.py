@@ -6,14 +6,14 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from farspan.checkpoint.files import resolve_checkpoint
+from farspan.common.errors import StartupError
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.protos.v1.inference_pb2 import TokenIds
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
-from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import RequestError
-from farspan.rpc.startup import StartupError
-from farspan.services.json_fields import Fields
-from farspan.services.json_requests import conversation
+from farspan.services.api.json_fields import Fields
+from farspan.services.api.openai_json import conversation
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
 from farspan.services.preprocessor.prompts import PromptBuilder
 from tests.support.byte_tokenizer import END, MARKERS, SPECIAL, THINK, write_byte_tokenizer

@@ -10,10 +10,10 @@ from farspan.kernels.formats import mxfp8
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import Ops, PackedExperts
 from farspan.kernels.specs import AttentionSpec, HeadNorms
+from farspan.model_worker.layers.moe import HeldExperts, stack_places
+from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.models.decoder import Attention, Decoder, Layer, Mlp, Moe
-from farspan.model_worker.models.rotary import Rotary
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
-from farspan.model_worker.parallel.experts import HeldExperts, stack_places
 
 ReadWeight = Callable[[str], Weight]
 _GateUpDown = Sequence[Weight]

@@ -8,11 +8,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from farspan.checkpoint.files import check_not_pointer, is_present, read_json
+from farspan.common.errors import StartupError, one_line
 from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.loading.tensor_table import Role, Shape, Table, check_shapes, scale_name, tensor_table
 from farspan.model_worker.models.spec import ModelSpec
-from farspan.rpc.checkpoint import check_not_pointer, is_present, read_json
-from farspan.rpc.startup import StartupError, one_line
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")

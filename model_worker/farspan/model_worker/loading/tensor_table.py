@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from farspan.common.errors import StartupError
 from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
-from farspan.rpc.startup import StartupError
 
 Shape = tuple[int, ...]
 

@@ -17,7 +17,7 @@ from farspan.kernels.specs import (
     Routing,
     TokenPlacement,
 )
-from farspan.model_worker.models.rotary import Rotary
+from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.models.spec import ModelSpec
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import llama
 from farspan.model_worker.models.spec import ModelSpec, WeightNames
 

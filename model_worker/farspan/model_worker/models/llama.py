@@ -1,7 +1,7 @@
 """Llama, SmolLM2 included. The other architectures are told as differences from it."""
 
 from farspan.kernels.specs import AttentionSpec, Routing
-from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.spec import LayerSpec, Llama3Scaling, MlpSpec, ModelSpec, RopeSpec
 
 

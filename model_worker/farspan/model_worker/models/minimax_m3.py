@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec
-from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import dense_decoder, top_k_routing
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec, WeightNames
 

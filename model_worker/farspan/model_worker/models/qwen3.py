@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import dense_decoder, top_k_routing
 from farspan.model_worker.models.spec import ModelSpec, MoeSpec
 

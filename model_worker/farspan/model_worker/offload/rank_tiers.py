@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.transfer import fence
-from farspan.kv_store.block_file import BlockFormat
-from farspan.kv_store.disk_tier import DiskTier
-from farspan.kv_store.host_tier import HostTier
-from farspan.model_worker.config import WorkerConfig
+from farspan.kv_store.tiers.block_file import BlockFormat
+from farspan.kv_store.tiers.disk import DiskTier
+from farspan.kv_store.tiers.host import HostTier
+from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.offload.pages import copy_in, copy_out, host_buffers, host_bytes, rows_of
-from farspan.model_worker.offload.slots import Slots
+from farspan.model_worker.offload.resident_pool import Slots
 
 _RESTORES_AT_ONCE = 2
 _MAX_QUEUED_TOUCHES = 64

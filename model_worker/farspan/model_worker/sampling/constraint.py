@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from farspan.common.errors import one_line
 from farspan.kernels.transfer import Download, upload
 from farspan.model_worker.sampling.params import Matcher
-from farspan.rpc.startup import one_line
 
 logger = logging.getLogger(__name__)
 

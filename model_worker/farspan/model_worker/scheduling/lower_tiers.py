@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from farspan.kv_store.tiered_pool import Holdings
-from farspan.kv_store.tiers import TierStats
+from farspan.kv_store.tiers.pool import Holdings
+from farspan.kv_store.tiers.stats import TierStats
 
 Lookup = Callable[[], bytearray | None]
 """Gives the bits of the tiers that hold each block, or None while it is too early to say."""

@@ -7,7 +7,7 @@ from itertools import count
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.block_pool import BlockPool, blocks_for
-from farspan.kv_store.tiers import TierStats
+from farspan.kv_store.tiers.stats import TierStats
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import Shape
+from farspan.model_worker.config.speculative import SpeculativeConfig, parse_speculative_config
 from farspan.model_worker.models.spec import ModelSpec
-from farspan.model_worker.running.executor import Executor
+from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.speculation.drafter import Drafter
@@ -17,7 +18,6 @@ from farspan.model_worker.speculation.eagle3.loading import Eagle3
 from farspan.model_worker.speculation.ngram import NgramDrafter
 from farspan.model_worker.speculation.policy import StepCost
 from farspan.model_worker.speculation.runner import SpeculativeRunner
-from farspan.model_worker.speculation.settings import SpeculativeConfig, parse_speculative_config
 
 
 class Method(Protocol):

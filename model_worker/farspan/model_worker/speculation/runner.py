@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farspan.kernels.transfer import fence
-from farspan.model_worker.running.draws import Draw
-from farspan.model_worker.running.executor import Executor
-from farspan.model_worker.running.runner import LaunchedStep, Runner
+from farspan.model_worker.config.speculative import SpeculativeConfig
+from farspan.model_worker.runner.executor import Executor
+from farspan.model_worker.runner.model_runner import LaunchedStep, Runner
+from farspan.model_worker.runner.outputs import Draw
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.sequence import Chunk
 from farspan.model_worker.speculation.drafter import Computed, Draft, Drafter
 from farspan.model_worker.speculation.policy import Acceptance, StepCost, best_lengths, min_survival
-from farspan.model_worker.speculation.settings import SpeculativeConfig
 from farspan.model_worker.speculation.verification import verify
 
 

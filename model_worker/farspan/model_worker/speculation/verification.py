@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from farspan.kernels.transfer import upload
-from farspan.model_worker.running.draws import Draw, PendingDraws
+from farspan.model_worker.runner.outputs import Draw, PendingDraws
 from farspan.model_worker.sampling import Sampler, SamplingState
 
 

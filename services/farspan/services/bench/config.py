@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 
 _DEFAULT_NUM_PROMPTS = 16
 _POSITIVE = (

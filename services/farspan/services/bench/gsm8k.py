@@ -11,12 +11,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 from farspan.services.bench.config import BenchConfig
+from farspan.services.bench.data_files import bad_line, read_records
 from farspan.services.bench.results import Answer, Reply, Score
 from farspan.services.bench.targets import Prompt, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
-from farspan.services.data_files import bad_line, read_records
 
 _MARK = "####"
 _THOUSANDS = r"(?:,|\{,\}|\\,)"  # as in 1,000, and LaTeX's two spellings of it

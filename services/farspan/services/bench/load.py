@@ -9,7 +9,7 @@ from time import perf_counter
 
 import uvloop
 
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
 from farspan.services.bench.config import BenchConfig
 from farspan.services.bench.gsm8k import Gsm8k
 from farspan.services.bench.results import BenchResult, Reply, summarize

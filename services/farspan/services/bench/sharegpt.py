@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from farspan.rpc.checkpoint import resolve_checkpoint
-from farspan.rpc.startup import StartupError, one_line
+from farspan.checkpoint.files import resolve_checkpoint
+from farspan.common.errors import StartupError, one_line
 from farspan.services.bench.config import BenchConfig
+from farspan.services.bench.data_files import bad_line, read_records
 from farspan.services.bench.targets import GrpcTarget, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
-from farspan.services.data_files import bad_line, read_records
 
 CountTokens = Callable[[str], Awaitable[int]]
 

@@ -8,12 +8,12 @@ import aiohttp
 import grpc
 import orjson
 
+from farspan.common.errors import one_line
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
 from farspan.rpc.auth import bearer_metadata
-from farspan.rpc.startup import one_line
+from farspan.rpc.tls import client_context
 from farspan.services.bench.results import Reply
 from farspan.services.client import AsyncClient, RequestError
-from farspan.services.tls import client_context
 
 Prompt = str | list[int] | list[dict[str, str]]  # text, token ids or messages
 

@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from farspan.rpc import logs, supervised
-from farspan.rpc.startup import StartupError
+from farspan.common import logs, supervised
+from farspan.common.errors import StartupError
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import Command, parse_command_line, to_environ, without_secrets
 

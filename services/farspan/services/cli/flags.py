@@ -74,7 +74,7 @@ def token(text: str) -> str:
 
 
 def dialect(text: str) -> str:
-    from farspan.parser_service.dialects import get_dialect
+    from farspan.parser_service.engine.dialects import get_dialect
 
     try:
         return get_dialect(text).name

@@ -4,13 +4,13 @@ from array import array
 from pathlib import Path
 from typing import Any
 
+from farspan.checkpoint.files import resolve_checkpoint
+from farspan.common.errors import StartupError
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest
-from farspan.rpc.checkpoint import resolve_checkpoint
 from farspan.rpc.errors import RequestError
-from farspan.rpc.startup import StartupError
-from farspan.services.data_files import bad_line, read_records, read_text
-from farspan.services.json_fields import Fields
-from farspan.services.json_requests import conversation
+from farspan.services.api.json_fields import Fields
+from farspan.services.api.openai_json import conversation
+from farspan.services.bench.data_files import bad_line, read_records, read_text
 from farspan.services.preprocessor.generation_config import read_eos_ids
 from farspan.services.preprocessor.prompts import PromptBuilder
 

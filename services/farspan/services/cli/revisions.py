@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from farspan.rpc.checkpoint import check_revision, resolve_commit
-from farspan.rpc.startup import StartupError
+from farspan.checkpoint.files import check_revision, resolve_commit
+from farspan.common.errors import StartupError
 
 
 def settle_revisions(args: Namespace) -> None:

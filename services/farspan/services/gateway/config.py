@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from farspan.rpc.limits import DEFAULT_QUEUE_LENGTH
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
+from farspan.common.limits import DEFAULT_QUEUE_LENGTH
 
 ROUTING_POLICIES = ("prefix", "round-robin")
 

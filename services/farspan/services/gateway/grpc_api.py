@@ -8,9 +8,16 @@ import grpc
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1 import inference_pb2_grpc
 from farspan.rpc.errors import report_errors
+from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.keep_alive import KeptAlive
-from farspan.services.gateway.pipeline import Pipeline
-from farspan.services.gateway.root_span import CHAT, TEXT_COMPLETION, TOKENIZE, RootSpan, identify, root_span
+from farspan.services.gateway.telemetry.request_span import (
+    CHAT,
+    TEXT_COMPLETION,
+    TOKENIZE,
+    RootSpan,
+    identify,
+    root_span,
+)
 
 SERVICE_NAME = "farspan.v1.Inference"
 

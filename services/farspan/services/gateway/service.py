@@ -10,16 +10,17 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
+from farspan.common import supervised
+from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from farspan.rpc import serving, supervised
+from farspan.rpc import server as serving
 from farspan.rpc.addresses import is_local, join_address, require_free
-from farspan.rpc.startup import StartupError
-from farspan.services.gateway import metrics
+from farspan.rpc.tls import server_tls
 from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
-from farspan.services.gateway.http_api import HttpApi
-from farspan.services.gateway.pipeline import Pipeline
-from farspan.services.tls import server_tls
+from farspan.services.gateway.http.server import HttpApi
+from farspan.services.gateway.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from farspan.checkpoint.files import read_json
+from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2 import SamplingParams
-from farspan.rpc.checkpoint import read_json
 from farspan.rpc.errors import RequestError
-from farspan.rpc.startup import StartupError
-from farspan.services.sampling_ranges import check_ranges
+from farspan.services.api.sampling_ranges import check_ranges
 
 _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FIELDS = {name: name for name in _SAME_NAME} | {"max_new_tokens": "max_tokens"}

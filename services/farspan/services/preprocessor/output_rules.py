@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from farspan.parser_service.dialects import Dialect
-from farspan.parser_service.schema import check_schema
+from farspan.common import limits
+from farspan.parser_service.engine.dialects import Dialect
+from farspan.parser_service.engine.schema import check_schema
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseSettings
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
 from farspan.protos.v1.worker_pb2 import Grammar
-from farspan.rpc import limits
 from farspan.rpc.errors import check_limit, invalid, refusal, too_large
-from farspan.services.preprocessor.chat import json_object
+from farspan.services.preprocessor.chat.render import json_object
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
 from farspan.services.preprocessor.grammars.schemas import Schema

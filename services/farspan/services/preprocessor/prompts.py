@@ -7,15 +7,18 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from farspan import tracing
+from farspan.checkpoint.files import is_present, read_json
+from farspan.checkpoint.tokenizer_config import TokenizerConfig
+from farspan.common import limits
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.parser_service.dialects import Dialect, detect_dialect
+from farspan.parser_service.engine.dialects import Dialect, detect_dialect
 from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
-from farspan.rpc import limits, tracing
-from farspan.rpc.checkpoint import is_present, read_json
 from farspan.rpc.errors import RequestError, invalid, too_large
-from farspan.rpc.tokenizer_config import TokenizerConfig
-from farspan.services.preprocessor.chat import render_conversation, shows_tools
+from farspan.services.preprocessor.chat.render import render_conversation, shows_tools
+from farspan.services.preprocessor.chat.template import ChatTemplate, read_template_sources
+from farspan.services.preprocessor.chat.template_traits import TemplateTraits, probe_template
 from farspan.services.preprocessor.grammars.reply import Reasoning
 from farspan.services.preprocessor.media import placement
 from farspan.services.preprocessor.media.marks import MediaMarks
@@ -23,10 +26,8 @@ from farspan.services.preprocessor.media.parts import MediaPart, find_media
 from farspan.services.preprocessor.media.processor import Checkpoint, Item, MediaProcessor
 from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
-from farspan.services.preprocessor.piece_cache import PieceCache
-from farspan.services.preprocessor.template import ChatTemplate, read_template_sources
-from farspan.services.preprocessor.template_traits import TemplateTraits, probe_template
-from farspan.services.preprocessor.tokenizer import PromptTokenizer
+from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
+from farspan.services.preprocessor.tokenizing.turn_cache import PieceCache
 
 
 class PromptBuilder:

@@ -12,13 +12,13 @@ from typing import Any
 import grpc
 import numpy as np
 
-from farspan.parser_service.dialects import Dialect, get_dialect
+from farspan.checkpoint.files import resolve_checkpoint
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.parser_service.engine.dialects import Dialect, get_dialect
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
-from farspan.rpc import serving
-from farspan.rpc.checkpoint import resolve_checkpoint
+from farspan.rpc import server as serving
 from farspan.rpc.errors import RequestError, report_errors
-from farspan.rpc.vocabulary import Vocabulary
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.families import load_processor

@@ -12,7 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 from transformers.video_utils import VideoMetadata
 
-from farspan.rpc.checkpoint import resolve_checkpoint
+from farspan.checkpoint.files import resolve_checkpoint
 from farspan.services.preprocessor.generation_config import read_eos_ids
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.processor import MediaFile

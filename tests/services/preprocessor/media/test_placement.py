@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from farspan.common.errors import StartupError
 from farspan.kv_store.block_hash import BLOCK_SIZE, split_hashes
 from farspan.rpc.errors import RequestError
-from farspan.rpc.startup import StartupError
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.cache import MediaCache
 from farspan.services.preprocessor.media.processor import Cost, Expansion

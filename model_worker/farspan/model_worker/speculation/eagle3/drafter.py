@@ -8,8 +8,8 @@ from torch import Tensor
 
 from farspan.kernels.transfer import upload
 from farspan.kv_store.block_pool import blocks_for
-from farspan.model_worker.running.block_tables import BlockTables
-from farspan.model_worker.running.step_inputs import StepBuilder
+from farspan.model_worker.runner.block_tables import BlockTables
+from farspan.model_worker.runner.input_batch import StepBuilder
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.speculation.drafter import Computed, Draft
 from farspan.model_worker.speculation.eagle3.model import DraftModel

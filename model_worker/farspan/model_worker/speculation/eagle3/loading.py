@@ -9,20 +9,20 @@ import torch
 import xxhash
 from torch import Tensor
 
+from farspan.checkpoint.files import check_revision, read_json, resolve_checkpoint
+from farspan.common.errors import StartupError
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import AttentionShape, ExpertsShape, LinearShape, NormShape, Shape
 from farspan.kernels.specs import Activation
+from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.loading.sources import open_weights, shard_paths
 from farspan.model_worker.models.decoder import Attention, Mlp
-from farspan.model_worker.models.rotary import Rotary
 from farspan.model_worker.models.spec import ModelSpec
-from farspan.model_worker.running.executor import Executor
+from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, draft_spec
-from farspan.rpc.checkpoint import check_revision, read_json, resolve_checkpoint
-from farspan.rpc.startup import StartupError
 
 _UNUSED = ("t2d", OFFSETS, "verifier_norm.weight", "verifier_lm_head.weight")  # these serve training
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")

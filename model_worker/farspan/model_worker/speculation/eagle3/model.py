@@ -7,8 +7,8 @@ from torch import Tensor
 
 from farspan.kernels.interface import Ops, PackedLinear
 from farspan.kernels.specs import LayerCache, TokenPlacement
+from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.models.decoder import Attention, ForwardBatch, Mlp
-from farspan.model_worker.models.rotary import Rotary
 from farspan.model_worker.speculation.eagle3.spec import DraftSpec
 
 

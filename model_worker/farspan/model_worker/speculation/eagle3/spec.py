@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from farspan.common.errors import StartupError
 from farspan.kernels.specs import AttentionSpec
-from farspan.model_worker.models.config_file import ConfigFile
+from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import llama
 from farspan.model_worker.models.spec import ModelSpec, RopeSpec
-from farspan.rpc.startup import StartupError
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 LAYER = "layers.0."

@@ -48,7 +48,7 @@ _FLAGS = (
 
 def _run(args: Namespace) -> None:
     from farspan.services.bench import BenchConfig
-    from farspan.services.cli.bench import run_bench
+    from farspan.services.cli.bench_report import run_bench
 
     values = values_of(_FLAGS, args)
     as_json = values.pop("json")

@@ -23,7 +23,7 @@ _FLAGS = (
 
 
 def _run(args: Namespace) -> None:
-    from farspan.services.cli.chat import run_chat
+    from farspan.services.cli.chat_session import run_chat
 
     options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "thinking_mode")}
     access = {"api_key": args.api_key, "tls": args.ssl, "ca_certs": args.ssl_ca_certs}

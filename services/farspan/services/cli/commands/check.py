@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.config.worker import WorkerConfig
 from farspan.services.cli.commands.common import MODEL, REVISION, values_of
 from farspan.services.cli.commands.worker import KERNEL_FLAGS
 from farspan.services.cli.flags import Command
@@ -12,7 +12,7 @@ _FLAGS = (MODEL, REVISION, *KERNEL_FLAGS)
 
 def _run(args: Namespace) -> None:
     config = WorkerConfig(**values_of(_FLAGS, args))
-    from farspan.model_worker.self_check import report
+    from farspan.model_worker.startup.self_check import report
 
     text, failure = report(config)
     print(text, flush=True)

@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from farspan.common.errors import StartupError
 from farspan.rpc.addresses import is_local
-from farspan.rpc.startup import StartupError
 from farspan.services.cli.flags import Command, Flag, port, seconds, switch, token
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -38,7 +38,8 @@ def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) 
     """The command of one of the four services, with tracing and the shared secret set up around `run`."""
 
     def run_service(args: Namespace) -> None:
-        from farspan.rpc import auth, tracing
+        from farspan import tracing
+        from farspan.rpc import auth
 
         auth.set_service_secret(args.service_secret)
         with tracing.exporting(name, args.otlp_traces_endpoint):

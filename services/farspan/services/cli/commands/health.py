@@ -18,7 +18,7 @@ def _run(args: Namespace) -> None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from farspan.services.tls import blocking_channel
+    from farspan.rpc.tls import blocking_channel
 
     with blocking_channel(args.address, args.ssl, args.ssl_ca_certs) as channel:
         try:

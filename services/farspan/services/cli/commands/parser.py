@@ -10,7 +10,7 @@ _MODEL = Flag("model", "a hub name or folder with the tokenizer for token ids; u
 
 
 def _run(args: Namespace) -> None:
-    from farspan.parser_service.service import run_parser
+    from farspan.parser_service.server.service import run_parser
 
     settle_revisions(args)
     run_parser(args.tokenizer or args.model, args.listen, args.tokenizer_revision if args.tokenizer else args.revision)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from farspan.model_worker.config import WorkerConfig
+from farspan.model_worker.config.worker import WorkerConfig
 from farspan.services.cli.commands.common import MODEL, REVISION, values_of
 from farspan.services.cli.commands.worker import MEMORY_FLAGS
 from farspan.services.cli.flags import Command, Flag, size
@@ -14,7 +14,7 @@ _DEVICE_MEMORY = Flag(
 
 def _run(args: Namespace) -> None:
     config = WorkerConfig(**values_of((MODEL, REVISION, *MEMORY_FLAGS), args))
-    from farspan.model_worker.plan import make_plan
+    from farspan.model_worker.tools.plan import make_plan
 
     plan = make_plan(config, args.device_memory)
     print(plan.describe(), flush=True)

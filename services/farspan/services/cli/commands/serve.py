@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from farspan.common.errors import StartupError
 from farspan.rpc.addresses import join_address, require_free
-from farspan.rpc.startup import StartupError
-from farspan.services.cli.child import Service
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
 from farspan.services.cli.commands.common import (
     MODEL,
@@ -18,9 +17,10 @@ from farspan.services.cli.commands.common import (
     TOKENIZER_REVISION,
 )
 from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
-from farspan.services.cli.placement import place_workers
 from farspan.services.cli.revisions import pin_revisions
-from farspan.services.cli.supervisor import Supervisor
+from farspan.services.supervisor.child import Service
+from farspan.services.supervisor.resources import place_workers
+from farspan.services.supervisor.supervisor import Supervisor
 
 _MAX_WORKERS = 256
 

@@ -5,9 +5,9 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from farspan.model_worker.config import WorkerConfig
-from farspan.model_worker.speculation.training.settings import TrainingConfig
-from farspan.rpc.startup import StartupError
+from farspan.common.errors import StartupError
+from farspan.model_worker.config.training import TrainingConfig
+from farspan.model_worker.config.worker import WorkerConfig
 from farspan.services.cli.commands import worker
 from farspan.services.cli.commands.common import MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, values_of
 from farspan.services.cli.flags import Command, Flag, section, size
@@ -41,7 +41,7 @@ def _run(args: Namespace) -> None:
     prompts, stop_token_ids = read_prompts(
         Path(args.prompts).expanduser(), args.model, args.tokenizer, args.revision, args.tokenizer_revision
     )
-    from farspan.model_worker.speculation.training.distil import train_draft
+    from farspan.model_worker.tools.train_draft.distil import train_draft
 
     survivals = train_draft(replace(target, revision=args.revision), config, prompts, stop_token_ids)
     shares = ", ".join(f"{share:.0%}" for share in survivals)

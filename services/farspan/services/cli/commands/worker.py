@@ -4,11 +4,11 @@ import gc
 from argparse import Namespace
 from dataclasses import replace
 
-from farspan.model_worker.config import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
-from farspan.model_worker.parallel.placement import launched_placement
-from farspan.model_worker.serving_config import ServingConfig
+from farspan.checkpoint.files import resolve_commit
+from farspan.model_worker.config.serving import ServingConfig
+from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
+from farspan.model_worker.distributed.rank_info import launched_placement
 from farspan.rpc.addresses import require_free
-from farspan.rpc.checkpoint import resolve_commit
 from farspan.services.cli.commands.common import (
     DEFAULT_MODEL,
     MODEL,
@@ -93,13 +93,13 @@ def _run(args: Namespace) -> None:
     config = config_of(args)
     placement = launched_placement(config.tensor_parallel_size)
     if placement is not None and not placement.leads:
-        from farspan.model_worker.follower import run_follower
+        from farspan.model_worker.startup.follower import run_follower
 
         run_follower(_pinned(config), args.shutdown_timeout)
         return
     require_free(args.listen)
     gc.disable()  # collections would take a quarter of the time that torch and Numba need to import
-    from farspan.model_worker.service import run_worker
+    from farspan.model_worker.server.service import run_worker
 
     gc.freeze()
     gc.enable()

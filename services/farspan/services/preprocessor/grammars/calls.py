@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from farspan.rpc.limits import SPELT_LENGTH, OverLimit
+from farspan.common.limits import SPELT_LENGTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.schemas import Schema, with_lengths_rewritten

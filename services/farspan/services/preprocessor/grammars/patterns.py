@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from farspan.rpc import limits
-from farspan.rpc.limits import OverLimit
+from farspan.common import limits
+from farspan.common.limits import OverLimit
 
 _OPENERS = ("(", "(?:")
 _COUNT = r"\{\s*(?P<low>\d*)\s*(?:,\s*(?P<high>\d*)\s*)?\}"

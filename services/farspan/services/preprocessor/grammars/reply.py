@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from farspan.parser_service.dialects import Dialect
+from farspan.common.limits import SCHEMA_DEPTH, OverLimit
+from farspan.parser_service.engine.dialects import Dialect
 from farspan.rpc.errors import invalid, refusal, too_large
-from farspan.rpc.limits import SCHEMA_DEPTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX, CallSyntax
 from farspan.services.preprocessor.grammars.formats import Format

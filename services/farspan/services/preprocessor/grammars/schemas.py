@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from farspan.rpc import limits
-from farspan.rpc.limits import OverLimit
+from farspan.common import limits
+from farspan.common.limits import OverLimit
 from farspan.services.preprocessor.grammars.patterns import check_pattern, without_inner_anchors
 
 Schema = dict[str, Any]

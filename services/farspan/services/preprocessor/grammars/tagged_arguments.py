@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from farspan.rpc.limits import SCHEMA_DEPTH, OverLimit
+from farspan.common.limits import SCHEMA_DEPTH, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.schemas import Budget, Schema, SchemaError, referent

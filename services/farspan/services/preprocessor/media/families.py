@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from farspan.rpc.checkpoint import read_json
+from farspan.checkpoint.files import read_json
 from farspan.services.preprocessor.media.idefics3 import Idefics3Processor
 from farspan.services.preprocessor.media.minimax_m3 import MiniMaxM3Processor
 from farspan.services.preprocessor.media.processor import MediaProcessor

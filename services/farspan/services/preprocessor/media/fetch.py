@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import aiohttp
 from yarl import URL
 
-from farspan.rpc import tracing
+from farspan import tracing
+from farspan.common.errors import one_line
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
-from farspan.rpc.startup import one_line
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.limits import BadMedia, MediaTooLarge, check_file_bytes
 from farspan.services.preprocessor.media.parts import MediaPart, is_data_url

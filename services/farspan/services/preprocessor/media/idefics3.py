@@ -6,8 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from farspan.checkpoint.files import read_json
 from farspan.protos.v1.inference_pb2 import DETAIL_LOW
-from farspan.rpc.checkpoint import read_json
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import Kind
 from farspan.services.preprocessor.media.processor import (

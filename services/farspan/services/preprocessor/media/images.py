@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as ExifTag
 
-from farspan.rpc.startup import one_line
+from farspan.common.errors import one_line
 from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, MediaTooLarge, check_picture_size
 
 _SIGNATURES = {

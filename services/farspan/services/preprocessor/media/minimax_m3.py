@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from farspan.checkpoint.files import read_json
 from farspan.protos.v1.inference_pb2 import DETAIL_HIGH, DETAIL_LOW, Detail
-from farspan.rpc.checkpoint import read_json
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import BadMedia, Kind
 from farspan.services.preprocessor.media.processor import (

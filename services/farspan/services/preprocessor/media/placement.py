@@ -13,7 +13,7 @@ from farspan.rpc.errors import invalid
 from farspan.services.preprocessor.media.limits import Kind
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.media.processor import Item
-from farspan.services.preprocessor.tokenizer import any_of
+from farspan.services.preprocessor.tokenizing.tokenizer import any_of
 
 
 def split_at_placeholders(prompt: str, parts: Sequence[MediaPart], stand_ins: Mapping[Kind, str]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self
 
 from PIL import Image
 
+from farspan.checkpoint.files import read_json
+from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2 import Detail
-from farspan.rpc.checkpoint import read_json
-from farspan.rpc.startup import StartupError
 from farspan.services.preprocessor.media.limits import Kind
 
 Checkpoint = Callable[[], None]

@@ -1,0 +1,1 @@
+"""The prefix index, which tells the gateway which worker holds a block."""

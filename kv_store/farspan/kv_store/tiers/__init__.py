@@ -1,0 +1,1 @@
+"""The KV cache's tiers below the device: host memory and disk."""

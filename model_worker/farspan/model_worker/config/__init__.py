@@ -1,0 +1,1 @@
+"""Settings. These modules do not import torch, so that the CLI can."""

@@ -1,0 +1,80 @@
+"""Tensors between ranks. torch.distributed only moves them here: its own sums would depend on the batch.
+
+A ring all-reduce starts each part of a tensor at a different rank, and libraries change algorithm with the size. The
+order in which a token's values were added would then follow from its place in the step.
+"""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from farspan.model_worker.distributed.rank_info import Placement
+
+_GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a share
+_WAIT_FOR_CAUSE_S = 3.0
+
+
+class Collectives:
+    """Over the process's default group. Every rank must make the same calls, with tensors of the same shapes."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.rank = placement.rank
+        self.size = placement.size
+        self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The sum of every rank's `part`, on every rank. Each value is added in float32, in one order."""
+        count = part.numel()
+        if count == 0:
+            return part
+        flat = part.reshape(-1)
+        if self.size == 2 or flat.nbytes <= _GATHER_UP_TO_BYTES:
+            return _add_rows(self._gather_everywhere(flat)).view_as(part)
+        # Each rank adds up one share of the values, which moves as many bytes as a ring does.
+        if count % self.size:
+            flat = pad(flat, (0, -count % self.size))
+        shares = torch.empty_like(flat)
+        _run(dist.all_to_all_single, shares, flat)
+        return self._gather_everywhere(_add_rows(shares.view(self.size, -1))).view(-1)[:count].view_as(part)
+
+    def gather_on_leader(self, part: Tensor) -> list[Tensor]:
+        """Every rank's `part`, or nothing on a follower."""
+        parts = [torch.empty_like(part) for _ in range(self.size)] if self.rank == 0 else []
+        if part.numel():
+            _run(dist.gather, part, parts or None, 0)
+        return parts
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite the followers' `tensor` with the leader's."""
+        if tensor.numel():
+            _run(dist.broadcast, tensor, 0)
+
+    def _gather_everywhere(self, flat: Tensor) -> Tensor:
+        parts = flat.new_empty(self.size * len(flat))
+        if flat.is_cpu:  # gloo gathers around a ring, which takes a hop for each rank; this takes one
+            _run(dist.all_to_all_single, parts, flat.repeat(self.size))
+        else:
+            _run(self._all_gather, parts, flat)
+        return parts.view(self.size, -1)
+
+
+def _add_rows(rows: Tensor) -> Tensor:
+    """Fold the upper half onto the lower until one row is left. Unlike `Tensor.sum`, this has one order by design."""
+    total, count = rows.float(), len(rows)
+    while count > 1:
+        half = count // 2
+        total[:half].add_(total[count - half : count])
+        count -= half
+    return total[0].to(rows.dtype)
+
+
+def _run(collective: Callable[..., object], *arguments: object) -> None:
+    try:
+        collective(*arguments)
+    except RuntimeError:
+        time.sleep(_WAIT_FOR_CAUSE_S)  # if a rank has died, the links name it and end this process meanwhile
+        raise

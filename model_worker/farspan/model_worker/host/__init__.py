@@ -1,0 +1,1 @@
+"""The worker's process: its heap and its progress bars."""

@@ -1,0 +1,1 @@
+"""Images and video: the vision towers, and the cache of their outputs."""

@@ -1,0 +1,192 @@
+"""The leader's view of every rank's tiers. Each rank holds its own pages, and repeats the leader's calls.
+
+The leader's holdings stand for the others'. Where a follower lacks a block, the restore stops there on every rank.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from farspan.kv_store.block_hash import split_hashes
+from farspan.kv_store.tiers.stats import DISK_TIER, HOST_TIER, TierStats
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.distributed.group import Ranks
+from farspan.model_worker.distributed.rpc import send_call
+from farspan.model_worker.offload.rank_tiers import RankTiers, RestoreJob
+from farspan.model_worker.scheduling.lower_tiers import Lookup
+
+CALL = "tiers"
+
+_MOMENT_S = 0.002
+_LOOKUP_PATIENCE_S = 5.0
+_MIN_RESTORE_PATIENCE_S = 10.0
+_UNTIMED_BLOCK_S = 1.0  # stands for the time to compute a block until a prefill has been timed
+_RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
+
+_ANSWERED = ("poll", "finish", "take_lost")
+
+
+def apply_call(own: RankTiers, ranks: Ranks | None, name: str, arguments: dict[str, Any]) -> list[Any]:
+    """Run one of the leader's calls on this rank. Returns every rank's answer, for those that have one."""
+    if isinstance(arguments.get("hashes"), str):
+        arguments = arguments | {"hashes": split_hashes(bytes.fromhex(arguments["hashes"]))}
+    answer = getattr(own, name)(**arguments)
+    return ranks.exchange(answer) if ranks and name in _ANSWERED else [answer]
+
+
+@dataclass(slots=True)
+class _Pace:
+    seconds_per_block: float = 0.0
+    measured_at: float = -math.inf
+
+    def estimate(self) -> float:
+        return self.seconds_per_block if time.monotonic() < self.measured_at + _RATE_LASTS_S else 0.0
+
+    def record(self, seconds: float, num_blocks: int) -> None:
+        if num_blocks:
+            latest = seconds / num_blocks
+            self.seconds_per_block, self.measured_at = ((self.estimate() or latest) + latest) / 2, time.monotonic()
+
+
+class Coordinator:
+    """The scheduler's `LowerTiers`."""
+
+    own: RankTiers  # set once the caches exist
+
+    def __init__(self, config: WorkerConfig, ranks: Ranks | None) -> None:
+        self.backs_pages = config.kv_resident_share < 1
+        self.has_host = config.host_tier_bytes > 0
+        self.has_disk = config.kv_offload_dir is not None
+        self.room = 0
+        self.is_busy = self.has_disk
+        self.read_pace, self.copy_pace = _Pace(), _Pace()
+        self.ended: set[int] = set()  # restores
+        self._ranks = ranks
+        self._is_stale = True  # whether a poll could tell anything new
+        self._numbers = count()
+        self._finder = ThreadPoolExecutor(1, "kv-finder")
+        self._num_from_host = self._num_from_disk = 0
+
+    def call(self, name: str, **arguments: Any) -> list[Any]:
+        if self._ranks is not None:
+            joined = {"hashes": b"".join(arguments["hashes"]).hex()} if "hashes" in arguments else {}
+            send_call(self._ranks, CALL, name, arguments | joined)
+        return apply_call(self.own, self._ranks, name, arguments)
+
+    def poll(self) -> None:
+        if self._is_stale or self.own.jobs:
+            self.own.progress.clear()
+            rooms, writing, ended = zip(*self.call("poll"), strict=True)
+            self.room, self.ended = min(rooms), set.intersection(*map(set, ended))
+            self.is_busy = any(writing)
+            self._is_stale = self.is_busy or self.room == 0
+
+    def wait(self) -> None:
+        self.own.progress.wait(_MOMENT_S)
+        self.own.progress.clear()
+
+    def store(self, blocks: Mapping[int, bytes], is_new: bool) -> None:
+        self.call("store", pages=list(blocks), hashes=list(blocks.values()), is_new=is_new)
+        self.room = max(0, self.room - len(blocks))
+        self._is_stale, self.is_busy = True, self.has_disk
+
+    def touch(self, hashes: Sequence[bytes]) -> None:
+        if hashes:
+            self.call("touch", hashes=hashes)
+            self._is_stale, self.is_busy = True, self.has_disk
+
+    def locate(self, hashes: Sequence[bytes]) -> Lookup:
+        in_host, disk = self.own.host.buffer_of, self.own.disk
+        tiers = bytearray(HOST_TIER * (block_hash in in_host) for block_hash in hashes)
+        if disk is None or all(tiers):
+            return lambda: tiers
+        deadline = time.monotonic() + _LOOKUP_PATIENCE_S
+
+        def look() -> None:
+            for place, block_hash in enumerate(hashes):
+                if time.monotonic() < deadline and not tiers[place] and disk.has(block_hash):
+                    tiers[place] = DISK_TIER
+
+        future = self.own.submit(self._finder, look)
+        wait([future], _MOMENT_S)  # which most take, and then need not sit out a step
+        return lambda: tiers.copy() if future.done() or time.monotonic() > deadline else None
+
+    def restore_seconds(self, tiers: Sequence[int]) -> float:
+        return len(tiers) * self.copy_pace.estimate() + tiers.count(DISK_TIER) * self.read_pace.estimate()
+
+    def new_restore(self, hashes: Sequence[bytes]) -> "_Restore":
+        self.call("hold", number=(number := next(self._numbers)), hashes=hashes)
+        self._is_stale = True
+        return _Restore(self, number, self._account)
+
+    def take_lost(self) -> set[int]:
+        return {page for pages in self.call("take_lost") for page in pages}
+
+    def take_fetch_seconds(self) -> float:
+        if (slots := self.own.slots) is None:
+            return 0.0
+        seconds, slots.fetch_seconds = slots.fetch_seconds, 0.0
+        return seconds
+
+    def tiers_of(self, block_hash: bytes) -> int:
+        host, disk = self.own.host, self.own.disk
+        in_host, on_disk = host.retains and block_hash in host.buffer_of, disk is not None and disk.is_known(block_hash)
+        return HOST_TIER * in_host | DISK_TIER * on_disk
+
+    def take_changes(self) -> set[bytes]:
+        return self.own.host.take_changes() | (self.own.disk.take_changes() if self.own.disk else set())
+
+    def stats(self) -> TierStats:
+        host, disk, slots = self.own.host, self.own.disk, self.own.slots
+        return TierStats(
+            num_host_blocks=host.num_buffers if host.retains else 0,
+            num_used_host_blocks=len(host.buffer_of) if host.retains else 0,
+            disk_bytes=disk.folder.max_bytes if disk else 0,
+            used_disk_bytes=disk.folder.used_bytes if disk else 0,
+            num_restored_from_host=self._num_from_host,
+            num_restored_from_disk=self._num_from_disk,
+            num_written_to_disk=disk.num_written if disk else 0,
+            num_disk_errors=disk.num_errors if disk else 0,
+            num_resident_hits=slots.num_hits if slots else 0,
+            num_resident_misses=slots.num_misses if slots else 0,
+        )
+
+    def _account(self, job: RestoreJob, overrun_s: float) -> None:
+        self._is_stale = True
+        self._num_from_disk += job.num_read
+        self._num_from_host += job.num_done - job.num_read
+        self.copy_pace.record(job.copy_s, job.num_done)
+        if overrun_s:  # the read that it was stuck in counts too
+            self.read_pace.record(overrun_s, job.num_read + 1)
+        else:
+            self.read_pace.record(job.read_s, job.num_read)
+
+
+class _Restore:
+    """It is given up once it has taken as long as computing would have."""
+
+    def __init__(self, tiers: Coordinator, number: int, account: Callable[[RestoreJob, float], None]) -> None:
+        self._tiers = tiers
+        self._number = number
+        self._account = account
+        self._began = self._deadline = math.inf
+
+    @property
+    def is_over(self) -> bool:
+        return self._number in self._tiers.ended or time.monotonic() > self._deadline
+
+    def start(self, pages: Sequence[int], recompute_s: float) -> None:
+        self._began = time.monotonic()
+        self._deadline = self._began + max(recompute_s or _UNTIMED_BLOCK_S * len(pages), _MIN_RESTORE_PATIENCE_S)
+        self._tiers.call("start", number=self._number, pages=list(pages))
+
+    def finish(self) -> int:
+        job, now = self._tiers.own.jobs[self._number], time.monotonic()
+        num_done: int = min(self._tiers.call("finish", number=self._number))
+        is_overdue = now > self._deadline and self._number not in self._tiers.ended
+        self._account(job, now - self._began if is_overdue else 0.0)
+        return num_done

@@ -1,0 +1,1 @@
+"""The model runner: from a step's chunks to its sampled tokens."""

@@ -1,1 +1,0 @@
-"""Runs a planned step on the device without ever waiting for it."""

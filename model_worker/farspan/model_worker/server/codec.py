@@ -1,0 +1,83 @@
+"""Between the worker's protobuf messages and the engine's dataclasses."""
+
+from collections.abc import Hashable
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from farspan.kv_store.block_hash import split_hashes
+from farspan.model_worker.engine.request import Ending, Output, Request
+from farspan.model_worker.multimodal.item import decode_media
+from farspan.model_worker.sampling import SamplingParams
+from farspan.protos.v1 import common_pb2, worker_pb2
+from farspan.rpc.errors import failure
+
+_FINISH_REASONS = {Ending.STOP: common_pb2.FINISH_REASON_STOP, Ending.LENGTH: common_pb2.FINISH_REASON_LENGTH}
+
+
+def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> Request:
+    """Raises `ValueError` for a field that cannot be read."""
+    sampling = message.sampling
+    params = SamplingParams(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=dict(sampling.logit_bias),
+        seed=sampling.seed,
+        min_tokens=sampling.min_tokens,
+        max_tokens=sampling.max_tokens,
+        stop_token_ids=tuple(sampling.stop_token_ids),
+        num_logprobs=sampling.num_logprobs if sampling.HasField("num_logprobs") else None,
+    )
+    prompt_ids = _token_ids("prompt_token_ids", message.prompt_token_ids)
+    generated_ids = _token_ids("generated_token_ids", message.generated_token_ids)
+    block_hashes, media = split_hashes(message.block_hashes), decode_media(message.media)
+    return Request(request_id, prompt_ids, params, generated_ids, block_hashes, message.cache_salt, media)
+
+
+def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output, previous: Output | None) -> None:
+    """Add one request's output to a step's message. `previous` is its output before this one."""
+    if output.token_ids:
+        if previous is None:
+            start = message.starts.add(request_id=wire_id, num_cached_tokens=output.num_cached_tokens)
+            if timings := output.timings:
+                start.queue_s = max(0, timings.scheduled_ns - timings.arrived_ns) / 1e9
+                start.prefill_s = max(0, timings.first_token_ns - timings.scheduled_ns) / 1e9
+        if num_drafted := output.num_draft_tokens - (previous.num_draft_tokens if previous else 0):
+            num_accepted = output.num_accepted_tokens - (previous.num_accepted_tokens if previous else 0)
+            message.drafts.add(request_id=wire_id, num_draft_tokens=num_drafted, num_accepted_tokens=num_accepted)
+        message.request_ids.append(wire_id)
+        message.token_counts.append(len(output.token_ids))
+        message.token_ids.extend(output.token_ids)
+    if output.logprobs:
+        entry = message.logprobs.add(request_id=wire_id)
+        for token in output.logprobs:
+            entry.logprobs.append(token.logprob)
+            entry.top_token_ids.extend(token.top_token_ids)
+            entry.top_logprobs.extend(token.top_logprobs)
+    if output.ending is Ending.FAILED:
+        reason = "no token can be drawn: the model's logits are NaN or infinite, or every token is masked"
+        encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
+    elif output.ending is Ending.STUCK:
+        reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"
+        encode_failure(message, wire_id, grpc.StatusCode.INVALID_ARGUMENT, reason)
+    elif output.ending is Ending.LOST:
+        reason = "the request does not fit on the worker's device, and its disk tier is full or failing"
+        encode_failure(message, wire_id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+    elif output.ending is not None:
+        message.ends.add(request_id=wire_id, finish_reason=_FINISH_REASONS[output.ending])
+
+
+def encode_failure(message: worker_pb2.WorkerOutput, wire_id: int, status: grpc.StatusCode, reason: str) -> None:
+    message.ends.add(request_id=wire_id, failure=failure(status, reason))
+
+
+def _token_ids(name: str, packed: bytes) -> NDArray[np.int32]:
+    if len(packed) % 4:
+        raise ValueError(f"{name} has {len(packed)} bytes, which is not a whole number of int32s")
+    return np.frombuffer(packed, dtype="<i4")

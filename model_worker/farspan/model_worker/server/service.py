@@ -1,0 +1,145 @@
+"""The Worker gRPC service: one engine shared by every gateway that connects."""
+
+import asyncio
+import gc
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import grpc
+import torch
+
+from farspan.kv_store.index.events import BlockLedger
+from farspan.kv_store.index.redis import RedisPublisher, connection_pool
+from farspan.model_worker.config.serving import ServingConfig
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.engine.core import Engine
+from farspan.model_worker.engine.thread import EngineThread
+from farspan.model_worker.sampling.grammars.errors import GrammarError
+from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.server.heartbeat import Presence, reachable_address
+from farspan.model_worker.server.run_stream import RunCall, deliver
+from farspan.model_worker.startup.build_engine import start_engine, with_default_speculation
+from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
+from farspan.rpc import server as serving
+from farspan.rpc.addresses import require_free
+from farspan.rpc.errors import invalid, report_errors, too_large
+
+_DRAIN_CHECK_S = 0.05
+_FLUSH_S = 2.0  # for the last messages to leave
+
+
+class WorkerServicer(worker_pb2_grpc.WorkerServicer):
+    """Lives on the event loop. `stop` is set if the engine dies."""
+
+    def __init__(self, engine: Engine, grammars: GrammarLibrary, stop: asyncio.Event) -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_exit() -> None:
+            self._engine_has_exited = True
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(stop.set)
+
+        self.info = worker_pb2.WorkerInfo(**asdict(engine.info), incarnation=secrets.token_hex(8))
+        self.ledger = BlockLedger(max_evicted=2 * engine.scheduler.pool.num_pages)
+        self._calls: set[RunCall] = set()
+        self._engine_has_exited = False
+        self._grammars = grammars
+        self.thread = EngineThread(
+            engine,
+            lambda events: loop.call_soon_threadsafe(deliver, events),
+            lambda changes: loop.call_soon_threadsafe(self.ledger.record, changes),
+            on_exit,
+        )
+        self.presence = Presence(self.thread, self.ledger)
+
+    async def drain(self, timeout_s: float, hurry: asyncio.Event) -> None:
+        """Let the requests finish, those that are on their way here too, and then end every call."""
+        if not self._engine_has_exited:  # or else gateways should take it for the crash that it is
+            self.presence.begin_draining()
+        deadline = asyncio.get_running_loop().time() + timeout_s
+        while any(call.has_requests for call in self._calls) and asyncio.get_running_loop().time() < deadline:
+            if self._engine_has_exited or self.presence.is_stalled or hurry.is_set():
+                break
+            await asyncio.sleep(_DRAIN_CHECK_S)
+        self.presence.close()
+        last = (grpc.StatusCode.UNAVAILABLE, "the engine has died") if self._engine_has_exited else None
+        for call in self._calls:
+            call.end(last)
+
+    async def GetInfo(self, request: worker_pb2.GetWorkerInfoRequest, context: Any) -> worker_pb2.WorkerInfo:
+        return self.info
+
+    async def GetStats(self, request: worker_pb2.GetWorkerStatsRequest, context: Any) -> worker_pb2.WorkerStats:
+        return self.presence.stats()
+
+    async def Watch(self, request: worker_pb2.WatchWorkerRequest, context: Any) -> None:  # type: ignore[override]
+        await self.presence.report(context.write, request.blocks)
+
+    async def CompileGrammar(self, request: worker_pb2.Grammar, context: Any) -> worker_pb2.CompileGrammarResponse:
+        async with report_errors(context):
+            try:
+                await self._grammars.get(request.format_json, request.marker_token_ids)
+            except GrammarError as error:
+                raise (too_large if error.is_over_limit else invalid)(error.source, error.problem) from None
+            return worker_pb2.CompileGrammarResponse()
+
+    async def Run(  # type: ignore[override]  # the stubs know only handlers that yield
+        self, request_iterator: AsyncIterator[worker_pb2.WorkerInput], context: Any
+    ) -> None:
+        self._calls.add(call := RunCall(self.thread, self._grammars, self.info.incarnation))
+        try:
+            await call.serve(request_iterator, context)
+        finally:
+            self._calls.remove(call)
+
+
+async def serve_engine(
+    engine: Engine,
+    grammars: GrammarLibrary,
+    listen_address: str,
+    stop: asyncio.Event | None = None,
+    settings: ServingConfig | None = None,
+) -> None:
+    """Serve until `stop` is set, which by default is at a signal, and then drain. Raises what kills the engine."""
+    if stop is None:
+        stop = asyncio.Event()
+        hurry = serving.hurry_on_interrupt(stop)
+    else:
+        hurry = asyncio.Event()
+    settings = settings or ServingConfig()
+    servicer = WorkerServicer(engine, grammars, stop)
+    register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
+    server = serving.Server(listen_address, "farspan.v1.Worker", register)
+    publisher = RedisPublisher(settings.redis_url) if settings.redis_url else None
+    address = publisher and (settings.advertise_address or reachable_address(listen_address, server.port))
+
+    servicer.thread.start()
+    tasks = [asyncio.create_task(servicer.presence.watch_engine(settings.step_timeout_s, server.set_serving))]
+    try:
+        await server.start()
+        if publisher and address:
+            tasks.append(asyncio.create_task(publisher.run(servicer.info.incarnation, address, servicer.ledger)))
+        await stop.wait()
+        await server.set_serving(False)
+        await servicer.drain(settings.shutdown_timeout_s, hurry)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(server.stop(_FLUSH_S), *tasks, return_exceptions=True)
+        await asyncio.to_thread(servicer.thread.stop, 0 if servicer.presence.is_stalled else settings.step_timeout_s)
+
+
+def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfig | None = None) -> None:
+    """Load the model, then serve it until the process is told to stop. Raises `StartupError`."""
+    require_free(listen_address)
+    if settings and settings.redis_url:
+        connection_pool(settings.redis_url)  # refuses a bad URL before the model is loaded
+    torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
+    engine = start_engine(with_default_speculation(config))
+    gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
+    revision = config.tokenizer_revision if config.tokenizer else config.revision
+    grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size, revision=revision)
+    serving.run(serve_engine(engine, grammars, listen_address, settings=settings))

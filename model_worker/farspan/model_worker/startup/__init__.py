@@ -1,0 +1,1 @@
+"""From settings to a ready engine: check, load, size the cache and warm up."""

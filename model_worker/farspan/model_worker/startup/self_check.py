@@ -1,0 +1,75 @@
+"""The CPU kernels' self-check, as start-up runs it and as `farspan check` reports it."""
+
+import platform
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from importlib.metadata import version
+
+from farspan.common.errors import StartupError
+from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.cpu.runtime.isa import available_instruction_sets, host_processor, instruction_set
+from farspan.kernels.interface import Ops
+from farspan.kernels.self_check import Finding, SelfCheck
+from farspan.kernels.shapes import Shape
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.host.progress import progress
+from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup.load_rank import rank_backend, startup_errors
+
+_PACKAGES = ("torch", "numba", "llvmlite")
+_HEADINGS = ("Op", "Sizes", "Error", "Allowed", "Batch-invariant", "Result")
+
+
+def check_kernels(ops: Ops, shapes: Iterable[Shape], shown: bool = True) -> None:
+    """Compile and check the kernels for the shapes that have not passed here yet. Raises `StartupError`."""
+    if isinstance(ops, CpuOps):
+        unchecked = [shape for shape in dict.fromkeys(shapes) if not SelfCheck(ops).has_passed(shape)]
+        for finding in _findings(ops, unchecked, shown and bool(unchecked)):
+            if finding.fault:
+                raise StartupError(f"{_failure(ops, finding)}, and report the output of `farspan check`")
+
+
+def report(config: WorkerConfig) -> tuple[str, StartupError | None]:
+    """Run every check of the leading rank, whatever has passed before. Gives the text, and the first failure."""
+    size = config.tensor_parallel_size
+    with startup_errors():
+        ops = rank_backend(replace(config, device="cpu"), Placement(0, size, 0, 1))
+        assert isinstance(ops, CpuOps)
+        checkpoint = open_checkpoint(config, weights=False)
+        findings = list(_findings(ops, list(dict.fromkeys(share_of(checkpoint, config).shapes())), shown=True))
+    rows = [_HEADINGS, *map(_row, findings)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    processor, failures = host_processor(), [finding for finding in findings if finding.fault]
+    lines = [
+        f"Model: {config.model} ({checkpoint.spec.architecture}), in {config.dtype}, cache {config.kv_cache_dtype}",
+        f"Kernels: {ops.name}; this processor runs {', '.join(available_instruction_sets())}",
+        f"Processor: {processor.name}, with {' '.join(it[1:] for it in processor.features.split(',') if '+' in it)}",
+        f"System: {platform.platform()}, Python {platform.python_version()}",
+        "Packages: " + ", ".join(f"{name} {version(name)}" for name in ("farspan", *_PACKAGES)),
+        "",
+        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        "",
+        f"{len(findings) - len(failures)} of {len(findings)} checks passed.",
+    ]
+    return "\n".join(lines), StartupError(_failure(ops, failures[0])) if failures else None
+
+
+def _findings(ops: CpuOps, shapes: list[Shape], shown: bool) -> Iterator[Finding]:
+    with progress(f"Compiling and checking the kernels for {ops.name}", len(shapes), shown) as advance:
+        for shape in shapes:
+            yield from SelfCheck(ops).run(shape)
+            advance(1)
+
+
+def _row(finding: Finding) -> tuple[str, ...]:
+    figures = f"{finding.error:.1e}", f"{finding.tolerance:.0e}", "yes" if finding.is_invariant else "no"
+    return finding.op, finding.sizes, *figures, "FAILED" if finding.fault else "ok"
+
+
+def _failure(ops: CpuOps, finding: Finding) -> str:
+    others = [it for it in available_instruction_sets() if it != ops.isa.name and not instruction_set(it).emulated]
+    advice = f"Try --cpu-instruction-set {' or '.join(others)}" if others else "No other instruction set runs here"
+    return (
+        f"the {ops.isa.name} kernel for {finding.op} ({finding.sizes}) failed its self-check: {finding.fault}. {advice}"
+    )

@@ -1,0 +1,1 @@
+"""Commands that use the worker's parts without serving."""

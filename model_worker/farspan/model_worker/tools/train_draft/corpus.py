@@ -1,0 +1,127 @@
+"""The model's own replies, with the hidden states and the distributions behind them."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import Shape
+from farspan.model_worker.engine.core import Engine
+from farspan.model_worker.engine.request import Ending, Output, Request
+from farspan.model_worker.runner.executor import Executor
+from farspan.model_worker.sampling import Sampler, SamplingParams
+from farspan.model_worker.sampling.params import MAX_TOP_LOGPROBS
+from farspan.model_worker.scheduling import sequence as scheduling
+from farspan.model_worker.speculation.drafter import Computed, Draft
+
+_TEMPERATURES = (0.0, 0.7)  # by turns, on a prompt's first use; after that a greedy reply would be a repeat
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    token_ids: Tensor  # [length] int64: the prompt, then the reply
+    num_prompt_tokens: int
+    taps_offset: int  # in the corpus's file, of [length - 1, taps * hidden] bfloat16
+    top_token_ids: Tensor  # [reply, MAX_TOP_LOGPROBS] int32: what the model thought of each token of the reply
+    top_logprobs: Tensor  # [reply, MAX_TOP_LOGPROBS] float32
+
+
+class Corpus:
+    """The hidden states outgrow memory, so they lie in a nameless file in `folder`, which goes with the process."""
+
+    def __init__(self, folder: Path, taps_width: int) -> None:
+        self.examples: list[Example] = []
+        self._taps_width = taps_width
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def add(self, prompt_ids: Sequence[int], reply: Output, taps: Tensor) -> None:
+        token_ids = torch.tensor([*prompt_ids, *reply.token_ids])
+        top_ids = torch.tensor([entry.top_token_ids for entry in reply.logprobs], dtype=torch.int32)
+        top_logprobs = torch.tensor([entry.top_logprobs for entry in reply.logprobs])
+        self.examples.append(Example(token_ids, len(prompt_ids), self._file.seek(0, 2), top_ids, top_logprobs))
+        self._file.write(taps.view(torch.int16).numpy().tobytes())
+
+    def taps(self, example: Example) -> Tensor:
+        values = np.empty((len(example.token_ids) - 1, self._taps_width), np.int16)
+        self._file.seek(example.taps_offset)
+        self._file.readinto(values.data)
+        return torch.from_numpy(values).view(torch.bfloat16)
+
+
+class TapRecorder:
+    """A method of drafting that guesses nothing, and keeps the taps. Its engine must compute every token."""
+
+    prior_chances = (0.0,)
+    round_cost = 0.0
+    caches = ()
+    caches_identity = ""
+    cached_values_per_token = 0
+
+    def __init__(self, tapped_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
+        self.tapped_layers = tapped_layers
+        self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
+        self._taps: dict[scheduling.Sequence, list[Tensor]] = {}
+
+    def shapes(self) -> Iterable[Shape]:
+        return ()
+
+    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+        self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
+
+    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> "TapRecorder":
+        return self
+
+    def propose(self, drafts: list[Draft]) -> None:
+        """It only listens."""
+
+    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
+        joined = torch.cat(taps, dim=1).to("cpu", torch.bfloat16)
+        for entry in computed:
+            if entry.chunk.start == 0:  # perhaps again, after a preemption
+                self._taps[entry.chunk.sequence] = []
+            rows = joined[entry.first_row : entry.first_row + len(entry.next_token_ids)]
+            self._taps[entry.chunk.sequence].append(rows)
+
+    def take(self, token_ids: list[int]) -> Tensor:
+        """The taps of a sequence that has ended with these tokens."""
+        ended = (it for it in self._taps if it.row < 0 and it.token_ids.tolist() == token_ids)
+        return torch.cat(self._taps.pop(next(ended)))
+
+
+def replies(
+    engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams, max_replies: int | None, deadline: float
+) -> Iterator[tuple[Sequence[int], Output]]:
+    """Answers the prompts, again and again. Replies that have begun by the `time.monotonic()` deadline are finished."""
+    requests = islice(_requests(prompts, params), max_replies)
+    running: dict[object, Output] = {}
+    has_time = True
+    while True:
+        for request in islice(requests, engine.runner.executor.max_num_seqs - len(running) if has_time else 0):
+            engine.add(request)
+            running[request.id] = Output(request.id)
+        if not running:
+            return
+        has_time = time.monotonic() < deadline
+        for output in engine.step():
+            reply = running[output.request_id]
+            reply.token_ids += output.token_ids
+            reply.logprobs += output.logprobs
+            if output.ending is not None:
+                assert isinstance(output.request_id, int)
+                del running[output.request_id]
+                if output.ending is not Ending.FAILED:
+                    yield prompts[output.request_id % len(prompts)], reply
+
+
+def _requests(prompts: Sequence[Sequence[int]], params: SamplingParams) -> Iterator[Request]:
+    for number in count():
+        temperature = _TEMPERATURES[number % 2 if number < len(prompts) else -1]
+        settings = replace(params, temperature=temperature, seed=params.seed + number, num_logprobs=MAX_TOP_LOGPROBS)
+        yield Request(number, prompts[number % len(prompts)], settings)

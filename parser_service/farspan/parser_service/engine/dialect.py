@@ -1,0 +1,138 @@
+"""The rules that hold in every dialect: where reasoning, content and blocks of calls begin and end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from farspan.parser_service.engine.limits import MalformedCallError
+from farspan.parser_service.engine.reply import Reply
+from farspan.parser_service.engine.scanner import EndOfOutput, Markers, Reader, hold_blank, match, scan
+from farspan.parser_service.engine.schema import Toolbox
+from farspan.parser_service.engine.syntax.base import Call, Syntax
+
+_PROMPT_TAIL_CHARS = 64
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    syntax: Syntax
+    think_opener: str = ""
+    think_closer: str = ""
+    short_think_openers: tuple[str, ...] = ()  # the opener with part of its label missing
+
+    @property
+    def block_openers(self) -> tuple[str, ...]:
+        return self.syntax.openers
+
+    @property
+    def block_closer(self) -> str:
+        return "" if self.syntax.closer_is_adjacent else self.syntax.closer
+
+    def keeps_token(self, token_text: str) -> bool:
+        """Whether a special token is markup that the parser needs, so must not be skipped in decoding."""
+        syntax = self.syntax
+        markers = (self.think_opener, self.think_closer, *syntax.openers, syntax.closer, *syntax.call_openers)
+        return bool(token_text) and any(token_text in marker for marker in (*markers, *syntax.tags))
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        """Whether the prompt's end opens reasoning. A marker anywhere else in it is only quoted."""
+        return bool(self.think_opener) and prompt[-_PROMPT_TAIL_CHARS:].rstrip().endswith(self.think_opener.rstrip())
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        """(name, arguments) pairs as the model would write them."""
+        return self.syntax.write_calls(calls)
+
+    def read(self, reply: Reply, tools: Toolbox) -> Reader[None]:
+        """Reads a whole reply."""
+        syntax = self.syntax
+        yield from self._read_lead(reply)
+        in_block = after_call = False
+        while True:
+            marker = (yield from self._read_gap(reply)) if after_call else ""
+            if not marker:
+                in_block = in_block and not syntax.closer_is_adjacent
+                stops = self._in_block if in_block else self._in_reasoning if reply.in_reasoning else self._in_content
+                marker = yield from _read_text(stops, reply)
+
+            try:
+                if marker == self.think_closer:
+                    reply.set_reasoning(False)
+                elif marker == syntax.closer:
+                    in_block = after_call = False
+                elif marker in syntax.openers or not in_block:
+                    in_block = after_call = yield from syntax.enter(marker, reply, tools)
+                else:
+                    after_call = True
+                    yield from syntax.read_call(reply, tools)
+            except MalformedCallError as error:
+                reply.end_call(complete=False)
+                yield from syntax.skip_call(error)
+                in_block = after_call = True
+
+    def read_without_calls(self, reply: Reply) -> Reader[None]:
+        """Reads a whole reply in which the markup of calls is ordinary text."""
+        yield from self._read_lead(reply)
+        while True:
+            yield from _read_text(self._think_closers, reply)
+            reply.set_reasoning(False)
+
+    def _read_lead(self, reply: Reply) -> Reader[None]:
+        """A think opener counts only at the start of the output."""
+        if not self.think_opener:
+            return
+        blank: list[str] = []
+        try:
+            yield hold_blank(blank)
+            opener = yield match(self._think_openers)
+        except EndOfOutput as end:
+            reply.write("".join(blank) + end.partial)
+            raise
+        if opener:
+            reply.set_reasoning(True)
+        else:
+            reply.write("".join(blank))
+
+    def _read_gap(self, reply: Reply) -> Reader[str]:
+        """The marker that follows a call, or "" if text does. Whitespace before a marker is markup."""
+        while True:
+            blank: list[str] = []
+            yield hold_blank(blank)
+            marker = yield match(self._after_call)
+            if not marker:
+                reply.write("".join(blank))
+            if marker not in self.syntax.fillers:
+                return marker
+
+    @cached_property
+    def _think_openers(self) -> Markers:
+        return Markers(self.think_opener, *self.short_think_openers)
+
+    @cached_property
+    def _think_closers(self) -> Markers:
+        return Markers(self.think_closer)
+
+    @cached_property
+    def _in_reasoning(self) -> Markers:
+        return Markers(self.think_closer, *self.syntax.openers)
+
+    @cached_property
+    def _in_content(self) -> Markers:
+        return Markers(*self._in_reasoning.whole, self.syntax.bare_opener)
+
+    @cached_property
+    def _in_block(self) -> Markers:
+        return Markers(*self._in_content.whole, self.syntax.closer, *self.syntax.call_openers)
+
+    @cached_property
+    def _after_call(self) -> Markers:
+        return Markers(*self._in_block.whole, *self.syntax.adjacent_call_openers, *self.syntax.fillers)
+
+
+def _read_text(stops: Markers, reply: Reply) -> Reader[str]:
+    """Reads reasoning or content up to a marker. Half a marker at the end of the output is text."""
+    try:
+        return (yield scan(stops, reply.write))
+    except EndOfOutput as end:
+        reply.write(end.partial)
+        raise

@@ -1,0 +1,1 @@
+"""The parser service: detokenizing, stop strings and gRPC."""

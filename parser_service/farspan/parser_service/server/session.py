@@ -1,0 +1,199 @@
+"""The streams of one Parse call, which take turns."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import grpc
+
+from farspan import tracing
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.common import limits, request_context
+from farspan.common.request_context import RequestContext
+from farspan.parser_service.engine.dialects import DIALECTS, get_dialect
+from farspan.parser_service.engine.schema import Toolbox
+from farspan.parser_service.server.detokenizer import TokenStream
+from farspan.parser_service.server.output_stream import CHARS_PER_TURN, OutputStream
+from farspan.parser_service.server.stop_strings import check_stops
+from farspan.parser_service.server.toolboxes import Toolboxes
+from farspan.parser_service.stream_parser import StreamParser
+from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseSettings, ParseStream
+from farspan.rpc.errors import RequestError, failure, invalid, refusal, too_large
+
+logger = logging.getLogger(__name__)
+
+_CHARS_PER_RESPONSE = 8 * CHARS_PER_TURN
+
+
+def marker_ids(vocabulary: Vocabulary) -> dict[str, frozenset[int]]:
+    """By dialect, the special tokens that it needs to see."""
+    texts = {index: vocabulary.token_bytes[index].decode(errors="replace") for index in vocabulary.special_ids}
+    return {
+        name: frozenset(index for index, text in texts.items() if dialect.keeps_token(text))
+        for name, dialect in DIALECTS.items()
+    }
+
+
+class ParseSession:
+    def __init__(
+        self,
+        vocabulary: Vocabulary | None,
+        markers: dict[str, frozenset[int]],
+        toolboxes: Toolboxes | None = None,
+        wake: Callable[[], object] = lambda: None,
+    ) -> None:
+        """With no vocabulary, it reads only text. `wake` is called, on any thread, when `resume` has work."""
+        self._toolboxes = toolboxes or Toolboxes()
+        self._wake = wake
+        self._takes_tokens = vocabulary is not None
+        self._vocabulary = vocabulary or Vocabulary([], frozenset())
+        self._markers = markers
+        self._streams: dict[int, OutputStream] = {}
+        self._spans: dict[int, tracing.Span] = {}
+        self._turns: dict[int, None] = {}  # the streams with work, next first
+        self._tools: dict[int, Future[Toolbox]] = {}  # holding one keeps it shared
+        self._waiting: dict[int, ParseSettings] = {}  # the streams whose tools are being read
+        self._refusals = ParseResponse()
+        self.backlog_chars = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._turns or self._refusals.deltas)
+
+    def is_over(self, max_backlog_chars: int) -> bool:
+        """Whether so much waits to be parsed or sent that no more should be accepted."""
+        return self.backlog_chars > max_backlog_chars or len(self._refusals.deltas) > limits.PARSER_STREAMS.maximum
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def resume(self) -> None:
+        """Begin the streams whose tools have been read."""
+        for stream_id in [it for it in self._waiting if self._tools[it].done()]:
+            self._begin(stream_id, self._waiting.pop(stream_id))
+
+    def accept(self, request: ParseRequest) -> None:
+        token_ids, counts = request.token_ids[:], request.token_counts[:]
+        if len(counts) != len(request.stream_ids) or sum(counts) != len(token_ids):
+            raise invalid("token_counts", "must have an entry for each of stream_ids, and add up to all of token_ids")
+        for settings in request.open:
+            self._open(settings)
+        end = 0
+        for stream_id, count in zip(request.stream_ids, counts, strict=True):
+            end += count
+            if self._takes_tokens:
+                self._add(stream_id, token_ids[end - count : end])
+            elif self._forget(stream_id):
+                problem = "need a tokenizer: start the parser with a model, or send text"
+                self._refuse(stream_id, invalid("token_ids", problem))
+        for piece in request.texts:
+            self._add(piece.stream_id, piece.text)
+        for stream_id in request.finish:
+            if stream := self._streams.get(stream_id):
+                stream.has_all_input = True
+                self._give_turn(stream_id)
+        for stream_id in request.cancel:
+            self._forget(stream_id)
+
+    def next_response(self) -> ParseResponse:
+        """A turn for each stream with work, or for as many as a bounded amount of work allows."""
+        response, self._refusals = self._refusals, ParseResponse()
+        enough = self.backlog_chars - _CHARS_PER_RESPONSE
+        for stream_id in list(self._turns):
+            del self._turns[stream_id]
+            stream, delta = self._streams[stream_id], response.deltas.add(stream_id=stream_id)
+            self.backlog_chars -= stream.backlog_chars
+            try:
+                stream.take_turn(delta)
+            except Exception:  # Ending the call would have the caller replay this very stream, and hold up the others.
+                self._fail(delta)
+            self.backlog_chars += stream.backlog_chars
+            if delta.finished:
+                self._forget(stream_id)
+            elif stream.has_work:
+                self._turns[stream_id] = None
+            if self.backlog_chars <= enough:
+                break
+        return response
+
+    def close(self) -> None:
+        for stream_id in list(self._streams):
+            self._forget(stream_id)
+
+    def _fail(self, delta: ParseDelta) -> None:
+        span = self._spans.get(delta.stream_id)
+        with request_context.bound(RequestContext.checked("", span.traceparent if span else "")):
+            logger.exception("parsing a stream failed")
+        if span:
+            span.fail("INTERNAL")
+        reason = failure(grpc.StatusCode.INTERNAL, "internal error; the parser's log has the details")
+        delta.CopyFrom(ParseDelta(stream_id=delta.stream_id, finished=True, failure=reason))
+
+    def _open(self, settings: ParseStream) -> None:
+        if settings.id in self._streams:
+            raise invalid("open.id", f"{settings.id} is already open")
+        if len(self._streams) >= limits.PARSER_STREAMS.maximum:
+            return self._refuse(settings.id, too_large("open", limits.PARSER_STREAMS))
+        try:
+            check_stops(settings.stop)
+        except ValueError as error:
+            return self._refuse(settings.id, refusal("stop", error))
+        markers, parsing = frozenset[int](), settings.parsing
+        if settings.HasField("parsing"):
+            try:
+                markers = self._markers.get(get_dialect(parsing.dialect).name, markers)
+            except ValueError as error:
+                return self._refuse(settings.id, RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
+        text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
+        self._streams[settings.id] = OutputStream(text, None, settings.num_replayed_tokens)
+        if tracing.is_sampled(settings.traceparent):
+            attributes: tracing.Attributes = {
+                "farspan.dialect": parsing.dialect,
+                "farspan.replayed_tokens": settings.num_replayed_tokens,
+            }
+            self._spans[settings.id] = tracing.start("parse", settings.traceparent, attributes)
+        if not settings.HasField("parsing"):
+            return None
+        tools = self._tools[settings.id] = self._toolboxes.read(parsing)
+        if tools.done():
+            return self._begin(settings.id, parsing)
+        self._waiting[settings.id] = parsing
+        return tools.add_done_callback(lambda _: self._wake())
+
+    def _begin(self, stream_id: int, parsing: ParseSettings) -> None:
+        stream, tools = self._streams[stream_id], self._tools[stream_id]
+        if isinstance(error := tools.exception(), RequestError):
+            self._forget(stream_id)
+            self._refuse(stream_id, error)
+            return
+        calls = not parsing.reasoning_only
+        stream.parser = StreamParser(parsing.dialect, tools.result(), parsing.starts_in_reasoning, calls=calls)
+        if stream.has_work:
+            self._give_turn(stream_id)
+
+    def _add(self, stream_id: int, piece: str | list[int]) -> None:
+        if (stream := self._streams.get(stream_id)) and not stream.has_all_input:
+            self.backlog_chars -= stream.backlog_chars
+            stream.add(piece)
+            self.backlog_chars += stream.backlog_chars
+            self._give_turn(stream_id)
+
+    def _give_turn(self, stream_id: int) -> None:
+        if stream_id not in self._waiting:
+            self._turns[stream_id] = None
+
+    def _forget(self, stream_id: int) -> bool:
+        if (stream := self._streams.pop(stream_id, None)) is None:
+            return False
+        self._turns.pop(stream_id, None)
+        self._tools.pop(stream_id, None)
+        self._waiting.pop(stream_id, None)
+        if span := self._spans.pop(stream_id, None):
+            span.set({"farspan.parsed_tokens": stream.num_tokens})
+            span.end()
+        self.backlog_chars -= stream.backlog_chars
+        return True
+
+    def _refuse(self, stream_id: int, error: RequestError) -> None:
+        self._refusals.deltas.add(stream_id=stream_id, finished=True, failure=failure(error.status, error.message))

@@ -1,0 +1,1 @@
+"""A model's files, without torch: finding, downloading and reading them."""

@@ -1,0 +1,95 @@
+"""Finds the local folder of a checkpoint, downloading from the Hugging Face hub what is missing."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from farspan.common.errors import StartupError, one_line
+
+_LFS_POINTER = b"version https://git-lfs."
+
+
+def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Path:
+    """The folder for `model`, a folder or a hub name: its config and tokenizer, and its weights if asked.
+
+    A whole copy in the hub's cache is used without touching the network.
+    """
+    check_revision(model, revision)
+    if folder := _local_folder(model):
+        return folder
+    from farspan.checkpoint import hub  # slow and large, and a folder does not need it
+
+    return hub.fetch(model, revision, weights)
+
+
+def resolve_commit(model: str, *, weights: bool, revision: str | None = None) -> str | None:
+    """The commit that `resolve_checkpoint` would use, or None for a folder. Nothing is downloaded."""
+    check_revision(model, revision)
+    if _local_folder(model):
+        return None
+    from farspan.checkpoint import hub
+
+    return hub.find_commit(model, revision, weights)
+
+
+def check_revision(model: str, revision: str | None, setting: str = "--revision") -> None:
+    """Raises `StartupError`, naming the setting, if a folder is given a revision."""
+    if revision and _local_folder(model):
+        raise StartupError(f"{setting} is for a hub name, and {model} is a folder")
+
+
+def is_present(path: Path) -> bool:
+    """Whether a checkpoint has this file. A link that leads nowhere must not pass for a file that was left out."""
+    if not os.path.exists(path) and path.is_symlink():
+        raise StartupError(
+            f"{path} is a link to {path.readlink()}, which does not exist; "
+            "copy the folder with its links followed (cp -rL), or mount what they point at too"
+        )
+    return os.path.exists(path)
+
+
+def check_not_pointer(start: bytes) -> None:
+    """Raises `OSError` if a file that begins so only stands for another."""
+    if start.startswith(_LFS_POINTER):
+        raise OSError("it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
+
+
+def read_text(path: Path) -> str:
+    """A file as editors save it: UTF-8 with or without a BOM, or UTF-16."""
+    try:
+        if not is_present(path):
+            raise StartupError(f"cannot read {path}: there is no such file")
+        check_not_pointer(data := path.read_bytes())
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror or error}") from None
+    except UnicodeDecodeError as error:
+        raise StartupError(f"cannot read {path}: it is cut off or not UTF-8, at byte {error.start}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, or an empty object if it has no such file."""
+    if not is_present(path):
+        return {}
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        problem = f"it is cut off or not JSON: {one_line(error)}" if text.strip() else "it is empty"
+        raise StartupError(f"cannot read {path}: {problem}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"cannot read {path}: it is not a JSON object")
+    return value
+
+
+def _local_folder(model: str) -> Path | None:
+    """The folder that `model` names, or None if it may be a hub name."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if is_present(folder):
+        raise StartupError(f"{model} is a file; name the folder that holds config.json")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"no such folder: {model}")
+    return None

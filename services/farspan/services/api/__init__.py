@@ -1,0 +1,1 @@
+"""The API's JSON and deltas, which the gateway and the client share."""

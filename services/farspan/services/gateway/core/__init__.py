@@ -1,0 +1,1 @@
+"""The request pipeline that both front ends share."""

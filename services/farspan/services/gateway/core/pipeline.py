@@ -1,0 +1,204 @@
+"""The one path that a request takes, whichever API it came through: check, preprocess, admit, route, generate."""
+
+import asyncio
+import secrets
+import time
+from contextlib import AbstractContextManager, ExitStack, suppress
+from itertools import count, islice
+from struct import unpack
+
+import grpc
+
+from farspan.common import limits, request_context
+from farspan.protos.v1 import inference_pb2 as pb
+from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
+from farspan.protos.v1.worker_pb2 import WorkerInfo
+from farspan.rpc.errors import RequestError, check_limit, invalid
+from farspan.services.gateway.clients.base import Link, unavailable
+from farspan.services.gateway.clients.preprocessor import PreprocessorLink
+from farspan.services.gateway.clients.worker import WorkerLink
+from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.core.admission import Quota
+from farspan.services.gateway.core.relay import Relay
+from farspan.services.gateway.requests.generation import Generation, Observer
+from farspan.services.gateway.requests.job import Job, media_bytes
+from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, pick_seed, resolve_sampling
+from farspan.services.gateway.routing.dispatcher import NO_WORKER
+
+_SHUTTING_DOWN = "the server is shutting down"
+
+
+class Pipeline:
+    def __init__(self, config: GatewayConfig, observer: Observer | None = None) -> None:
+        self._config = config
+        self._observer = observer
+        self._preprocessor = PreprocessorLink(config, self._on_link_change)
+        self._relay = Relay(config, self._on_link_change, observer)
+        self._helpers = (self._preprocessor, self._relay.parser)
+        self.readiness_changed = asyncio.Event()
+        self._is_draining = self._is_closed = False
+        self._choice_ids = count(1)
+        self._open_choices = Quota(limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)"))
+        self._open_bytes = Quota(limits.QUEUED_BYTES)
+        self._open_tokens = Quota(limits.QUEUED_TOKENS)
+        self._open_media = Quota(limits.QUEUED_PIXELS)
+
+    async def run(self) -> None:
+        """Keep in touch with the other services until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._preprocessor.maintain())
+            group.create_task(self._relay.run())
+
+    @property
+    def model_name(self) -> str:
+        """Empty until it is known."""
+        return self._config.served_model_name or self._preprocessor.info.model
+
+    @property
+    def workers(self) -> list[WorkerLink]:
+        """Those that answer."""
+        return self._relay.fleet.up
+
+    @property
+    def is_ready(self) -> bool:
+        has_worker = self._relay.fleet.info is not None
+        return has_worker and not self._is_draining and all(link.is_up for link in self._helpers)
+
+    def require_ready(self) -> None:
+        self._served_worker(patience_s=0)
+
+    def require_room(self) -> None:
+        self._open_choices.require(1)
+
+    def preparing(self, num_bytes: int) -> AbstractContextManager[None]:
+        """Counts a request while it waits to be read or preprocessed."""
+        return self._open_bytes.hold(num_bytes)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait until the open ones have been read, or the time for that is up."""
+        self._is_draining = True
+        self.readiness_changed.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._config.shutdown_timeout_s):
+                await self._open_choices.is_unused.wait()
+
+    def close(self) -> None:
+        self._is_draining = self._is_closed = True
+        self._relay.fail_all(unavailable(_SHUTTING_DOWN))
+
+    def model_info(self, name: str = "") -> pb.ModelInfo:
+        """Describes the served model, provided that `name` is its name or empty."""
+        worker, checkpoint = self._served_worker(self._config.failover_timeout_s), self._preprocessor.info
+        self._check_name(name)
+        return pb.ModelInfo(
+            name=self.model_name,
+            architecture=worker.architecture,
+            vocab_size=worker.vocab_size,
+            max_model_len=worker.max_model_len,
+            dtype=worker.dtype,
+            backend=worker.backend,
+            eos_token_ids=[index for index in checkpoint.eos_token_ids if index < worker.vocab_size],
+            dialect=checkpoint.dialect,
+        )
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        self.model_info(request.model)
+        with self._open_choices.hold(1), self.preparing(request.ByteSize()):
+            prepared = await self._preprocessor.prepare(_prompt_of(request))
+        return pb.TokenizeResponse(token_ids=_unpacked(prepared.token_ids))
+
+    async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
+        """Accept `request` or raise. Use the result in a `with`: leaving that cancels whatever is unfinished."""
+        worker = self._served_worker(self._config.failover_timeout_s)
+        self._check_name(request.model)
+        check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
+        check_limit("cache_salt", len(request.cache_salt), limits.CACHE_SALT)
+        holds = ExitStack()
+        try:
+            holds.enter_context(self._open_choices.hold(request.sampling.n or 1))
+            job = await self._prepare(request, worker, holds)
+            holds.callback(job.generation.choices.clear)  # they point back at it, and would wait for the collector
+            holds.callback(self._relay.stop, job.generation)
+            await self._relay.start(job)
+            if self._is_closed:
+                raise unavailable(_SHUTTING_DOWN)
+        except BaseException:
+            holds.close()
+            raise
+        if self._observer:
+            holds.callback(self._observer.finished, job.generation)
+        return job.generation
+
+    async def _prepare(self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack) -> Job:
+        arrived_at, context = time.monotonic(), request_context.current()
+        checkpoint, params = self._preprocessor.info, request.sampling
+        target = PromptTarget(
+            model_identity=worker.model_identity,
+            vocab_size=worker.vocab_size,
+            max_model_len=worker.max_model_len,
+            cache_salt=request.cache_salt,
+            accepts_media=worker.accepts_media,
+        )
+        with self.preparing(request.ByteSize()):
+            prompt = await self._preprocessor.prepare(_prompt_of(request, target))
+        if prompt.HasField("grammar"):
+            check_can_stop(params, checkpoint)
+        token_ids, num_choices = prompt.token_ids, params.n or 1
+        num_tokens = len(token_ids) // 4
+        holds.enter_context(self._open_tokens.hold(num_tokens * num_choices))
+        holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices))
+        header = pb.Reply(
+            id=context.request_id or secrets.token_hex(16),
+            model=self.model_name,
+            seed=params.seed if params.HasField("seed") else pick_seed(),
+            prompt_token_ids=_unpacked(token_ids) if request.return_token_ids else (),
+        )
+        generation = Generation(
+            header,
+            num_tokens,
+            resolve_sampling(params, worker.vocab_size, checkpoint, worker.max_model_len - num_tokens),
+            islice(self._choice_ids, num_choices),
+            arrived_at,
+            request.return_token_ids,
+            token_bytes=await self._preprocessor.token_bytes() if params.HasField("logprobs") else None,
+            on_close=holds.close,
+            names_its_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
+        )
+        return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
+
+    def _on_link_change(self, link: Link) -> None:
+        self.readiness_changed.set()
+
+    def _served_worker(self, patience_s: float) -> WorkerInfo:
+        """Raises unless there is a worker, and the other services are up or were within the last `patience_s`."""
+        if self._is_draining:
+            raise unavailable(_SHUTTING_DOWN)
+        if (info := self._relay.fleet.info) is None:
+            raise unavailable(NO_WORKER)
+        for link in self._helpers:
+            link.require_hope(patience_s)
+        return info
+
+    def _check_name(self, asked: str) -> None:
+        if asked and asked != self.model_name:
+            message = f"model {asked[:200]!r} does not exist; this server has {self.model_name!r}"
+            raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
+
+
+def _prompt_of(
+    request: pb.ChatRequest | pb.GenerateRequest | pb.TokenizeRequest, target: PromptTarget | None = None
+) -> PrepareRequest:
+    form = None if isinstance(request, pb.TokenizeRequest) else request.response_format
+    if isinstance(request, pb.ChatRequest):
+        single = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
+        return PrepareRequest(
+            conversation=request.conversation, target=target, response_format=form, single_tool_call=single
+        )
+    kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")
+    if kind is None:
+        raise invalid("prompt" if isinstance(request, pb.GenerateRequest) else "input", "is required")
+    return PrepareRequest(target=target, response_format=form, **{kind: getattr(request, kind)})
+
+
+def _unpacked(token_ids: bytes) -> tuple[int, ...]:
+    return unpack(f"<{len(token_ids) // 4}I", token_ids)

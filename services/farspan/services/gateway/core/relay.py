@@ -1,0 +1,158 @@
+"""Carries every running choice between its worker and the parser, one message each way an engine step."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from farspan.common import request_context
+from farspan.protos.v1.parser_pb2 import ParseResponse
+from farspan.protos.v1.worker_pb2 import WorkerOutput
+from farspan.rpc.errors import RequestError
+from farspan.services.gateway.clients.base import Link, unavailable
+from farspan.services.gateway.clients.parser import ParserLink
+from farspan.services.gateway.clients.worker import WorkerLink
+from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.core.pacer import Pacer
+from farspan.services.gateway.requests.generation import Choice, Generation, Observer
+from farspan.services.gateway.requests.job import Job
+from farspan.services.gateway.routing.dispatcher import Dispatcher
+from farspan.services.gateway.routing.workers import Fleet
+
+logger = logging.getLogger(__name__)
+
+MAX_FRUITLESS_REPLAYS = 5
+
+
+class Relay:
+    """A choice has one id at every service, so a step's packed arrays pass to the parser as they are.
+
+    Tokens gather in their choices whether the parser is there or not, and a new parser is sent them all again.
+    """
+
+    def __init__(self, config: GatewayConfig, on_change: Callable[[Link], None], observer: Observer | None) -> None:
+        self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
+        self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
+        self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
+        self._on_change = on_change
+        self._observer = observer
+        self._pacer = Pacer()
+        self._failover_timeout_s = config.failover_timeout_s
+        self._parser_deadline: asyncio.TimerHandle | None = None
+        self._choices: dict[int, Choice] = {}  # those that the parser has not finished
+        self._jobs: dict[Generation, Job] = {}
+
+    async def run(self) -> None:
+        """Keep in touch with the workers and the parser until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            for work in (self.parser.maintain, self.fleet.run, self._dispatcher.run):
+                group.create_task(work())
+
+    async def start(self, job: Job) -> None:
+        """Whether it returns or raises, `stop` must follow."""
+        await self.parser.wait_until_up(self._failover_timeout_s)
+        await self._dispatcher.start(job)
+        self.parser.require_hope(self._failover_timeout_s)
+        self._jobs[job.generation] = job
+        self._choices.update((choice.id, choice) for choice in job.generation.choices)
+        if self.parser.is_up:
+            job.send_to_parser(self.parser.outbox)
+
+    def stop(self, generation: Generation) -> None:
+        """Cancel whatever is still running."""
+        self._dispatcher.stop(generation)
+        self._jobs.pop(generation, None)
+        for choice in generation.choices:
+            if self._choices.pop(choice.id, None) and self.parser.is_up:
+                self.parser.outbox.next_message().cancel.append(choice.id)
+
+    def fail_all(self, error: RequestError) -> None:
+        for generation in {choice.generation for choice in self._choices.values()}:
+            self._fail(generation, error)
+
+    def _on_worker_change(self, worker: WorkerLink) -> None:
+        self._dispatcher.worker_changed(worker)
+        self._on_change(worker)
+
+    def _on_parser_change(self, parser: Link) -> None:
+        if parser.is_up:
+            self._replay()
+        else:
+            error = unavailable("the parser became unavailable during the request, and did not come back in time")
+            loop = asyncio.get_running_loop()
+            self._parser_deadline = loop.call_later(self._failover_timeout_s, self.fail_all, error)
+        self._on_change(parser)
+
+    def _replay(self) -> None:
+        if self._parser_deadline:
+            self._parser_deadline.cancel()
+        for choice in list(self._choices.values()):
+            choice.num_fruitless_replays += choice.num_parsed_tokens < len(choice.token_ids)
+            if choice.num_fruitless_replays > MAX_FRUITLESS_REPLAYS:
+                self._fail(choice.generation, unavailable("the parser keeps stopping during the request"))
+        for job in self._jobs.values():
+            job.send_to_parser(self.parser.outbox)
+
+    def _give_up(self, job: Job, error: RequestError) -> None:
+        """End the choices as a worker's failure would, so that the tokens that are here still reach the client."""
+        with request_context.bound(job.context):
+            logger.warning("%s", error.message)
+        for choice in job.unfinished:
+            choice.worker_outcome = error
+            if self.parser.is_up:
+                self.parser.outbox.next_message().finish.append(choice.id)
+
+    def _fail(self, generation: Generation, error: RequestError) -> None:
+        generation.fail(error)
+        self.stop(generation)
+
+    def _on_worker_output(self, output: WorkerOutput) -> None:
+        now, choices = time.monotonic(), self._choices
+        for start in output.starts:
+            if choice := choices.get(start.request_id):
+                choice.generation.note_start(choice, start, now)
+                self._dispatcher.choice_started(choice, start.num_cached_tokens)
+        choice_ids, counts, token_ids = output.request_ids[:], output.token_counts[:], output.token_ids[:]
+        end, gaps_s = 0, []
+        for choice_id, num_tokens in zip(choice_ids, counts, strict=True):
+            end += num_tokens
+            if choice := choices.get(choice_id):
+                if choice.token_ids:
+                    gaps_s.append(now - choice.last_token_at)
+                choice.last_token_at = now
+                choice.token_ids += token_ids[end - num_tokens : end]
+        for logprobs in output.logprobs:
+            if choice := choices.get(logprobs.request_id):
+                choice.add_logprobs(logprobs)
+        for drafts in output.drafts:
+            if choice := choices.get(drafts.request_id):
+                choice.num_draft_tokens += drafts.num_draft_tokens
+                choice.num_accepted_tokens += drafts.num_accepted_tokens
+        ended = []
+        for ending in output.ends:
+            if choice := choices.get(ending.request_id):
+                # Even a failure waits for the parser: it does not count if a stop string came first.
+                choice.worker_outcome = ending.finish_reason or RequestError.from_failure(ending.failure)
+                self._dispatcher.choice_ended(choice)
+                ended.append(choice.id)
+
+        if self.parser.is_up:
+            request = self.parser.outbox.next_message(16 * len(token_ids))
+            request.stream_ids.extend(choice_ids)
+            request.token_counts.extend(counts)
+            request.token_ids.extend(token_ids)
+            request.finish.extend(ended)
+        if self._observer and token_ids:
+            self._observer.stepped(len(token_ids), gaps_s)
+
+    def _on_parse_response(self, response: ParseResponse) -> None:
+        for delta in response.deltas:
+            if (choice := self._choices.get(delta.stream_id)) is None:
+                continue
+            choice.generation.accept(choice, delta)
+            if choice.is_parsed:
+                del self._choices[choice.id]
+                self._dispatcher.choice_ended(choice)
+            else:
+                self._pacer.add(choice.generation.wake)
+        self._pacer.release()

@@ -1,0 +1,176 @@
+"""The OpenAI-compatible routes: a translation onto the pipeline."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import grpc
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError, HttpVersion11
+
+from farspan.common import limits, request_context
+from farspan.protos.v1.inference_pb2 import ModelInfo
+from farspan.rpc import auth
+from farspan.rpc.errors import RequestError, check_limit, invalid
+from farspan.services.api.deltas import ReplyJoiner
+from farspan.services.gateway.core.pipeline import Pipeline
+from farspan.services.gateway.http.openai.errors import error_body, error_response, json_response, wrong_method
+from farspan.services.gateway.http.openai.replies import ChatFormat, Json, ReplyFormat, TextFormat
+from farspan.services.gateway.http.openai.requests import Completion, read_chat, read_text
+from farspan.services.gateway.keep_alive import KeptAlive
+from farspan.services.gateway.telemetry import metrics
+from farspan.services.gateway.telemetry.request_span import CHAT, TEXT_COMPLETION, RootSpan, identify, root_span
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_DONE = b"data: [DONE]\n\n"
+_REQUEST_ID = "X-Request-Id"
+_LONG_BODY_BYTES = 32 << 10  # reading this much can hold the event loop for some milliseconds
+_HUGE_BODY_BYTES = 1 << 20
+_GET = ("GET", "HEAD")
+_MODEL_PREFIX = "/v1/models/"
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class HttpApi:
+    def __init__(
+        self, pipeline: Pipeline, keep_alive_s: float, api_key: str | None, render_metrics: Callable[[], bytes]
+    ) -> None:
+        self._pipeline = pipeline
+        self._keep_alive_s = keep_alive_s
+        self._api_key = api_key
+        self._render_metrics = render_metrics
+        self._started_at = int(time.time())
+        # Bodies take turns, which bounds their memory, and the huge ones keep to themselves.
+        self._long_lane = ThreadPoolExecutor(1, "long-bodies")
+        self._huge_lane = ThreadPoolExecutor(1, "huge-bodies")
+        self._routes: dict[str, tuple[tuple[str, ...], Handler]] = {
+            "/health": (_GET, self._health),
+            "/metrics": (_GET, self._metrics),
+            "/v1/models": (_GET, self._models),
+            _MODEL_PREFIX: (_GET, self._model),
+            "/v1/chat/completions": (("POST",), partial(self._complete, CHAT, read_chat, ChatFormat)),
+            "/v1/completions": (("POST",), partial(self._complete, TEXT_COMPLETION, read_text, TextFormat)),
+        }
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        caller = identify(http.headers)
+        with request_context.bound(caller):
+            try:
+                response = await self._route(http)
+            except Exception as error:
+                response = error_response(error)
+        if not response.prepared:
+            response.headers[_REQUEST_ID] = caller.request_id
+        return response
+
+    async def _route(self, http: web.BaseRequest) -> web.StreamResponse:
+        authorization = http.headers.get("Authorization", "")
+        if self._api_key and http.path != "/health" and not auth.is_authorized(authorization, self._api_key):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message, reason="invalid_api_key")
+        route = _MODEL_PREFIX if http.path.startswith(_MODEL_PREFIX) else http.path
+        if route not in self._routes:
+            raise RequestError(grpc.StatusCode.NOT_FOUND, f"there is no route {route[:200]!r}; the API is under /v1")
+        methods, handler = self._routes[route]
+        return await handler(http) if http.method in methods else wrong_method(methods)
+
+    async def _health(self, http: web.BaseRequest) -> web.Response:
+        self._pipeline.require_ready()
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, http: web.BaseRequest) -> web.Response:
+        return web.Response(body=self._render_metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def _models(self, http: web.BaseRequest) -> web.Response:
+        return json_response({"object": "list", "data": [self._model_card(self._pipeline.model_info())]})
+
+    async def _model(self, http: web.BaseRequest) -> web.Response:
+        return json_response(self._model_card(self._pipeline.model_info(http.path.removeprefix(_MODEL_PREFIX))))
+
+    def _model_card(self, info: ModelInfo) -> Json:
+        card = {"id": info.name, "object": "model", "created": self._started_at, "owned_by": "farspan"}
+        return card | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
+
+    async def _complete(
+        self, operation: str, read: Callable[[bytes], Completion], style: type[ReplyFormat], http: web.BaseRequest
+    ) -> web.StreamResponse:
+        transport = {"http.request.method": http.method, "http.route": http.path}
+        with root_span(operation, request_context.current(), http.headers, transport) as span:
+            self._pipeline.require_room()  # before the body is read
+            completion = await self._read(http, read)
+            if completion.is_stream:
+                return await self._stream(http, span, completion, style)
+            with span.following(await self._pipeline.start(completion.request), is_stream=False) as generation:
+                joiner = ReplyJoiner()
+                while not generation.is_over:
+                    joiner.add(await generation.read())
+                return json_response(style(generation.header, completion.request.sampling).whole(joiner.whole()))
+
+    async def _read(self, http: web.BaseRequest, read: Callable[[bytes], Completion]) -> Completion:
+        body = await _body(http)
+        if len(body) <= _LONG_BODY_BYTES:
+            return read(body)
+        lane = self._long_lane if len(body) <= _HUGE_BODY_BYTES else self._huge_lane
+        with self._pipeline.preparing(len(body)):
+            return await asyncio.get_running_loop().run_in_executor(lane, read, body)
+
+    async def _stream(
+        self, http: web.BaseRequest, span: RootSpan, completion: Completion, style: type[ReplyFormat]
+    ) -> web.StreamResponse:
+        """The status is sent once the request is accepted, or with the first keep-alive if that is due sooner."""
+        response = web.StreamResponse(headers={_REQUEST_ID: request_context.current().request_id} | _STREAM_HEADERS)
+
+        async def write(events: bytes) -> None:
+            if not response.prepared:
+                await response.prepare(http)
+            await response.write(events)
+
+        with suppress(ConnectionError):  # the client left
+            try:
+                async with KeptAlive(write, b": keep-alive\n\n", self._keep_alive_s) as stream:
+                    ending = await self._follow(stream, span, completion, style)
+            except RequestError as error:
+                if not response.prepared:
+                    raise
+                span.fail(error)
+                ending = _events([error_body(error)])
+            await response.write_eof(ending + _DONE)
+        return response
+
+    async def _follow(
+        self, stream: KeptAlive[bytes], span: RootSpan, completion: Completion, style: type[ReplyFormat]
+    ) -> bytes:
+        """Returns the last events, which leave together with the stream's end."""
+        with span.following(await self._pipeline.start(completion.request), is_stream=True) as generation:
+            formatter = style(generation.header, completion.request.sampling)
+            events = _events(formatter.opening_chunks())
+            while not generation.is_over:
+                await stream.write(events)
+                reply = await generation.read()
+                events = _events(map(formatter.chunk, reply.choices))
+            return events + _events([formatter.usage_chunk(reply.usage)] if completion.with_usage else [])
+
+
+async def _body(http: web.BaseRequest) -> bytes:
+    """The limit holds for what a compressed body expands to as well."""
+    check_limit("body", http.content_length or 0, limits.HTTP_BODY)
+    if http.headers.get("Expect", "").lower() == "100-continue" and http.version >= HttpVersion11 and http.transport:
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # only now, so that a refusal spares the upload
+    pieces, num_bytes = [], 0
+    try:
+        async for piece in http.content.iter_any():
+            num_bytes += len(piece)
+            check_limit("body", num_bytes, limits.HTTP_BODY)
+            pieces.append(piece)
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise invalid("body", "does not match its Content-Length, Content-Encoding or Transfer-Encoding") from None
+    return b"".join(pieces)
+
+
+def _events(bodies: Iterable[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % orjson.dumps(body) for body in bodies])

@@ -1,0 +1,1 @@
+"""A request's state in the gateway."""

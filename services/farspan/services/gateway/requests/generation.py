@@ -1,0 +1,221 @@
+"""One accepted request: the output of its choices, from the worker's tokens to the client's messages."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from farspan.protos.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+)
+from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, Usage
+from farspan.protos.v1.parser_pb2 import ParseDelta
+from farspan.protos.v1.worker_pb2 import RequestLogprobs, RequestStart, WorkerSampling
+from farspan.rpc.errors import RequestError
+from farspan.services.api.deltas import join_output
+
+MIN_LOGPROB = -9999.0
+# With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
+_MAX_TOKENS_PER_REPLY = 1024
+# A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
+_MAX_BORROWED_DELTAS = 8
+
+
+class Observer(Protocol):
+    """Told of the pipeline's work, on its event loop."""
+
+    def stepped(self, num_tokens: int, gaps_s: list[float]) -> None:
+        """A worker has sent a step's tokens. `gaps_s` has, for each choice that had tokens before, the time since."""
+
+    def finished(self, generation: "Generation") -> None:
+        """An accepted request is over: read to its end, failed or cancelled."""
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """The worker's tokens count only once the parser has read them, since a stop string may cut them off."""
+
+    generation: "Generation"
+    index: int
+    id: int  # at the worker and the parser
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: deque[tuple[float, list[int], list[float]]] = field(default_factory=deque)  # of tokens not yet sent
+    unsent: deque[ParseDelta] = field(default_factory=deque)
+    num_parsed_tokens: int = 0
+    num_sent_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_reasoning_tokens: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_fruitless_replays: int = 0  # to a new parser, since the last token was parsed
+    last_token_at: float = 0.0
+    is_parsed: bool = False  # to its end
+    last_call_is_complete: bool | None = None  # None until there is a call
+    worker_outcome: FinishReason.ValueType | RequestError | None = None
+    finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+
+    def add_logprobs(self, new: RequestLogprobs) -> None:
+        top_ids, top_logprobs = new.top_token_ids[:], new.top_logprobs[:]
+        width = len(top_ids) // len(new.logprobs)
+        for row, logprob in enumerate(new.logprobs):
+            span = slice(row * width, (row + 1) * width)
+            self.logprobs.append((logprob, top_ids[span], top_logprobs[span]))
+
+
+class Generation:
+    """The worker never waits for a client. Output gathers here, at most max_tokens a choice, until it is read.
+
+    Moments are as `time.monotonic()` gives them.
+    """
+
+    def __init__(
+        self,
+        header: Reply,
+        num_prompt_tokens: int,
+        sampling: WorkerSampling,
+        choice_ids: Iterable[int],
+        arrived_at: float,
+        return_token_ids: bool,
+        token_bytes: list[bytes] | None,
+        on_close: Callable[[], None],
+        names_its_tool: bool,
+    ) -> None:
+        self.header = header  # the first message: id, model and seed
+        self.num_prompt_tokens = num_prompt_tokens
+        self.sampling = sampling  # all but the seeds
+        self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
+        self.error: RequestError | None = None
+        self.arrived_at = arrived_at
+        self.first_token_at: float | None = None
+        self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
+        self.num_failovers = 0
+        self.is_over = False  # the last message has been read
+        self._return_token_ids = return_token_ids
+        self._token_bytes = token_bytes
+        self._on_close = on_close
+        self._reason_after_calls = FINISH_REASON_STOP if names_its_tool else FINISH_REASON_TOOL_CALLS
+        self._num_open = len(self.choices)
+        self._with_news: dict[Choice, None] = {}
+        self._changed = asyncio.Event()
+        self.wake = self._changed.set
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._on_close()
+        self._with_news.clear()  # the choices point back here, and their unread output would wait for the collector
+
+    @property
+    def last_token_at(self) -> float | None:
+        return max((choice.last_token_at for choice in self.choices if choice.token_ids), default=None)
+
+    def note_start(self, choice: Choice, start: RequestStart, now: float) -> None:
+        """A worker that resumes a choice changes nothing here, so the usage is that of an undisturbed reply."""
+        if not choice.token_ids:
+            choice.num_cached_tokens = start.num_cached_tokens
+        if self.first_token_at is None:
+            self.first_token_at, self.queue_s, self.prefill_s = now, start.queue_s, start.prefill_s
+
+    def accept(self, choice: Choice, delta: ParseDelta) -> None:
+        """A choice's first and last deltas wake the reader. For the others, `wake` must follow."""
+        if not choice.num_parsed_tokens:
+            self.wake()
+        choice.unsent.append(delta if len(choice.unsent) < _MAX_BORROWED_DELTAS else deepcopy(delta))
+        if num_tokens := delta.num_tokens:
+            choice.num_parsed_tokens += num_tokens
+            choice.num_fruitless_replays = 0
+        choice.num_reasoning_tokens += delta.num_reasoning_tokens
+        if delta.tool_calls:
+            choice.last_call_is_complete = delta.tool_calls[-1].complete
+        self._with_news[choice] = None
+        if not delta.finished:
+            return
+        self.wake()
+        choice.is_parsed = True
+        outcome = FINISH_REASON_STOP if delta.matched_stop else choice.worker_outcome
+        if outcome is None or delta.HasField("failure"):
+            self.fail(RequestError.from_failure(delta.failure))
+        elif isinstance(outcome, RequestError):
+            self.fail(outcome)
+        elif outcome == FINISH_REASON_STOP and choice.last_call_is_complete is not None:
+            choice.finish_reason = self._reason_after_calls if choice.last_call_is_complete else FINISH_REASON_LENGTH
+        else:
+            choice.finish_reason = outcome
+
+    def fail(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self.wake()
+
+    async def read(self) -> Reply:
+        """All that is new, as one message. Raises once the output before a failure is read. Safe to cancel."""
+        while True:
+            await self._changed.wait()  # even with news at hand, so that a busy gateway can pace its readers
+            if (error := self.error) and not self._with_news:
+                # Raising our own would tie it, its traceback and the whole request in a cycle.
+                raise RequestError(error.status, error.message, error.param, error.reason)
+            reply = self._drain()
+            if not self._with_news and not self.error:
+                self._changed.clear()
+            if reply.choices:
+                return reply
+
+    def _drain(self) -> Reply:
+        reply, budget = Reply(), _MAX_TOKENS_PER_REPLY
+        while self._with_news and budget > 0:
+            choice = next(iter(self._with_news))
+            del self._with_news[choice]
+            count, deltas = 0, []
+            while choice.unsent and count < budget:
+                deltas.append(choice.unsent.popleft())
+                count += deltas[-1].num_tokens
+            budget -= count
+            ending = FINISH_REASON_UNSPECIFIED if choice.unsent else choice.finish_reason
+            if count or ending or deltas[-1].finished:
+                joined = reply.choices.add(index=choice.index, finish_reason=ending)
+                join_output(deltas, joined)
+                self._add_tokens(joined, count)
+            if choice.unsent:
+                self._with_news[choice] = None
+            self._num_open -= bool(ending)
+        if not self._num_open:
+            self.is_over = True
+            reply.usage.CopyFrom(self.usage())
+        return reply
+
+    def _add_tokens(self, delta: ChoiceDelta, count: int) -> None:
+        choice = self.choices[delta.index]
+        token_ids = choice.token_ids[choice.num_sent_tokens : choice.num_sent_tokens + count]
+        choice.num_sent_tokens += count
+        if self._return_token_ids:
+            delta.token_ids.extend(token_ids)
+        if self._token_bytes is None:
+            return
+        for token in token_ids:
+            logprob, top_ids, top_logprobs = choice.logprobs.popleft()
+            entry = delta.logprobs.add(token_id=token, token_bytes=self._bytes_of(token), logprob=_floored(logprob))
+            for other, logprob in zip(top_ids, top_logprobs, strict=True):
+                entry.top.add(token_id=other, token_bytes=self._bytes_of(other), logprob=_floored(logprob))
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self._token_bytes[token] if self._token_bytes and token < len(self._token_bytes) else b""
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self.num_prompt_tokens,
+            completion_tokens=sum(choice.num_sent_tokens for choice in self.choices),
+            cached_tokens=min(choice.num_cached_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
+            draft_tokens=sum(choice.num_draft_tokens for choice in self.choices),
+            accepted_draft_tokens=sum(choice.num_accepted_tokens for choice in self.choices),
+        )
+
+
+def _floored(logprob: float) -> float:
+    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB  # NaN too

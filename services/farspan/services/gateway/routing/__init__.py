@@ -1,0 +1,1 @@
+"""Picks a worker for each request, and another when that one is lost."""

@@ -1,0 +1,119 @@
+"""Chooses a worker for a prompt, and explains afterwards what its cache missed."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+from farspan.kv_store.block_hash import BLOCK_SIZE, HASH_BYTES
+from farspan.kv_store.index.memory import Match
+
+# Costs are in prompt tokens to compute.
+_COST_PER_REQUEST = 128
+_COST_PER_QUEUED_TOKEN = 0.25  # a short prefill overtakes a long one, so a queue delays it by only a part of its length
+_COST_PER_OFFLOADED_TOKEN = 0.1
+_MAX_HOT_PREFIXES = 4096
+_FILL_DECAY = 0.99  # with each request
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    name: str
+    num_held_blocks: int = 0  # of this prompt; those that it is computing for another request count
+    num_requests: int = 0
+    num_queued_tokens: int = 0  # that it has yet to prefill
+    num_offloaded_blocks: int = 0  # those of num_held_blocks that it must fetch from a lower tier
+
+
+class Policy(Protocol):
+    reads_index: bool
+
+    def choose(self, block_hashes: bytes, num_tokens: int, candidates: Sequence[Candidate]) -> int:
+        """The position of the chosen candidate."""
+
+
+class RoundRobin:
+    reads_index = False
+
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def choose(self, block_hashes: bytes, num_tokens: int, candidates: Sequence[Candidate]) -> int:
+        return next(self._turns) % len(candidates)
+
+
+class PrefixPolicy:
+    """Weighs the tokens that a worker would compute again against its load.
+
+    A prefix's heat is the number of earlier requests whose best match ended at the same block. A conversation's match
+    grows with each turn, so it stays cold, and moves only away from a load that costs more than its whole history. A
+    shared system prompt grows hot, and a second copy of it would serve as many requests again: its price is divided
+    among them. They also look for room, as each may begin a conversation that stays where it lands.
+    """
+
+    reads_index = True
+
+    def __init__(self) -> None:
+        self._heat: OrderedDict[bytes, int] = OrderedDict()
+        self._fill: dict[str, float] = {}  # tokens lately added to each worker's cache
+
+    def choose(self, block_hashes: bytes, num_tokens: int, candidates: Sequence[Candidate]) -> int:
+        best = max(candidate.num_held_blocks for candidate in candidates)
+        heat = self._warm(block_hashes[(best - 1) * HASH_BYTES : best * HASH_BYTES]) if best else 0
+        num_new_tokens = (num_tokens // BLOCK_SIZE - best) * BLOCK_SIZE
+        total_fill = sum(self._fill.get(candidate.name, 0.0) for candidate in candidates) or 1.0
+
+        def rank(candidate: Candidate) -> tuple[float, float, float]:
+            num_lost = BLOCK_SIZE * (
+                best - candidate.num_held_blocks + _COST_PER_OFFLOADED_TOKEN * candidate.num_offloaded_blocks
+            )
+            load = _COST_PER_REQUEST * candidate.num_requests + _COST_PER_QUEUED_TOKEN * candidate.num_queued_tokens
+            fill = self._fill.get(candidate.name, 0.0) / total_fill
+            return (num_lost + heat * num_new_tokens * fill) / (1 + heat) + load, num_lost, fill
+
+        place = min(range(len(candidates)), key=lambda place: rank(candidates[place]))
+        chosen = candidates[place]
+        self._fill = {name: fill * _FILL_DECAY for name, fill in self._fill.items() if fill >= 1}
+        self._fill[chosen.name] = self._fill.get(chosen.name, 0.0) + num_tokens - chosen.num_held_blocks * BLOCK_SIZE
+        return place
+
+    def _warm(self, block_hash: bytes) -> int:
+        heat = self._heat.pop(block_hash, 0)
+        self._heat[block_hash] = heat + 1
+        if len(self._heat) > _MAX_HOT_PREFIXES:
+            self._heat.popitem(last=False)
+        return heat
+
+
+POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, "round-robin": RoundRobin}
+
+
+@dataclass(frozen=True, slots=True)
+class Misses:
+    """The prompt tokens that the cache did not supply, by cause."""
+
+    held_elsewhere: int
+    evicted: int
+    new: int
+
+
+def explain_misses(num_tokens: int, num_cached: int, chosen: Match, others: Sequence[Match]) -> Misses:
+    """The matches are the index's at the time of routing; `num_cached` is what the chosen worker then found."""
+    num_reusable = (num_tokens - 1) // BLOCK_SIZE  # the last token is always computed
+
+    def reach(start: int, num_blocks: int) -> int:
+        return max(start, min(num_blocks, num_reusable) * BLOCK_SIZE)
+
+    held = reach(num_cached, max((match.num_held for match in others), default=0))
+    known = reach(held, max(match.num_known for match in (chosen, *others)))
+    return Misses(held - num_cached, known - held, num_tokens - known)
+
+
+def num_shared_blocks(block_hashes: bytes, other_hashes: bytes) -> int:
+    """The hashes are chained, so two prompts that differ in one block differ in all later ones."""
+    if not block_hashes.startswith(other_hashes[:HASH_BYTES]):
+        return 0
+    starts = range(0, min(len(block_hashes), len(other_hashes)), HASH_BYTES)
+    return bisect_left(starts, True, key=lambda at: not block_hashes.startswith(other_hashes[at : at + HASH_BYTES], at))

@@ -1,0 +1,49 @@
+"""The span of one routing decision."""
+
+import time
+from collections.abc import Mapping
+
+from farspan import tracing
+from farspan.kv_store.index.memory import Match
+from farspan.services.gateway.clients.worker import WorkerLink
+from farspan.services.gateway.routing.policy import explain_misses
+
+
+class RouteSpan:
+    """It covers the lookup and the choice, but is held back until the worker tells what its cache really had."""
+
+    def __init__(self, traceparent: str, policy: str, num_failovers: int) -> None:
+        attributes: tracing.Attributes = {"farspan.route.policy": policy, "farspan.route.failovers": num_failovers}
+        self._span = tracing.start("route", traceparent, attributes)
+        self.is_recording = self._span.is_recording
+        self._end_ns: int | None = None
+        self._chosen = Match()
+        self._others: list[Match] = []
+
+    def chose(self, worker: WorkerLink, matches: Mapping[WorkerLink, Match]) -> None:
+        if self.is_recording:
+            self._end_ns = time.time_ns()
+            self._chosen = matches.get(worker, Match())
+            self._others = [match for other, match in matches.items() if other is not worker]
+            self._span.set(
+                {
+                    "farspan.worker.address": worker.address,
+                    "farspan.worker.incarnation": worker.info.incarnation,
+                    "farspan.worker.requests": worker.num_requests,
+                }
+            )
+
+    def explain(self, num_prompt_tokens: int, num_cached_tokens: int) -> None:
+        if self.is_recording:
+            misses = explain_misses(num_prompt_tokens, num_cached_tokens, self._chosen, self._others)
+            self._span.set(
+                {
+                    "farspan.cache.hit_tokens": num_cached_tokens,
+                    "farspan.cache.miss.held_elsewhere_tokens": misses.held_elsewhere,
+                    "farspan.cache.miss.evicted_tokens": misses.evicted,
+                    "farspan.cache.miss.new_tokens": misses.new,
+                }
+            )
+
+    def end(self) -> None:
+        self._span.end(self._end_ns)

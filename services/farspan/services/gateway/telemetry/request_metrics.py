@@ -1,0 +1,110 @@
+"""Counts and times of this gateway's requests: the pipeline's observer."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+
+from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
+from farspan.services.gateway.requests.generation import Generation
+
+_TOKEN_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+# A million tokens of prefill on a CPU take many minutes.
+_REQUEST_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
+
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, cached ones included.",
+    "prompt_tokens_cached": "Prompt tokens that were not computed again.",
+    "generation_tokens": "Tokens generated.",
+    "prefix_cache_queries": "Prompt tokens looked for in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "request_failovers": "Times that a request was resumed after losing its worker.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token": ("From a request's arrival to its first token.", _REQUEST_BOUNDS_S),
+    "inter_token_latency": ("Between two steps that gave a stream tokens.", _TOKEN_BOUNDS_S),
+    "e2e_request_latency": ("From a request's arrival to its last token.", _REQUEST_BOUNDS_S),
+    "request_queue_time": ("A request's wait at the worker.", _REQUEST_BOUNDS_S),
+    "request_prefill_time": ("From leaving the queue to the first token.", _REQUEST_BOUNDS_S),
+    "request_decode_time": ("From a request's first token to its last.", _REQUEST_BOUNDS_S),
+    "request_time_per_output_token": ("A request's mean time for each token after the first.", _TOKEN_BOUNDS_S),
+}
+
+
+class _Histogram:
+    """Takes a whole step's values at once. The library's own takes a lock or two for each, which here is each token."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, *values: float) -> None:
+        bounds, counts = self._bounds, self._counts
+        for value in values:
+            counts[bisect_left(bounds, value)] += 1
+        self.sum += sum(values)
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(names, accumulate(self._counts), strict=True))
+
+
+class RequestMetrics:
+    """Lives on the event loop."""
+
+    def __init__(self) -> None:
+        self._counts = dict.fromkeys(_COUNTERS, 0)
+        self._times = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
+        self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
+        self._failures: Counter[str] = Counter()
+
+    def stepped(self, num_tokens: int, gaps_s: list[float]) -> None:
+        self._counts["generation_tokens"] += num_tokens
+        self._times["inter_token_latency"].observe(*gaps_s)
+
+    def finished(self, generation: Generation) -> None:
+        self._counts["request_failovers"] += generation.num_failovers
+        if generation.error and not generation.is_over:
+            self._failures[generation.error.status.name] += 1
+        else:
+            for choice in generation.choices:
+                reason = choice.finish_reason
+                self._endings["length" if reason == FINISH_REASON_LENGTH else "stop" if reason else "abort"] += 1
+        first_at, last_at, usage = generation.first_token_at, generation.last_token_at, generation.usage()
+        if first_at is None or last_at is None:
+            return
+        for name in ("prompt_tokens", "prefix_cache_queries"):
+            self._counts[name] += usage.prompt_tokens
+        for name in ("prompt_tokens_cached", "prefix_cache_hits"):
+            self._counts[name] += usage.cached_tokens
+        self._times["time_to_first_token"].observe(first_at - generation.arrived_at)
+        self._times["request_queue_time"].observe(generation.queue_s)
+        self._times["request_prefill_time"].observe(generation.prefill_s)
+        if generation.is_over:
+            self._times["e2e_request_latency"].observe(last_at - generation.arrived_at)
+            self._times["request_decode_time"].observe(last_at - first_at)
+            if (num_gaps := max(choice.num_sent_tokens for choice in generation.choices) - 1) > 0:
+                self._times["request_time_per_output_token"].observe((last_at - first_at) / num_gaps)
+
+    def collect(self, model_name: str) -> Iterator[Metric]:
+        labels = {"model_name": model_name, "engine": "all"}  # a request may visit several workers
+
+        def counter(name: str, meaning: str, key: list[str], rows: Iterable[tuple[list[str], int]]) -> Metric:
+            family = CounterMetricFamily(f"farspan:{name}", meaning, labels=[*labels, *key])
+            for more, count in rows:
+                family.add_metric([*labels.values(), *more], count)
+            return family
+
+        for name, meaning in _COUNTERS.items():
+            yield counter(name, meaning, [], [([], self._counts[name])])
+        endings = [([reason], count) for reason, count in self._endings.items()]
+        yield counter("request_success", "Choices that ended without an error.", ["finished_reason"], endings)
+        failures = [([status], count) for status, count in self._failures.items()]
+        yield counter("request_failure", "Accepted requests that failed.", ["status"], failures)
+        for name, (meaning, _) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"farspan:{name}_seconds", meaning, labels=list(labels))
+            family.add_metric(list(labels.values()), self._times[name].buckets(), self._times[name].sum)
+            yield family

@@ -1,0 +1,101 @@
+"""A request's span at the gateway, in the terms of OpenTelemetry's conventions for generative AI."""
+
+import secrets
+from asyncio import CancelledError
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import grpc
+
+from farspan import tracing
+from farspan.common import request_context
+from farspan.common.request_context import RequestContext
+from farspan.protos.v1.common_pb2 import FinishReason
+from farspan.rpc.errors import RequestError
+from farspan.services.gateway.requests.generation import Generation
+
+CHAT, TEXT_COMPLETION, TOKENIZE = "chat", "text_completion", "tokenize_request"
+
+
+def identify(headers: Mapping[str, str]) -> RequestContext:
+    """The caller's ids, from HTTP headers or gRPC metadata. A request that comes without an id gets one."""
+    context = RequestContext.checked(headers.get("x-request-id", ""), headers.get("traceparent", ""))
+    return context if context.request_id else replace(context, request_id=secrets.token_hex(16))
+
+
+class RootSpan:
+    def __init__(self, operation: str, span: tracing.Span) -> None:
+        self._operation = operation
+        self._span = span
+
+    def fail(self, error: RequestError) -> None:
+        """For an error that is reported without being raised."""
+        self._span.fail(error.status.name)
+
+    @contextmanager
+    def following(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:
+        """Enters `generation`, and describes it as it closes."""
+        with generation:
+            try:
+                yield generation
+            finally:
+                if self._span.is_recording:
+                    self._describe(generation, is_stream)
+
+    def _describe(self, generation: Generation, is_stream: bool) -> None:
+        header, sampling, usage = generation.header, generation.sampling, generation.usage()
+        self._span.rename(f"{self._operation} {header.model}")
+        self._span.set(
+            {
+                "gen_ai.request.model": header.model,
+                "gen_ai.request.max_tokens": sampling.max_tokens,
+                "gen_ai.request.temperature": sampling.temperature,
+                "gen_ai.request.top_p": sampling.top_p,
+                "gen_ai.request.top_k": sampling.top_k,
+                "gen_ai.request.seed": header.seed,
+                "gen_ai.request.stream": is_stream,
+                "gen_ai.request.choice.count": len(generation.choices),
+                "gen_ai.response.id": header.id,
+                "gen_ai.response.model": header.model,
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+                "farspan.failovers": generation.num_failovers,
+            }
+        )
+        if generation.first_token_at is not None:
+            self._span.set({"gen_ai.response.time_to_first_chunk": generation.first_token_at - generation.arrived_at})
+        if generation.is_over:
+            names = [FinishReason.Name(choice.finish_reason) for choice in generation.choices]
+            reasons = [name.removeprefix("FINISH_REASON_").lower() for name in names]
+            self._span.set({"gen_ai.response.finish_reasons": reasons})
+        elif generation.error:
+            self._span.fail(generation.error.status.name)
+        else:
+            self._span.set({"farspan.cancelled": True})
+
+
+@contextmanager
+def root_span(
+    operation: str, caller: RequestContext, headers: Mapping[str, str], transport: tracing.Attributes
+) -> Iterator[RootSpan]:
+    """Inside, the request and its span are current."""
+    span = tracing.start_root(operation, caller.traceparent, headers.get("tracestate", ""))
+    if span.is_recording:
+        own = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "farspan"}
+        span.set({**own, **transport, "farspan.request_id": caller.request_id})
+        if session := RequestContext.checked(headers.get("x-session-id", ""), "").request_id:
+            span.set({"gen_ai.conversation.id": session})
+    try:
+        with request_context.bound(replace(caller, traceparent=span.traceparent)):
+            yield RootSpan(operation, span)
+    except (CancelledError, ConnectionError, grpc.aio.InternalError):  # the last two: a write found the client gone
+        span.set({"farspan.cancelled": True})
+        raise
+    except Exception as error:
+        span.fail(tracing.error_type(error))
+        raise
+    finally:
+        span.end()

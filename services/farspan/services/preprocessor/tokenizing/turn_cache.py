@@ -1,0 +1,49 @@
+"""Tokenizes a conversation piece by piece, so that a new turn costs only its own text."""
+
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
+
+from farspan.services.preprocessor.byte_cache import ByteCache
+from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
+
+CACHE_BYTES = 128 << 20  # about 32 million tokens
+MIN_PIECE_CHARS = 2048
+
+_ENTRY_BYTES = 256  # a key, and an array's header
+
+
+class PieceCache:
+    """The ids of recent pieces, by tenant and content. It keeps no text. Safe to use from several threads.
+
+    Pieces end where the tokenizer's own first pass would cut, so their ids join to exactly those of the whole.
+    """
+
+    def __init__(self, tokenizer: PromptTokenizer, max_bytes: int = CACHE_BYTES) -> None:
+        self._tokenizer = tokenizer
+        self._ids = ByteCache[NDArray[np.int32]](max_bytes, lambda ids: ids.nbytes + _ENTRY_BYTES)
+
+    def encode(self, text: str, tenant: bytes, max_tokens: int) -> NDArray[np.int32] | None:
+        """None if the text is so far over `max_tokens` that it was not worth finishing."""
+        pieces = self._pieces(text)
+        keys = [sha256(tenant + piece.encode()).digest() for piece in pieces]
+        found = {key: ids for key in keys if (ids := self._ids.get(key)) is not None}
+        new = {key: piece for key, piece in zip(keys, pieces, strict=True) if key not in found}
+        room = max_tokens - sum(len(found[key]) for key in keys if key in found)
+        if room < 0 or self._tokenizer.surely_exceeds("".join(new.values()), room):
+            return None
+        found.update(zip(new, self._tokenizer.encode_each(list(new.values())), strict=True))
+        if sum(len(found[key]) for key in keys) > 2 * max_tokens:  # one piece, many times over
+            return None
+        for key in reversed(keys):  # so that a conversation's beginning is the last of it to go
+            self._ids.put(key, found[key])
+        return np.concatenate([found[key] for key in keys])
+
+    def _pieces(self, text: str) -> list[str]:
+        """Each cut depends only on the text before it, so a longer conversation has the same pieces up to its last."""
+        pieces, start = [], 0
+        while (cut := self._tokenizer.next_cut(text, start + MIN_PIECE_CHARS)) is not None:
+            pieces.append(text[start:cut])
+            start = cut
+        return [*pieces, text[start:]]

@@ -1,0 +1,142 @@
+"""One supervised service, through all its restarts."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from farspan.common import supervised
+
+_FIRST_DELAY_S = 0.25
+_MAX_DELAY_S = 30.0
+_STABLE_S = 60.0  # a service that was up for this long starts its back-off anew
+_MAX_COUNTED_GAP_S = 5.0  # between two looks at a heartbeat; a longer one means that the whole machine was paused
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    name: str  # "worker-1"
+    command: str  # "worker"
+    argv: Sequence[str]
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # on top of ours; secrets travel here
+    cores: Collection[int] = ()  # none means all
+
+
+def next_delay_s(last_delay_s: float, uptime_s: float) -> float:
+    return _FIRST_DELAY_S if uptime_s >= _STABLE_S else min(max(2 * last_delay_s, _FIRST_DELAY_S), _MAX_DELAY_S)
+
+
+class Child:
+    def __init__(self, service: Service, folder: Path) -> None:
+        self.service = service
+        self.restart_at: float | None = None  # set while it waits to be restarted
+        self.num_restarts = 0
+        self._mailbox = supervised.Mailbox(folder / service.name)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._served_before = self._was_given_up = False
+        self._delay_s = 0.0
+        self._last_beat_ns = 0
+        self._looked_at = self._uptime_s = self._silence_s = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def has_served(self) -> bool:
+        return self._served_before or self._mailbox.heartbeat.exists()
+
+    @property
+    def has_startup_error(self) -> bool:
+        return self._mailbox.error.exists()
+
+    def start(self) -> None:
+        self._served_before, self._was_given_up = self.has_served, False
+        self._mailbox.path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._mailbox.error.unlink(missing_ok=True)
+        self._mailbox.heartbeat.unlink(missing_ok=True)
+        self._looked_at, self._uptime_s, self._silence_s, self.restart_at = time.monotonic(), 0.0, 0.0, None
+        flags = self._mailbox.restart_flags.read_text().split() if self._mailbox.restart_flags.exists() else []
+        with _running_on(self.service.cores):
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "farspan", self.service.command, *self.service.argv, *flags],
+                stdin=subprocess.PIPE,
+                env={**os.environ, **self.service.environ, supervised.VARIABLE: str(self._mailbox.path)},
+                start_new_session=True,  # Ctrl-C comes to us alone
+            )
+
+    def plan_restart(self) -> float:
+        """Returns the delay."""
+        self.reap(0)
+        self._process = None
+        self._delay_s = next_delay_s(self._delay_s, self._uptime_s)
+        self.restart_at = time.monotonic() + self._delay_s
+        self.num_restarts += 1
+        return self._delay_s
+
+    def silence_s(self) -> float:
+        """How long its heartbeat has stood still. Loading a model takes any time, so that does not count."""
+        now = time.monotonic()
+        gap_s, self._looked_at = min(now - self._looked_at, _MAX_COUNTED_GAP_S), now
+        try:
+            beat_ns = self._mailbox.heartbeat.stat().st_mtime_ns
+        except OSError:
+            return 0.0
+        if beat_ns == self._last_beat_ns:
+            self._silence_s += gap_s
+        else:
+            self._uptime_s += self._silence_s + gap_s
+            self._last_beat_ns, self._silence_s = beat_ns, 0.0
+        return self._silence_s
+
+    def cause_of_exit(self) -> str:
+        if self.has_startup_error:
+            return self._mailbox.error.read_text(encoding="utf-8")
+        assert self._process is not None
+        name, status = self.service.name, self._process.returncode
+        who = f"the {name}" if name == self.service.command else name
+        if status == -signal.SIGKILL:
+            return f"{who} was killed (SIGKILL)" + ("" if self._was_given_up else ", perhaps for lack of memory")
+        return f"{who} ended: " + (f"exit status {status}" if status >= 0 else str(signal.strsignal(-status)))
+
+    def send_signal(self, number: int) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+    def stop_now(self) -> None:
+        """SIGTERM would let a running service drain, and SIGINT would make one that is starting print a traceback."""
+        self.send_signal(signal.SIGINT if self._mailbox.heartbeat.exists() else signal.SIGTERM)
+
+    def give_up(self) -> None:
+        self._was_given_up = True
+        self.reap(0)
+
+    def reap(self, timeout_s: float) -> None:
+        """Wait for it to end, then kill what is left of it and of the processes that it started."""
+        if self._process is None or self._process.stdin is None or self._process.stdin.closed:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._process.stdin.close()
+
+
+@contextmanager
+def _running_on(cores: Collection[int]) -> Iterator[None]:
+    """A child inherits our cores, and so has them before it starts a thread."""
+    if not cores:
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, own.intersection(cores) or own)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)

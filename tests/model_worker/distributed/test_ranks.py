@@ -1,0 +1,167 @@
+"""Groups of real processes against one process."""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+
+from farspan.kernels.cpu.backend import available_instruction_sets
+from farspan.model_worker.tools.plan import make_plan
+from tests.support import vision_checkpoints
+from tests.support.checkpoints import CONFIGS, M3_FOR_EIGHT_RANKS, save_as_mxfp8, save_random_checkpoint, write_config
+from tests.support.drafts import LAYOUTS, eagle3, save_draft
+from tests.support.engines import relative_errors
+from tests.support.ranks import WITH_IMAGE, config_of, run_case, start_group
+
+LONG = [[2302, 70]]  # the first reply chooses among 18 blocks, and crosses into a 19th
+SHORT = [[130, 7]]
+FLOAT32_TOLERANCE = 1e-4  # on every logit, as a share of the logits' spread
+
+with_and_without_experts = pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    save_random_checkpoint(root / "m3", M3_FOR_EIGHT_RANKS)
+    save_as_mxfp8(root / "m3", root / "m3_mxfp8")
+    return root
+
+
+@pytest.fixture(scope="module")
+def group_of(tmp_path_factory):
+    with ExitStack() as groups:
+        yield functools.cache(lambda size: groups.enter_context(start_group(size, tmp_path_factory.mktemp("ranks"))))
+
+
+@pytest.fixture(params=[2, 4, 8])
+def group(request, group_of):
+    return group_of(request.param)
+
+
+@functools.cache
+def alone(folder, lengths, **settings):
+    return run_case(config_of(folder, **settings), [lengths])
+
+
+def check_matches_one_process(group, folder, batches, expert_parallel, **settings):
+    result = group.run(folder, batches, enable_expert_parallel=expert_parallel, **settings)
+    expected = alone(folder, tuple(batches[0]), **settings)
+    for reply, expected_reply in zip(result["batches"][0], expected["batches"][0], strict=True):
+        logits, expected_logits = torch.tensor(reply["logits"]), torch.tensor(expected_reply["logits"])
+        assert (logits - expected_logits).abs().max() < FLOAT32_TOLERANCE * expected_logits.std()
+        assert reply["token_ids"] == expected_reply["token_ids"]
+    assert result["identity"] != expected["identity"]
+    return result
+
+
+def m3_bytes(size, expert_parallel, matrix_bytes, value_bytes):
+    """One rank's share of `M3_FOR_EIGHT_RANKS`, counted without the loader's tables."""
+    hidden, head, kv_heads = 128, 128, max(1, 4 // size)
+    attention = 3 * (2 * 8 // size + 2 * kv_heads) * head * hidden
+    indexers = 2 * (kv_heads + 1) * head * hidden
+    mlps = 3 * hidden * (512 + 2 * (8 + 1) * 256) // size
+    vocabulary = 2 * -(-515 // size) * hidden
+    in_float32 = 7 * hidden + (2 + 4 + 4) * head + 2 * 8 * (hidden + 1) + (2 * 8 if expert_parallel else 0)
+    return (attention + indexers + mlps) * matrix_bytes + vocabulary * value_bytes + 4 * in_float32
+
+
+def check_weight_bytes(result, folder, unpadded, **settings):
+    """The plan is right for a GPU, which pads nothing, and for the CPU. It leaves out the map of held experts."""
+    config = config_of(folder, tensor_parallel_size=len(result["weight_bytes"]), language_model_only=True, **settings)
+    on_gpu, on_cpu = (
+        make_plan(replace(config, device=device), 1 << 34).layouts[config.tensor_parallel_size].footprint.weight_bytes
+        for device in ("cuda", "cpu")
+    )
+    held_experts = 64 * config.enable_expert_parallel
+    assert on_gpu + held_experts == unpadded
+    assert set(result["weight_bytes"]) == {on_cpu + held_experts}
+
+
+@with_and_without_experts
+@pytest.mark.parametrize("isa", available_instruction_sets())
+def test_narrow_shards_are_counted_in_every_layout_of_panels(group_of, folders, isa, expert_parallel):
+    for quantization, matrix_bytes in ((None, 2), ("mxfp8", 33 / 32)):
+        settings = {"dtype": "bfloat16", "quantization": quantization, "enable_expert_parallel": expert_parallel}
+        result = group_of(8).run(folders / "m3", [], cpu_instruction_set=isa, **settings)
+        unpadded = m3_bytes(8, expert_parallel, matrix_bytes, 2)
+        check_weight_bytes(result, folders / "m3", unpadded, cpu_instruction_set=isa, **settings)
+
+
+@with_and_without_experts
+@pytest.mark.parametrize(("name", "matrix_bytes"), [("m3", 4), ("m3_mxfp8", 33 / 32)])
+def test_m3_matches_one_process_past_sixteen_blocks(group, folders, name, matrix_bytes, expert_parallel):
+    result = check_matches_one_process(group, folders / name, LONG, expert_parallel)
+    expected = m3_bytes(group.size, expert_parallel, matrix_bytes, 4)
+    check_weight_bytes(result, folders / name, expected, enable_expert_parallel=expert_parallel)
+
+
+@with_and_without_experts
+def test_quantizing_at_load_gives_the_same_model_in_every_layout(group, folders, expert_parallel):
+    result = check_matches_one_process(group, folders / "m3", SHORT, expert_parallel, quantization="mxfp8")
+    expected = m3_bytes(group.size, expert_parallel, 33 / 32, 4)
+    check_weight_bytes(result, folders / "m3", expected, quantization="mxfp8", enable_expert_parallel=expert_parallel)
+
+
+def test_bfloat16_stays_as_close_to_float32_as_in_one_process(group, folders):
+    result = group.run(folders / "m3", LONG, dtype="bfloat16", enable_expert_parallel=True)
+    check_weight_bytes(
+        result, folders / "m3", m3_bytes(group.size, True, 2, 2), dtype="bfloat16", enable_expert_parallel=True
+    )
+    for reply, expected in zip(result["batches"][0], alone(folders / "m3", tuple(LONG[0]))["batches"][0], strict=True):
+        assert relative_errors(torch.tensor(reply["logits"]), torch.tensor(expected["logits"])).median() < 0.03
+
+
+@pytest.mark.parametrize(("size", "expert_parallel"), [(2, False), (4, False), (4, True), (8, True)])
+def test_replies_are_bit_identical_whatever_the_batch_and_the_chunks(group_of, folders, size, expert_parallel):
+    """Steps of over 512 tokens add their shares by the second method, and the others by the first."""
+    group, lengths, settings = group_of(size), [600, 3], {"enable_expert_parallel": expert_parallel}
+    together, from_cache = group.run(folders / "m3", [lengths, lengths[::-1]], **settings)["batches"]
+    solo = group.run(folders / "m3", [[it] for it in lengths], max_num_batched_tokens=255, **settings)["batches"]
+    assert together == from_cache[::-1] == [batch[0] for batch in solo]
+
+
+def test_the_layout_and_the_cache_dtype_count_in_the_identity(group_of, folders):
+    variants = [{}, {}, {"enable_expert_parallel": True}, {"kv_cache_dtype": "fp8"}]
+    first, again, *others = (group_of(2).run(folders / "m3", [], **settings)["identity"] for settings in variants)
+    assert first == again and len({first, *others}) == 3
+
+
+@with_and_without_experts
+@pytest.mark.parametrize("quantization", [None, "mxfp8"])
+def test_stacked_experts_and_a_tied_head_divide(group_of, tmp_path, expert_parallel, quantization):
+    config = CONFIGS["granitemoe"] | {"num_attention_heads": 8, "intermediate_size": 256}
+    settings = {"load_format": "dummy", "quantization": quantization}
+    check_matches_one_process(group_of(4), write_config(tmp_path, config), SHORT, expert_parallel, **settings)
+
+
+@with_and_without_experts
+def test_a_shared_expert_of_another_width_is_added_once(group_of, tmp_path, expert_parallel):
+    config = M3_FOR_EIGHT_RANKS | {"text_config": M3_FOR_EIGHT_RANKS["text_config"] | {"shared_intermediate_size": 384}}
+    settings = {"load_format": "dummy", "language_model_only": True}
+    check_matches_one_process(group_of(2), write_config(tmp_path, config), SHORT, expert_parallel, **settings)
+
+
+def test_the_leaders_image_embeddings_reach_every_rank(group_of, tmp_path):
+    folder, batches = write_config(tmp_path, vision_checkpoints.M3), [[WITH_IMAGE, 7]]
+    check_matches_one_process(group_of(2), folder, batches, True, load_format="dummy", max_num_batched_tokens=8)
+
+
+def test_a_draft_that_borrows_the_divided_embedding_changes_no_token(group_of, folders, tmp_path):
+    save_draft(tmp_path, **LAYOUTS["specforge"])
+    draft = eagle3(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    plain, drafted = (group_of(2).run(folders / "m3_mxfp8", SHORT, speculative_config=it) for it in (None, draft))
+    assert drafted["identity"] == plain["identity"]
+    for reply, expected in zip(drafted["batches"][0], plain["batches"][0], strict=True):
+        assert reply["token_ids"] == expected["token_ids"]
+        assert len(reply["logits"]) > len(expected["logits"])  # drafted tokens were checked
+
+
+def test_three_ranks_add_shares_that_do_not_divide_evenly(tmp_path):
+    folder = write_config(tmp_path / "model", CONFIGS["qwen3"] | {"num_attention_heads": 6, "num_key_value_heads": 3})
+    with start_group(3, tmp_path) as three:
+        result = check_matches_one_process(three, folder, [[601]], False, load_format="dummy")
+        chunked = three.run(folder, [[601]], load_format="dummy", max_num_batched_tokens=100)
+    assert chunked["batches"] == result["batches"]

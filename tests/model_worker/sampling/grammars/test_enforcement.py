@@ -1,0 +1,161 @@
+"""Real xgrammar on a random model, which writes JSON only if it is made to."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import replace
+
+import grpc
+import pytest
+
+from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.model_worker.engine.request import Ending
+from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.sampling.grammars.compiler import Compiler
+from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.server.service import serve_engine
+from farspan.protos.v1.worker_pb2 import Grammar, WorkerInput, WorkerRequest, WorkerSampling
+from farspan.protos.v1.worker_pb2_grpc import WorkerStub
+from tests.support.byte_tokenizer import END, write_byte_tokenizer
+from tests.support.checkpoints import CONFIGS, write_config
+from tests.support.engines import answers, random_tokens, seeded, small_engine
+
+VOCAB_SIZE = model_spec(CONFIGS["m3_short"]).vocab_size
+WORDS = {"type": "array", "items": {"enum": ["yes", "no", "maybe"]}, "minItems": 4, "maxItems": 4}
+FORMAT = json.dumps({"type": "json_schema", "json_schema": WORDS, "max_whitespace_cnt": 1})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_byte_tokenizer(write_config(tmp_path_factory.mktemp("model"), CONFIGS["m3_short"]))
+
+
+@pytest.fixture(scope="module")
+def requests(folder):
+    """The odd ones have the grammar. Each soon needs a second page."""
+    grammar = Compiler(Vocabulary.load(folder), VOCAB_SIZE, ()).compile(FORMAT)
+    settings = {"max_tokens": 50, "stop_token_ids": (END,), "frequency_penalty": 0.1}
+    return [seeded(n, random_tokens(120, n), grammar=grammar if n % 2 else None, **settings) for n in range(6)]
+
+
+@pytest.fixture(scope="module")
+def expected(folder, requests):
+    engine = small_engine(folder)
+    return {request.id: answers(engine.generate([request]))[request.id] for request in requests}
+
+
+def test_constrained_output_fits_the_schema_and_stops(expected):
+    replies = [json.loads(bytes(expected[number][0][:-1])) for number in (1, 3, 5)]
+    assert all(len(reply) == 4 and set(reply) <= {"yes", "no", "maybe"} for reply in replies)
+    assert {expected[number][2] for number in (1, 3, 5)} == {Ending.STOP} and replies[0] != replies[1]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_batching_preemption_and_overlap_change_nothing(folder, requests, expected, overlap):
+    outputs = small_engine(folder, num_pages=5, overlap=overlap).generate(requests)
+    assert any(outputs[number].num_preemptions for number in (1, 3, 5))
+    assert answers(outputs) == expected
+
+
+def test_a_resumed_request_continues_in_its_grammar_and_one_outside_it_fails_alone(folder, requests, expected):
+    tokens, engine = expected[1][0], small_engine(folder, overlap=True)
+    resumed = [replace(requests[1], id=cut, generated_ids=tokens[:cut]) for cut in (1, 7, len(tokens) - 1)]
+    outputs = engine.generate([*resumed, replace(requests[1], id="astray", generated_ids=list(b"oops"))])
+    assert outputs.pop("astray").ending is Ending.FAILED
+    assert all(output.token_ids == tokens[cut:] for cut, output in outputs.items())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_grammar_that_allows_no_token_is_the_requests_own_fault(folder, requests, overlap):
+    needs_a_stop_token = replace(requests[1], params=replace(requests[1].params, stop_token_ids=(ord("["),)))
+    assert small_engine(folder, overlap=overlap).generate([needs_a_stop_token])[1].ending is Ending.STUCK
+
+
+def test_an_error_inside_xgrammar_fails_only_its_request(folder, requests, expected):
+    unfit = Compiler(Vocabulary.load(folder), 2 * VOCAB_SIZE, ()).compile(FORMAT)
+    outputs = small_engine(folder).generate([requests[1], seeded(9, [5], grammar=unfit)])
+    assert outputs[9].ending is Ending.FAILED and outputs[1].token_ids == expected[1][0]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected, overlap):
+    grammar, other_has_ended = requests[1].params.grammar, threading.Event()
+
+    class Costly:
+        def start(self, stop_token_ids):
+            self.matcher, self.num_masks = grammar.start(stop_token_ids), 0
+            self.accept = self.matcher.accept
+            return self
+
+        def fill(self, bits):
+            self.num_masks += 1
+            end_s = time.thread_time() + 0.01
+            while self.num_masks == 1 and time.thread_time() < end_s:
+                pass
+            assert self.num_masks == 1 or other_has_ended.wait(30)
+            self.matcher.fill(bits)
+
+    engine, tokens = small_engine(folder, overlap=overlap), {0: [], 1: []}
+    engine.add(replace(requests[1], params=replace(requests[1].params, grammar=Costly())))
+    engine.add(requests[0])
+    while engine.has_work:
+        for output in engine.step():
+            tokens[output.request_id] += output.token_ids
+            if output.ending:
+                other_has_ended.set()
+    assert tokens == {number: expected[number][0] for number in tokens}
+
+
+async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):
+    may_compile, compiled, compile_now = threading.Event(), [], Compiler.compile
+
+    def compile_later(self, format_json):
+        may_compile.wait(120)
+        compiled.append(format_json)
+        return compile_now(self, format_json)
+
+    def request(number, **fields):
+        sampling = WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=3, stop_token_ids=[END])
+        return WorkerRequest(id=number, prompt_token_ids=b"\5\0\0\0", sampling=sampling, **fields)
+
+    monkeypatch.setattr(Compiler, "compile", compile_later)
+    with tempfile.TemporaryDirectory() as sockets:
+        address, stop, grammar = f"unix:{sockets}/worker", asyncio.Event(), Grammar(format_json=FORMAT)
+        serving = asyncio.create_task(
+            serve_engine(small_engine(folder), GrammarLibrary(str(folder), VOCAB_SIZE), address, stop)
+        )
+        await asyncio.sleep(0)
+        async with grpc.aio.insecure_channel(address) as channel:
+            await channel.channel_ready()
+            added = [request(1, grammar=grammar), request(2, grammar=grammar), request(3, grammar=grammar), request(4)]
+            ended = []
+            async for message in WorkerStub(channel).Run(iter([WorkerInput(add=added, cancel=[3])])):
+                ended += [end.request_id for end in message.ends if end.finish_reason]
+                if ended:
+                    may_compile.set()
+            assert ended == [4, 1, 2] and compiled == [FORMAT]
+            with pytest.raises(grpc.RpcError, match="tools cannot be enforced"):
+                bad = Grammar(format_json='{"type": "regex", "pattern": "(", "source": "tools"}')
+                await WorkerStub(channel).CompileGrammar(bad)
+        stop.set()
+        await serving
+
+
+async def test_the_cache_drops_the_least_recently_used_grammar(folder):
+    a, b, c = (json.dumps({"type": "const_string", "value": letter}) for letter in "abc")
+    size = (await GrammarLibrary(str(folder), VOCAB_SIZE).get(a)).num_bytes + len(a)
+    library = GrammarLibrary(str(folder), VOCAB_SIZE, max_bytes=int(2.5 * size))
+    first_a, first_b, _, _ = [await library.get(format_json) for format_json in (a, b, a, c)]
+    assert await library.get(a) is first_a and await library.get(b) is not first_b
+
+
+def test_the_worker_imports_xgrammar_only_for_a_grammar():
+    code = (
+        "import sys, farspan.model_worker.startup.build_engine; assert not {'grpc', 'google.protobuf'} & set(sys.modules);"
+        "import farspan.model_worker.server.service; assert not {'xgrammar', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

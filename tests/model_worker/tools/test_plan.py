@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+
+from farspan.common.errors import StartupError
+from farspan.kernels.cpu.backend import available_instruction_sets
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.startup.build_engine import start_engine
+from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
+from farspan.model_worker.startup.memory import GIB
+from farspan.model_worker.tools.plan import make_plan
+from farspan.services.cli.commands import COMMANDS
+from farspan.services.cli.flags import parse_command_line
+from tests.support import vision_checkpoints
+from tests.support.checkpoints import CONFIGS, FULL_M3, MXFP8_CONFIG, held_weight_bytes, write_config
+from tests.support.drafts import LAYOUTS, eagle3, save_draft
+
+H200 = 140 * GIB
+ALONE = Placement(0, 1, 0, 1)
+
+
+@pytest.fixture(scope="module")
+def m3(tmp_path_factory):
+    return str(write_config(tmp_path_factory.mktemp("m3"), FULL_M3))
+
+
+def run_plan(*argv):
+    command, args = parse_command_line(COMMANDS, ["plan", *argv], {})
+    command.run(args)
+
+
+def test_the_sums_give_m3s_published_sizes(m3, tmp_path):
+    plain = make_plan(WorkerConfig(m3), H200).layouts
+    assert round(plain[1].footprint.weight_bytes / 1e9) == 854
+    per_token = {size: layout.footprint.page_bytes // 128 for size, layout in plain.items()}
+    assert (per_token[1], per_token[4], per_token[8]) == (137_472, 45_312, 45_312)
+
+    published = write_config(tmp_path, FULL_M3 | {"quantization_config": MXFP8_CONFIG})
+    mxfp8 = make_plan(WorkerConfig(str(published), kv_cache_dtype="fp8"), H200).layouts
+    assert round(mxfp8[1].footprint.weight_bytes / 1e9) == 444
+    assert mxfp8[8].footprint.page_bytes // 128 == 45_312 // 2
+    assert [mxfp8[size].longest_context for size in (2, 8)] == [0, 1_048_576]
+
+
+@pytest.mark.parametrize("isa", available_instruction_sets())
+@pytest.mark.parametrize("settings", [{}, {"dtype": "float32"}, {"quantization": "mxfp8", "kv_cache_dtype": "fp8"}])
+def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
+    settings = settings | {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
+    config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", isa, **settings)
+    planned, engine = make_plan(config).layouts[1], start_engine(config, warm_up=False)
+    decoder, num_pages = engine.runner.executor.decoder, engine.scheduler.pool.num_pages
+    assert planned.footprint.weight_bytes == held_weight_bytes(decoder)
+    assert planned.footprint.page_bytes * num_pages == held_weight_bytes(decoder.new_caches(num_pages))
+    assert planned.longest_context == engine.info.max_model_len
+
+
+@pytest.mark.parametrize("model", [vision_checkpoints.M3, vision_checkpoints.IDEFICS3], ids=["m3", "idefics3"])
+def test_a_tower_is_counted_with_its_padding(tmp_path, model):
+    config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", "avx512-bf16-emulated", load_format="dummy")
+    loaded = load_rank(check_rank(config, rank_backend(config, ALONE), ALONE), None)
+    assert make_plan(config).layouts[1].footprint.weight_bytes == held_weight_bytes([loaded.decoder, loaded.tower])
+
+
+def test_a_draft_is_counted_with_its_padding(tmp_path):
+    save_draft(tmp_path / "draft", **LAYOUTS["torchspec"])
+    draft = eagle3(tmp_path / "draft", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    settings = {"load_format": "dummy", "language_model_only": True, "speculative_config": draft}
+    config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", "avx512-bf16-emulated", **settings)
+    runner = start_engine(config, warm_up=False).runner
+    held = held_weight_bytes([runner.executor.decoder, replace(runner.drafter._model, target_ids=None)])
+    assert make_plan(config).layouts[1].footprint.weight_bytes == held
+
+
+def test_a_plan_may_name_the_instruction_set_of_another_machine(tmp_path):
+    folder = str(write_config(tmp_path, CONFIGS["m3"]))
+    plans = [make_plan(WorkerConfig(folder, "cpu", isa), H200) for isa in ("neon", "amx-bf16", "avx512-bf16")]
+    neon, amx, wide = (plan.layouts[1].footprint.weight_bytes for plan in plans)
+    assert neon < amx < wide
+    with pytest.raises(StartupError, match="unknown instruction set 'sse9'"):
+        make_plan(WorkerConfig(folder, "cpu", "sse9"))
+
+
+def test_the_command_marks_the_layout_and_lists_the_others(m3, capsys):
+    run_plan(m3, "--device-memory=140G", "--quantization=mxfp8", "--tensor-parallel-size=8", "--enable-expert-parallel")
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "minimax_m3: 427.04 billion parameters, 1,048,576 positions"
+    assert next(line for line in lines if "* 8" in line).endswith(" 1,048,576")
+    assert sum(line.endswith("does not fit") for line in lines) == 2
+
+
+def test_what_does_not_fit_is_refused_as_at_start_up(m3, capsys):
+    with pytest.raises(StartupError, match=r"the weights need 10.* but each rank has 72\.0 GiB available"):
+        run_plan(m3, "--device-memory=80G", "--tensor-parallel-size=8")
+    assert "   16 " in capsys.readouterr().out
+    with pytest.raises(StartupError, match="the sizes that work are"):
+        run_plan(m3, "--device-memory=80G", "--tensor-parallel-size=3")

@@ -1,0 +1,92 @@
+import pytest
+
+from farspan.protos.v1.worker_pb2 import TierStats, WorkerStats
+from farspan.services.client import RequestError
+from farspan.services.gateway.telemetry import metrics
+from tests.support.byte_tokenizer import END
+from tests.support.metrics import Samples
+from tests.support.scripted import FAIL, HANG, until
+
+
+async def scrape(stack):
+    async with stack.http.get("/metrics") as response:
+        assert (response.status, response.content_type) == (200, "text/plain")
+        return Samples(await response.text())
+
+
+async def test_counts_follow_the_requests(stack):
+    assert (await scrape(stack)).total("request_success_total") == 0
+    stack.worker.script, stack.worker.num_cached_tokens = [*b"abc", END], 2
+    await stack.client.generate("12345")
+    await stack.client.generate("123", max_tokens=2, n=2)
+    stack.worker.script = [FAIL]
+    with pytest.raises(RequestError):
+        await stack.client.generate("1")
+    stack.worker.script = [HANG]
+    stream = stack.client.generate_stream("1")
+    await anext(stream)
+    await until(lambda: stack.worker.running)
+    await stream.aclose()
+    await until(lambda: not stack.worker.running)
+
+    samples = await scrape(stack)
+    assert samples.by("model_name", "prompt_tokens_total") == {"tiny": 8}
+    assert samples.by("finished_reason", "request_success_total") == {"stop": 1, "length": 2, "abort": 1}
+    assert samples.by("status", "request_failure_total") == {"INTERNAL": 1}
+    totals = {"generation_tokens": 8, "prompt_tokens_cached": 4, "prefix_cache_queries": 8, "prefix_cache_hits": 4}
+    assert {name: samples.total(f"{name}_total") for name in totals} == totals
+    assert samples.total("inter_token_latency_seconds_count") == 3 + 1 + 1
+    parts = ("queue_time", "prefill_time", "decode_time", "time_per_output_token")
+    for name in ("time_to_first_token", "e2e_request_latency", *(f"request_{part}" for part in parts)):
+        assert samples.total(f"{name}_seconds_count") == 2
+    seconds = [samples.total(f"{name}_seconds_sum") for name in ("time_to_first_token", "request_decode_time")]
+    assert samples.total("e2e_request_latency_seconds_sum") == pytest.approx(sum(seconds))
+
+
+async def test_metrics_outlive_the_workers(stack):
+    assert (await scrape(stack)).by("engine", "num_requests_running") == {"0": 0}
+    await stack.stop("worker")
+    await until(lambda: not stack.gateway.pipeline.is_ready)
+    samples = await scrape(stack)
+    assert samples.by("model_name", "num_workers") == {"tiny": 0} and not samples.by("engine", "num_requests_running")
+
+
+def test_only_a_worker_that_offloads_has_series_for_its_tiers():
+    tiers = TierStats(**{field.name: field.number for field in TierStats.DESCRIPTOR.fields} | {"num_host_blocks": 8})
+    workers = [("0", WorkerStats()), ("1", WorkerStats(tiers=tiers))]
+    samples = Samples(metrics.render("m", metrics.RequestMetrics(), workers).decode())
+    for metric, value in {
+        "offload_host_usage_perc": 0.25,
+        "offload_disk_bytes": tiers.used_disk_bytes,
+        "offload_disk_limit_bytes": tiers.disk_bytes,
+        "offload_host_restored_blocks_total": tiers.num_restored_from_host,
+        "offload_disk_restored_blocks_total": tiers.num_restored_from_disk,
+        "offload_disk_written_blocks_total": tiers.num_written_to_disk,
+        "offload_disk_errors_total": tiers.num_disk_errors,
+        "resident_hits_total": tiers.num_resident_hits,
+        "resident_misses_total": tiers.num_resident_misses,
+    }.items():
+        assert samples.by("engine", f"kv_{metric}") == {"1": value}
+
+
+def test_each_worker_has_its_series_and_a_bucket_includes_its_bound():
+    requests = metrics.RequestMetrics()
+    requests.stepped(3, [0.001, 0.0011, 99])
+    busy = WorkerStats(num_running=2, num_waiting=3, num_blocks=8, num_free_blocks=6, num_preemptions=4)
+    busy.MergeFrom(WorkerStats(num_drafts=5, num_draft_tokens=15, num_accepted_tokens=9))
+    name = 'odd "name"\n'
+    samples = Samples(metrics.render(name, requests, [("0", busy), ("1", WorkerStats())]).decode())
+    for metric, value in {
+        "num_requests_running": 2,
+        "num_requests_waiting": 3,
+        "kv_cache_usage_perc": 0.25,
+        "num_preemptions_total": 4,
+        "spec_decode_num_drafts_total": 5,
+        "spec_decode_num_draft_tokens_total": 15,
+        "spec_decode_num_accepted_tokens_total": 9,
+    }.items():
+        assert samples.by("engine", metric) == {"0": value, "1": 0}
+    assert samples.by("num_gpu_blocks", "cache_config_info") == {"8": 1, "0": 1}
+    assert samples.by("model_name", "num_workers") == {name: 2}
+    buckets = samples.by("le", "inter_token_latency_seconds_bucket")
+    assert [buckets[bound] for bound in ("0.001", "0.0025", "30.0", "+Inf")] == [1, 2, 2, 3]
