@@ -95,7 +95,7 @@ def report_model(model: str, backends: dict[str, CpuOps], section_tokens: int) -
 
     def predict(ops: CpuOps) -> Tensor:
         config = WorkerConfig(model, device="cpu", dtype=str(ops.dtype).removeprefix("torch."))
-        decoder = load_rank(check_rank(config, ops, Placement(0, 1, 0, 1)), None).decoder
+        decoder = load_rank(check_rank(config, ops, Placement(0, 1, 0, 1)), None).model
         return torch.cat([next_token_logprobs(decoder, text) for text in texts]).double().log_softmax(dim=1)
 
     exact = predict(CpuOps(torch.float32))

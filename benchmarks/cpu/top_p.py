@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from farspan.kernels.backend import load_backend
 from farspan.kernels.sampling import keep_mask
 from farspan.model_worker.sampling import Sampler, SamplingParams
 
@@ -123,7 +124,7 @@ def main() -> None:
 
     print(f"\nThe whole sampler, {rows} rows")
     inputs = [logits[:rows] for logits in inputs]
-    sampler = Sampler(vocab_size, device)
+    sampler = Sampler(vocab_size, load_backend(device, torch.bfloat16))
     for name, params in REQUESTS.items():
         states = [sampler.start(replace(params, seed=seed), range(1000)) for seed in range(rows)]
         sample = partial(sampler.sample, states=states, positions=[1000] * rows)

@@ -20,9 +20,8 @@ import torch
 from safetensors import safe_open
 
 from farspan.checkpoint.files import read_json, resolve_checkpoint
-from farspan.kernels.backend import vision_ops
 from farspan.kernels.cpu.backend import CpuOps
-from farspan.kernels.vision_interface import Affine, Gelu
+from farspan.kernels.interface.vision import Affine, Gelu
 from farspan.model_worker.models.registry import model_spec
 from farspan.model_worker.multimodal.vision import load_tower, tower_spec
 
@@ -60,7 +59,7 @@ def compare_smolvlm(ops: CpuOps) -> None:
 
 
 def measure_m3(ops: CpuOps) -> None:
-    vision, hidden = vision_ops(ops), M3_HIDDEN
+    vision, hidden = ops.vision, M3_HIDDEN
     up, down = (
         Affine(ops.pack_linear(torch.randn(columns, depth) * depth**-0.5), torch.zeros(columns))
         for columns, depth in ((4 * hidden, hidden), (hidden, 4 * hidden))

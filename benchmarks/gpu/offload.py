@@ -15,7 +15,7 @@ from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import Request
 from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.startup.build_engine import start_engine
-from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 
 PAGES = 1024
 PROMPT_TOKENS = (PAGES - 1) * 128 + 1
@@ -27,7 +27,7 @@ def _start(share: float) -> Engine:
     gc.collect()
     torch.cuda.empty_cache()
     probe = WorkerConfig(str(MODEL), kv_offloading_size=1, kv_resident_share=share)
-    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(RowMajorSizes(torch.bfloat16), 2)
+    footprint = rank_parts(open_checkpoint(probe, weights=False), probe).footprint(RowMajorSizes(torch.bfloat16), 2)
     config = WorkerConfig(
         str(MODEL),
         "cuda",

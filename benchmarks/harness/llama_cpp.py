@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from farspan.kernels.cpu.runtime.kernel import usable_cores
+from farspan.kernels.host import usable_cores
 from farspan.services.bench import BenchError
 
 

@@ -21,8 +21,9 @@ from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.cpu.gemm.description import Gemm
 from farspan.kernels.cpu.gemm.select import exact_gemm
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec
+from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.models.registry import model_spec
-from farspan.model_worker.models.spec import MlpSpec, ModelSpec, MoeSpec
+from farspan.model_worker.models.spec import MlpSpec, ModelSpec
 
 _VALUE_BYTES = 2
 

@@ -14,10 +14,12 @@ from typing import cast
 
 from farspan import tracing
 from farspan.kv_store.block_pool import BlockPool
-from farspan.model_worker.engine.core import Engine, EngineInfo
-from farspan.model_worker.engine.request import Ending, Output, Request, SpeculationCounts, Timings
+from farspan.kv_store.cache_spec import CacheSpec
+from farspan.model_worker.engine.core import Engine
+from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
 from farspan.model_worker.scheduling.budget import StepBudget
+from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.server.service import serve_engine
 from farspan.rpc import server as serving
@@ -34,7 +36,9 @@ class _Stream:
 class ScriptedEngine:
     def __init__(self, step_s: float) -> None:
         self.info = EngineInfo("scripted", "scripted", "none", "float32", VOCAB_SIZE, 1 << 20)
-        self.scheduler = Scheduler(BlockPool(1), StepBudget(1), 1)  # the service reads its load
+        self.scheduler = Scheduler(
+            KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1
+        )  # the service reads its load
         self.speculation_counts = SpeculationCounts()
         self._tokens = cycle(random.Random(0).choices(range(1000, VOCAB_SIZE), k=100_003))
         self._streams: dict[Hashable, _Stream] = {}
@@ -62,8 +66,8 @@ class ScriptedEngine:
             if not stream.timings.first_token_ns:
                 stream.timings.scheduled_ns, stream.timings.first_token_ns = began_ns, time.time_ns()
             stream.num_left -= 1
-            ending = None if stream.num_left else Ending.LENGTH
-            outputs.append(Output(request_id, [next(self._tokens)], ending=ending, timings=stream.timings))
+            ending = None if stream.num_left else FinishReason.LENGTH
+            outputs.append(Output(request_id, [next(self._tokens)], finish_reason=ending, timings=stream.timings))
             if ending:
                 del self._streams[request_id]
         return outputs

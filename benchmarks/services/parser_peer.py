@@ -1,4 +1,4 @@
-"""Times vLLM's streaming tool parsers for `benchmarks.services.parser`, which runs this file with vLLM's own interpreter.
+"""Times vLLM's streaming tool parsers for `benchmarks.services.parser`, which runs this with vLLM's interpreter.
 
 It reads jobs as JSON on standard input, and writes its results as the last line of standard output.
 """

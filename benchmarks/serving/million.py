@@ -16,8 +16,7 @@ import numpy as np
 
 from benchmarks.harness.servers import GB, HOST, farspan_command, free_port, note, running
 from benchmarks.serving.m3_mini import TOKENIZER
-from farspan.model_worker.loading.tensor_table import tensor_table
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.services.client import Client
 
 MODEL = Path(__file__).parents[1] / "models" / "m3-nano"
@@ -80,8 +79,9 @@ def main() -> None:
         long = pending.result()
         follow_up = take_turn(client, prompt + long.token_ids + prompt_of(FOLLOW_UP_PROMPT), FOLLOW_UP_OUTPUT)
 
-    weights = 2 * sum(entry.size for entry in tensor_table(spec).values()) / GB
-    cache = 2 * spec.cached_values_per_token * context / GB
+    layers = build_model(spec)
+    weights = 2 * sum(entry.size for entry in layers.tensors().values()) / GB
+    cache = 2 * sum(it.values_per_token for it in layers.cache_specs()) * context / GB
     rows = {
         "Prefill": f"{long.first_token_s:.1f} s, {args.tokens / long.first_token_s:,.0f} tokens/s",
         "Decode at that depth": f"{(args.decode_tokens - 1) / (long.last_token_s - long.first_token_s):.1f} tokens/s",

@@ -30,7 +30,9 @@ from farspan.checkpoint.files import resolve_checkpoint
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import Placement
-from farspan.model_worker.models.decoder import Decoder, ForwardBatch
+from farspan.model_worker.layers.base import Layer
+from farspan.model_worker.layers.batch import ForwardBatch
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
 
 SECTIONS = ("execmodel", "types", "import", "formatstrings")
@@ -55,23 +57,25 @@ class Predictions:
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple) or is_dataclass(value):
-        parts = value if isinstance(value, tuple) else (getattr(value, field.name) for field in fields(value))
+    elif isinstance(value, Layer):
+        yield from tensors_in(list(vars(value).values()))
+    elif isinstance(value, tuple | list) or is_dataclass(value):
+        parts = value if isinstance(value, tuple | list) else (getattr(value, field.name) for field in fields(value))
         for part in parts:
             yield from tensors_in(part)
 
 
-def next_token_logprobs(decoder: Decoder, token_ids: Tensor) -> Tensor:
+def next_token_logprobs(decoder: CausalLM, token_ids: Tensor) -> Tensor:
     length, positions = len(token_ids), torch.arange(len(token_ids))
     pages = torch.arange(-(-length // PAGE_SIZE), dtype=torch.int32)
     attention = AttentionBatch(pages.new_tensor([0, length]), pages.new_tensor([length]), pages[None], length, length)
     hidden = decoder.forward(ForwardBatch(token_ids, positions, positions, attention), decoder.new_caches(len(pages)))
-    return decoder.logits(hidden.final).log_softmax(dim=1)
+    return decoder.logits(hidden.hidden_states).log_softmax(dim=1)
 
 
 def predict(config: WorkerConfig, texts: list[Tensor]) -> Predictions:
     alone = Placement(0, 1, 0, 1)
-    decoder = load_rank(check_rank(config, rank_backend(config, alone), alone), None).decoder
+    decoder = load_rank(check_rank(config, rank_backend(config, alone), alone), None).model
     held = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(decoder)}
     return Predictions(sum(held.values()), torch.cat([next_token_logprobs(decoder, text[:-1]) for text in texts]))
 

@@ -3,7 +3,7 @@
     python -m benchmarks.serving.speculation --draft FOLDER
 
 Both servers stay up and take turns on each prompt, so a drift in the machine's speed falls on both. A rate counts the
-tokens after each reply's first. `--draft` is one for SmolLM2, trained on the prompts of `benchmarks.serving.draft_prompts`.
+tokens after each reply's first. `--draft` is one for SmolLM2, trained on `benchmarks.serving.draft_prompts`.
 """
 
 import argparse

@@ -4,7 +4,7 @@ from farspan.kv_store.block_pool import BlockPool
 def fill(pool, *hashes):
     pages = [pool.allocate() for _ in hashes]
     for page, block_hash in zip(pages, hashes, strict=True):
-        pool.publish(page, block_hash)
+        pool.cache_block(page, block_hash)
     return pages
 
 
@@ -42,9 +42,9 @@ def test_a_shared_page_is_free_only_after_its_last_holder():
     pages = fill(pool, b"a")
     pool.acquire(b"a")
     pool.release(pages)
-    assert (pool.num_free, pool.is_held(b"a")) == (0, True)
+    assert (pool.num_free, pool.is_referenced(b"a")) == (0, True)
     pool.release(pages)
-    assert (pool.num_free, pool.is_held(b"a")) == (1, False)
+    assert (pool.num_free, pool.is_referenced(b"a")) == (1, False)
 
 
 def test_a_block_that_was_computed_twice_is_kept_once():

@@ -8,6 +8,8 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
+from farspan.model_worker.layers.base import Layer
+
 _COMMON = {
     "vocab_size": 515,
     "hidden_size": 128,
@@ -228,13 +230,15 @@ def save_as_mxfp8(original, folder, pattern=_M3_QUANTIZED):
 
 
 def held_weight_bytes(value, seen=None):
-    """The bytes of every tensor that a decoder reaches, each counted once."""
+    """The bytes of every tensor that a model reaches, each counted once."""
     seen = set() if seen is None else seen
     if id(value) in seen:
         return 0
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
         return value.nbytes
-    if dataclasses.is_dataclass(value):
+    if isinstance(value, Layer):
+        value = list(vars(value).values())
+    elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     return sum(held_weight_bytes(part, seen) for part in value) if isinstance(value, list | tuple) else 0

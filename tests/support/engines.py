@@ -6,9 +6,10 @@ import random
 import torch
 
 from farspan.checkpoint.files import read_json
+from farspan.kernels.interface import GraphCapture
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.engine.request import Request
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.startup.build_engine import start_engine
 
@@ -17,7 +18,8 @@ def small_engine(folder, ops=None, *, num_pages=64, overlap=None, **settings):
     """An engine with a cache of `num_pages`. A folder with no weights gets random ones."""
     settings = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, **settings}
     value_bytes = (ops.dtype if ops else getattr(torch, settings["dtype"])).itemsize
-    page_bytes = model_spec(read_json(folder / "config.json")).cached_values_per_token * 128 * value_bytes
+    caches = build_model(model_spec(read_json(folder / "config.json"))).cache_specs()
+    page_bytes = sum(cache.values_per_token for cache in caches) * 128 * value_bytes
     load_format = "auto" if any(folder.glob("*.safetensors")) else "dummy"
     config = WorkerConfig(
         str(folder), load_format=load_format, kv_cache_memory_bytes=num_pages * page_bytes, **settings
@@ -25,6 +27,10 @@ def small_engine(folder, ops=None, *, num_pages=64, overlap=None, **settings):
     engine = start_engine(config, ops, overlap=overlap, warm_up=False)
     engine.scheduler.budget.cost_per_second = math.inf  # so that the clock has no say in where chunks are cut
     return engine
+
+
+def pad_as_cuda_graphs_do(engine, max_num_tokens):
+    engine.runner.executor._executor.capture_graphs(GraphCapture(lambda forward: forward, True), max_num_tokens)
 
 
 def random_tokens(count, seed=0):
@@ -39,7 +45,7 @@ def seeded(number, prompt_ids, **settings):
 
 def answers(outputs):
     """What must not depend on how the work was cut."""
-    return {key: (output.token_ids, output.logprobs, output.ending) for key, output in outputs.items()}
+    return {key: (output.token_ids, output.logprobs, output.finish_reason) for key, output in outputs.items()}
 
 
 def generate_with_logits(engine, requests):

@@ -42,4 +42,4 @@ def check_preemption(new_engine, length=505):
         outputs = engine.generate(requests)
         assert sum(output.num_preemptions for output in outputs.values()) > 0
         assert answers(outputs) == expected
-        assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
+        assert engine.scheduler.cache.pool.num_free == engine.scheduler.cache.pool.num_pages

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from farspan.kernels.platforms import platform_of
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import join
 from farspan.model_worker.distributed.rank_info import Placement
@@ -48,7 +49,7 @@ def run_case(config, batches, ranks=None):
         outputs, logits = generate_with_logits(engine, [_request(length) for length in lengths])
         results.append([{"token_ids": outputs[it].token_ids, "logits": logits[it].tolist()} for it in lengths])
         cached_tokens += [outputs[it].num_cached_tokens for it in lengths]
-    weight_bytes = [held_weight_bytes(engine.runner.executor.decoder)]
+    weight_bytes = [held_weight_bytes(engine.runner.executor.model)]
     if ranks is not None:
         ranks.links.send(b"")
         weight_bytes = ranks.exchange(weight_bytes[0])
@@ -98,10 +99,11 @@ def _main(size, store_path, device):
         importlib.import_module("farspan.kernels.cpu.backend")
     rank = next((rank for rank in range(1, size) if os.fork() == 0), 0)
     placement = Placement(rank, size, rank, size)
-    ranks = join(placement, torch.device(device, rank if device == "cuda" else None), dist.FileStore(store_path, size))
+    platform = platform_of(torch.device(device, rank if device == "cuda" else None))
+    ranks = join(placement, platform, dist.FileStore(store_path, size))
     while rank > 0:
         config = WorkerConfig(**ranks.exchange(None)[0])
-        decoder = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks).decoder
+        decoder = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks).model
         follow(config, decoder, ranks)
         ranks.exchange(held_weight_bytes(decoder))
     for line in sys.stdin:

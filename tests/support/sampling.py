@@ -1,10 +1,13 @@
 """A float64 sort as the oracle of the sampling kernels, and rows that are hard for them."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 
-from farspan.kernels.backend import load_kernels
+from farspan.kernels.backend import load_backend
+from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.sampling.mask import filter_settings
 
 TOLERANCE = 1e-6
@@ -17,8 +20,17 @@ def device_of(backend):
     return torch.device("cuda", 0) if backend == "triton" and torch.cuda.is_available() else torch.device("cpu")
 
 
+@cache
+def ops_of(backend):
+    if backend == "triton":
+        from farspan.kernels.triton.backend import TritonOps
+
+        return TritonOps(device_of(backend), torch.float32)
+    return (ReferenceOps if backend == "reference" else load_backend)(device_of(backend), torch.float32)
+
+
 def kernels_of(backend):
-    return load_kernels(device_of(backend), backend)
+    return ops_of(backend).sampling
 
 
 def make_row(kind, vocab_size, rng):

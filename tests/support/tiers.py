@@ -9,7 +9,7 @@ import torch
 from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.model_worker.config.worker import GIB, WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
-from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 
 
 def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, share=1.0, overlap=None, **settings):
@@ -19,7 +19,7 @@ def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, s
     probe = WorkerConfig(str(folder), kv_offloading_size=1, **settings)
     dtype = getattr(torch, probe.dtype)
     sizes = RowMajorSizes(dtype), 1 if probe.kv_cache_dtype == "fp8" else dtype.itemsize
-    footprint = share_of(open_checkpoint(probe, weights=False), probe).footprint(*sizes)
+    footprint = rank_parts(open_checkpoint(probe, weights=False), probe).footprint(*sizes)
     config = WorkerConfig(
         str(folder),
         kv_cache_memory_bytes=num_pages * footprint.page_bytes,
@@ -28,7 +28,7 @@ def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, s
         **settings,
     )
     engine = start_engine(config, ops, overlap=overlap, warm_up=False)
-    engine.scheduler.budget.doubling_depth = float("inf")
+    engine.scheduler.budget.attention_breakeven_len = float("inf")
     engine.scheduler.record = lambda chunks, duration_s: None
     return engine
 
@@ -50,10 +50,10 @@ def count_computed(engine):
 
 
 def is_at_rest(engine):
-    scheduler, own = engine.scheduler, engine.scheduler.tiers.own
+    scheduler, own = engine.scheduler, engine.scheduler.connector.tiers.own
     num_kept = len(set(own.slots.sealed.values())) if own.slots and not own.disk else 0
     is_unpinned = own.host.num_unpinned == own.host.num_buffers - num_kept
-    return scheduler.pool.num_free == scheduler.pool.num_pages and not own.jobs and is_unpinned
+    return scheduler.cache.pool.num_free == scheduler.cache.pool.num_pages and not own.jobs and is_unpinned
 
 
 def flip(path, offset):

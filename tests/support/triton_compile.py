@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from farspan.kernels.formats import mxfp8
-from farspan.kernels.sampling.settings import NUM_COLUMNS, Settings
+from farspan.kernels.interface.sampling_settings import NUM_COLUMNS, Settings
 from farspan.kernels.specs import (
     FP8,
     Activation,

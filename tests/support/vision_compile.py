@@ -2,15 +2,14 @@
 
 import torch
 
-from farspan.kernels.backend import vision_ops
-from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
+from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 
 PATCHES = 2304
 
 
 def run_towers(ops):
     """Each form of each kernel once: M3's tower has heads of 80 and rotates them, and SmolVLM's has heads of 64."""
-    vision = vision_ops(ops)
+    vision = ops.vision
 
     def empty(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -132,7 +132,7 @@ async def test_each_turn_finds_its_history_through_any_gateway(folder, index, re
     async with real_fleet(folder, "ab", redis_url) as fleet:
         first, histories = await fleet.add_gateway(), [random_tokens(700, seed) for seed in range(4)]
         assert [await cached_tokens(first, history) for history in histories] == [0] * 4
-        assert all(worker.engine.scheduler.pool._page_of for worker in fleet.workers.values())
+        assert all(worker.engine.scheduler.cache.pool._page_of for worker in fleet.workers.values())
         second = await fleet.add_gateway()
         for history, gateway in zip(histories[::-1], (first, second, second, first), strict=True):
             await indexed(gateway, history)

@@ -1,19 +1,10 @@
 """The choice of a back end. Each one's compiler is imported only when it is chosen."""
 
-from functools import cache
-from typing import TYPE_CHECKING
-
 import torch
 
 from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.kernels.interface import Ops, WeightSizes
-from farspan.kernels.reference.backend import ReferenceOps
-from farspan.kernels.reference.vision import ReferenceVision
 from farspan.kernels.specs import UnsupportedError
-from farspan.kernels.vision_interface import VisionOps
-
-if TYPE_CHECKING:  # `farspan.kernels.sampling` imports this module
-    from farspan.kernels.sampling.interface import SamplingKernels
 
 
 def resolve_device(name: str) -> torch.device:
@@ -62,37 +53,3 @@ def weight_sizes(device: torch.device, dtype: torch.dtype, isa: str | None = Non
     from farspan.kernels.cpu.runtime.isa import choose_instruction_set, instruction_set
 
     return WeightLayouts(for_dtype(instruction_set(isa) if isa else choose_instruction_set(), dtype), dtype)
-
-
-def vision_ops(ops: Ops) -> VisionOps:
-    """The vision towers' ops that go with the back end `ops`."""
-    if isinstance(ops, ReferenceOps):
-        return ReferenceVision()
-    if chip := getattr(ops, "chip", None):
-        from farspan.kernels.triton.vision.backend import TritonVision
-
-        return TritonVision(chip, ops.activation_dtype)
-    from farspan.kernels.cpu.backend import CpuOps
-    from farspan.kernels.cpu.vision.backend import CpuVision
-
-    assert isinstance(ops, CpuOps)
-    return CpuVision(ops)
-
-
-@cache
-def load_kernels(device: torch.device, backend: str | None = None) -> "SamplingKernels":
-    """The sampling kernels named by `backend`, or the fastest for `device`."""
-    backend = backend or ("triton" if device.type == "cuda" else "cpu")
-    if backend == "reference":
-        from farspan.kernels.reference import sampling
-
-        return sampling
-    if backend == "cpu" and device.type == "cpu":
-        from farspan.kernels.cpu.sampling.launch import CpuSampling
-
-        return CpuSampling()
-    if backend == "triton":
-        from farspan.kernels.triton.sampling.launch import TritonSampling
-
-        return TritonSampling()
-    raise UnsupportedError(f"there are no {backend!r} sampling kernels for {device.type}")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from farspan.kernels.interface import WeightSizes
+from farspan.kernels.interface.vision import Gelu
 from farspan.kernels.specs import Activation, AttentionSpec, Routing
-from farspan.kernels.vision_interface import Gelu
 
 FLOAT32_BYTES = 4
 

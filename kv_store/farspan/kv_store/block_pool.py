@@ -10,7 +10,7 @@ DEVICE_TIER = 1
 
 
 class BlockPool:
-    """Reference-counted pages. A page that holds a published block outlives its users, until its room is needed.
+    """Reference-counted pages. A page that holds a cached block outlives its users, until its room is needed.
 
     Allocation takes an empty page that was used before, then one that never was, and only then evicts the least
     recently released block. Memory that the cache has no use for therefore stays untouched.
@@ -54,11 +54,11 @@ class BlockPool:
             self._num_holders[page] = self._num_holders.get(page, 0) + 1
         return page
 
-    def is_held(self, block_hash: bytes) -> bool:
+    def is_referenced(self, block_hash: bytes) -> bool:
         """Whether acquiring the block would succeed without using up a free page."""
         return self._page_of.get(block_hash) in self._num_holders
 
-    def publish(self, page: int, block_hash: bytes) -> None:
+    def cache_block(self, page: int, block_hash: bytes) -> None:
         """Record that a held page now contains a whole block. It must not be written again."""
         earlier = self._page_of.get(block_hash)
         if earlier in self._num_holders:

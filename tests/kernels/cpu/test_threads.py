@@ -9,7 +9,7 @@ import torch
 
 from farspan.kernels.cpu.attention.dense import SPAN_PAGES
 from farspan.kernels.cpu.backend import CpuOps
-from farspan.kernels.cpu.runtime.kernel import usable_cores
+from farspan.kernels.host import usable_cores
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from farspan.kernels.backend import vision_ops
-from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
+from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 from tests.support.kernels import assert_close, randn
 
 
@@ -21,7 +20,7 @@ from tests.support.kernels import assert_close, randn
 def test_affine_adds_the_bias_and_activates(ops, reference, rows, depth, columns, gelu):
     x, weight = randn(ops, rows, depth), randn(ops, columns, depth, scale=2 * depth**-0.5)
     bias = torch.randn(columns, device=ops.device)
-    got, want = (vision_ops(it).affine(x, Affine(it.pack_linear(weight), bias), gelu) for it in (ops, reference))
+    got, want = (it.vision.affine(x, Affine(it.pack_linear(weight), bias), gelu) for it in (ops, reference))
     assert got.dtype == ops.activation_dtype
     assert_close(ops, got, want)
 
@@ -32,7 +31,7 @@ def test_gelu_is_precise_from_end_to_end(ops, reference, gelu):
     bias = torch.cat([torch.linspace(-12, 12, 997), torch.tensor([0.0, -1e4, 1e4, -1e15, 1e15])]).to(ops.device)
     x, weight = randn(ops, 1, 16), torch.zeros(len(bias), 16)
     got, want = (
-        vision_ops(it).affine(x, Affine(it.pack_linear(weight), bias), gelu, torch.float32) for it in (ops, reference)
+        it.vision.affine(x, Affine(it.pack_linear(weight), bias), gelu, torch.float32) for it in (ops, reference)
     )
     torch.testing.assert_close(got, want, rtol=2e-6, atol=2e-6)
 
@@ -41,7 +40,7 @@ def test_float32_weights_keep_their_precision_on_bytes(ops, reference):
     x = torch.randint(256, (33, 147), device=ops.device).to(ops.activation_dtype)
     weight, bias = torch.randn(40, 147), torch.randn(40, device=ops.device)
     got, want = (
-        vision_ops(it).affine(x, Affine(it.pack_linear(weight, torch.float32), bias), None, torch.float32)
+        it.vision.affine(x, Affine(it.pack_linear(weight, torch.float32), bias), None, torch.float32)
         for it in (ops, reference)
     )
     torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * want.std().item())
@@ -54,9 +53,9 @@ def test_layer_norm_updates_the_residual_and_norms_it(ops, reference, rows, widt
     norm = LayerNorm(*torch.randn(2, width, device=ops.device), eps=0.1)
     branch, ours, theirs = randn(ops, rows, width) if has_branch else None, start.clone(), start.clone()
     out_dtype = None if has_branch else torch.float32
-    got = vision_ops(ops).layer_norm(ours, norm, branch, out_dtype)
+    got = ops.vision.layer_norm(ours, norm, branch, out_dtype)
     assert got.dtype == (out_dtype or ops.activation_dtype)
-    assert_close(ops, got, vision_ops(reference).layer_norm(theirs, norm, branch))
+    assert_close(ops, got, reference.vision.layer_norm(theirs, norm, branch))
     torch.testing.assert_close(ours, theirs)
 
 
@@ -75,7 +74,7 @@ def test_layer_norm_updates_the_residual_and_norms_it(ops, reference, rows, widt
 def test_every_row_attends_to_every_row(ops, reference, rows, heads, head_dim, pairs):
     projected, angles = randn(ops, rows, 3 * heads * head_dim, scale=1.3), 7 * torch.rand(rows, pairs)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(ops.device) if pairs else None
-    got, want = (vision_ops(it).attention(projected.clone(), heads, cos_sin) for it in (ops, reference))
+    got, want = (it.vision.attention(projected.clone(), heads, cos_sin) for it in (ops, reference))
     assert got.dtype == ops.activation_dtype
     assert_close(ops, got, want)
 
@@ -88,6 +87,6 @@ def test_attention_follows_a_peak_in_any_block(ops, offset):
     queries[:, 15], keys[:, 15] = 4.0, offset
     for channel, row in enumerate(picks):
         queries[row, channel], keys[row, channel] = 30.0, 20.0
-    got = vision_ops(ops).attention(torch.cat([queries, keys, values], dim=1).to(ops.device, ops.activation_dtype), 1)
+    got = ops.vision.attention(torch.cat([queries, keys, values], dim=1).to(ops.device, ops.activation_dtype), 1)
     assert_close(ops, got[picks].cpu(), values[picks])
     assert_close(ops, got[1].cpu(), values.float().mean(dim=0))

@@ -35,7 +35,7 @@ class Cache:
         num_cached = len(pages)
         for block_hash in hashes[num_cached:]:
             pages.append(self.pool.allocate())
-            self.pool.publish(pages[-1], block_hash)
+            self.pool.cache_block(pages[-1], block_hash)
         self.pool.release(pages)
         self.ledger.record(self.pool.take_changes())
         return num_cached

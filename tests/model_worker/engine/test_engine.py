@@ -9,12 +9,19 @@ from safetensors.torch import load_file, save_file
 
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.model_worker.engine.request import Ending, Request
-from farspan.model_worker.runner.dummy_run import rehearse_largest_step
+from farspan.model_worker.engine.request import FinishReason, Request
+from farspan.model_worker.runner.dummy_run import profile_run
 from farspan.model_worker.sampling import SamplingParams
 from tests.support import invariance
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint, write_config
-from tests.support.engines import answers, generate_with_logits, random_tokens, seeded, small_engine
+from tests.support.engines import (
+    answers,
+    generate_with_logits,
+    pad_as_cuda_graphs_do,
+    random_tokens,
+    seeded,
+    small_engine,
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +39,14 @@ def with_params(request, **changes):
 
 
 def is_empty(engine):
-    return not engine.has_work and engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
+    return not engine.has_work and engine.scheduler.cache.pool.num_free == engine.scheduler.cache.pool.num_pages
 
 
 def test_a_stop_token_is_sent_and_nothing_after_it(engine):
     request = seeded(0, random_tokens(20), max_tokens=10)
     tokens = engine.generate([request])[0].token_ids
     stopped = engine.generate([with_params(request, stop_token_ids=(tokens[4],))])[0]
-    assert (len(tokens), stopped.token_ids, stopped.ending) == (10, tokens[:5], Ending.STOP)
+    assert (len(tokens), stopped.token_ids, stopped.finish_reason) == (10, tokens[:5], FinishReason.STOP)
     assert is_empty(engine)
 
 
@@ -52,7 +59,7 @@ def test_a_token_computed_after_a_stop_is_not_cached(engine, folder):
 
 def test_max_tokens_is_clamped_to_the_context(engine):
     output = engine.generate([seeded(0, random_tokens(1020), max_tokens=10**9)])[0]
-    assert (engine.info.max_model_len, len(output.token_ids), output.ending) == (1024, 4, Ending.LENGTH)
+    assert (engine.info.max_model_len, len(output.token_ids), output.finish_reason) == (1024, 4, FinishReason.LENGTH)
 
 
 def test_a_resumed_request_goes_on_as_it_would_have(engine):
@@ -61,9 +68,9 @@ def test_a_resumed_request_goes_on_as_it_would_have(engine):
     for count in (1, 8, 9, 19, 20):
         rest = engine.generate([replace(request, generated_ids=whole.token_ids[:count])])[0]
         assert (rest.token_ids, rest.logprobs) == (whole.token_ids[count:], whole.logprobs[count:])
-        assert rest.ending is Ending.LENGTH and rest.num_cached_tokens <= 120
+        assert rest.finish_reason is FinishReason.LENGTH and rest.num_cached_tokens <= 120
     stopped = replace(with_params(request, stop_token_ids=(9,)), generated_ids=[5, 9])
-    assert answers(engine.generate([stopped])) == {0: ([], [], Ending.STOP)}
+    assert answers(engine.generate([stopped])) == {0: ([], [], FinishReason.STOP)}
 
 
 def test_hashes_from_the_preprocessor_name_the_same_blocks(engine):
@@ -109,12 +116,8 @@ def test_nan_fails_one_request_and_its_pages_poison_no_other(tmp_path, overlap):
     engine, healthy = small_engine(tmp_path, overlap=overlap), seeded(0, random_tokens(125))
     expected = answers(engine.generate([healthy]))
     outputs = engine.generate([healthy, seeded(1, [1, *random_tokens(500)])])
-    assert answers(outputs) == expected | {1: ([], [], Ending.FAILED)}
+    assert answers(outputs) == expected | {1: ([], [], FinishReason.SAMPLING_FAILED)}
     assert answers(engine.generate([healthy])) == expected and is_empty(engine)
-
-
-def replayed(forward):
-    return forward
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -124,10 +127,10 @@ def test_overlap_and_padded_decodes_give_the_answers_of_the_plain_loop(folder, s
     requests = invariance.workload(rng.choices([1, 100, 120, 125, 128, 250, 380], k=24))
     requests = [with_params(request, max_tokens=rng.randint(1, 40), stop_token_ids=stops) for request in requests]
     expected = invariance.solo_answers(small_engine(folder), requests)
-    assert {ending for _, _, ending in expected.values()} == {Ending.STOP, Ending.LENGTH}
+    assert {ending for _, _, ending in expected.values()} == {FinishReason.STOP, FinishReason.LENGTH}
 
     engine = small_engine(folder, num_pages=7, max_num_seqs=7, max_num_batched_tokens=200, overlap=True)
-    engine.runner.executor.record(7, replayed)
+    pad_as_cuda_graphs_do(engine, 7)
     queue, got, cancelled = list(requests), {request.id: ([], [], None) for request in requests}, set()
     while queue or engine.has_work:
         if queue and rng.random() < 0.5:
@@ -138,7 +141,7 @@ def test_overlap_and_padded_decodes_give_the_answers_of_the_plain_loop(folder, s
         for output in engine.step():
             tokens, logprobs, ending = got[output.request_id]
             assert ending is None and output.request_id not in cancelled
-            got[output.request_id] = (tokens + output.token_ids, logprobs + output.logprobs, output.ending)
+            got[output.request_id] = (tokens + output.token_ids, logprobs + output.logprobs, output.finish_reason)
     for key, answer in got.items():
         assert answer[0] == expected[key][0][: len(answer[0])] if key in cancelled else answer == expected[key]
     assert engine.scheduler.num_preemptions > 0 and is_empty(engine)
@@ -152,10 +155,10 @@ def test_prefill_steps_are_timed_and_decode_steps_are_not(engine):
     assert engine.scheduler.budget.cost_per_second > 0
 
 
-def test_the_largest_step_can_be_rehearsed_in_one_page(folder):
+def test_the_largest_step_can_be_profiled_in_one_page(folder):
     engine, requests = small_engine(folder, num_pages=1), [seeded(0, random_tokens(100))]
     expected = answers(engine.generate(requests))
-    rehearse_largest_step(engine.runner, 500)
+    profile_run(engine.runner, 500)
     assert answers(engine.generate(requests)) == expected
 
 

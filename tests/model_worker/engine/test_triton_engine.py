@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from farspan.kernels.reference.backend import ReferenceOps
-from farspan.model_worker.sampling import Sampler
 from tests.support.checkpoints import m3_config, write_config
 from tests.support.engines import generate_with_logits, random_tokens, relative_errors, seeded, small_engine
 
@@ -20,7 +19,6 @@ def test_a_tiny_m3_generates_what_the_reference_does(tmp_path, triton_device):
     requests = [seeded(1, random_tokens(383), max_tokens=3, top_p=0.9), seeded(2, random_tokens(5), max_tokens=2)]
 
     engine = small_engine(folder, TritonOps(triton_device, torch.float32), max_num_batched_tokens=300)
-    engine.runner.sampler = Sampler(engine.info.vocab_size, triton_device, "triton")
     outputs, logits = generate_with_logits(engine, requests)
     oracle = small_engine(folder, ReferenceOps(triton_device, torch.float32), enforce_eager=True)
     expected, expected_logits = generate_with_logits(oracle, requests)

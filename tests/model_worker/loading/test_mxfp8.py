@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
-from farspan.model_worker.loading.tensor_table import mxfp8_names, tensor_table
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.loading.tensor_table import mxfp8_names
+from farspan.model_worker.models.registry import build_model, model_spec
 from tests.support.checkpoints import (
     CONFIGS,
     MXFP8_CONFIG,
@@ -45,7 +45,7 @@ def reply(engine, length=150):
 
 
 def weight_bytes(engine):
-    return held_weight_bytes(engine.runner.executor.decoder)
+    return held_weight_bytes(engine.runner.executor.model)
 
 
 def edited(published, folder, edit):
@@ -100,14 +100,14 @@ def test_values_that_are_already_mxfp8_survive_quantizing(published):
 
 def test_a_matrix_whose_rows_are_not_whole_blocks_is_left_unquantized(tmp_path):
     config = CONFIGS["llama3"] | {"intermediate_size": 200}
-    names = mxfp8_names(tensor_table(model_spec(config)), True, set())
+    names = mxfp8_names(build_model(model_spec(config)).tensors(), True, set())
     assert len(names) == 8 and all("self_attn" in name for name in names)
     assert reply(small_engine(write_config(tmp_path, config), quantization="mxfp8"))[1].isfinite().all()
 
 
 def test_an_fp8_cache_holds_twice_the_tokens_and_stays_close(original):
     plain, fp8 = (small_engine(original, dtype="bfloat16", kv_cache_dtype=it) for it in ("auto", "fp8"))
-    assert fp8.scheduler.pool.num_pages == 2 * plain.scheduler.pool.num_pages
+    assert fp8.scheduler.cache.pool.num_pages == 2 * plain.scheduler.cache.pool.num_pages
     assert 0.001 < relative_errors(reply(fp8)[1], reply(plain)[1])[0] < 0.3
 
 

@@ -6,11 +6,10 @@ import torch
 from farspan.common.errors import StartupError
 from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.kernels.reference.backend import ReferenceOps
-from farspan.model_worker.loading.loader import load_decoder
-from farspan.model_worker.loading.shapes import decoder_shapes
+from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.loading.sources import RandomWeights
-from farspan.model_worker.loading.tensor_table import check_shapes, tensor_table
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.loading.tensor_table import check_shapes
+from farspan.model_worker.models.registry import build_model, model_spec
 from tests.support.checkpoints import CONFIGS, FULL_M3
 
 
@@ -52,28 +51,28 @@ def published_vision_shapes():
 
 
 def test_every_tensor_of_the_full_m3_checkpoint_is_accounted_for():
-    spec, text, vision = model_spec(FULL_M3), published_text_shapes(), published_vision_shapes()
+    model, text, vision = build_model(model_spec(FULL_M3)), published_text_shapes(), published_vision_shapes()
     assert len(text | vision) == 23_416
     assert round(sum(map(math.prod, (text | vision).values())) / 1e9, 2) == 427.04
-    assert check_shapes(spec, text | vision) == list(vision)
-    assert tensor_table(spec).keys() == text.keys()
-    assert round(sum(it.weight_bytes(RowMajorSizes(torch.bfloat16)) for it in decoder_shapes(spec)) / 1e9) == 852
-    assert spec.cached_values_per_token * 2 == 137_472
+    assert check_shapes(model, text | vision) == list(vision)
+    assert model.tensors().keys() == text.keys()
+    assert round(sum(it.weight_bytes(RowMajorSizes(torch.bfloat16)) for it in model.shapes()) / 1e9) == 852
+    assert sum(cache.values_per_token for cache in model.cache_specs()) * 2 == 137_472
 
 
 def test_only_known_extras_are_skipped():
-    spec = model_spec(CONFIGS["m3"])
-    shapes = {name: entry.shape for name, entry in tensor_table(spec).items()}
+    model = build_model(model_spec(CONFIGS["m3"]))
+    shapes = {name: entry.shape for name, entry in model.tensors().items()}
     draft = "language_model.model.mtp.layers.0.norm.weight"
-    assert check_shapes(spec, shapes | {draft: (128,)}) == [draft]
+    assert check_shapes(model, shapes | {draft: (128,)}) == [draft]
     with pytest.raises(StartupError, match=r"layers\.0\.self_attn\.q_proj\.bias"):
-        check_shapes(spec, shapes | {"language_model.model.layers.0.self_attn.q_proj.bias": (512,)})
+        check_shapes(model, shapes | {"language_model.model.layers.0.self_attn.q_proj.bias": (512,)})
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_loader_reads_each_tensor_of_the_table_once(name):
-    spec, cpu, names = model_spec(CONFIGS[name]), torch.device("cpu"), []
-    source = RandomWeights(spec, cpu)
-    decoder = load_decoder(spec, ReferenceOps(cpu, torch.bfloat16), lambda it: names.append(it) or source.read(it))
-    assert sorted(names) == sorted(tensor_table(spec))
-    assert (decoder.head is decoder.embedding) == spec.tied_embeddings
+    model, cpu, names = build_model(model_spec(CONFIGS[name])), torch.device("cpu"), []
+    source = RandomWeights(model.tensors(), cpu)
+    model.load(Loader(ReferenceOps(cpu, torch.bfloat16), lambda it: names.append(it) or source.read(it)))
+    assert sorted(names) == sorted(model.tensors())
+    assert (model.embedding.head is model.embedding.table) == model.spec.tied_embeddings

@@ -71,7 +71,7 @@ def test_outputs_are_kept_by_content_and_tenant_within_a_bound(new_engine):
 def test_the_towers_work_counts_in_a_step_so_streams_keep_flowing(new_engine):
     engine = new_engine()
     engine.scheduler.budget.cost_per_second = 1.0  # the least allowance: 256 beside a stream, which is under one pass
-    engine.scheduler.budget.doubling_depth = 1e9
+    engine.scheduler.budget.attention_breakeven_len = 1e9
     engine.add(seeded(1, [5], max_tokens=50))
     engine.step()
     engine.add(request(200, *(item(name, 20 * place) for place, name in enumerate("abcdef"))))

@@ -12,7 +12,7 @@ import torch
 
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.model_worker.engine.request import Ending
+from farspan.model_worker.engine.request import FinishReason
 from farspan.model_worker.rank import tiers as coordinator
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.drafts import eagle3, save_draft
@@ -47,7 +47,7 @@ def disk(original, tmp_path):
 
 def files_of(engine):
     hashes = hash_blocks(root_hash(engine.info.model_identity), LONG.prompt_ids)
-    return [Path(engine.scheduler.tiers.own.disk.path(block_hash)) for block_hash in hashes]
+    return [Path(engine.scheduler.connector.tiers.own.disk.path(block_hash)) for block_hash in hashes]
 
 
 def run_with(engine, requests, after_output):
@@ -105,10 +105,10 @@ def test_the_folder_may_vanish_under_a_running_request(folder, disk, expected):
 
 def test_a_damaged_index_key_is_found_before_any_step(folder, disk, expected):
     engine = tiered_engine(folder, disk=disk, share=0.01)
-    flip(files_of(engine)[0], 80 + engine.scheduler.tiers.own.form.section_bytes[0] - 1)
+    flip(files_of(engine)[0], 80 + engine.scheduler.connector.tiers.own.form.section_bytes[0] - 1)
     outputs = engine.generate([LONG])
     assert answers(outputs) == {0: expected[0]} and outputs[0].num_preemptions == 0
-    assert engine.scheduler.tier_stats().num_disk_errors == 1
+    assert engine.scheduler.connector.stats().num_disk_errors == 1
 
 
 @pytest.fixture
@@ -123,14 +123,14 @@ def test_a_full_disk_is_logged_once_and_serving_goes_on(folder, tmp_path, expect
     engine = tiered_engine(folder, disk=tmp_path)
     assert answers(engine.generate([LONG, SHORT])) == expected
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-    assert "No space left" in warning and engine.scheduler.tier_stats().num_disk_errors == 11
+    assert "No space left" in warning and engine.scheduler.connector.stats().num_disk_errors == 11
     assert not list(tmp_path.glob("*/*/*/*"))
 
 
 def test_with_a_full_disk_only_what_outgrows_the_device_fails(folder, tmp_path, expected, full_disk, caplog):
     engine = tiered_engine(folder, disk=tmp_path, share=0.05, max_num_batched_tokens=256)
     outputs = engine.generate([seeded(0, random_tokens(4000)), SHORT])
-    assert answers(outputs) == {0: ([], [], Ending.LOST), 1: expected[1]} and is_at_rest(engine)
+    assert answers(outputs) == {0: ([], [], FinishReason.KV_LOAD_FAILED), 1: expected[1]} and is_at_rest(engine)
     assert "the disk loses its blocks" in caplog.text
     wire = pytest.importorskip("farspan.model_worker.server.codec")  # `make gpu-check` runs without gRPC
     wire.encode_output(message := wire.worker_pb2.WorkerOutput(), 0, outputs[0], None)
@@ -143,7 +143,7 @@ def stall():
     released = threading.Event()
 
     def stall(engine, name):
-        disk = engine.scheduler.tiers.own.disk
+        disk = engine.scheduler.connector.tiers.own.disk
         method = getattr(disk, name)
         setattr(disk, name, lambda *arguments: released.wait() and method(*arguments))
         return released
@@ -155,7 +155,7 @@ def stall():
 def step_until_end(engine, request):
     engine.add(request)
     outputs = []
-    while not (outputs and outputs[-1].ending):
+    while not (outputs and outputs[-1].finish_reason):
         outputs += [output for output in engine.step() if output.request_id == request.id]
     return [token_id for output in outputs for token_id in output.token_ids]
 
@@ -164,7 +164,7 @@ def test_a_stuck_writer_holds_up_no_step_and_its_queue_is_bounded(folder, tmp_pa
     engine = tiered_engine(folder, disk=tmp_path, max_num_batched_tokens=128)
     released = stall(engine, "write")
     assert step_until_end(engine, LONG) == expected[0][0]
-    assert len(engine.scheduler.tiers.own.host.buffer_of) == 5 and not block_files(tmp_path)
+    assert len(engine.scheduler.connector.tiers.own.host.buffer_of) == 5 and not block_files(tmp_path)
     released.set()
     engine.generate([])
     assert len(block_files(tmp_path)) == 10 and is_at_rest(engine)
@@ -174,9 +174,9 @@ def test_a_stuck_restore_holds_up_nobody_else_and_never_writes_once_cancelled(fo
     engine = tiered_engine(folder, disk=disk, num_pages=12)
     released = stall(engine, "read")
     engine.add(LONG)
-    while not engine.scheduler.tiers.own.jobs:
+    while not engine.scheduler.connector.tiers.own.jobs:
         engine.step()
-    (job,) = engine.scheduler.tiers.own.jobs.values()
+    (job,) = engine.scheduler.connector.tiers.own.jobs.values()
     engine.cancel(LONG.id)
     assert step_until_end(engine, SHORT) == expected[1][0]
     released.set()
@@ -196,7 +196,7 @@ def test_a_stuck_restore_is_given_up_for_computing(folder, disk, expected, stall
 def test_a_prefix_is_restored_only_if_that_beats_computing_it(folder, disk, seconds_per_block, hits):
     engine = tiered_engine(folder, disk=disk)
     engine.scheduler.budget.cost_per_second = 1000
-    engine.scheduler.tiers.read_pace.record(seconds_per_block, 1)
+    engine.scheduler.connector.tiers.read_rate.record(seconds_per_block, 1)
     assert engine.generate([LONG])[0].num_cached_tokens == hits
 
 
@@ -213,7 +213,7 @@ def test_the_index_is_told_each_blocks_tiers(folder, disk):
 
     def tiers_after(*requests):
         engine.generate(requests)
-        index.update(engine.scheduler.pool.take_changes())
+        index.update(engine.scheduler.cache.pool.take_changes())
         return [index[block_hash] for block_hash in hashes]
 
     assert tiers_after() == [4] * 10

@@ -14,7 +14,15 @@ from farspan.model_worker.multimodal.item import MediaItem
 from tests.support import invariance, vision_checkpoints
 from tests.support.checkpoints import CONFIGS, m3_config, write_config
 from tests.support.drafts import eagle3, save_draft
-from tests.support.engines import answers, generate_with_logits, random_tokens, relative_errors, seeded, small_engine
+from tests.support.engines import (
+    answers,
+    generate_with_logits,
+    pad_as_cuda_graphs_do,
+    random_tokens,
+    relative_errors,
+    seeded,
+    small_engine,
+)
 from tests.support.tiers import block_files, count_computed, is_at_rest, tiered_engine
 
 FEW_TOKENS = {3: 100.0, 4: 100.0, 5: 100.0}  # so that a random draft is often right
@@ -43,9 +51,9 @@ def test_m3_past_2048_tokens_resident_paged_and_after_restarts(tmp_path, on):
     expected_later = answers(resident.generate(later))
 
     engine = tiered_engine(folder, disk=disk, share=0.01, **on)
-    assert engine.scheduler.tiers.own.slots.capacity == 32  # what one query selects
+    assert engine.scheduler.connector.tiers.own.slots.capacity == 32  # what one query selects
     assert answers(engine.generate([first])) == expected
-    assert engine.scheduler.tier_stats().num_resident_misses > 0 and len(block_files(disk)) == 36
+    assert engine.scheduler.connector.stats().num_resident_misses > 0 and len(block_files(disk)) == 36
     for share in (0.01, 1.0):
         engine = tiered_engine(folder, disk=disk, share=share, **on)
         outputs = engine.generate(later)
@@ -64,7 +72,7 @@ def test_evicted_prefixes_come_back(tmp_path, on, name, tier):
     for hits in ([0, 0, 0], [640, 640, 512]):
         outputs = {it.id: engine.generate([it])[it.id] for it in requests}
         assert answers(outputs) == expected and cached(outputs) == hits
-    stats = engine.scheduler.tier_stats()
+    stats = engine.scheduler.connector.stats()
     assert (
         getattr(stats, f"num_restored_from_{tier}") == 14 == stats.num_restored_from_host + stats.num_restored_from_disk
     )
@@ -95,7 +103,7 @@ def test_a_crowd_with_overlap_graphs_preemption_and_cancelling(tmp_path, folder,
     tiers = tiers | {"disk": tmp_path / "kv" if "disk" in tiers else None}
     engine = tiered_engine(folder, max_num_batched_tokens=200, overlap=True, **tiers, **on)
     if on["device"] == "cpu":
-        engine.runner.executor.record(8, lambda forward: forward)
+        pad_as_cuda_graphs_do(engine, 8)
     queue, got, cancelled = list(requests), {it.id: ([], [], None) for it in requests}, set()
     while queue or engine.has_work:
         if queue and rng.random() < 0.5:
@@ -105,10 +113,10 @@ def test_a_crowd_with_overlap_graphs_preemption_and_cancelling(tmp_path, folder,
             cancelled.add(victim)
         for output in engine.step():
             tokens, logprobs, _ = got[output.request_id]
-            got[output.request_id] = (tokens + output.token_ids, logprobs + output.logprobs, output.ending)
+            got[output.request_id] = (tokens + output.token_ids, logprobs + output.logprobs, output.finish_reason)
     for key, answer in got.items():
         assert answer[0] == expected[key][0][: len(answer[0])] if key in cancelled else answer == expected[key]
-    stats = engine.scheduler.tier_stats()
+    stats = engine.scheduler.connector.stats()
     assert stats.num_restored_from_host + stats.num_restored_from_disk > 0 and is_at_rest(engine)
 
 
@@ -154,7 +162,7 @@ def test_a_restored_picture_is_not_encoded_again_and_another_picture_is_a_miss(t
 def test_a_chunk_that_outnumbers_the_slots_fetches_each_block_once(tmp_path, folder):
     request = seeded(0, random_tokens(3072), max_tokens=1)
     engine = tiered_engine(folder, host_blocks=64, share=0.05)
-    slots, fetched, steps = engine.scheduler.tiers.own.slots, [], count_computed(engine)
+    slots, fetched, steps = engine.scheduler.connector.tiers.own.slots, [], count_computed(engine)
     source = slots.source
 
     def recording(layer, hashes, targets):
@@ -192,8 +200,8 @@ def test_the_triton_kernels_read_slots_and_fetch_a_block_once_a_run(tiny, triton
     ops, request = TritonOps(triton_device, torch.float32), seeded(0, random_tokens(380), max_tokens=2)
     engine = tiered_engine(tiny, ops, num_pages=4, host_blocks=4, share=0.1)
     assert answers(engine.generate([request])) == answers(small_engine(tiny, ops).generate([request]))
-    assert engine.scheduler.tiers.own.slots.capacity == 2
-    assert engine.scheduler.tiers.own.slots.num_misses < 12
+    assert engine.scheduler.connector.tiers.own.slots.capacity == 2
+    assert engine.scheduler.connector.tiers.own.slots.num_misses < 12
 
 
 def test_a_worker_takes_over_from_another_through_their_folder(folder, tmp_path):

@@ -15,8 +15,7 @@ from safetensors.torch import save_file
 
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.reference.backend import ReferenceOps
-from farspan.model_worker.loading.tensor_table import tensor_table
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.models.registry import build_model, model_spec
 from tests.support.checkpoints import write_config
 from tests.support.engines import generate_with_logits, relative_errors, seeded, small_engine
 
@@ -48,7 +47,7 @@ REQUEST = seeded(0, [number * number % 61 for number in range(130)], max_tokens=
 def write_model(folder):
     """Python's generator gives the same numbers everywhere, and BF16 holds these exactly."""
     rng, tensors = random.Random(0), {}
-    for name, entry in sorted(tensor_table(model_spec(CONFIG)).items()):
+    for name, entry in sorted(build_model(model_spec(CONFIG)).tensors().items()):
         values = [(int(rng.random() * 64) - 32) / 128 for _ in range(entry.size)]
         tensors[name] = torch.tensor(values, dtype=torch.bfloat16).view(entry.shape)
     save_file(tensors, write_config(folder, CONFIG) / "model.safetensors")

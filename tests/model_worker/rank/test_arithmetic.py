@@ -17,9 +17,8 @@ import dataclasses, hashlib, os, numpy, torch
 from farspan.kernels.cpu.runtime import compiler
 host = compiler.host_processor()
 compiler.host_processor = lambda: dataclasses.replace(host, name=os.environ["NUMBA_CPU_NAME"])
-from farspan.kernels.backend import vision_ops
 from farspan.kernels.cpu.backend import CpuOps
-from farspan.kernels.vision_interface import LayerNorm
+from farspan.kernels.interface.vision import LayerNorm
 from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.models.spec import RopeSpec
 from farspan.model_worker.rank.identity import describe_arithmetic
@@ -27,7 +26,7 @@ from farspan.model_worker.multimodal.vision.patches import axial_cos_sin
 
 ops, rows = CpuOps(torch.bfloat16, "avx2"), numpy.random.default_rng(0).standard_normal((64, 1062), "float32")
 x, ones = torch.from_numpy(rows), torch.ones(1062)
-results = [ops.rms_norm(x, ones, 1e-6), vision_ops(ops).layer_norm(x, LayerNorm(ones, ones, 1e-6))]
+results = [ops.rms_norm(x, ones, 1e-6), ops.vision.layer_norm(x, LayerNorm(ones, ones, 1e-6))]
 results += [Rotary(RopeSpec(size, 1e6), ops.device).cos_sin(torch.arange(999)) for size in (32, 48, 96)]
 results.append(axial_cos_sin(torch.arange(999).view(-1, 3), 128, 1e4))
 print(describe_arithmetic(ops), [hashlib.sha256(result.numpy()).hexdigest() for result in results])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from farspan.model_worker.sampling import Sampler, SamplingParams
-from tests.support.sampling import device_of, sorted_prefix
+from tests.support.sampling import device_of, ops_of, sorted_prefix
 
 DRAWS = 20_000
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", m
 
 
 def draw(backend, row, params, seeds, positions):
-    sampler = Sampler(len(row), device_of(backend), backend)
+    sampler = Sampler(len(row), ops_of(backend))
     states = {seed: sampler.start(replace(params, seed=seed), []) for seed in set(seeds)}
     logits = row.to(device_of(backend)).expand(len(seeds), -1)
     return sampler.sample(logits, [states[seed] for seed in seeds], positions).token_ids.cpu().numpy()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from farspan.model_worker.sampling import Sampler, SamplingParams
-from tests.support.sampling import BACKENDS, device_of, make_batch
+from tests.support.sampling import BACKENDS, device_of, make_batch, ops_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under Triton's interpreter
 
@@ -30,7 +30,7 @@ def backend(request):
 
 def sample_once(backend, logits, requests, prompt=(0,), output=()):
     logits = torch.as_tensor(logits, dtype=torch.float32).to(device_of(backend))
-    sampler = Sampler(logits.shape[1], logits.device, backend)
+    sampler = Sampler(logits.shape[1], ops_of(backend))
     states = [sampler.start(params, prompt, output) for params in requests]
     before = logits.clone()
     result = sampler.sample(logits, states, [len(prompt) + len(output)] * len(states))
@@ -41,7 +41,7 @@ def sample_once(backend, logits, requests, prompt=(0,), output=()):
 def generate(backend, row, requests, steps, prompt=(0,), output=()):
     """Each request's tokens, when the model gives the same logits at every step."""
     logits = torch.tensor([row] * len(requests), dtype=torch.float32, device=device_of(backend))
-    sampler = Sampler(len(row), logits.device, backend)
+    sampler = Sampler(len(row), ops_of(backend))
     states = [sampler.start(params, prompt, output) for params in requests]
     positions = range(len(prompt) + len(output), len(prompt) + len(output) + steps)
     return torch.stack([sampler.sample(logits, states, [at] * len(states)).token_ids for at in positions], 1).tolist()
@@ -170,7 +170,7 @@ def test_a_resumed_request_goes_on_with_the_same_tokens(backend):
 
 
 def test_dropped_states_give_their_history_back_and_live_ones_keep_theirs():
-    sampler = Sampler(3, "cpu")
+    sampler = Sampler(3, ops_of("cpu"))
     params, logits = replace(GREEDY, presence_penalty=2.0), torch.tensor([[3.0, 2.0, 0.0]] * 2)
     kept = sampler.start(params, [], [0])
     for _ in range(50):
@@ -180,7 +180,7 @@ def test_dropped_states_give_their_history_back_and_live_ones_keep_theirs():
 
 
 def test_no_rows():
-    assert Sampler(3, "cpu").sample(torch.empty(0, 3), [], []).token_ids.shape == (0,)
+    assert Sampler(3, ops_of("cpu")).sample(torch.empty(0, 3), [], []).token_ids.shape == (0,)
 
 
 @pytest.mark.parametrize(
@@ -203,14 +203,14 @@ def test_no_rows():
 )
 def test_bad_settings_are_refused_by_field(name, value):
     with pytest.raises(ValueError, match=f"^{name} "):
-        Sampler(10, "cpu").start(SamplingParams(**{name: value}), [0])
+        Sampler(10, ops_of("cpu")).start(SamplingParams(**{name: value}), [0])
 
 
 @pytest.mark.gpu
 def test_sampling_never_waits_for_the_gpu_and_full_batches_change_nothing():
     requests = [replace(MIXED[row % len(MIXED)], seed=row) for row in range(128)]
     logits = make_batch(128, 200_064, seed=0)[0].cuda()
-    sampler = Sampler(200_064, logits.device)
+    sampler = Sampler(200_064, ops_of("triton"))
     sampler.warm_up(128)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,7 +9,9 @@ import pytest
 
 from farspan.kv_store.block_hash import root_hash
 from farspan.kv_store.block_pool import BlockPool
+from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.scheduling.budget import StepBudget
+from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.sequence import Sequence
 
@@ -33,12 +35,18 @@ def continuation(tokens, count):
     return output
 
 
+def cache_of(num_pages, caching=True):
+    return KVCacheManager(BlockPool(num_pages), [CacheSpec(1)], caching)
+
+
 class FakeWorker:
     """A slot holds a digest of its token and of all before it, so a wrong page anywhere shows in a later answer."""
 
-    def __init__(self, num_pages, max_tokens=512, max_num_seqs=8, overlap=False, doubling_depth=1e9, caching=True):
-        self.budget = StepBudget(max_tokens, doubling_depth, cost_per_second=math.inf)
-        self.scheduler = Scheduler(BlockPool(num_pages), self.budget, max_num_seqs, caching)
+    def __init__(
+        self, num_pages, max_tokens=512, max_num_seqs=8, overlap=False, attention_breakeven_len=1e9, caching=True
+    ):
+        self.budget = StepBudget(max_tokens, attention_breakeven_len, cost_per_second=math.inf)
+        self.scheduler = Scheduler(cache_of(num_pages, caching), self.budget, max_num_seqs)
         self.overlap, self.in_flight = overlap, []
         self.slots, self.tables, self.last_drawn = {}, {}, {}
         self.live, self.num_computed = set(), 0
@@ -63,10 +71,10 @@ class FakeWorker:
             done, self.in_flight = self.in_flight, done
         for chunk, token in done:
             if chunk.sequence in self.live:
-                self.scheduler.commit(chunk, token)
+                self.scheduler.commit(chunk, [token] * chunk.samples)
                 if len(chunk.sequence.token_ids) == chunk.sequence.max_len:
                     self.end(chunk.sequence)
-        pool = self.scheduler.pool
+        pool = self.scheduler.cache.pool
         held = {page for sequence in self.scheduler.running for page in sequence.pages}
         assert len(held) + pool.num_free == pool.num_pages
         return {chunk.sequence: chunk.end - chunk.start for chunk in chunks}
@@ -132,7 +140,7 @@ def test_random_workloads_get_the_answers_of_an_uncached_model(overlap):
             assert sequence not in finishing or len(sequence.token_ids) == sequence.max_len
             assert sequence.num_cached_tokens < sequence.num_prompt_tokens
             num_cached += sequence.num_cached_tokens
-        assert worker.scheduler.pool.num_free == worker.scheduler.pool.num_pages
+        assert worker.scheduler.cache.pool.num_free == worker.scheduler.cache.pool.num_pages
         assert worker.scheduler.num_preemptions == sum(sequence.num_preemptions for sequence in sequences)
         num_preemptions += worker.scheduler.num_preemptions
     assert num_preemptions > 25 and num_cached > 10_000
@@ -195,7 +203,7 @@ def test_the_youngest_is_preempted_and_its_own_blocks_do_not_count_as_cached():
 
 
 def test_streams_and_short_requests_advance_beside_a_long_prefill():
-    worker = FakeWorker(400, max_tokens=2048, doubling_depth=500)
+    worker = FakeWorker(400, max_tokens=2048, attention_breakeven_len=500)
     stream, long = worker.add(tokens(5, 1), 2000), worker.add(tokens(20_000, 2))
     worker.step()
     while long.num_computed < 10_000:
@@ -209,7 +217,7 @@ def test_streams_and_short_requests_advance_beside_a_long_prefill():
 
 
 def test_a_short_request_advances_when_one_deep_token_costs_more_than_the_step():
-    worker = FakeWorker(400, doubling_depth=1)
+    worker = FakeWorker(400, attention_breakeven_len=1)
     long = worker.add(tokens(5000, 1))
     while long.num_computed < 2000:
         worker.step()
@@ -218,7 +226,7 @@ def test_a_short_request_advances_when_one_deep_token_costs_more_than_the_step()
 
 
 def test_a_lone_prefill_gets_large_chunks_that_shrink_with_depth():
-    worker = FakeWorker(400, max_tokens=2048, doubling_depth=2000)
+    worker = FakeWorker(400, max_tokens=2048, attention_breakeven_len=2000)
     long = worker.add(tokens(30_000))
     sizes = []
     while worker.live:
@@ -229,12 +237,12 @@ def test_a_lone_prefill_gets_large_chunks_that_shrink_with_depth():
 @pytest.mark.parametrize(("tokens_per_second", "alone", "beside_a_stream"), [(50, 512, 256), (1600, 3200, 400)])
 def test_chunks_follow_the_speed_of_the_device(tokens_per_second, alone, beside_a_stream):
     budget = StepBudget(8192)
-    scheduler, long = Scheduler(BlockPool(400), budget, 4), sequence_of(tokens(30_000))
+    scheduler, long = Scheduler(cache_of(400), budget, 4), sequence_of(tokens(30_000))
 
     def step():
         chunks = scheduler.plan()
         for chunk in chunks:
-            scheduler.commit(chunk, 1 if chunk.samples else None)
+            scheduler.commit(chunk, [1] * chunk.samples)
         budget.record(chunks, sum(chunk.end - chunk.start for chunk in chunks) / tokens_per_second)
         return chunks[0].end - chunks[0].start
 
@@ -267,15 +275,15 @@ def test_a_request_that_does_not_fit_is_overtaken_but_not_for_ever():
 
 def test_a_decode_step_allocates_no_more_at_a_million_tokens():
     def peak_bytes(length):
-        scheduler = Scheduler(BlockPool(9000), StepBudget(1 << 21, cost_per_second=math.inf), 4)
+        scheduler = Scheduler(cache_of(9000), StepBudget(1 << 21, cost_per_second=math.inf), 4)
         prompt = sequence_of(array("i", [7]) * length, 300)
         for sequence in (prompt, sequence_of(array("i", [8]) * (9000 * 128 - 1))):  # the second has to wait
             scheduler.add(sequence)
-        scheduler.commit(*scheduler.plan(), 1)
+        scheduler.commit(*scheduler.plan(), [1])
         peaks = []
         for _ in range(200):
             tracemalloc.start()
-            scheduler.commit(*scheduler.plan(), 1)
+            scheduler.commit(*scheduler.plan(), [1])
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         return sorted(peaks)[-5]  # a growing list moves now and then
@@ -293,7 +301,26 @@ def test_the_scheduler_imports_no_torch():
 
 @pytest.mark.parametrize(("length", "is_whole"), [(512, True), (600, True), (700, False)])
 def test_a_prompt_just_over_the_allowance_takes_one_step(length, is_whole):
-    scheduler = Scheduler(BlockPool(8), StepBudget(2048, doubling_depth=8000), 4)
+    scheduler = Scheduler(cache_of(8), StepBudget(2048, attention_breakeven_len=8000), 4)
     scheduler.add(sequence_of(tokens(length)))
     (chunk,) = scheduler.plan()
     assert chunk.samples == is_whole
+
+
+@pytest.mark.parametrize(
+    ("num_pages", "max_tokens", "max_output", "expected"),
+    [(4, 512, 99, [8, 8]), (3, 512, 99, [8, 1]), (4, 10, 99, [4, 4]), (4, 512, 5, [3, 3])],
+    ids=["enough", "pages", "token budget", "max_tokens"],
+)
+def test_lookahead_slots_come_from_what_is_spare_and_preempt_nobody(num_pages, max_tokens, max_output, expected):
+    scheduler = Scheduler(cache_of(num_pages), StepBudget(512, cost_per_second=math.inf), 4, num_lookahead_tokens=8)
+    for token in (1, 2):
+        scheduler.add(sequence_of([token] * 126, max_output))
+    for chunk in scheduler.plan():
+        assert chunk.samples and chunk.num_lookahead_tokens == 0
+        scheduler.commit(chunk, [7])
+    scheduler.budget.max_tokens = max_tokens
+    first, _ = chunks = scheduler.plan()
+    assert [chunk.num_lookahead_tokens for chunk in chunks] == expected and scheduler.num_preemptions == 0
+    scheduler.commit(first, [7, 7, 7])  # two drafts were accepted, which completes a block
+    assert (first.sequence.num_uncomputed, first.sequence.num_cached_blocks) == (1, 1)

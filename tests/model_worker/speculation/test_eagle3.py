@@ -1,11 +1,12 @@
 import json
+import zlib
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.speculation.eagle3.spec import TAPS_KEY, draft_spec
 from farspan.model_worker.speculation.methods import Speculation
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint
@@ -63,7 +64,7 @@ def test_the_draft_matches_plain_torch_over_transformers_hidden_states(target, t
 
 def refusal(folder, **settings):
     with pytest.raises(StartupError) as caught:
-        Speculation.from_flag(eagle3(folder, **settings), model_spec(TARGET))
+        Speculation.from_flag(eagle3(folder, **settings), build_model(model_spec(TARGET)))
     assert str(folder) in str(caught.value)
     return str(caught.value)
 
@@ -104,9 +105,7 @@ def test_missing_extra_and_pickled_weights_are_named(tmp_path, target):
 def test_taps_are_layer_inputs_unless_the_list_begins_with_one(tmp_path):
     def taps(layout, override=None, **options):
         save_draft(tmp_path, **LAYOUTS[layout], **options)
-        return draft_spec(
-            json.loads((tmp_path / "config.json").read_text()), model_spec(TARGET), override
-        ).tapped_layers
+        return draft_spec(json.loads((tmp_path / "config.json").read_text()), model_spec(TARGET), override).aux_layers
 
     assert taps("specforge") == (2, 4, 5)
     assert taps("specforge", eagle_config={TAPS_KEY: [1, 3, 6]}) == (2, 4, 7)
@@ -133,7 +132,7 @@ def test_taps_are_layer_inputs_unless_the_list_begins_with_one(tmp_path):
 )
 def test_bad_settings_name_the_key(text, words):
     with pytest.raises(StartupError, match="--speculative-config") as caught:
-        Speculation.from_flag(text, model_spec(TARGET))
+        Speculation.from_flag(text, build_model(model_spec(TARGET)))
     assert words in str(caught.value)
 
 
@@ -148,3 +147,23 @@ def test_the_identity_of_a_drafts_cache_follows_its_weights_and_taps_and_not_its
     save_file(tensors, tmp_path / "c/model.safetensors")
     assert identity("a") == identity("b")
     assert len({identity("a"), identity("c"), identity("a", **{TAPS_KEY: [2, 4, 6]})}) == 3
+
+
+@pytest.mark.parametrize(
+    ("layout", "identity"),
+    [
+        ("specforge", "10cd42858e6aa7dde89b2f0b768b932d"),
+        ("torchspec", "2f3066b508e17f91d0d0792edb9b6f7c"),
+        ("speculators", "97d106f666ee41079d1008244bfb8d72"),
+    ],
+)
+def test_a_drafts_identity_is_that_of_the_first_release(target, tmp_path, layout, identity):
+    """It names the folder of KV blocks on disk."""
+    save_draft(tmp_path, **LAYOUTS[layout])
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, tensor in tensors.items():  # random values could differ between versions of torch
+        tensors[name] = torch.full(tensor.shape, zlib.crc32(name.encode()) % 251 * tensor.is_floating_point()).to(
+            tensor
+        )
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert small_engine(target[0], speculative_config=eagle3(tmp_path)).runner.caches_identity == identity

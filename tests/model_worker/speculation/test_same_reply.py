@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from farspan.model_worker.engine.request import Ending
+from farspan.model_worker.engine.request import FinishReason
 from tests.support import invariance
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
-from tests.support.engines import answers, random_tokens, seeded, small_engine
+from tests.support.engines import answers, pad_as_cuda_graphs_do, random_tokens, seeded, small_engine
 
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 6, "adaptive": False})
 FEW_TOKENS = {3: 100.0, 4: 100.0, 5: 100.0}  # so that a random model repeats itself, and a random draft is often right
@@ -81,7 +81,7 @@ def mixed_requests(lengths=(1, 110, 120, 126, 127, 128, 250, 375, 500, 630)):
 def case(folder):
     requests = mixed_requests()
     expected = answers(small_engine(folder).generate(requests))
-    assert {ending for _, _, ending in expected.values()} == {Ending.STOP, Ending.LENGTH}
+    assert {ending for _, _, ending in expected.values()} == {FinishReason.STOP, FinishReason.LENGTH}
     return requests, expected
 
 
@@ -94,14 +94,14 @@ def test_drafts_that_are_accepted_partly_accepted_and_rejected(folder, case, err
     counts = engine.speculation_counts
     assert low <= counts.num_accepted_tokens / counts.num_draft_tokens <= high
     assert sum(output.num_draft_tokens for output in outputs.values()) == counts.num_draft_tokens
-    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
+    assert engine.scheduler.cache.pool.num_free == engine.scheduler.cache.pool.num_pages
 
 
 def test_preemption_and_padded_steps_change_nothing(folder):
     requests = mixed_requests([120, 245, 118, 115, 125])
     expected = answers(small_engine(folder).generate(requests))
     engine = scripted_engine(folder, requests, expected, 0.2, num_pages=6)
-    engine.runner.executor.record(48, lambda forward: forward)
+    pad_as_cuda_graphs_do(engine, 48)
     assert answers(engine.generate(requests)) == expected
     assert engine.scheduler.num_preemptions > 0 and engine.speculation_counts.num_accepted_tokens > 0
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from farspan.model_worker.sampling import Sampler
 from tests.support.checkpoints import m3_config, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import answers, random_tokens, seeded, small_engine
@@ -11,12 +10,9 @@ from tests.support.engines import answers, random_tokens, seeded, small_engine
 pytestmark = pytest.mark.triton
 
 
-def test_eagle3_changes_no_bit_across_a_page_edge(tmp_path, triton_device, monkeypatch):
+def test_eagle3_changes_no_bit_across_a_page_edge(tmp_path, triton_device):
     from farspan.kernels.triton.backend import TritonOps
 
-    monkeypatch.setattr(
-        "farspan.model_worker.startup.build_engine.Sampler", lambda size, device: Sampler(size, device, "triton")
-    )
     sparse = {"sparse_topk_blocks": 2, "sparse_num_index_heads": 1, "sparse_index_dim": 32}
     sparse |= {"sparse_attention_freq": [1], "sparse_disable_index_value": [1]}
     sizes = {"hidden_size": 64, "head_dim": 32, "rotary_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}

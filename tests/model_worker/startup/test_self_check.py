@@ -23,7 +23,7 @@ from farspan.kernels.self_check import SelfCheck
 from farspan.kernels.shapes import LinearShape
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
-from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 from farspan.model_worker.startup.self_check import check_kernels
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line
@@ -54,7 +54,7 @@ def config_of(model, **settings):
 
 
 def shapes_of(config):
-    return list(share_of(open_checkpoint(config, weights=False), config).shapes())
+    return list(rank_parts(open_checkpoint(config, weights=False), config).shapes())
 
 
 def run_check(*argv):

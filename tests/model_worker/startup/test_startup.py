@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
+from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.host import cgroup_headrooms
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.host.memory import cgroup_headrooms
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.memory import GIB, Capacity, Footprint
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint, write_config
@@ -152,3 +153,15 @@ def test_warming_up_leaves_no_trace(original, limits):
     engine = start_engine(WorkerConfig(str(original), device="cpu", dtype="float32", **limits))
     requests = [seeded(0, [5, 6])]
     assert answers(engine.generate(requests)) == answers(small_engine(original).generate(requests))
+
+
+def test_on_a_cpu_the_host_tier_and_the_cache_cannot_both_have_the_same_memory(folder, monkeypatch):
+    monkeypatch.setattr("farspan.kernels.host.available_bytes", lambda: 2 * GIB)
+    config = WorkerConfig(str(folder), "cpu", kv_cache_memory_bytes=GIB)
+    start_engine(config, warm_up=False)
+    with pytest.raises(StartupError, match="too little memory"):
+        start_engine(replace(config, kv_offloading_size=1), warm_up=False)
+
+
+def test_the_sampler_has_the_threads_of_its_rank(folder):
+    assert small_engine(folder, CpuOps(torch.float32, threads=1)).runner.sampler._kernels.threads == 1

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from farspan.common.errors import StartupError
@@ -49,7 +47,7 @@ def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
     settings = settings | {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
     config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", isa, **settings)
     planned, engine = make_plan(config).layouts[1], start_engine(config, warm_up=False)
-    decoder, num_pages = engine.runner.executor.decoder, engine.scheduler.pool.num_pages
+    decoder, num_pages = engine.runner.executor.model, engine.scheduler.cache.pool.num_pages
     assert planned.footprint.weight_bytes == held_weight_bytes(decoder)
     assert planned.footprint.page_bytes * num_pages == held_weight_bytes(decoder.new_caches(num_pages))
     assert planned.longest_context == engine.info.max_model_len
@@ -59,7 +57,7 @@ def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
 def test_a_tower_is_counted_with_its_padding(tmp_path, model):
     config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", "avx512-bf16-emulated", load_format="dummy")
     loaded = load_rank(check_rank(config, rank_backend(config, ALONE), ALONE), None)
-    assert make_plan(config).layouts[1].footprint.weight_bytes == held_weight_bytes([loaded.decoder, loaded.tower])
+    assert make_plan(config).layouts[1].footprint.weight_bytes == held_weight_bytes([loaded.model, loaded.tower])
 
 
 def test_a_draft_is_counted_with_its_padding(tmp_path):
@@ -68,7 +66,8 @@ def test_a_draft_is_counted_with_its_padding(tmp_path):
     settings = {"load_format": "dummy", "language_model_only": True, "speculative_config": draft}
     config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", "avx512-bf16-emulated", **settings)
     runner = start_engine(config, warm_up=False).runner
-    held = held_weight_bytes([runner.executor.decoder, replace(runner.drafter._model, target_ids=None)])
+    draft = runner.drafter._model
+    held = held_weight_bytes([runner.executor.model, draft]) - held_weight_bytes(draft.target_ids)
     assert make_plan(config).layouts[1].footprint.weight_bytes == held
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,10 +24,15 @@ from farspan.kernels.cpu.msa.prefilter import prefilter_address
 from farspan.kernels.cpu.msa.selection import select_blocks
 from farspan.kernels.cpu.norm import rms_norm
 from farspan.kernels.cpu.rope import rope_and_cache
+from farspan.kernels.cpu.runtime.graph import CpuGraph
 from farspan.kernels.cpu.runtime.isa import available_instruction_sets, choose_instruction_set, host_processor
 from farspan.kernels.cpu.runtime.kernel import shared_pool
+from farspan.kernels.cpu.runtime.memory import clone
+from farspan.kernels.cpu.sampling.launch import CpuSampling
+from farspan.kernels.cpu.vision.backend import CpuVision
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
-from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
+from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -62,6 +68,7 @@ class CpuOps:
     """
 
     device = torch.device("cpu")
+    platform = Platform(device)
     activation_dtype = torch.float32
 
     def __init__(
@@ -85,6 +92,19 @@ class CpuOps:
         self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
         if self.layouts.gemm(mxfp8=True).stage_panels:
             self.mxfp8_method = "widened to BF16 a panel at a time"
+        self.sampling = CpuSampling(threads=self.threads.threads)
+
+    @cached_property
+    def vision(self) -> CpuVision:
+        has_paged_attention = self.isa.lanes == 16 and self.isa.bf16_product in ("amx", "int16")
+        paged = CpuOps(self.dtype, self.isa.name, self.threads.threads) if has_paged_attention else None
+        return CpuVision(self, self.isa, self.threads, paged)
+
+    def graph_capture(self) -> GraphCapture:
+        return GraphCapture(CpuGraph, replays_torch_ops=False)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return clone(tensor)
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:
         return quantize(self.threads, self.isa, weight)
@@ -119,9 +139,14 @@ class CpuOps:
         return embed(self.threads, token_ids, table, scale)
 
     def rms_norm(
-        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+        self,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        branch: Tensor | None = None,
+        residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return rms_norm(self.threads, residual, weight, eps, branch, branch_scale)
+        return rms_norm(self.threads, residual, weight, eps, branch, residual_multiplier)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)

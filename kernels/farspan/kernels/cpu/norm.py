@@ -18,7 +18,7 @@ _VALUES_PER_TASK = 16384
 class _Norm(NamedTuple):
     residual: int
     branch: int  # or 0
-    branch_scale: float
+    residual_multiplier: float
     weight: int
     eps: float
     rows: int
@@ -27,12 +27,14 @@ class _Norm(NamedTuple):
 
 
 def rms_norm(
-    threads: ThreadPool, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None, branch_scale: float
+    threads: ThreadPool, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None, residual_multiplier: float
 ) -> Tensor:
     rows, width = shape = residual.shape
     out = new_result(rows, width)
     start, added = address(residual, shape), 0 if branch is None else address(branch, shape)
-    _rms_norm(threads, _Norm(start, added, branch_scale, address(weight, (width,)), eps, rows, width, out.data_ptr()))
+    _rms_norm(
+        threads, _Norm(start, added, residual_multiplier, address(weight, (width,)), eps, rows, width, out.data_ptr())
+    )
     return out
 
 
@@ -49,7 +51,7 @@ def _norm_rows(task: int, _: int, a: _Norm, per_task: int) -> None:
         offset = row * a.width * 4
         if a.branch:
             for i in range(a.width):
-                float32s(a.residual + offset)[i] += float32s(a.branch + offset)[i] * float32(a.branch_scale)
+                float32s(a.residual + offset)[i] += float32s(a.branch + offset)[i] * float32(a.residual_multiplier)
         normalize(a.out + offset, a.residual + offset, a.weight, a.width, a.eps)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, Weight, quantize, scales_shape
 from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.platforms import platform_of
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
 
 
@@ -26,8 +27,12 @@ class RowMajorStorage:
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.platform = platform_of(device)
         self.layouts = RowMajorSizes(dtype)
         self.cache_dtype = checked_cache_dtype(dtype, cache_dtype)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:
         return quantize(weight.to(self.device))

@@ -6,6 +6,8 @@ from torch import Tensor
 from farspan.kernels.formats.row_major import RowMajorStorage
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
+from farspan.kernels.reference import sampling as reference_sampling
+from farspan.kernels.reference.vision import ReferenceVision
 from farspan.kernels.specs import Activation, AttentionSpec, HeadNorms, LayerCache, Routing, TokenPlacement
 
 
@@ -15,19 +17,28 @@ class ReferenceOps(RowMajorStorage):
     name = "reference"
     mxfp8_method = "expanded to float64 by torch"
     activation_dtype = torch.float32
+    vision, sampling = ReferenceVision(), reference_sampling
 
     attention = staticmethod(attention.attention)
     select_blocks = staticmethod(msa.select_blocks)
     sparse_attention = staticmethod(msa.sparse_attention)
 
+    def graph_capture(self) -> None:
+        return None
+
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
         return linear.stored(table.data, table.scales, token_ids).float() * scale
 
     def rms_norm(
-        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+        self,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        branch: Tensor | None = None,
+        residual_multiplier: float = 1.0,
     ) -> Tensor:
         if branch is not None:
-            residual += branch.float() * branch_scale
+            residual += branch.float() * residual_multiplier
         return norm.rms_norm(residual, weight, eps).float()
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.settings import LOWEST_LOGPROB, MIX_FIRST, MIX_SECOND, Settings, mass_bits
+from farspan.kernels.interface import sampling_settings as columns
+from farspan.kernels.interface.sampling_settings import LOWEST_LOGPROB, MIX_FIRST, MIX_SECOND, Settings, mass_bits
 
 
 def keep_mask(logits: Tensor, settings: Settings) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
+from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 
 _QUERIES_AT_ONCE = 256
 

@@ -1,16 +1,18 @@
 """The public face of the filters."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from numbers import Integral, Real
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from farspan.kernels.backend import load_kernels
-from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.settings import Settings, settings_row
+from farspan.kernels.backend import load_backend
+from farspan.kernels.interface import sampling_settings as columns
+from farspan.kernels.interface.sampling import SamplingKernels
+from farspan.kernels.interface.sampling_settings import Settings, settings_row
+from farspan.kernels.reference import sampling as reference
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -43,11 +45,11 @@ def keep_mask(
         return torch.empty_like(logits, dtype=torch.bool)
     logits = logits.detach().contiguous()
     if logits.dtype == torch.float64 or logits.shape[1] > columns.MAX_VOCAB_SIZE:  # more than float32 can tell apart
-        return load_kernels(logits.device, "reference").keep_mask(logits, settings)
+        return reference.keep_mask(logits, settings)
     if logits.dtype not in _KERNEL_DTYPES:
         logits = logits.float()
     with torch.cuda.device_of(logits):
-        return load_kernels(logits.device).keep_mask(logits, settings)
+        return _kernels(logits.device).keep_mask(logits, settings)
 
 
 def filter_settings(logits: Tensor, top_k: object = None, top_p: object = None, min_p: object = None) -> Settings:
@@ -100,3 +102,8 @@ def _values(name: str, option: object, rows: int, whole: bool = False) -> list[f
         if not 0 <= value <= highest:
             raise ValueError(f"{name} must be {'at least 0' if whole else 'between 0 and 1'}, got {value}")
     return values
+
+
+@cache
+def _kernels(device: torch.device) -> SamplingKernels:
+    return load_backend(device, torch.float32).sampling

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from farspan.kernels.backend import vision_ops
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.interface import Ops
 from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, judge
@@ -109,7 +108,7 @@ def check_vision_attention(bench: Bench, shape: VisionAttentionShape) -> Iterato
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) if shape.rotary_dim else None
 
     def attend(ops: Ops, _: slice) -> Tensor:
-        return vision_ops(ops).attention(projected.clone(), shape.num_heads, cos_sin)
+        return ops.vision.attention(projected.clone(), shape.num_heads, cos_sin)
 
     sizes, want = f"{shape.num_heads} heads of {shape.head_dim}", attend(bench.reference, slice(None))
     yield judge("vision attention", sizes, partial(attend, bench.ops), want, bench.chained_products, [(0, _PATCHES)])

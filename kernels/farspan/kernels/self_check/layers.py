@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from farspan.kernels.backend import load_kernels, vision_ops
 from farspan.kernels.interface import Ops
-from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.interface import SamplingKernels
-from farspan.kernels.sampling.settings import Settings, settings_row
+from farspan.kernels.interface import sampling_settings as columns
+from farspan.kernels.interface.sampling import SamplingKernels
+from farspan.kernels.interface.sampling_settings import Settings, settings_row
+from farspan.kernels.interface.vision import Affine, LayerNorm
 from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, judge, select_rows
 from farspan.kernels.shapes import (
     AffineShape,
@@ -23,7 +23,6 @@ from farspan.kernels.shapes import (
     RouterShape,
     SamplerShape,
 )
-from farspan.kernels.vision_interface import Affine, LayerNorm
 
 _DISTINCT_OUTPUTS = 509  # a wide matrix repeats so many rows, which spares the reference; no panel divides a prime
 _MOST_EXPERTS = 3
@@ -103,7 +102,7 @@ def check_layer_norm(bench: Bench, shape: LayerNormShape) -> Iterator[Finding]:
     (residual, branch), (weight, bias) = bench.randn(2, BATCH_ROWS, shape.width), bench.randn(2, shape.width)
 
     def norm(backend: Ops, rows: slice) -> Tensor:
-        return vision_ops(backend).layer_norm(residual[rows].clone(), LayerNorm(weight, bias, 1e-6), branch[rows])
+        return backend.vision.layer_norm(residual[rows].clone(), LayerNorm(weight, bias, 1e-6), branch[rows])
 
     want = norm(bench.reference, slice(None))
     yield judge("vision layer_norm", str(shape.width), lambda rows: norm(bench.ops, rows), want, FLOAT32_SUMS)
@@ -111,9 +110,9 @@ def check_layer_norm(bench: Bench, shape: LayerNormShape) -> Iterator[Finding]:
 
 def check_affine(bench: Bench, shape: AffineShape) -> Iterator[Finding]:
     x, bias = bench.randn(BATCH_ROWS, shape.inputs), bench.randn(shape.outputs)
-    weight, ops = bench.matrix(shape.outputs, shape.inputs), vision_ops(bench.ops)
+    weight, ops = bench.matrix(shape.outputs, shape.inputs), bench.ops.vision
     ours, theirs = (Affine(it.pack_linear(weight, shape.dtype), bias) for it in (bench.ops, bench.reference))
-    sizes, want = f"{shape.outputs} x {shape.inputs}", vision_ops(bench.reference).affine(x, theirs, shape.gelu)
+    sizes, want = f"{shape.outputs} x {shape.inputs}", bench.reference.vision.affine(x, theirs, shape.gelu)
     yield judge("vision affine", sizes, lambda rows: ops.affine(x[rows], ours, shape.gelu), want, bench.one_product)
 
 
@@ -138,5 +137,5 @@ def check_sampler(bench: Bench, shape: SamplerShape) -> Iterator[Finding]:
         return torch.cat([chosen[:, None], likeliest], dim=1)
 
     for op, tolerance in (("draw", EXACT), ("penalize", FLOAT32_SUMS), ("logprobs", FLOAT32_SUMS)):
-        want = sample(load_kernels(device, "reference"), op, slice(None))
-        yield judge(op, str(vocab_size), partial(sample, load_kernels(device), op), want, tolerance, parts)
+        want = sample(bench.reference.sampling, op, slice(None))
+        yield judge(op, str(vocab_size), partial(sample, bench.ops.sampling, op), want, tolerance, parts)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.formats.row_major import RowMajorStorage
-from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
 from farspan.kernels.triton.attention.dense import attention
 from farspan.kernels.triton.gemm.linear import embed, linear
@@ -18,6 +18,9 @@ from farspan.kernels.triton.norm import rms_norm
 from farspan.kernels.triton.rope import rope_and_cache
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip, chip_of
+from farspan.kernels.triton.runtime.graph import CudaGraphPool
+from farspan.kernels.triton.sampling.launch import TritonSampling
+from farspan.kernels.triton.vision.backend import TritonVision
 
 _HEAD_DIMS = range(16, 129, 16)
 _MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
@@ -40,12 +43,16 @@ class TritonOps(RowMajorStorage):
         self.chip = chip or chip_of(device)
         self.name = f"triton ({self.chip.arch})"
         self.activation_dtype = dtype
+        self.vision, self.sampling = TritonVision(self.chip, dtype), TritonSampling()
         native = tiles.multiplies_codes(self.chip, dtype)
         self.mxfp8_method = (
             "block-scaled matrix instructions, with activations quantized too"
             if native
             else f"weight-only, expanded to {str(dtype).removeprefix('torch.')} inside the products"
         )
+
+    def graph_capture(self) -> GraphCapture | None:
+        return GraphCapture(CudaGraphPool().capture, replays_torch_ops=True) if self.device.type == "cuda" else None
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         head_dims = {"head_dim": spec.head_dim}
@@ -66,9 +73,14 @@ class TritonOps(RowMajorStorage):
         return embed(token_ids, table.data, table.scales, scale)
 
     def rms_norm(
-        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+        self,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        branch: Tensor | None = None,
+        residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return rms_norm(residual, weight, eps, branch, branch_scale, self.dtype)
+        return rms_norm(residual, weight, eps, branch, residual_multiplier, self.dtype)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         return linear(self.chip, x, weight.data, out_dtype, scales=weight.scales)

@@ -4,15 +4,14 @@ import atexit
 import json
 import logging
 import os
-import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch.distributed import PrefixStore, Store, init_process_group, rendezvous  # type: ignore[attr-defined]
 
 from farspan.common.errors import StartupError, one_line
+from farspan.kernels.platforms import Platform
 from farspan.model_worker.distributed.collectives import Collectives
 from farspan.model_worker.distributed.control import JOIN_TIMEOUT_S, Links, connect
 from farspan.model_worker.distributed.rank_info import Placement
@@ -38,11 +37,11 @@ class Ranks:
         return list(json.loads(message))
 
 
-def join(placement: Placement, device: torch.device, store: Store | None = None) -> Ranks:
+def join(placement: Placement, platform: Platform, store: Store | None = None) -> Ranks:
     """Once for each process. Without a `store`, the ranks meet at MASTER_ADDR and MASTER_PORT."""
     if placement.on_one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+            os.environ[name] = "lo"
     if placement.leads and store is None:
         logger.info("Waiting for %d ranks to join", placement.size)
     try:
@@ -50,16 +49,14 @@ def join(placement: Placement, device: torch.device, store: Store | None = None)
         # torchrun's store may outlive an attempt, with that attempt's addresses in it.
         store = PrefixStore(f"farspan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         links = connect(placement, store, os.environ.get("MASTER_ADDR", ""))
-        on_gpu = device.type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(device)
+        platform.activate()
         init_process_group(
-            "nccl" if on_gpu else "gloo",  # which is RCCL in a ROCm build
+            platform.collectives,
             store=store,
             rank=placement.rank,
             world_size=placement.size,
             timeout=TIMEOUT,
-            device_id=device if on_gpu else None,
+            device_id=platform.device if platform.has_own_memory else None,
         )
     except StartupError:
         raise

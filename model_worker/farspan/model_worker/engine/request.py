@@ -1,15 +1,26 @@
 """What goes into the engine and what comes out."""
 
-from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from farspan.model_worker.multimodal.item import MediaItem
+from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.sampling import SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    model_identity: str
+    architecture: str
+    backend: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    accepts_media: bool = False
+    arithmetic: str = ""  # what decides a result's bits, beside the model's identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,24 +34,19 @@ class Request:
     media: Sequence[MediaItem] = ()  # in the order of their placeholders
 
 
-class Ending(Enum):
-    STOP = auto()  # a stop token was drawn
-    LENGTH = auto()  # `max_tokens` or the end of the context was reached
-    FAILED = auto()  # no token could be drawn
-    STUCK = auto()  # its grammar allows none
-    LOST = auto()  # it does not fit on the device, and the disk tier cannot keep its blocks
+class FinishReason(Enum):
+    """Why a request ended. The values are what traces call them."""
 
-
-@dataclass(frozen=True, slots=True)
-class TokenLogprobs:
-    logprob: float
-    top_token_ids: list[int]
-    top_logprobs: list[float]
+    STOP = "stop"  # a stop token was sampled
+    LENGTH = "length"  # `max_tokens` or the end of the context was reached
+    SAMPLING_FAILED = "failed"  # the logits held NaN, or every token was masked
+    GRAMMAR_DEAD_END = "stuck"  # its grammar allows no token
+    KV_LOAD_FAILED = "lost"  # it does not fit on the device, and the disk tier cannot keep its blocks
 
 
 @dataclass(slots=True)
 class Timings:
-    """As `time.time_ns()` gives them; 0 until they happen."""
+    """A request's milestones, in `time.time_ns()`. Each is 0 until it happens."""
 
     arrived_ns: int
     scheduled_ns: int = 0
@@ -56,31 +62,21 @@ class SpeculationCounts:
     num_accepted_tokens: int = 0
 
     def add(self, num_drafted: int, num_accepted: int) -> None:
-        self.num_drafts += 1
+        self.num_drafts += num_drafted > 0
         self.num_draft_tokens += num_drafted
         self.num_accepted_tokens += num_accepted
 
 
 @dataclass(slots=True)
 class Output:
-    """What a step adds to one request. The last output of every request that is not cancelled has an `ending`."""
+    """What a step adds to one request. The last output of a request that is not cancelled has a finish reason."""
 
     request_id: Hashable
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    ending: Ending | None = None
+    finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # of the prompt
     num_preemptions: int = 0
     num_draft_tokens: int = 0  # so far
     num_accepted_tokens: int = 0  # of those
     timings: Timings | None = field(default=None, compare=False)  # None only for a request that ended on arrival
-
-
-def checked_token_ids(name: str, token_ids: ArrayLike, vocab_size: int) -> "array[int]":
-    values = np.asarray(token_ids)
-    if values.size and (values.ndim != 1 or values.dtype.kind not in "iu"):
-        raise ValueError(f"{name} must be a list of integers")
-    outside = values[(values < 0) | (values >= vocab_size)]
-    if outside.size:
-        raise ValueError(f"{name} holds token {outside[0]}, outside the vocabulary of {vocab_size}")
-    return array("i", values.astype(np.intc).tobytes())

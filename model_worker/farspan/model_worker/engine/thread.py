@@ -39,7 +39,7 @@ class Load:
 
 
 class EngineThread:
-    """Commands apply between steps, in the order sent. The callbacks run on the engine's thread."""
+    """The thread that steps an engine and runs the callbacks. Commands apply between steps, in the order sent."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class EngineThread:
             self._deliver(refusals)
         outputs = self._engine.step()
         self.load = self._measure_load()
-        if changes := self._engine.scheduler.pool.take_changes():
+        if changes := self._engine.scheduler.cache.pool.take_changes():
             self._on_block_changes(changes)
         if outputs:
             self._deliver(outputs)
@@ -124,7 +124,7 @@ class EngineThread:
         return None
 
     def _measure_load(self) -> Load:
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.cache.pool
         speculation = self._engine.speculation_counts
         return Load(
             len(scheduler.running),
@@ -135,5 +135,5 @@ class EngineThread:
             speculation.num_drafts,
             speculation.num_draft_tokens,
             speculation.num_accepted_tokens,
-            scheduler.tier_stats(),
+            scheduler.connector.stats(),
         )

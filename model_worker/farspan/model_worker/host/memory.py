@@ -1,48 +1,30 @@
-"""How much memory this process can still get, and giving back what it no longer uses."""
+"""The memory that is left for a rank, and giving back what the process no longer uses."""
 
 import ctypes
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
-
-# For cgroup v2, then v1: the folder under the mount, the limit, the usage, and the file cache counted in the usage.
-_CGROUP_V2 = ("", "memory.max", "memory.current", ("active_file", "inactive_file"))
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+from farspan.kernels.platforms import Platform
+from farspan.model_worker.config.worker import GIB, WorkerConfig
 
 
-def available_bytes() -> int:
-    """What the machine has available, or less if a container's limit is nearer."""
-    return min([psutil.virtual_memory().available, *cgroup_headrooms()])
+def available_bytes(config: WorkerConfig, platform: Platform, local_ranks: int = 1) -> int:
+    """Room for more weights and cache. On a GPU, a cache of a given size is not held to the utilization."""
+    utilization = None if config.kv_cache_memory_bytes else config.gpu_memory_utilization
+    return platform.available_bytes(local_ranks, utilization) - host_tier_overlap(config, platform)
 
 
-def cgroup_headrooms(
-    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
-    """The room under each limit that applies: those of the process's group and of the groups above it."""
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        subfolder, limit_file, usage_file, cache_keys = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(group.lstrip("/"))
-        for folder in (mount / subfolder / level for level in (own, *own.parents)):
-            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
-            if limit.isdecimal() and usage.isdecimal():
-                counters = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                yield max(0, int(limit) - int(usage) + sum(int(counters.get(key, 0)) for key in cache_keys))
+def host_tier_overlap(config: WorkerConfig, platform: Platform) -> int:
+    """The bytes that a rank's host tier takes from its device. They are untouched at start-up, and so look free."""
+    return 0 if platform.has_own_memory else config.host_tier_bytes
 
 
 def release_free_heap() -> None:
     """glibc keeps freed memory resident unless it is asked not to."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    if trim is not None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{max(0, count)} bytes"

@@ -1,70 +1,64 @@
-"""Layers that hold a share of their weights, and add their results across the ranks.
+"""The token embedding and the output head."""
 
-The residual stream is whole, and the same to the bit, on every rank. So all of them choose the same experts.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Iterator, Set
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.specs import AttentionBatch, LayerCache
-from farspan.model_worker.distributed.collectives import Collectives
-from farspan.model_worker.models.decoder import Attention, Decoder
+from farspan.kernels.shapes import LinearShape, Shape
+from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.sharding import Shard
 
 
-@dataclass(frozen=True)
-class ShardedAttention(Attention):
-    collectives: Collectives
+class VocabParallelEmbedding(Layer):
+    """The embedding table and the head, which are one matrix if `tied`. A rank has some rows of each.
 
-    def attend(self, queries: Tensor, index_queries: Tensor | None, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return self.collectives.sum(super().attend(queries, index_queries, batch, cache))
+    Every rank must make the same calls.
+    """
 
-
-@dataclass(frozen=True, slots=True)
-class ShardedMlp:
-    share: Callable[[Tensor], Tensor]
-    collectives: Collectives
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.collectives.sum(self.share(x))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ShardedDecoder(Decoder):
-    """`spec` has this rank's heads and widths, and the whole vocabulary. Every rank must make the same calls."""
-
-    collectives: Collectives
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        count = self.embedding.out_features
-        own_ids = token_ids - self.collectives.rank * count
-        nearest = own_ids.clamp(0, count - 1)
-        return self.collectives.sum(super().embed(nearest).masked_fill_((nearest != own_ids)[:, None], 0))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Only the leader gets them all. A follower gets its own columns."""
-        own = super().logits(hidden)
-        parts = self.collectives.gather_on_leader(own)
-        real = [part[:, : max(0, self.spec.vocab_size - rank * own.shape[1])] for rank, part in enumerate(parts)]
-        return torch.cat(real, dim=1) if parts else own
-
-
-def join_shares(share: Decoder, vocab_size: int, collectives: Collectives) -> Decoder:
-    """From the decoder of one rank's share, one that computes the whole model together with the other ranks'."""
-    layers = tuple(
-        replace(
-            layer,
-            attention=ShardedAttention(**_values(layer.attention), collectives=collectives),
-            mlp=ShardedMlp(layer.mlp, collectives),
+    def __init__(
+        self, name: str, head_name: str, vocab_size: int, hidden_size: int, tied: bool, scale: float, shard: Shard
+    ) -> None:
+        self.name, self.untied_head_name = f"{name}.weight", f"{head_name}.weight"
+        self.head_name = self.name if tied else self.untied_head_name
+        self._rows, self._hidden_size, self._tied, self._scale = (
+            shard.split_padded(vocab_size),
+            hidden_size,
+            tied,
+            scale,
         )
-        for layer in share.layers
-    )
-    whole = replace(share, spec=replace(share.spec, vocab_size=vocab_size), layers=layers)
-    return ShardedDecoder(**_values(whole), collectives=collectives)
 
+    def tensors(self) -> TensorTable:
+        shape, cut = (self._rows.whole, self._hidden_size), TensorSlice(0, self._rows.own)
+        if self._tied:
+            return {self.name: TensorEntry(shape, pack=self.name, slice=cut)}
+        table = TensorEntry(shape, Role.EMBEDDING, slice=cut, scale=self._scale)
+        return {self.name: table, self.head_name: TensorEntry(shape, slice=cut)}
 
-def _values(record: Attention | Decoder) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record)}
+    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+        for name in self.tensors():
+            yield LinearShape(len(self._rows.own), self._hidden_size, name in mxfp8, is_table=name == self.name)
+
+    def cost(self) -> Cost:
+        return Cost(head_weights=len(self._rows.own) * self._hidden_size)
+
+    def load(self, loader: Loader) -> None:
+        self._ops, self._collectives = loader.ops, loader.collectives
+        self.table = loader.ops.pack_linear(loader.read(self.name), loader.ops.dtype)
+        self.head = self.table if self._tied else loader.ops.pack_linear(loader.read(self.head_name))
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        """[tokens, hidden] float32."""
+        if self._collectives is None:
+            return self._ops.embed(token_ids, self.table, self._scale)
+        own_ids = token_ids - self._rows.own.start
+        nearest = own_ids.clamp(0, len(self._rows.own) - 1)
+        rows = self._ops.embed(nearest, self.table, self._scale)
+        return self._collectives.sum(rows.masked_fill_((nearest != own_ids)[:, None], 0))
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """[rows, vocabulary] float32. Only the leader gets them all, and a follower its own columns."""
+        own = self._ops.linear(hidden_states, self.head, torch.float32)
+        parts = self._collectives.gather_on_leader(own) if self._collectives else []
+        real = [part[:, : max(0, self._rows.whole - rank * own.shape[1])] for rank, part in enumerate(parts)]
+        return torch.cat(real, dim=1) if parts else own

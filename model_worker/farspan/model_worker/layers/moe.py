@@ -1,34 +1,153 @@
-"""A mixture of experts of which this rank holds only some."""
+"""The mixture of experts."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.specs import NO_EXPERT
-from farspan.model_worker.models.decoder import Mlp, Moe
+from farspan.kernels.formats import mxfp8 as mxfp8_format
+from farspan.kernels.formats.mxfp8 import Weight
+from farspan.kernels.shapes import ExpertsShape, RouterShape, Shape
+from farspan.kernels.specs import NO_EXPERT, Activation, Routing
+from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.linear import concatenate
+from farspan.model_worker.layers.mlp import GATE_UP_DOWN, gated_tensors, pack_stack
+from farspan.model_worker.layers.sharding import Shard, Split
 
 
 @dataclass(frozen=True, slots=True)
-class HeldExperts:
-    """Routes among all experts, and runs those that are here.
+class MoeSpec:
+    """A shared expert runs as `routing.num_shared` more experts: it is cut or padded to the routed ones' width."""
 
-    Every token takes the shared expert, so a rank that held it would be the slowest. Each has a slice of its hidden
-    units instead, and the sum across ranks counts each unit once.
+    width: int
+    num_routed: int
+    routing: Routing
+    shared_width: int = 0
+    has_router_bias: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MoeNames:
+    """What a checkpoint calls the tensors, after the layer's own name."""
+
+    router: str = "gate.weight"
+    router_bias: str = "e_score_correction_bias"
+    expert_parts: Sequence[str] = GATE_UP_DOWN  # of `experts.N`
+    shared_expert: str = "shared_experts"
+    stacked: tuple[str, str] | None = None  # in place of `experts`: [experts, gate then up, hidden], and the downs
+
+
+class Moe(Layer):
+    """Routes each token among the experts, and adds their weighted results over the ranks.
+
+    A rank has a slice of every expert or, with expert parallelism, some experts whole. The shared expert is always
+    sliced, since every token takes it and a rank that held it whole would be the slowest.
     """
 
-    moe: Moe  # with only the held experts in its stack
-    places: Tensor  # [routed experts] int32, from `stack_places`
-    shared: Mlp | None
+    def __init__(
+        self, name: str, names: MoeNames, hidden_size: int, spec: MoeSpec, activation: Activation, shard: Shard
+    ) -> None:
+        self._name, self._names, self._hidden_size = name, names, hidden_size
+        self._spec, self._activation, self._is_expert_parallel = spec, activation, shard.expert_parallel
+        self._experts, self._routing = Split.unsplit(spec.num_routed), spec.routing
+        if shard.expert_parallel:
+            self._experts = shard.split(spec.num_routed, f"the {spec.num_routed} experts")
+            self._routing = replace(spec.routing, num_shared=0)
+        self._shared_units = shard.split_width(spec.shared_width, "the shared expert's")
+        self._units = (
+            Split.unsplit(spec.width) if shard.expert_parallel else shard.split_width(spec.width, "an expert's")
+        )
+        self._stack_size = len(self._experts.own) + self._routing.num_shared
+
+    def tensors(self) -> TensorTable:
+        return self._router_tensors() | self._routed_tensors() | self._shared_tensors()
+
+    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+        spec, hidden, is_mxfp8 = self._spec, self._hidden_size, self._routed_tensors().keys() <= mxfp8
+        yield RouterShape(spec.num_routed, hidden, self._routing, spec.has_router_bias)
+        yield ExpertsShape(self._stack_size, hidden, len(self._units.own), self._activation, is_mxfp8)
+        if self._is_expert_parallel and spec.shared_width:
+            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, is_mxfp8)
+
+    def cost(self) -> Cost:
+        expert, routing = 3 * self._hidden_size * self._spec.width, self._spec.routing
+        return Cost(
+            multiplications=expert * (routing.top_k + routing.num_shared),
+            weights=expert * routing.num_shared,
+            routed_weights=expert * self._spec.num_routed,
+            routed_weights_per_token=expert * routing.top_k,
+        )
+
+    def load(self, loader: Loader) -> None:
+        self._ops, self._all_reduce, (router, *bias) = loader.ops, loader.all_reduce, self._router_tensors()
+        self.router = loader.ops.pack_linear(loader.read(router), torch.float32)
+        self.router_bias = loader.read_float32(bias[0]) if bias else None
+        shared = [loader.read(name) for name in self._shared_tensors()]
+        self.experts = pack_stack(loader.ops, chain(self._read_routed(loader), self._cut(shared)), self._stack_size)
+        self.shared_expert = self.local_ids = None
+        if self._is_expert_parallel:
+            self.shared_expert, own = pack_stack(loader.ops, [shared], 1) if shared else None, self._experts.own
+            ids = [own.index(expert) if expert in own else NO_EXPERT for expert in range(self._experts.whole)]
+            self.local_ids = torch.tensor(ids, dtype=torch.int32, device=loader.ops.device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        moe = self.moe
-        expert_ids, expert_weights = moe.ops.route(x, moe.router, moe.bias, moe.routing)
-        places = self.places.index_select(0, expert_ids.view(-1)).view_as(expert_ids)
-        routed = moe.ops.moe(x, moe.experts, places, expert_weights, moe.activation, partial=True)
-        return routed if self.shared is None else routed.add_(self.shared(x))
+        ops, activation = self._ops, self._activation
+        ids, weights = ops.route(x, self.router, self.router_bias, self._routing)
+        if self.local_ids is not None:
+            ids = self.local_ids.index_select(0, ids.view(-1)).view_as(ids)
+        out = ops.moe(x, self.experts, ids, weights, activation, partial=self._is_expert_parallel)
+        if self.shared_expert is not None:
+            out.add_(ops.mlp(x, self.shared_expert, activation))
+        return self._all_reduce(out)
+
+    def _router_tensors(self) -> TensorTable:
+        count = self._spec.num_routed
+        table = {f"{self._name}.{self._names.router}": TensorEntry((count, self._hidden_size), Role.ROUTER)}
+        if self._spec.has_router_bias:
+            table[f"{self._name}.{self._names.router_bias}"] = TensorEntry((count,), Role.BIAS)
+        return table
+
+    def _routed_tensors(self) -> TensorTable:
+        name, hidden, units, experts = self._name, self._hidden_size, self._units, self._experts
+        if self._names.stacked is None:
+            parts = self._names.expert_parts
+            tables = (gated_tensors(f"{name}.experts.{it}", parts, hidden, units, pack=name) for it in experts.own)
+            return {key: entry for table in tables for key, entry in table.items()}
+        slices = TensorSlice(1, units.own, groups=2), TensorSlice(2, units.own)
+        if self._is_expert_parallel:
+            slices = TensorSlice(0, experts.own), TensorSlice(0, experts.own)
+        shapes = (experts.whole, 2 * units.whole, hidden), (experts.whole, hidden, units.whole)
+        both = zip(self._names.stacked, shapes, slices, strict=True)
+        return {f"{name}.{part}": TensorEntry(shape, pack=name, slice=cut) for part, shape, cut in both}
+
+    def _shared_tensors(self) -> TensorTable:
+        name, units = f"{self._name}.{self._names.shared_expert}", self._shared_units
+        return gated_tensors(name, GATE_UP_DOWN, self._hidden_size, units, pack=self._name) if units.whole else {}
+
+    def _read_routed(self, loader: Loader) -> Iterator[Sequence[Weight]]:
+        matrices = map(loader.read, self._routed_tensors())
+        if self._names.stacked is None:
+            yield from zip(matrices, matrices, matrices, strict=True)
+            return
+        gate_up, down = (stack.flatten(0, -2) if isinstance(stack, Tensor) else stack for stack in matrices)
+        width, hidden = len(self._units.own), self._hidden_size
+        for index in range(len(self._experts.own)):
+            gate, up = (gate_up.narrow(0, half * width, width) for half in (2 * index, 2 * index + 1))
+            yield gate, up, down.narrow(0, index * hidden, hidden)
+
+    def _cut(self, shared: Sequence[Weight]) -> Iterator[Sequence[Weight]]:
+        """The shared expert as experts of the routed width. An MLP is a sum over its units, so zeros add nothing."""
+        width = len(self._units.own)
+        for start in range(0, self._routing.num_shared * width, width):
+            yield [_piece(matrix, dim, start, width) for matrix, dim in zip(shared, (0, 0, 1), strict=True)]
 
 
-def stack_places(num_routed: int, held: range, device: torch.device) -> Tensor:
-    places = [held.index(expert) if expert in held else NO_EXPERT for expert in range(num_routed)]
-    return torch.tensor(places, dtype=torch.int32, device=device)
+def _piece(matrix: Weight, dim: int, start: int, length: int) -> Weight:
+    """Filled with zeros past the matrix's end."""
+    piece = matrix.narrow(dim, start, min(length, matrix.shape[dim] - start))
+    rows, inputs = (length - size if axis == dim else size for axis, size in enumerate(piece.shape))
+    if isinstance(piece, Tensor):
+        return concatenate([piece, piece.new_zeros(rows, inputs)], dim)
+    return concatenate([piece, mxfp8_format.zeros(rows, inputs, piece.codes.device)], dim) if rows * inputs else piece

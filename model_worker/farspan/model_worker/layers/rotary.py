@@ -1,19 +1,35 @@
 """Rotary angles, computed as needed: a table for a million positions would take hundreds of megabytes."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from farspan.model_worker.models.spec import Llama3Scaling, RopeSpec
-
 _WIDEST_LOOP = 64  # floats
 
 
+@dataclass(frozen=True, slots=True)
+class Llama3Scaling:
+    """Slows the low rotary frequencies by `factor`, keeps the high ones, and blends those between."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_positions: int
+
+
+@dataclass(frozen=True, slots=True)
+class RopeSpec:
+    rotary_dim: int
+    theta: float
+    scaling: Llama3Scaling | None = None
+
+
 class Rotary:
-    """An angle is the float32 product of position and frequency, as in training, rounding error included."""
+    """The rotary angles: float32 products of position and frequency, with the rounding error that training had."""
 
     def __init__(self, spec: RopeSpec, device: torch.device) -> None:
         exponents = torch.arange(0, spec.rotary_dim, 2, dtype=torch.float32) / spec.rotary_dim

@@ -1,6 +1,6 @@
 """Reads a rank's slice of each tensor, in the format in which it will be kept, and hashes what it reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import torch
 import xxhash
@@ -9,27 +9,26 @@ from torch import Tensor
 from farspan.kernels.formats import mxfp8
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import Ops
+from farspan.model_worker.layers.base import TensorEntry, TensorTable
 from farspan.model_worker.loading.sources import WeightSource
 from farspan.model_worker.loading.tensor_table import scale_name
-from farspan.model_worker.startup.checkpoint import Share
 
 _RANDOM_VALUES_HASHED = 1 << 16  # of a tensor on a GPU; enough to show that two generators agree
 
 
-class ShareReader:
-    """A tensor comes as a view of its file, so the pages of other ranks' slices are never asked for."""
+class ShardReader:
+    """Reads the tensors of `table`. Each comes as a view of its file, so other ranks' slices are never paged in."""
 
-    def __init__(self, source: WeightSource, share: Share, ops: Ops, advance: Callable[[int], None]) -> None:
-        self._source = source
-        self._share = share
-        self._ops = ops
-        self._advance = advance
+    def __init__(
+        self, source: WeightSource, table: TensorTable, mxfp8: Set[str], ops: Ops, advance: Callable[[int], None]
+    ) -> None:
+        self._source, self._table, self._mxfp8, self._ops, self._advance = source, table, mxfp8, ops, advance
         self._digests: dict[str, bytes] = {}
 
     def read(self, name: str) -> Weight:
         """A stack of matrices that is kept as MXFP8 comes as one matrix, of all their rows."""
-        values, keep_mxfp8 = self._slice(name, name), name in self._share.mxfp8
-        self._advance(self._share.table[name].size)
+        values, keep_mxfp8 = self._slice(name, name), name in self._mxfp8
+        self._advance(self._table[name].size)
         if self._source.scaled and name in self._source.scaled:
             scales = self._slice(name, scale_name(name))
             matrix = Mxfp8Matrix(values.flatten(0, -2), scales.view(torch.uint8).flatten(0, -2))
@@ -47,19 +46,8 @@ class ShareReader:
         return xxhash.xxh3_128_hexdigest(b"".join(self._digests[name] for name in sorted(self._digests)))
 
     def _slice(self, name: str, stored_name: str) -> Tensor:
-        """Cut `stored_name`, which is tensor `name` or its scales, along each axis on which the share is narrower."""
-        names, rank, size = self._share.spec.names, self._share.rank, self._share.layout.size
-        tensor = self._source.read(stored_name)
-        whole, own = self._share.whole_table[name], self._share.table[name]
-        if name in (names.embedding, names.head):
-            tensor = _rows(tensor, rank * own.shape[0], own.shape[0])
-        else:
-            for axis, (length, own_length) in enumerate(zip(whole.shape, own.shape, strict=True)):
-                if (pieces := length // own_length) > 1:  # fewer than the ranks, where they share a KV head
-                    groups = 2 if whole.gate_then_up and axis == 1 else 1
-                    tensor = tensor.unflatten(axis, (groups, pieces, -1)).select(axis + 1, rank * pieces // size)
-                    tensor = tensor.flatten(axis, axis + 1)
-        tensor = tensor.contiguous()
+        """This rank's part of `stored_name`, which is tensor `name` or its scales."""
+        tensor = _own_part(self._source.read(stored_name), self._table[name]).contiguous()
         hashed = tensor.view(-1) if tensor.is_cpu else tensor.view(-1)[:_RANDOM_VALUES_HASHED].cpu()
         digest = xxhash.xxh3_128(f"{stored_name} {tensor.dtype}".encode())
         digest.update(hashed.view(torch.uint8).numpy().data)
@@ -75,11 +63,16 @@ def read_whole(source: WeightSource, name: str) -> Tensor:
     return values
 
 
-def _rows(matrix: Tensor, start: int, count: int) -> Tensor:
-    """Rows past the end are zeros."""
-    rows = matrix[start : start + count]
-    if len(rows) == count:
-        return rows
-    padded = matrix.new_zeros(count, matrix.shape[1])
-    padded[: len(rows)] = rows
-    return padded
+def _own_part(tensor: Tensor, entry: TensorEntry) -> Tensor:
+    """`tensor` has the entry's shape or, if it holds scales, a shorter last axis."""
+    if (cut := entry.slice) is None:
+        return tensor
+    axis, unit = cut.axis, entry.shape[cut.axis] // tensor.shape[cut.axis]
+    grouped, start, count = tensor.unflatten(axis, (cut.groups, -1)), cut.own.start // unit, len(cut.own) // unit
+    part = grouped[(slice(None),) * (axis + 1) + (slice(start, start + count),)]
+    if part.shape[axis + 1] < count:
+        padded = part.new_zeros(*part.shape[: axis + 1], count, *part.shape[axis + 2 :])
+        padded.narrow(axis + 1, 0, part.shape[axis + 1]).copy_(part)
+        part = padded
+    joined: Tensor = part.flatten(axis, axis + 1)
+    return joined

@@ -11,8 +11,9 @@ from torch import Tensor
 from farspan.checkpoint.files import check_not_pointer, is_present, read_json
 from farspan.common.errors import StartupError, one_line
 from farspan.kernels.formats.mxfp8 import BLOCK
-from farspan.model_worker.loading.tensor_table import Role, Shape, Table, check_shapes, scale_name, tensor_table
-from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.layers.base import Role, TensorTable
+from farspan.model_worker.loading.tensor_table import Shape, check_shapes, scale_name
+from farspan.model_worker.models.decoder import CausalLM
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -39,7 +40,7 @@ class SafetensorsWeights:
     `others` are wanted beside the decoder's tensors. A checkpoint may have all of them or none.
     """
 
-    def __init__(self, folder: Path, spec: ModelSpec, others: Table | None = None) -> None:
+    def __init__(self, folder: Path, model: CausalLM, others: TensorTable | None = None) -> None:
         self._paths: dict[str, Path] = {}
         shapes: dict[str, Shape] = {}
         dtypes: dict[str, str] = {}
@@ -52,10 +53,10 @@ class SafetensorsWeights:
                 self._paths[name], shapes[name], dtypes[name] = path, tuple(header.get_shape()), header.get_dtype()
         others = others if others and not others.keys().isdisjoint(shapes) else {}
         self.has_others = bool(others)
-        check_shapes(spec, shapes, others)
-        needed = tensor_table(spec) | others
+        check_shapes(model, shapes, others)
+        needed = model.tensors() | others
         self.scaled = frozenset(name for name in needed if _is_scaled(name, shapes, dtypes))
-        if self.scaled and not spec.stored_as_mxfp8:
+        if self.scaled and not model.spec.stored_as_mxfp8:
             raise StartupError(f"tensor {min(self.scaled)} is MXFP8, but config.json has no quantization_config")
         self._file: Any = None
         self._file_path: Path | None = None
@@ -76,22 +77,19 @@ class RandomWeights:
     scaled = None
     has_others = True
 
-    def __init__(self, spec: ModelSpec, device: torch.device, others: Table | None = None) -> None:
-        self._spec = spec
-        self._others = others or {}
-        self._table = tensor_table(spec) | self._others
-        self._device = device
+    def __init__(self, table: TensorTable, device: torch.device) -> None:
+        self._table, self._device = table, device
 
     def read(self, name: str) -> Tensor:
         entry = self._table[name]
         mean, deviation = {
-            Role.NORM: (1.0 if name in self._others else 1 - self._spec.norm_offset, 0.1),
+            Role.NORM: (1 - entry.offset, 0.1),
             Role.BIAS: (0.0, 0.01),
-            Role.EMBEDDING: (0.0, 1 / self._spec.embedding_scale),
+            Role.EMBEDDING: (0.0, 1 / entry.scale),
         }.get(entry.role, (0.0, (entry.shape[-1] if entry.pack else entry.size // entry.shape[0]) ** -0.5))
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(entry.shape, device=self._device).normal_(mean, deviation, generator=generator)
-        return values if entry.keeps_float32 else values.bfloat16()
+        return values if entry.role in (Role.ROUTER, Role.BIAS, Role.NORM) else values.bfloat16()
 
 
 def _is_scaled(name: str, shapes: dict[str, Shape], dtypes: dict[str, str]) -> bool:

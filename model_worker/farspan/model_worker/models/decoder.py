@@ -1,193 +1,91 @@
-"""The pre-norm decoder that every architecture runs on."""
+"""The frame of a decoder-only language model: embedding, layers, final norm and head."""
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from farspan.kernels.interface import Ops, PackedExperts, PackedLinear
-from farspan.kernels.specs import (
-    Activation,
-    AttentionBatch,
-    AttentionSpec,
-    HeadNorms,
-    LayerCache,
-    Routing,
-    TokenPlacement,
-)
+from farspan.kernels.specs import LayerCache, TokenPlacement
+from farspan.model_worker.layers.attention import Attention
+from farspan.model_worker.layers.base import Layer, Loader
+from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.model_worker.layers.embedding import VocabParallelEmbedding
+from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.rotary import Rotary
-from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.layers.sharding import Shard
+from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 
 
-@dataclass(frozen=True, slots=True)
-class OutputRows:
-    """The tokens whose hidden states are wanted. They are the last ones of their sequences."""
+class DecoderLayer(Layer, ABC):
+    """One block of an architecture. It may call only the back end's ops, so that a CPU graph can replay it."""
 
-    rows: Tensor  # [outputs] int64, ascending
-    attention: AttentionBatch  # the same sequences, with only those tokens as queries
-
-
-@dataclass(frozen=True, slots=True)
-class MediaRows:
-    """The tokens whose embeddings come from the vision tower."""
-
-    rows: Tensor  # [count] int64
-    embeddings: Tensor  # [count, hidden] float32
-
-
-@dataclass(frozen=True, slots=True)
-class Hidden:
-    final: Tensor  # [outputs, hidden], normed
-    taps: tuple[Tensor, ...] = ()  # [tokens, hidden] float32: the residual stream entering each tapped layer
-
-
-@dataclass(frozen=True, slots=True)
-class ForwardBatch:
-    token_ids: Tensor  # [tokens] int64
-    positions: Tensor  # [tokens] int64
-    slots: Tensor  # [tokens] int64, as in `TokenPlacement`
-    attention: AttentionBatch
-    outputs: OutputRows | None = None  # None asks for every token
-    media: MediaRows | None = None
-
-
-class SparseOps(Protocol):
-    """The part of `Ops` that touches a sparse layer's cache."""
-
-    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache: ...
-
-    def rope_and_cache(
-        self,
-        projected: Tensor,
-        spec: AttentionSpec,
-        norms: HeadNorms | None,
-        placement: TokenPlacement,
-        cache: LayerCache,
-    ) -> tuple[Tensor, Tensor | None]: ...
-
-    def select_blocks(
-        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
-    ) -> Tensor: ...
-
-    def sparse_attention(
-        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
-    ) -> Tensor: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    ops: Ops
-    spec: AttentionSpec
-    projection: PackedLinear  # q, k and v, then the indexer's q and k
-    norms: HeadNorms | None
-    output: PackedLinear
-    pager: SparseOps | None = field(default=None, kw_only=True)  # stands in for `ops` where the cache is offloaded
-
-    @property
-    def cache_ops(self) -> SparseOps:
-        return self.pager or self.ops
-
-    def project(self, x: Tensor, placement: TokenPlacement, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
-        """Cache the tokens' keys and values; return their queries and index queries."""
-        projected = self.ops.linear(x, self.projection)
-        return self.cache_ops.rope_and_cache(projected, self.spec, self.norms, placement, cache)
-
-    def attend(self, queries: Tensor, index_queries: Tensor | None, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        if index_queries is None:
-            mixed = self.ops.attention(queries, self.spec, batch, cache)
-        else:
-            blocks = self.cache_ops.select_blocks(index_queries, self.spec, batch, cache)
-            mixed = self.cache_ops.sparse_attention(queries, blocks, self.spec, batch, cache)
-        return self.ops.linear(mixed, self.output)
-
-
-@dataclass(frozen=True, slots=True)
-class Mlp:
-    ops: Ops
-    weights: PackedExperts
-    activation: Activation
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.mlp(x, self.weights, self.activation)
-
-
-@dataclass(frozen=True, slots=True)
-class Moe:
-    ops: Ops
-    router: PackedLinear
-    bias: Tensor | None
-    routing: Routing
-    experts: PackedExperts
-    activation: Activation
-
-    def __call__(self, x: Tensor) -> Tensor:
-        expert_ids, expert_weights = self.ops.route(x, self.router, self.bias, self.routing)
-        return self.ops.moe(x, self.experts, expert_ids, expert_weights, self.activation)
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Tensor
     attention: Attention
-    mlp_norm: Tensor
-    mlp: Callable[[Tensor], Tensor]
+
+    @abstractmethod
+    def forward(
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream is `residual + hidden_states`, before and after. The next norm adds the two."""
 
 
 @dataclass(frozen=True, slots=True)
-class Decoder:
-    ops: Ops
-    spec: ModelSpec
-    rotary: Rotary
-    embedding: PackedLinear
-    layers: tuple[Layer, ...]
-    final_norm: Tensor  # times the logit scale
-    head: PackedLinear
-    tapped_layers: tuple[int, ...] = ()  # ascending
+class Architecture:
+    """What a family's file gives the frame: its layer, and the checkpoint's names outside the layers."""
+
+    layer: Callable[[str, ModelSpec, LayerSpec, Shard], DecoderLayer]  # the first argument is its name
+    body: str = "model"
+    head: str = "lm_head"
+    norm_offset: float = 0.0
+    unused: re.Pattern[str] = re.compile(r".*\.rotary_emb\.inv_freq")  # tensors that are known and not needed
+
+
+@dataclass(frozen=True, slots=True)
+class ModelOutput:
+    hidden_states: Tensor  # [outputs, hidden], normed
+    aux_hidden_states: tuple[Tensor, ...] = ()  # [tokens, hidden] float32: the residual stream entering each aux layer
+
+
+class CausalLM(Layer):
+    """One rank's shard of a language model."""
+
+    def __init__(self, architecture: Architecture, spec: ModelSpec, shard: Shard) -> None:
+        body, hidden, tied = architecture.body, spec.hidden_size, spec.tied_embeddings
+        self.spec, self.unused_tensors = spec, architecture.unused
+        self.aux_layers: tuple[int, ...] = ()  # ascending; an EAGLE3 draft reads their inputs
+        self.embedding = VocabParallelEmbedding(
+            f"{body}.embed_tokens", architecture.head, spec.vocab_size, hidden, tied, spec.embedding_scale, shard
+        )
+        self.layers = [architecture.layer(f"{body}.layers.{n}", spec, it, shard) for n, it in enumerate(spec.layers)]
+        self.norm = RMSNorm(
+            f"{body}.norm", hidden, spec.norm_eps, architecture.norm_offset, spec.logit_scale, spec.residual_multiplier
+        )
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self.ops, self.rotary = loader.ops, Rotary(self.spec.rope, loader.ops.device)
 
     def new_caches(self, num_pages: int) -> list[LayerCache]:
-        return [layer.attention.cache_ops.new_cache(layer.attention.spec, num_pages) for layer in self.layers]
+        return [layer.attention.new_cache(num_pages) for layer in self.layers]
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self.ops.embed(token_ids, self.embedding, self.spec.embedding_scale)
-
-    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> Hidden:
+    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> ModelOutput:
         """Cache every token, and return the final hidden states of those that the batch asks for."""
         placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
-        residual = self.embed(batch.token_ids)
+        residual = self.embedding(batch.token_ids)
         if batch.media is not None:
             residual.index_copy_(0, batch.media.rows, batch.media.embeddings)
-        return self.run_layers(residual, placement, batch.attention, caches, batch.outputs)
+        return self.run_layers(residual, AttentionMetadata(placement, batch.attention, batch.outputs), caches)
 
-    def run_layers(
-        self,
-        residual: Tensor,
-        placement: TokenPlacement,
-        attention: AttentionBatch,
-        caches: list[LayerCache],
-        outputs: OutputRows | None = None,
-        copy: Callable[[Tensor], Tensor] = Tensor.clone,
-    ) -> Hidden:
-        """Without `outputs` this calls only ops and `copy`, so that it can be recorded."""
-        norm, eps, scale, branch = self.ops.rms_norm, self.spec.norm_eps, self.spec.branch_scale, None
-        taps: tuple[Tensor, ...] = ()
+    def run_layers(self, residual: Tensor, metadata: AttentionMetadata, caches: list[LayerCache]) -> ModelOutput:
+        for_all_tokens, hidden_states, aux = replace(metadata, outputs=None), None, []
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = norm(residual, layer.attention_norm, eps, branch, scale)
-            if number in self.tapped_layers:
-                taps += (copy(residual),) * self.tapped_layers.count(number)
-            queries, index_queries = layer.attention.project(x, placement, cache)
-            if outputs is not None and layer is self.layers[-1]:
-                # Later tokens need only this layer's keys and values, so the rest of it runs for the outputs alone.
-                rows, attention = outputs.rows, outputs.attention
-                if len(rows) == 0:
-                    return Hidden(x[:0], taps)
-                residual, queries = residual.index_select(0, rows), queries.index_select(0, rows)
-                index_queries = None if index_queries is None else index_queries.index_select(0, rows)
-            branch = layer.attention.attend(queries, index_queries, attention, cache)
-            branch = layer.mlp(norm(residual, layer.mlp_norm, eps, branch, scale))
-        return Hidden(norm(residual, self.final_norm, eps, branch, scale), taps)
+            for _ in range(self.aux_layers.count(number)):
+                aux.append(self.ops.clone(residual))
+                self.norm(aux[-1], hidden_states)  # for its addition alone
+            own_metadata = metadata if layer is self.layers[-1] else for_all_tokens
+            hidden_states, residual = layer.forward(hidden_states, residual, own_metadata, cache)
+        return ModelOutput(self.norm(residual, hidden_states), tuple(aux))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary] float32."""
-        return self.ops.linear(hidden, self.head, torch.float32)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.embedding.logits(hidden_states)

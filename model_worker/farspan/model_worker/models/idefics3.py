@@ -3,15 +3,15 @@
 import re
 from dataclasses import replace
 
+from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
-from farspan.model_worker.models.llama import llama
-from farspan.model_worker.models.spec import ModelSpec, WeightNames
+from farspan.model_worker.models.llama import LlamaLayer, llama
+from farspan.model_worker.models.spec import ModelSpec
 
-_NAMES = WeightNames(
-    embedding="model.text_model.embed_tokens.weight",
-    final_norm="model.text_model.norm.weight",
+IDEFICS3 = Architecture(
+    LlamaLayer,
+    body="model.text_model",
     unused=re.compile(r"model\.(vision_model|connector)\..*|.*\.rotary_emb\.inv_freq"),
-    layer="model.text_model.layers.{}.",
 )
 
 
@@ -21,4 +21,4 @@ def idefics3(top: ConfigFile) -> ModelSpec:
     config.require("qk_layer_norms", False)
     config.require("use_resampler", False)
     tied = top.flag("tie_word_embeddings", False)
-    return replace(llama(config), architecture="idefics3", names=_NAMES, tied_embeddings=tied)
+    return replace(llama(config), architecture="idefics3", tied_embeddings=tied)

@@ -1,8 +1,44 @@
-"""Llama, SmolLM2 included. The other architectures are told as differences from it."""
+"""Llama, SmolLM2 included. The other families' configs are read as differences from its."""
 
-from farspan.kernels.specs import AttentionSpec, Routing
+from functools import partial
+
+from torch import Tensor
+
+from farspan.kernels.specs import AttentionSpec, LayerCache, Routing
+from farspan.model_worker.layers.attention import Attention
+from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
+from farspan.model_worker.layers.mlp import Mlp
+from farspan.model_worker.layers.norm import RMSNorm
+from farspan.model_worker.layers.rotary import Llama3Scaling, RopeSpec
+from farspan.model_worker.layers.sharding import Shard
+from farspan.model_worker.models.decoder import Architecture, DecoderLayer
 from farspan.model_worker.models.hf_config import ConfigFile
-from farspan.model_worker.models.spec import LayerSpec, Llama3Scaling, MlpSpec, ModelSpec, RopeSpec
+from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
+
+
+class LlamaLayer(DecoderLayer):
+    """Attention and a gated MLP, each after an RMSNorm."""
+
+    def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
+        hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps)
+        self.input_norm = norm(f"{name}.input_layernorm", hidden)
+        self.attention = Attention(spec.attention, shard)
+        self.qkv_proj = ColumnParallelLinear(f"{name}.self_attn.{{}}_proj", hidden, self.attention.projections)
+        self.o_proj = RowParallelLinear(f"{name}.self_attn.o_proj", self.attention.output_channels, hidden)
+        self.post_attention_norm = norm(f"{name}.post_attention_layernorm", hidden)
+        self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
+
+    def forward(
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        projected = self.qkv_proj(self.input_norm(residual, hidden_states))
+        hidden_states = self.o_proj(self.attention(projected, metadata, cache))
+        residual = metadata.select_outputs(residual)
+        return self.mlp(self.post_attention_norm(residual, hidden_states)), residual
+
+
+LLAMA = Architecture(LlamaLayer)
 
 
 def llama(config: ConfigFile) -> ModelSpec:

@@ -5,22 +5,61 @@ The published config and the one that transformers saves spell several settings 
 
 import re
 from dataclasses import replace
+from functools import partial
 
-from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec
+from torch import Tensor
+
+from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, LayerCache
+from farspan.model_worker.layers.attention import Attention, SparseAttention
+from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
+from farspan.model_worker.layers.mlp import Mlp
+from farspan.model_worker.layers.moe import Moe, MoeNames, MoeSpec
+from farspan.model_worker.layers.norm import RMSNorm
+from farspan.model_worker.layers.sharding import Shard
+from farspan.model_worker.models.decoder import Architecture, DecoderLayer
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import dense_decoder, top_k_routing
-from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec, WeightNames
+from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
 
-_NAMES = WeightNames(
-    embedding="language_model.model.embed_tokens.weight",
-    final_norm="language_model.model.norm.weight",
-    head="language_model.lm_head.weight",
+_MOE_NAMES = MoeNames(expert_parts=("w1", "w3", "w2"))
+_NORM_OFFSET = 1.0  # a norm's weight is 1 + what is stored
+
+
+class MiniMaxM3Layer(DecoderLayer):
+    """Dense or sparse attention with an RMSNorm on each head, then an MLP or experts with a shared one."""
+
+    def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
+        hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps, offset=_NORM_OFFSET)
+        self.input_norm = norm(f"{name}.input_layernorm", hidden)
+        attention = SparseAttention if spec.attention.indexer else Attention
+        self.attention = attention(
+            spec.attention, shard, lambda key, width: norm(f"{name}.self_attn.{key}_norm", width)
+        )
+        self.qkv_proj = ColumnParallelLinear(f"{name}.self_attn.{{}}_proj", hidden, self.attention.projections)
+        self.o_proj = RowParallelLinear(f"{name}.self_attn.o_proj", self.attention.output_channels, hidden)
+        self.post_attention_norm = norm(f"{name}.post_attention_layernorm", hidden)
+        self.mlp: Mlp | Moe
+        if isinstance(spec.mlp, MoeSpec):
+            self.mlp = Moe(f"{name}.block_sparse_moe", _MOE_NAMES, hidden, spec.mlp, model.activation, shard)
+        else:
+            self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
+
+    def forward(
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        projected = self.qkv_proj(self.input_norm(residual, hidden_states))
+        hidden_states = self.o_proj(self.attention(projected, metadata, cache))
+        residual = metadata.select_outputs(residual)
+        return self.mlp(self.post_attention_norm(residual, hidden_states)), residual
+
+
+MINIMAX_M3 = Architecture(
+    MiniMaxM3Layer,
+    body="language_model.model",
+    head="language_model.lm_head",
+    norm_offset=_NORM_OFFSET,
     unused=re.compile(r"(vision_tower|multi_modal_projector|patch_merge_mlp|(.*\.)?mtp)\..*"),
-    layer="language_model.model.layers.{}.",
-    router="block_sparse_moe.gate.weight",
-    router_bias="block_sparse_moe.e_score_correction_bias",
-    expert=tuple(f"block_sparse_moe.experts.{{}}.{part}.weight" for part in ("w1", "w3", "w2")),
-    shared_expert=tuple(f"block_sparse_moe.shared_experts.{part}_proj.weight" for part in ("gate", "up", "down")),
 )
 
 
@@ -47,10 +86,7 @@ def minimax_m3(top: ConfigFile) -> ModelSpec:
         architecture="minimax_m3",
         layers=layers,
         tied_embeddings=base.tied_embeddings or top.flag("tie_word_embeddings", False),
-        names=_NAMES if config.flag("use_routing_bias", True) else replace(_NAMES, router_bias=None),
         activation=Activation(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0), up_offset=1.0),
-        head_norms=True,
-        norm_offset=1.0,
     )
 
 
@@ -115,4 +151,4 @@ def _moe(config: ConfigFile) -> MoeSpec:
         scale=config.number("routed_scaling_factor", 2.0),
         num_shared=-(-shared_width // width),
     )
-    return MoeSpec(width, num_experts, routing, shared_width)
+    return MoeSpec(width, num_experts, routing, shared_width, config.flag("use_routing_bias", True))

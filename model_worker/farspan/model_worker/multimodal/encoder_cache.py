@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from farspan.model_worker.multimodal.item import Encoder, MediaItem
+from farspan.model_worker.scheduling.sequence import Media
 
 CACHE_BYTES = 256 << 20
 
 
 class MediaEmbedder:
-    """`multiplications_per_token` is the decoder's, which is the scheduler's unit of cost."""
+    """The vision tower with an LRU cache of its outputs. Its costs are in units of `multiplications_per_token`."""
 
     def __init__(self, encoder: Encoder, multiplications_per_token: int, cache_bytes: int = CACHE_BYTES) -> None:
         self.encoder = encoder
         self._multiplications_per_token = multiplications_per_token
         self._room = cache_bytes
-        self._outputs: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
+        self._outputs: OrderedDict[bytes, Tensor] = OrderedDict()  # oldest first; `make gpu-check` has no cachetools
 
     def place(self, items: Sequence[MediaItem], num_prompt_tokens: int, root_hash: bytes) -> "PromptMedia":
         """Raises `ValueError` for items that do not fit the tower or the prompt. `root_hash` keeps tenants apart."""
@@ -52,7 +53,7 @@ class MediaEmbedder:
         return output
 
 
-class PromptMedia:
+class PromptMedia(Media):
     """One prompt's items. It holds the output of an item that a chunk cuts through, so that the tower runs once."""
 
     def __init__(self, embedder: MediaEmbedder, items: Sequence[MediaItem], root_hash: bytes) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import LayerCache
 
 _SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
@@ -28,14 +29,9 @@ def sections_of(caches: Iterable[LayerCache]) -> list[list[Tensor]]:
     return sections
 
 
-def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Uninitialized, and pinned if `device` is a GPU."""
-    return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-
-
-def host_buffers(count: int, size: int, device: torch.device) -> list[Tensor]:
+def host_buffers(count: int, size: int, platform: Platform) -> list[Tensor]:
     per_slab = max(1, _SLAB_BYTES // size)
-    slabs = (host_bytes((min(per_slab, count - first), size), device) for first in range(0, count, per_slab))
+    slabs = (platform.staging_buffer((min(per_slab, count - first), size)) for first in range(0, count, per_slab))
     return [buffer for slab in slabs for buffer in slab]
 
 

@@ -1,6 +1,6 @@
 """One rank's host buffers and files, and the threads that move its pages to and from them.
 
-Only the step loop's thread touches the books of the host tier and of the slots.
+Only the step loop's thread touches the bookkeeping of the host tier and of the slots.
 """
 
 import threading
@@ -8,21 +8,20 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from farspan.kernels.platforms import Platform
 from farspan.kernels.transfer import fence
 from farspan.kv_store.tiers.block_file import BlockFormat
 from farspan.kv_store.tiers.disk import DiskTier
 from farspan.kv_store.tiers.host import HostTier
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.offload.pages import copy_in, copy_out, host_buffers, host_bytes, rows_of
-from farspan.model_worker.offload.resident_pool import Slots
+from farspan.model_worker.offload.pages import copy_in, copy_out, host_buffers, rows_of
+from farspan.model_worker.offload.resident_pool import ResidentPool
 
 _RESTORES_AT_ONCE = 2
 _MAX_QUEUED_TOUCHES = 64
@@ -43,17 +42,23 @@ class RestoreJob:
 
 
 class RankTiers:
-    """`sections` are as `sections_of` gives them. With `slots`, pages hold only the first.
+    """One rank's host and disk tiers. `sections` come from `sections_of`; with `slots`, pages hold only the first.
 
     At most `max_writes` blocks wait for the disk. The constructor raises `OSError` if the folder cannot be used.
     """
 
     def __init__(
-        self, config: WorkerConfig, description: str, sections: list[list[Tensor]], slots: Slots | None, max_writes: int
+        self,
+        config: WorkerConfig,
+        platform: Platform,
+        description: str,
+        sections: list[list[Tensor]],
+        slots: ResidentPool | None,
+        max_writes: int,
     ) -> None:
         self.form = BlockFormat(description, [sum(tensor[0].nbytes for tensor in section) for section in sections])
         self.slots = slots
-        self.device = sections[0][0].device
+        self._platform, self.device = platform, platform.device
         self.jobs: dict[int, RestoreJob] = {}
         self.progress = threading.Event()  # set whenever background work ends
         in_pages = sections[:1] if slots else sections
@@ -67,7 +72,7 @@ class RankTiers:
             self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._sealed)
         num_blocks = config.host_tier_bytes // self.form.block_bytes
         self.host = HostTier(max(num_blocks, max_writes if self.disk else 0), retains=num_blocks > 0)
-        self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, self.device)
+        self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, platform)
         self._max_writes = max_writes
         self._writes: deque[tuple[Future[None], bytes]] = deque()
         self._chores: deque[Future[None]] = deque()
@@ -176,8 +181,8 @@ class RankTiers:
 
     def _restore(self, job: RestoreJob, wait_for_steps: Callable[[], None]) -> None:
         wait_for_steps()  # they may still be using the pages
-        with torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext():
-            staging = host_bytes((self._page_bytes,), self.device)
+        with self._platform.copy_stream():
+            staging = self._platform.staging_buffer((self._page_bytes,))
             for page, block_hash, buffer in zip(job.pages, job.hashes, job.buffers, strict=True):
                 began = time.monotonic()
                 if buffer is None and not (
@@ -211,8 +216,8 @@ class RankTiers:
                 copy_in(self._buffers[buffer][start : start + size], [keys[targets[place]], values[targets[place]]])
         if not absent or self.disk is None:
             return found
-        on_cpu = self.device.type == "cpu"  # where the disk fills the slots themselves
-        staging = host_bytes((0 if on_cpu else len(absent), 2, size // 2), self.device)
+        on_cpu = not self._platform.has_own_memory  # where the disk fills the slots themselves
+        staging = self._platform.staging_buffer((0 if on_cpu else len(absent), 2, size // 2))
         key_rows, value_rows = (it.numpy() for it in ((keys, values) if on_cpu else staging.unbind(1)))
         slots = [targets[place] for place in absent]
         rows = slots if on_cpu else range(len(absent))

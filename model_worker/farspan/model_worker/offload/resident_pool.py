@@ -22,7 +22,7 @@ Source = Callable[[int, Sequence[bytes], Sequence[int]], list[bool]]
 """Reads a layer of some blocks into some slots, and tells which it found."""
 
 
-class Slots:
+class ResidentPool:
     """Slot 0 is zeros, and stands in a block table for every block that is not selected."""
 
     def __init__(self, cache: LayerCache, num_layers: int, num_pages: int) -> None:

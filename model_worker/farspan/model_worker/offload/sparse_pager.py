@@ -18,9 +18,9 @@ from torch import Tensor
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 from farspan.kernels.transfer import upload
-from farspan.model_worker.models.decoder import Decoder
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.offload.pages import rows_of
-from farspan.model_worker.offload.resident_pool import Ints, Slots
+from farspan.model_worker.offload.resident_pool import Ints, ResidentPool
 
 _WRITES_AT_ONCE = 64  # pages
 _QUERIES_IN_WAVES = 8192  # each keeps its partial results until the last wave
@@ -58,16 +58,18 @@ class _HostBatch:
                 yield row, slice(start, stop), int(self.seq_lens[row]) - (end - stop)
 
 
-class Pager:
-    """What a rank's sparse layers share. `resident_share` of their keys and values fit in the slots."""
+class SparsePager:
+    """Takes over the caches of a model's sparse layers, and keeps a fraction of their keys and values in slots."""
 
-    def __init__(self, decoder: Decoder, num_pages: int, resident_share: float) -> None:
-        sparse = [layer.attention for layer in decoder.layers if layer.attention.spec.indexer]
+    def __init__(self, model: CausalLM, num_pages: int, resident_fraction: float) -> None:
+        sparse = [layer.attention for layer in model.layers if layer.attention.spec.indexer]
         (spec,) = {attention.spec for attention in sparse}
         assert spec.indexer is not None
-        self.ops, self.spec = decoder.ops, spec
-        num_slots = max(math.floor(resident_share * num_pages * len(sparse)), spec.num_kv_heads * spec.indexer.top_k)
-        self.slots = Slots(self.ops.new_cache(replace(spec, indexer=None), 1 + num_slots), len(sparse), num_pages)
+        self.ops, self.spec = model.ops, spec
+        num_slots = max(math.floor(resident_fraction * num_pages * len(sparse)), spec.num_kv_heads * spec.indexer.top_k)
+        self.slots = ResidentPool(
+            self.ops.new_cache(replace(spec, indexer=None), 1 + num_slots), len(sparse), num_pages
+        )
         self._scratch = self.ops.new_cache(spec, min(_WRITES_AT_ONCE, num_slots))
         assert self._scratch.index_keys is not None
         self._scratch_words = [
@@ -76,14 +78,8 @@ class Pager:
         self._slot_words = _words(self.slots.cache.keys), _words(self.slots.cache.values)
         self._writes: tuple[TokenPlacement | None, list[_Write]] = None, []  # every layer is given the same object
         self._batch: tuple[AttentionBatch, _HostBatch] | None = None  # likewise
-        numbers = iter(range(len(sparse)))
-        layers = tuple(
-            replace(layer, attention=replace(layer.attention, pager=_PagedLayer(self, self.ops, next(numbers))))
-            if layer.attention.spec.indexer
-            else layer
-            for layer in decoder.layers
-        )
-        self.decoder = replace(decoder, layers=layers)
+        for number, attention in enumerate(sparse):
+            attention.cache_ops = _PagedLayer(self, self.ops, number)
 
     def warm_up(self) -> None:
         """Load the kernel for a selection that outnumbers the slots, which no warm-up step makes."""
@@ -184,9 +180,9 @@ class Pager:
 
 @dataclass(frozen=True, slots=True)
 class _PagedLayer:
-    """One sparse layer's `SparseOps`. Its cache has the slots for keys and values."""
+    """One sparse layer's `CacheOps`. Its cache has the slots for keys and values."""
 
-    pager: Pager
+    pager: SparsePager
     ops: Ops
     number: int
 

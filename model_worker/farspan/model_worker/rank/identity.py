@@ -13,7 +13,7 @@ _ARITHMETIC_VERSION = 2  # goes up when a release changes any bit of a result
 def describe_backend(ops: Ops) -> list[str]:
     """The kernels, with their instruction set or chip. No version counts: a stored block outlives an upgrade."""
     kernels = re.sub(r", \d+ threads", "", ops.name)  # they never affect a result
-    return [kernels, torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else "cpu"]
+    return [kernels, ops.platform.device_name]
 
 
 def describe_arithmetic(ops: Ops) -> str:

@@ -1,45 +1,35 @@
 """The leader's view of every rank's tiers. Each rank holds its own pages, and repeats the leader's calls.
 
-The leader's holdings stand for the others'. Where a follower lacks a block, the restore stops there on every rank.
+The leader's blocks stand for the others'. Where a follower lacks a block, the restore stops there on every rank.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
-from farspan.kv_store.block_hash import split_hashes
+from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.tiers.stats import DISK_TIER, HOST_TIER, TierStats
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.group import Ranks
-from farspan.model_worker.distributed.rpc import send_call
+from farspan.model_worker.host.memory import format_bytes
 from farspan.model_worker.offload.rank_tiers import RankTiers, RestoreJob
+from farspan.model_worker.rank.worker import RankWorker
 from farspan.model_worker.scheduling.lower_tiers import Lookup
 
-CALL = "tiers"
+logger = logging.getLogger(__name__)
 
-_MOMENT_S = 0.002
-_LOOKUP_PATIENCE_S = 5.0
-_MIN_RESTORE_PATIENCE_S = 10.0
+_SHORT_WAIT_S = 0.002
+_LOOKUP_TIMEOUT_S = 5.0
+_MIN_RESTORE_TIMEOUT_S = 10.0
 _UNTIMED_BLOCK_S = 1.0  # stands for the time to compute a block until a prefill has been timed
 _RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
 
-_ANSWERED = ("poll", "finish", "take_lost")
-
-
-def apply_call(own: RankTiers, ranks: Ranks | None, name: str, arguments: dict[str, Any]) -> list[Any]:
-    """Run one of the leader's calls on this rank. Returns every rank's answer, for those that have one."""
-    if isinstance(arguments.get("hashes"), str):
-        arguments = arguments | {"hashes": split_hashes(bytes.fromhex(arguments["hashes"]))}
-    answer = getattr(own, name)(**arguments)
-    return ranks.exchange(answer) if ranks and name in _ANSWERED else [answer]
-
 
 @dataclass(slots=True)
-class _Pace:
+class _TransferRate:
     seconds_per_block: float = 0.0
     measured_at: float = -math.inf
 
@@ -52,51 +42,44 @@ class _Pace:
             self.seconds_per_block, self.measured_at = ((self.estimate() or latest) + latest) / 2, time.monotonic()
 
 
-class Coordinator:
-    """The scheduler's `LowerTiers`."""
+class TierCoordinator:
+    """The connector's `LowerTiers`, over a worker whose tiers are open."""
 
-    own: RankTiers  # set once the caches exist
-
-    def __init__(self, config: WorkerConfig, ranks: Ranks | None) -> None:
-        self.backs_pages = config.kv_resident_share < 1
+    def __init__(self, config: WorkerConfig, worker: RankWorker) -> None:
+        self.worker, self.own = worker, worker.tiers
+        self.is_partly_resident = config.kv_resident_share < 1
         self.has_host = config.host_tier_bytes > 0
         self.has_disk = config.kv_offload_dir is not None
         self.room = 0
         self.is_busy = self.has_disk
-        self.read_pace, self.copy_pace = _Pace(), _Pace()
+        self.read_rate, self.copy_rate = _TransferRate(), _TransferRate()
         self.ended: set[int] = set()  # restores
-        self._ranks = ranks
         self._is_stale = True  # whether a poll could tell anything new
         self._numbers = count()
         self._finder = ThreadPoolExecutor(1, "kv-finder")
         self._num_from_host = self._num_from_disk = 0
-
-    def call(self, name: str, **arguments: Any) -> list[Any]:
-        if self._ranks is not None:
-            joined = {"hashes": b"".join(arguments["hashes"]).hex()} if "hashes" in arguments else {}
-            send_call(self._ranks, CALL, name, arguments | joined)
-        return apply_call(self.own, self._ranks, name, arguments)
+        _log_tiers(self.own)
 
     def poll(self) -> None:
         if self._is_stale or self.own.jobs:
             self.own.progress.clear()
-            rooms, writing, ended = zip(*self.call("poll"), strict=True)
+            rooms, writing, ended = zip(*self.worker.poll_tiers(), strict=True)
             self.room, self.ended = min(rooms), set.intersection(*map(set, ended))
             self.is_busy = any(writing)
             self._is_stale = self.is_busy or self.room == 0
 
     def wait(self) -> None:
-        self.own.progress.wait(_MOMENT_S)
+        self.own.progress.wait(_SHORT_WAIT_S)
         self.own.progress.clear()
 
     def store(self, blocks: Mapping[int, bytes], is_new: bool) -> None:
-        self.call("store", pages=list(blocks), hashes=list(blocks.values()), is_new=is_new)
+        self.worker.store_blocks(list(blocks), list(blocks.values()), is_new)
         self.room = max(0, self.room - len(blocks))
         self._is_stale, self.is_busy = True, self.has_disk
 
     def touch(self, hashes: Sequence[bytes]) -> None:
         if hashes:
-            self.call("touch", hashes=hashes)
+            self.worker.touch_blocks(hashes)
             self._is_stale, self.is_busy = True, self.has_disk
 
     def locate(self, hashes: Sequence[bytes]) -> Lookup:
@@ -104,7 +87,7 @@ class Coordinator:
         tiers = bytearray(HOST_TIER * (block_hash in in_host) for block_hash in hashes)
         if disk is None or all(tiers):
             return lambda: tiers
-        deadline = time.monotonic() + _LOOKUP_PATIENCE_S
+        deadline = time.monotonic() + _LOOKUP_TIMEOUT_S
 
         def look() -> None:
             for place, block_hash in enumerate(hashes):
@@ -112,19 +95,16 @@ class Coordinator:
                     tiers[place] = DISK_TIER
 
         future = self.own.submit(self._finder, look)
-        wait([future], _MOMENT_S)  # which most take, and then need not sit out a step
+        wait([future], _SHORT_WAIT_S)  # which most take, and then need not sit out a step
         return lambda: tiers.copy() if future.done() or time.monotonic() > deadline else None
 
     def restore_seconds(self, tiers: Sequence[int]) -> float:
-        return len(tiers) * self.copy_pace.estimate() + tiers.count(DISK_TIER) * self.read_pace.estimate()
+        return len(tiers) * self.copy_rate.estimate() + tiers.count(DISK_TIER) * self.read_rate.estimate()
 
     def new_restore(self, hashes: Sequence[bytes]) -> "_Restore":
-        self.call("hold", number=(number := next(self._numbers)), hashes=hashes)
+        self.worker.prepare_restore(number := next(self._numbers), hashes)
         self._is_stale = True
         return _Restore(self, number, self._account)
-
-    def take_lost(self) -> set[int]:
-        return {page for pages in self.call("take_lost") for page in pages}
 
     def take_fetch_seconds(self) -> float:
         if (slots := self.own.slots) is None:
@@ -159,17 +139,17 @@ class Coordinator:
         self._is_stale = True
         self._num_from_disk += job.num_read
         self._num_from_host += job.num_done - job.num_read
-        self.copy_pace.record(job.copy_s, job.num_done)
+        self.copy_rate.record(job.copy_s, job.num_done)
         if overrun_s:  # the read that it was stuck in counts too
-            self.read_pace.record(overrun_s, job.num_read + 1)
+            self.read_rate.record(overrun_s, job.num_read + 1)
         else:
-            self.read_pace.record(job.read_s, job.num_read)
+            self.read_rate.record(job.read_s, job.num_read)
 
 
 class _Restore:
-    """It is given up once it has taken as long as computing would have."""
+    """A restore on every rank, which is given up once it has taken as long as computing would have."""
 
-    def __init__(self, tiers: Coordinator, number: int, account: Callable[[RestoreJob, float], None]) -> None:
+    def __init__(self, tiers: TierCoordinator, number: int, account: Callable[[RestoreJob, float], None]) -> None:
         self._tiers = tiers
         self._number = number
         self._account = account
@@ -181,12 +161,24 @@ class _Restore:
 
     def start(self, pages: Sequence[int], recompute_s: float) -> None:
         self._began = time.monotonic()
-        self._deadline = self._began + max(recompute_s or _UNTIMED_BLOCK_S * len(pages), _MIN_RESTORE_PATIENCE_S)
-        self._tiers.call("start", number=self._number, pages=list(pages))
+        self._deadline = self._began + max(recompute_s or _UNTIMED_BLOCK_S * len(pages), _MIN_RESTORE_TIMEOUT_S)
+        self._tiers.worker.start_restore(self._number, pages)
 
     def finish(self) -> int:
         job, now = self._tiers.own.jobs[self._number], time.monotonic()
-        num_done: int = min(self._tiers.call("finish", number=self._number))
+        num_done = self._tiers.worker.finish_restore(self._number)
         is_overdue = now > self._deadline and self._number not in self._tiers.ended
         self._account(job, now - self._began if is_overdue else 0.0)
         return num_done
+
+
+def _log_tiers(tiers: RankTiers) -> None:
+    if tiers.slots is not None:
+        size = format_bytes(tiers.slots.capacity * tiers.form.section_bytes[1])
+        logger.info("The device holds %s of the sparse layers' keys and values", size)
+    if tiers.host.retains:
+        size = format_bytes(tiers.host.num_buffers * tiers.form.block_bytes)
+        logger.info("The host tier holds %s tokens (%s)", f"{tiers.host.num_buffers * PAGE_SIZE:,}", size)
+    if tiers.disk is not None:
+        folder = tiers.disk.folder
+        logger.info("The disk tier is %s, and holds up to %s", folder.root, format_bytes(folder.max_bytes))

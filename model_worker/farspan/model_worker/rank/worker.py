@@ -1,133 +1,108 @@
-"""How the tiers join an engine, on the leader and on its followers."""
+"""The worker of one rank: its shard of the model, its KV cache and its lower tiers."""
 
 import json
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 from farspan.common.errors import StartupError
-from farspan.kernels.specs import PAGE_SIZE, LayerCache
-from farspan.kv_store.block_pool import blocks_for
+from farspan.kernels.specs import LayerCache
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
-from farspan.model_worker.distributed.rpc import send_call
-from farspan.model_worker.host import memory as host_memory
-from farspan.model_worker.models.decoder import Decoder
+from farspan.model_worker.distributed.rpc import on_every_rank
+from farspan.model_worker.host.memory import available_bytes
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.offload.pages import sections_of
 from farspan.model_worker.offload.rank_tiers import RankTiers
-from farspan.model_worker.offload.sparse_pager import Pager
+from farspan.model_worker.offload.sparse_pager import SparsePager
 from farspan.model_worker.rank.identity import describe_backend
-from farspan.model_worker.rank.tiers import CALL, Coordinator, apply_call
-from farspan.model_worker.runner.cuda_graphs import Recorder
-from farspan.model_worker.runner.executor import Executor, StepResult
+from farspan.model_worker.runner.executor import DeviceExecutor, StepResult
 from farspan.model_worker.runner.input_batch import DeviceStep
-from farspan.model_worker.runner.model_runner import Runner
-from farspan.model_worker.scheduling.budget import StepBudget
-from farspan.model_worker.scheduling.scheduler import BlocksLost, Scheduler
-from farspan.model_worker.scheduling.tiered_connector import TieredScheduler
-from farspan.model_worker.startup.memory import format_bytes
+from farspan.model_worker.scheduling.connector import KVLoadError
 
 logger = logging.getLogger(__name__)
 
-_SPARE_WRITES = 4  # blocks that may wait for the disk, beyond those of a whole step
+Answer = TypeVar("Answer")
 
 
-class RankOffload:
-    """The two stages of one rank: `page` comes before its executor is made from `decoder`, and `open` after."""
+class RankWorker:
+    """The model runner's `Executor`. The leader and its followers each have one, and they make the same calls."""
 
-    def __init__(self, config: WorkerConfig, decoder: Decoder, ranks: Ranks | None) -> None:
-        self.config = config
-        self.decoder = decoder
-        self.ranks = ranks
-        self.tiers: RankTiers
-        self._pager: Pager | None = None
+    tiers: RankTiers  # once they are opened
 
-    def page(self, num_pages: int) -> None:
-        if self.config.kv_resident_share < 1:
-            self._pager = Pager(self.decoder, num_pages, self.config.kv_resident_share)
+    def __init__(self, config: WorkerConfig, model: CausalLM, ranks: Ranks | None) -> None:
+        self.model, self.ranks = model, ranks
+        self.draft_caches: Sequence[LayerCache] = ()  # the leader's; their pages move between tiers with the model's
+        self._config = config
+        self._pager: SparsePager | None = None
+
+    @on_every_rank
+    def open_cache(self, num_pages: int, max_num_seqs: int, max_model_len: int, resident_fraction: float = 1.0) -> None:
+        """Allocate the KV cache, in place of any earlier one. The device holds that much of the sparse layers' part."""
+        if resident_fraction < 1:
+            self._pager = SparsePager(self.model, num_pages, resident_fraction)
             self._pager.warm_up()
-            self.decoder = self._pager.decoder
+        self._executor = DeviceExecutor(self.model, num_pages, max_num_seqs, max_model_len)
+        self.caches, self.max_num_seqs, self.max_model_len = self._executor.caches, max_num_seqs, max_model_len
 
-    def open(self, identities: list[str], caches: Sequence[LayerCache], max_writes: int) -> None:
-        config, ranks, sections = self.config, self.ranks, sections_of(caches)
-        local_ranks = ranks.placement.local_size if ranks else 1
-        if (wanted := config.host_tier_bytes * local_ranks) > (available := host_memory.available_bytes()):
-            raise StartupError(
-                f"too little memory: --kv-offloading-size needs {format_bytes(wanted)} on this machine, "
-                f"which has {format_bytes(available)} available"
-            )
-        backend = describe_backend(self.decoder.ops)
-        backends = ranks.exchange(backend) if ranks else [backend]  # each rank's sums reach every other's pages
+    @on_every_rank
+    def capture_graphs(self, max_num_tokens: int) -> None:
+        if self._pager is not None:
+            logger.info("--kv-resident-share turns graphs off, since the host must read each layer's selection")
+        elif (capture := self.model.ops.graph_capture()) and (capture.replays_torch_ops or self.ranks is None):
+            self._executor.capture_graphs(capture, max_num_tokens)  # collectives are torch ops
+
+    @on_every_rank
+    def run(self, step: DeviceStep) -> StepResult:
+        """The leader raises `KVLoadError` only once every rank has run the whole step, so that they stay together."""
+        result = self._executor.run(step)
+        lost = {page for pages in self._gather(self.tiers.take_lost()) for page in pages} if self._pager else None
+        if lost and (self.ranks is None or self.ranks.placement.leads):
+            raise KVLoadError(lost)
+        return result
+
+    @on_every_rank
+    def available_bytes(self) -> int:
+        """On the rank that has least."""
+        return min(self._gather(available_bytes(self._config, self.model.ops.platform)))
+
+    @on_every_rank
+    def open_tiers(self, identities: list[str], max_writes: int) -> None:
+        """`identities` are the model's and the draft's. At most `max_writes` blocks wait for the disk."""
+        ops, sections = self.model.ops, sections_of([*self.caches, *self.draft_caches])
+        backends = self._gather(describe_backend(ops))  # each rank's sums reach every other's pages
         shapes = [[(str(tensor.dtype), tensor.shape[1:]) for tensor in section] for section in sections]
-        description = json.dumps([identities, backends, ranks.placement.rank if ranks else 0, shapes])
+        description = json.dumps([identities, backends, self.ranks.placement.rank if self.ranks else 0, shapes])
         slots = self._pager.slots if self._pager else None
         try:
-            self.tiers = RankTiers(config, description, sections, slots, max_writes)
+            self.tiers = RankTiers(self._config, ops.platform, description, sections, slots, max_writes)
         except OSError as error:
             raise StartupError(f"cannot use --kv-offload-dir: {error.filename}: {error.strerror}") from None
 
-    def handlers(self, caches: Callable[[], Sequence[LayerCache]]) -> dict[str, Callable[..., Any]]:
-        """A follower's."""
-        return {
-            "page": self.page,
-            "open_tiers": lambda identities, max_writes: self.open(identities, caches(), max_writes),
-            CALL: lambda name, arguments: apply_call(self.tiers, self.ranks, name, arguments),
-        }
+    @on_every_rank
+    def poll_tiers(self) -> list[tuple[int, bool, list[int]]]:
+        return self._gather(self.tiers.poll())
 
+    @on_every_rank
+    def store_blocks(self, pages: Sequence[int], hashes: Sequence[bytes], is_new: bool) -> None:
+        self.tiers.store(pages, hashes, is_new)
 
-def assemble_tiered(
-    offload: RankOffload,
-    model_identity: str,
-    num_pages: int,
-    budget: StepBudget,
-    new_executor: Callable[[Decoder], Executor],
-    new_runner: Callable[[Executor, Scheduler], Runner],
-) -> tuple[Scheduler, Runner]:
-    """The leader's side."""
-    ranks, tiers = offload.ranks, Coordinator(offload.config, offload.ranks)
-    if ranks:
-        send_call(ranks, "page", num_pages)
-    offload.page(num_pages)
-    executor = new_executor(offload.decoder)
-    scheduler = TieredScheduler(num_pages, budget, executor.max_num_seqs, tiers)
-    runner = new_runner(_PagedExecutor(executor, tiers) if tiers.backs_pages else executor, scheduler)
-    identities, max_writes = [model_identity, runner.caches_identity], blocks_for(budget.max_tokens) + _SPARE_WRITES
-    if ranks:
-        send_call(ranks, "open_tiers", identities, max_writes)
-    offload.open(identities, [*executor.caches, *runner.caches], max_writes)
-    tiers.own = offload.tiers
-    _log_tiers(offload.tiers)
-    return scheduler, runner
+    @on_every_rank
+    def touch_blocks(self, hashes: Sequence[bytes]) -> None:
+        self.tiers.touch(hashes)
 
+    @on_every_rank
+    def prepare_restore(self, number: int, hashes: Sequence[bytes]) -> None:
+        self.tiers.hold(number, hashes)
 
-class _PagedExecutor:
-    """Raises `BlocksLost` only once every rank has run the whole step, so that they stay together."""
+    @on_every_rank
+    def start_restore(self, number: int, pages: Sequence[int]) -> None:
+        self.tiers.start(number, pages)
 
-    def __init__(self, inner: Executor, tiers: Coordinator) -> None:
-        self.decoder = inner.decoder
-        self.caches = inner.caches
-        self.max_num_seqs = inner.max_num_seqs
-        self.max_model_len = inner.max_model_len
-        self._inner = inner
-        self._tiers = tiers
+    @on_every_rank
+    def finish_restore(self, number: int) -> int:
+        """How many leading pages hold their blocks on every rank."""
+        return min(self._gather(self.tiers.finish(number)))
 
-    def record(self, max_num_tokens: int, recorder: Recorder | None = None) -> None:
-        logger.info("--kv-resident-share turns recorded steps off: the host must read each layer's selection")
-
-    def run(self, step: DeviceStep) -> StepResult:
-        result = self._inner.run(step)
-        if lost := self._tiers.take_lost():
-            raise BlocksLost(lost)
-        return result
-
-
-def _log_tiers(tiers: RankTiers) -> None:
-    if tiers.slots is not None:
-        size = format_bytes(tiers.slots.capacity * tiers.form.section_bytes[1])
-        logger.info("The device holds %s of the sparse layers' keys and values", size)
-    if tiers.host.retains:
-        size = format_bytes(tiers.host.num_buffers * tiers.form.block_bytes)
-        logger.info("The host tier holds %s tokens (%s)", f"{tiers.host.num_buffers * PAGE_SIZE:,}", size)
-    if tiers.disk is not None:
-        folder = tiers.disk.folder
-        logger.info("The disk tier is %s, and holds up to %s", folder.root, format_bytes(folder.max_bytes))
+    def _gather(self, answer: Answer) -> list[Answer]:
+        return self.ranks.exchange(answer) if self.ranks else [answer]

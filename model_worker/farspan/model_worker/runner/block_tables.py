@@ -5,7 +5,7 @@ from torch import Tensor
 
 from farspan.kernels.specs import AttentionBatch
 from farspan.kv_store.block_pool import blocks_for
-from farspan.model_worker.models.decoder import ForwardBatch, MediaRows, OutputRows
+from farspan.model_worker.layers.batch import ForwardBatch, MediaRows, OutputRows
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
 
 

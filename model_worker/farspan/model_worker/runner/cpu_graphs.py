@@ -1,59 +1,57 @@
 """The CPU's counterpart of CUDA graphs: small steps that only decode or check drafts replay their kernel calls."""
 
-import threading
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.replay import recording
+from farspan.kernels.interface import GraphCapture
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache, TokenPlacement
-from farspan.model_worker.models.decoder import Decoder, ForwardBatch, Hidden
+from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.model_worker.models.decoder import CausalLM, ModelOutput
 from farspan.model_worker.runner.block_tables import BlockTables
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
 
 
-class DecodeTapes:
-    """One recording for each shape, made when it first comes. Every op of the decoder's layers must be a CPU kernel."""
+class CpuGraphRunner:
+    """One graph of the model's layers for each shape of step, captured when that shape first comes."""
 
-    max_num_tokens = 8  # a larger step hides the Python, and a recording keeps all of its step's activations
+    max_num_tokens = 8  # a larger step hides the Python, and a graph keeps all of its step's activations
 
-    def __init__(self, decoder: Decoder, caches: list[LayerCache], tables: BlockTables) -> None:
-        self._decoder = decoder
-        self._caches = caches
+    def __init__(self, model: CausalLM, caches: list[LayerCache], tables: BlockTables, capture: GraphCapture) -> None:
         self._tables = tables
-        self._recordings: dict[tuple[int, int], _Recording] = {}
+        self._new_graph = partial(_Graph, model, caches, capture, tables.pages.shape[1])
+        self._graphs: dict[tuple[int, int], _Graph] = {}
 
-    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> Hidden:
-        decoder, batch = self._decoder, self._tables.batch(step, inputs)
-        shape = len(batch.token_ids), len(batch.attention.seq_lens)
-        known = self._recordings.get(shape)
-        if known is None or known.tape.thread is not threading.current_thread():
-            self._recordings[shape] = known = _Recording(decoder, self._caches, batch, self._tables.pages.shape[1])
-        else:
-            known.load(decoder, batch)
-            known.tape.replay()
-        return known.hidden
+    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> ModelOutput:
+        batch = self._tables.batch(step, inputs)
+        if (shape := (len(batch.token_ids), len(batch.attention.seq_lens))) not in self._graphs:
+            self._graphs[shape] = self._new_graph(*shape)
+        return self._graphs[shape].run(batch)
 
 
-class _Recording:
-    def __init__(self, decoder: Decoder, caches: list[LayerCache], batch: ForwardBatch, table_width: int) -> None:
-        tokens, spec, first = len(batch.token_ids), decoder.spec, batch.attention
-        tables = first.block_tables.new_zeros((len(first.seq_lens), table_width))
+class _Graph:
+    """A graph, and the fixed tensors that it reads."""
+
+    def __init__(
+        self, model: CausalLM, caches: list[LayerCache], capture: GraphCapture, width: int, tokens: int, sequences: int
+    ) -> None:
+        ints, spec = partial(torch.zeros, dtype=torch.int32), model.spec
+        self._model = model
         self._residual = torch.empty(tokens, spec.hidden_size)
-        self._placement = TokenPlacement(batch.slots.clone(), torch.empty(tokens, spec.rope.rotary_dim))
+        self._placement = TokenPlacement(ints(tokens).long(), torch.empty(tokens, spec.rope.rotary_dim))
         self._attention = AttentionBatch(
-            first.query_starts.clone(), first.seq_lens.clone(), tables, tokens, table_width * PAGE_SIZE
+            ints(sequences + 1), ints(sequences), ints(sequences, width), tokens, width * PAGE_SIZE
         )
-        self.load(decoder, batch)
-        with recording() as self.tape:
-            self.hidden = decoder.run_layers(
-                self._residual, self._placement, self._attention, caches, copy=self.tape.copy
-            )
+        metadata = AttentionMetadata(self._placement, self._attention)
+        self._replay = capture.capture(partial(model.run_layers, self._residual, metadata, caches))
 
-    def load(self, decoder: Decoder, batch: ForwardBatch) -> None:
-        self._residual.copy_(decoder.embed(batch.token_ids))
+    def run(self, batch: ForwardBatch) -> ModelOutput:
+        self._residual.copy_(self._model.embedding(batch.token_ids))
         self._placement.slots.copy_(batch.slots)
-        self._placement.cos_sin.copy_(decoder.rotary.cos_sin(batch.positions))
+        self._placement.cos_sin.copy_(self._model.rotary.cos_sin(batch.positions))
         self._attention.query_starts.copy_(batch.attention.query_starts)
         self._attention.seq_lens.copy_(batch.attention.seq_lens)
         self._attention.block_tables[:, : batch.attention.block_tables.shape[1]] = batch.attention.block_tables
+        output: ModelOutput = self._replay()
+        return output

@@ -3,81 +3,71 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.backend import CpuOps
-from farspan.kernels.specs import LayerCache
-from farspan.model_worker.models.decoder import Decoder, Hidden
+from farspan.kernels.interface import GraphCapture
+from farspan.model_worker.models.decoder import CausalLM, ModelOutput
 from farspan.model_worker.runner.block_tables import BlockTables
-from farspan.model_worker.runner.cpu_graphs import DecodeTapes
-from farspan.model_worker.runner.cuda_graphs import CudaRecorder, DecodeGraphs, Recorder
+from farspan.model_worker.runner.cpu_graphs import CpuGraphRunner
+from farspan.model_worker.runner.cuda_graphs import CudaGraphRunner
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """Valid until the next step."""
+    """A forward pass's results, valid until the next step."""
 
     logits: Tensor | None  # [outputs, vocabulary] float32; None if there are no outputs
-    taps: tuple[Tensor, ...]  # as in `Hidden`
+    aux_hidden_states: tuple[Tensor, ...]
 
 
 class Executor(Protocol):
-    @property
-    def decoder(self) -> Decoder: ...
+    """Runs steps, on one rank or on all."""
 
-    @property
-    def caches(self) -> list[LayerCache]: ...
-
-    @property
-    def max_num_seqs(self) -> int: ...
-
-    @property
-    def max_model_len(self) -> int: ...
-
-    def record(self, max_num_tokens: int, recorder: Recorder | None = None) -> None:
-        """From now on, replay recordings for steps of up to `max_num_tokens` in which every token has logits."""
+    model: CausalLM
+    max_num_seqs: int
+    max_model_len: int
 
     def run(self, step: DeviceStep) -> StepResult:
         """Queue a step on the device."""
 
 
-class Recordings(Protocol):
-    """Replays of steps in which every token has logits: CUDA graphs on a GPU, and tapes on the CPU."""
+class GraphRunner(Protocol):
+    """Replays the kernels of small steps in which every token has logits."""
 
     max_num_tokens: int
 
-    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> Hidden:
+    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> ModelOutput:
         """The result is valid until the next call."""
 
 
 class DeviceExecutor:
-    def __init__(self, decoder: Decoder, num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
-        self.decoder = decoder
+    """One rank's `Executor`."""
+
+    def __init__(self, model: CausalLM, num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
+        self.model = model
         self.max_num_seqs = max_num_seqs
         self.max_model_len = max_model_len
-        self.caches = decoder.new_caches(num_pages)
-        self._tables = BlockTables(max_num_seqs, max_model_len, decoder.ops.device)
-        self._recordings: Recordings | None = None
+        self.caches = model.new_caches(num_pages)
+        self._tables = BlockTables(max_num_seqs, max_model_len, model.ops.device)
+        self._graphs: GraphRunner | None = None
 
-    def record(self, max_num_tokens: int, recorder: Recorder | None = None) -> None:
-        decoder, caches, tables = self.decoder, self.caches, self._tables
-        if recorder or decoder.ops.device.type == "cuda":
-            sizes = self.max_model_len, max_num_tokens
-            self._recordings = DecodeGraphs(decoder, caches, tables.pages, *sizes, recorder or CudaRecorder())
-        elif isinstance(decoder.ops, CpuOps):
-            self._recordings = DecodeTapes(decoder, caches, tables)
+    def capture_graphs(self, capture: GraphCapture, max_num_tokens: int) -> None:
+        """From now on, replay graphs for steps of up to `max_num_tokens` that only decode or check drafts."""
+        model, caches, tables = self.model, self.caches, self._tables
+        if capture.replays_torch_ops:
+            self._graphs = CudaGraphRunner(model, caches, tables.pages, self.max_model_len, max_num_tokens, capture)
+        else:
+            self._graphs = CpuGraphRunner(model, caches, tables, capture)
 
     def run(self, step: DeviceStep) -> StepResult:
-        if self.decoder.ops.device.type == "cuda":
-            torch.cuda.set_device(self.decoder.ops.device)  # the choice is per thread, and Triton launches on it
+        self.model.ops.platform.activate()
         inputs = step.inputs()
         self._tables.update(inputs)
         num_outputs = len(inputs.output_tokens)
         only_decodes = num_outputs == len(inputs.token_ids) and step.media_embeddings is None
-        if only_decodes and self._recordings is not None and num_outputs <= self._recordings.max_num_tokens:
-            hidden = self._recordings.run(step, inputs)
+        if only_decodes and self._graphs is not None and num_outputs <= self._graphs.max_num_tokens:
+            output = self._graphs.run(step, inputs)
         else:
-            hidden = self.decoder.forward(self._tables.batch(step, inputs), self.caches)
-        return StepResult(self.decoder.logits(hidden.final) if num_outputs else None, hidden.taps)
+            output = self.model.forward(self._tables.batch(step, inputs), self.caches)
+        return StepResult(self.model.logits(output.hidden_states) if num_outputs else None, output.aux_hidden_states)

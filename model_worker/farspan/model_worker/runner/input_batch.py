@@ -27,8 +27,8 @@ class StepInputs(Generic[Column]):
     output_starts: Column  # [sequences + 1] as `query_starts`, counting only the tokens whose logits are needed
     output_tokens: Column  # [outputs] those tokens' places in `token_ids`
     output_rows: Column  # [outputs]
-    unseen_tokens: Column  # places in `token_ids` to fill with what the previous step drew for...
-    unseen_rows: Column  # ...these rows
+    placeholder_indices: Column  # places in `token_ids` to fill with what the previous step sampled for...
+    prev_sampled_rows: Column  # ...these rows
     table_cells: Column  # places in the flattened block tables to fill with...
     table_pages: Column  # ...these pages
     media_tokens: Column  # places in `token_ids` whose embeddings are given
@@ -70,10 +70,10 @@ class StepBuilder:
         host, sequence = self._host, chunk.sequence
         token_ids = sequence.token_ids[chunk.start : chunk.end].tolist()
         if chunk.end > len(sequence.token_ids):
-            host.unseen_tokens.append(len(host.token_ids) + len(token_ids))
-            host.unseen_rows.append(chunk.row)
+            host.placeholder_indices.append(len(host.token_ids) + len(token_ids))
+            host.prev_sampled_rows.append(chunk.row)
             token_ids.append(0)
-        for position, rows in sequence.media.embeddings(chunk.start, chunk.end) if sequence.media else ():
+        for position, rows in sequence.media.embeddings(chunk.start, chunk.end):
             place = len(host.token_ids) + position - chunk.start
             host.media_tokens.extend(range(place, place + len(rows)))
             self._embeddings.append(rows)

@@ -1,4 +1,4 @@
-"""From a planned step to its draws: a forward pass and one call of the sampler."""
+"""From a planned step to its sampled tokens: a forward pass and one call of the sampler."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,25 +10,25 @@ from farspan.kernels.specs import LayerCache
 from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.runner.input_batch import StepBuilder
-from farspan.model_worker.runner.outputs import Draw, PendingDraws
+from farspan.model_worker.runner.outputs import AsyncSamplerOutput, SampledToken
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 
 
-class Draws(Protocol):
-    def wait(self) -> Sequence[Sequence[Draw]]:
+class SamplerOutput(Protocol):
+    def wait(self) -> Sequence[Sequence[SampledToken]]:
         """The new tokens of each chunk that samples. All but a chunk's last have been computed, as accepted drafts."""
 
 
 @dataclass(frozen=True, slots=True)
 class LaunchedStep:
     chunks: list[Chunk]
-    draws: Draws
+    sampled: SamplerOutput
     num_drafted: Sequence[int] = ()  # for each chunk that samples, if any has a draft
 
 
-class Runner:
-    """Draws one token for each chunk that samples, and never waits for the device."""
+class ModelRunner:
+    """Runs a step and samples one token for each chunk that needs one. It never waits for the device."""
 
     can_overlap = True
     caches: Sequence[LayerCache] = ()  # beside the executor's and with its page numbers, so they move with its blocks
@@ -37,12 +37,11 @@ class Runner:
     def __init__(self, executor: Executor, sampler: Sampler) -> None:
         self.executor = executor
         self.sampler = sampler
-        self.device = executor.decoder.ops.device
-        self._last_drawn = torch.zeros(executor.max_num_seqs, dtype=torch.int64, device=self.device)
+        self.device = executor.model.ops.device
+        self._last_sampled = torch.zeros(executor.max_num_seqs, dtype=torch.int64, device=self.device)
 
     def new_step(self) -> StepBuilder:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)  # building a step may run the vision tower
+        self.executor.model.ops.platform.activate()  # building a step may run the vision tower
         return StepBuilder(blocks_for(self.executor.max_model_len))
 
     def launch(self, chunks: list[Chunk], states: list[SamplingState]) -> LaunchedStep:
@@ -52,10 +51,12 @@ class Runner:
             builder.add_chunk(chunk)
         step = builder.upload(self.device)
         inputs = step.inputs()
-        if len(inputs.unseen_rows):
-            inputs.token_ids.scatter_(0, inputs.unseen_tokens, self._last_drawn.index_select(0, inputs.unseen_rows))
+        if len(inputs.prev_sampled_rows):
+            inputs.token_ids.scatter_(
+                0, inputs.placeholder_indices, self._last_sampled.index_select(0, inputs.prev_sampled_rows)
+            )
         logits, sampled = self.executor.run(step).logits, None
         if logits is not None:
             sampled = self.sampler.sample(logits, states, [chunk.end for chunk in chunks if chunk.samples])
-            self._last_drawn.scatter_(0, inputs.output_rows, sampled.token_ids)
-        return LaunchedStep(chunks, PendingDraws(sampled, self.device))
+            self._last_sampled.scatter_(0, inputs.output_rows, sampled.token_ids)
+        return LaunchedStep(chunks, AsyncSamplerOutput(sampled, self.device))

@@ -1,4 +1,4 @@
-"""What the sampler drew, as the host sees it."""
+"""The sampler's results, as the host sees them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.transfer import Download
-from farspan.model_worker.engine.request import TokenLogprobs
 from farspan.model_worker.sampling import Sampled
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class TokenLogprobs:
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class SampledToken:
     """One row of `Sampled`, on the host."""
 
     token_id: int
@@ -25,8 +31,8 @@ class Draw:
         return TokenLogprobs(self.logprob, list(self.top_token_ids[:num_top]), list(self.top_logprobs[:num_top]))
 
 
-class PendingDraws:
-    """A step's draws on their way to the host. A step that samples nothing has none, and still has an end."""
+class AsyncSamplerOutput:
+    """A step's sampled tokens on their way to the host. If there are none, `wait` still waits for the step."""
 
     def __init__(self, sampled: Sampled | None, device: torch.device) -> None:
         fields: tuple[Tensor | None, ...] = ()
@@ -34,5 +40,5 @@ class PendingDraws:
             fields = (sampled.token_ids, sampled.failed, sampled.logprobs, sampled.top_token_ids, sampled.top_logprobs)
         self._download = Download([field for field in fields if field is not None], device)
 
-    def wait(self) -> list[tuple[Draw]]:
-        return [(Draw(*row),) for row in zip(*(field.tolist() for field in self._download.wait()), strict=True)]
+    def wait(self) -> list[tuple[SampledToken]]:
+        return [(SampledToken(*row),) for row in zip(*(field.tolist() for field in self._download.wait()), strict=True)]

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import HISTORY_SLOT, Settings
+from farspan.kernels.interface.sampling_settings import HISTORY_SLOT, Settings
 from farspan.kernels.transfer import upload
 from farspan.model_worker.sampling.params import SamplingParams
 

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from farspan.kernels.backend import load_kernels
-from farspan.kernels.sampling import settings as columns
-from farspan.kernels.sampling.settings import Settings, settings_row
+from farspan.kernels.interface import Ops
+from farspan.kernels.interface import sampling_settings as columns
+from farspan.kernels.interface.sampling_settings import Settings, settings_row
 from farspan.kernels.transfer import Download
 from farspan.model_worker.sampling.constraint import Constraint, mask_rows
 from farspan.model_worker.sampling.logit_bias import Bias, add_biases, bias_of
@@ -32,8 +32,21 @@ class SamplingState:
     bias: Bias | None
     stop_ban: StopBan | None
     constraint: Constraint | None
-    remembers: bool  # whether a draw changes the next, through penalties or a grammar
-    takes_likeliest: bool  # greedy, with no penalty or bias
+    is_stateful: bool  # whether a draw changes the next, through penalties or a grammar
+    is_plain_greedy: bool  # greedy, with no penalty or bias
+
+    def is_ready(self) -> bool:
+        """False while a thread computes its next grammar mask, which this may start."""
+        return not (self.constraint and self.constraint.is_busy())
+
+    @property
+    def may_draft(self) -> bool:
+        """False while its grammar masks are too slow to compute several in a step."""
+        return not (self.constraint and self.constraint.is_costly)
+
+    @property
+    def is_dead_end(self) -> bool:
+        return self.constraint is not None and self.constraint.is_stuck
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +65,11 @@ class Sampled:
 
 
 class Sampler:
-    """A row's result depends on its logits, state and position, and on nothing else in the batch."""
+    """Samples a token for each row. A row's result depends only on its own logits, state and position."""
 
-    def __init__(self, vocab_size: int, device: torch.device | str, backend: str | None = None) -> None:
-        """`backend` is "reference", "cpu" or "triton"; by default, the fastest for the device."""
+    def __init__(self, vocab_size: int, ops: Ops) -> None:
         self._vocab_size = vocab_size
-        self._device = torch.device(device)
-        self._kernels = load_kernels(self._device, backend)
+        self._platform, self._device, self._kernels = ops.platform, ops.device, ops.sampling
         self._history = TokenHistory(vocab_size, self._device)
         self._mask_threads = ThreadPoolExecutor(2, "masks")
 
@@ -83,8 +94,15 @@ class Sampler:
             matcher = params.grammar.start(params.stop_token_ids)
             constraint = Constraint(matcher, output.tolist(), self._vocab_size, self._mask_threads)
         bias, stop_ban = bias_of(params.logit_bias), stop_ban_of(params, len(prompt))
-        traits = bool(slot or constraint), not (row[columns.TEMPERATURE] or slot or bias)
-        state = SamplingState(row.tobytes(), params.seed % 2**64, bias, stop_ban, constraint, *traits)
+        state = SamplingState(
+            row.tobytes(),
+            params.seed % 2**64,
+            bias,
+            stop_ban,
+            constraint,
+            is_stateful=bool(slot or constraint),
+            is_plain_greedy=not (row[columns.TEMPERATURE] or slot or bias),
+        )
         if slot:
             weakref.finalize(state, self._history.release, slot)
         return state
@@ -121,7 +139,7 @@ class Sampler:
         """Compile or load every kernel, so that no request waits for one. GPU tiles differ for few rows and many."""
         params = SamplingParams(top_p=0.5, repetition_penalty=1.1, num_logprobs=1)
         state = self.start(params, [0])
-        for rows in {1, max_rows if self._device.type == "cuda" else 1}:
+        for rows in {1, max_rows if self._platform.compiles_each_size else 1}:
             self.sample(torch.zeros(rows, self._vocab_size, device=self._device), [state] * rows, [1] * rows)
 
     def _draw(

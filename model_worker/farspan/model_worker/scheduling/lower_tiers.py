@@ -25,7 +25,7 @@ class Restore(Protocol):
 
 class LowerTiers(Holdings, Protocol):
     @property
-    def backs_pages(self) -> bool:
+    def is_partly_resident(self) -> bool:
         """Whether pages hold only part of their blocks, so that running sequences rely on what is stored."""
 
     @property

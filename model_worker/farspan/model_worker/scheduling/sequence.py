@@ -1,42 +1,43 @@
 """A request as the scheduler sees it, and the pieces of work that it is cut into."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from farspan.kv_store.block_hash import BLOCK_SIZE, MediaSpan, hash_blocks
-from farspan.kv_store.block_pool import blocks_for
 
 
-class Media(Protocol):
-    """The pictures in a sequence's prompt."""
+class Media:
+    """The images and videos of a sequence's prompt. This base class has none."""
 
-    def encoder_costs(self, start: int, end: int) -> Iterator[tuple[int, float]]:
-        """For each item that these tokens need and the tower has yet to read: its first position, and its cost."""
+    def encoder_costs(self, start: int, end: int) -> Iterable[tuple[int, float]]:
+        """For each item that these tokens need and that is not yet encoded: its first position, and its cost."""
+        return ()
 
     def embeddings(self, start: int, end: int) -> list[tuple[int, Any]]:
         """For each run of placeholders among these tokens: its first position, and its rows of the tower's output."""
+        return []
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Sequence:
-    """There are no phases: steps close the gap between the tokens that are known and those that are computed."""
+    """A request's tokens and pages. It has no phases: steps compute whichever known tokens are not yet computed."""
 
     token_ids: "array[int]"  # the prompt, then the output
     num_prompt_tokens: int
     max_len: int  # of `token_ids`
     root_hash: bytes
     block_hashes: list[bytes]  # of the leading full blocks of `token_ids`
-    media: Media | None = None
+    media: Media = field(default_factory=Media)
     media_spans: list[MediaSpan] = field(default_factory=list)  # those that the hashes do not cover yet
-    is_held: Callable[[], bool] | None = None  # while it says so, the stream sits out steps
+    can_sample: Callable[[], bool] = lambda: True  # while it is false, the sequence gets no decode step
 
     arrival: int = 0
     row: int = -1  # while running, its place in the device's tables
     pages: list[int] = field(default_factory=list)
     num_pages_planned: int = 0  # leading pages that chunks have announced
-    num_published: int = 0  # leading pages that the pool knows by hash
+    num_cached_blocks: int = 0  # leading pages that are in the prefix cache
     num_computed: int = 0  # tokens that are in the cache, or will be once the planned steps have run
     num_pending: int = 0  # tokens that planned steps will sample
     num_cached_tokens: int = 0  # prompt tokens that the cache supplied before any preemption
@@ -52,24 +53,28 @@ class Sequence:
         return self.num_tokens - self.num_computed
 
     @property
-    def num_missing_pages(self) -> int:
-        return blocks_for(self.num_tokens) - len(self.pages)
-
-    @property
     def num_reusable_blocks(self) -> int:
         """Blocks that may come from the cache. The last token is always computed, for its logits."""
         return min(len(self.block_hashes), (self.num_tokens - 1) // BLOCK_SIZE)
 
     def encoder_cost(self, count: int) -> float:
         """The tower's work for the next `count` tokens."""
-        costs = self.media.encoder_costs(self.num_computed, self.num_computed + count) if self.media else ()
-        return sum(cost for _, cost in costs)
+        return sum(cost for _, cost in self.media.encoder_costs(self.num_computed, self.num_computed + count))
+
+    def next_chunk(self, end: int, num_lookahead_tokens: int = 0) -> "Chunk":
+        """Plan to compute the tokens up to `end`, for which it has pages."""
+        start, samples = self.num_computed, end == self.num_tokens
+        first_block = min(self.num_pages_planned, start // BLOCK_SIZE)
+        pages, encoder_cost = self.pages[first_block:], self.encoder_cost(end - start)
+        self.num_computed, self.num_pages_planned = end, len(self.pages)
+        self.num_pending += samples
+        return Chunk(self, self.row, start, end, samples, pages, first_block, encoder_cost, num_lookahead_tokens)
 
     def skip_block(self) -> None:
         """Move past the next block, which a cache has supplied."""
         if self.num_preemptions == 0:
             self.num_cached_tokens += max(0, min(BLOCK_SIZE, self.num_prompt_tokens - self.num_computed))
-        self.num_published += 1
+        self.num_cached_blocks += 1
         self.num_computed += BLOCK_SIZE
 
     def extend_hashes(self) -> None:
@@ -90,7 +95,8 @@ class Chunk:
     row: int
     start: int
     end: int
-    samples: bool  # whether the chunk reaches the last known token, so that the step draws the next
+    samples: bool  # whether the chunk reaches the last known token, so that the step samples the next
     pages: list[int]  # the part of the block table that the chunk writes to or that is new to the row
     first_block: int  # where `pages` begins in the block table
     encoder_cost: float = 0.0
+    num_lookahead_tokens: int = 0  # slots after `end`, for draft tokens

@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farspan.kv_store.block_hash import split_hashes
-from farspan.model_worker.engine.request import Ending, Output, Request
+from farspan.model_worker.engine.request import FinishReason, Output, Request
 from farspan.model_worker.multimodal.item import decode_media
 from farspan.model_worker.sampling import SamplingParams
 from farspan.protos.v1 import common_pb2, worker_pb2
 from farspan.rpc.errors import failure
 
-_FINISH_REASONS = {Ending.STOP: common_pb2.FINISH_REASON_STOP, Ending.LENGTH: common_pb2.FINISH_REASON_LENGTH}
+_FINISH_REASONS = {
+    FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
+    FinishReason.LENGTH: common_pb2.FINISH_REASON_LENGTH,
+}
 
 
 def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> Request:
@@ -60,17 +63,17 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
             entry.logprobs.append(token.logprob)
             entry.top_token_ids.extend(token.top_token_ids)
             entry.top_logprobs.extend(token.top_logprobs)
-    if output.ending is Ending.FAILED:
+    if output.finish_reason is FinishReason.SAMPLING_FAILED:
         reason = "no token can be drawn: the model's logits are NaN or infinite, or every token is masked"
         encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
-    elif output.ending is Ending.STUCK:
+    elif output.finish_reason is FinishReason.GRAMMAR_DEAD_END:
         reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"
         encode_failure(message, wire_id, grpc.StatusCode.INVALID_ARGUMENT, reason)
-    elif output.ending is Ending.LOST:
+    elif output.finish_reason is FinishReason.KV_LOAD_FAILED:
         reason = "the request does not fit on the worker's device, and its disk tier is full or failing"
         encode_failure(message, wire_id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-    elif output.ending is not None:
-        message.ends.add(request_id=wire_id, finish_reason=_FINISH_REASONS[output.ending])
+    elif output.finish_reason is not None:
+        message.ends.add(request_id=wire_id, finish_reason=_FINISH_REASONS[output.finish_reason])
 
 
 def encode_failure(message: worker_pb2.WorkerOutput, wire_id: int, status: grpc.StatusCode, reason: str) -> None:

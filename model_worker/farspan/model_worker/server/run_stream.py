@@ -12,11 +12,11 @@ import numpy as np
 from farspan import tracing
 from farspan.common import request_context
 from farspan.common.request_context import RequestContext
-from farspan.model_worker.engine.request import Ending, Output, Request
+from farspan.model_worker.engine.request import FinishReason, Output, Request
 from farspan.model_worker.engine.thread import Cancel, EngineThread, Refusal
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
-from farspan.model_worker.server import codec as wire
+from farspan.model_worker.server import codec
 from farspan.model_worker.server.spans import RequestSpans
 from farspan.protos.v1.worker_pb2 import Grammar, WorkerInput, WorkerOutput, WorkerRequest
 
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 MAX_REQUESTS_PER_CALL = 16_384
 MAX_UNREAD_MESSAGES = 65_536
+_COMPILER_FAILED = "the worker failed to compile the grammar; its log has the cause"
 
 Failure = tuple[grpc.StatusCode, str]
 
@@ -53,7 +54,7 @@ def deliver(events: Sequence[Output | Refusal]) -> None:
 
 
 class RunCall:
-    """Lives on the event loop."""
+    """One gateway's `Run` stream, with the requests that it has sent. It lives on the event loop."""
 
     def __init__(self, thread: EngineThread, grammars: GrammarLibrary, incarnation: str) -> None:
         self._thread = thread
@@ -103,17 +104,17 @@ class RunCall:
     def _open(self, request: WorkerRequest) -> Request | Cancel | None:
         """What to tell the engine now, if anything."""
         if request.id in self._tickets:  # Its RequestEnd would be taken for the first one's, so both end.
-            wire.encode_failure(self._message, request.id, grpc.StatusCode.ALREADY_EXISTS, "id is already in use")
+            codec.encode_failure(self._message, request.id, grpc.StatusCode.ALREADY_EXISTS, "id is already in use")
             return self._cancel(request.id)
         if len(self._tickets) >= MAX_REQUESTS_PER_CALL:
             reason = f"the worker's queue is full: it takes {MAX_REQUESTS_PER_CALL} requests from a gateway"
-            wire.encode_failure(self._message, request.id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+            codec.encode_failure(self._message, request.id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
             return None
         ticket = _Ticket(self, request.id, RequestContext.checked(request.client_request_id, request.traceparent))
         try:
-            decoded = wire.decode_request(request, ticket)
+            decoded = codec.decode_request(request, ticket)
         except ValueError as error:
-            wire.encode_failure(self._message, request.id, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            codec.encode_failure(self._message, request.id, grpc.StatusCode.INVALID_ARGUMENT, str(error))
             return None
         self._tickets[request.id] = ticket
         if tracing.is_sampled(parent := ticket.context.traceparent):
@@ -127,11 +128,14 @@ class RunCall:
     async def _add_with_grammar(self, ticket: _Ticket, request: Request, source: Grammar) -> None:
         try:
             grammar = await self._grammars.get(source.format_json, source.marker_token_ids)
-        except Exception as error:  # whatever it is, the request must end
-            if not isinstance(error, GrammarError):
-                with request_context.bound(ticket.context):
-                    logger.exception("compiling a grammar failed")
+        except GrammarError as error:
             deliver([Refusal(ticket, str(error))])
+        except Exception:  # whatever it is, the request must end
+            with request_context.bound(ticket.context):
+                logger.exception("compiling a grammar failed")
+            codec.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INTERNAL, _COMPILER_FAILED)
+            self._close(ticket, FinishReason.SAMPLING_FAILED.value)
+            self._post()
         else:
             self._thread.send([replace(request, params=replace(request.params, grammar=grammar))])
 
@@ -139,19 +143,19 @@ class RunCall:
         if self._tickets.get(ticket.wire_id) is not ticket:
             return  # cancelled meanwhile
         if isinstance(event, Refusal):
-            wire.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INVALID_ARGUMENT, event.reason)
+            codec.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INVALID_ARGUMENT, event.reason)
             self._close(ticket, "refused")
             return
-        wire.encode_output(self._message, ticket.wire_id, event, ticket.last_output)
+        codec.encode_output(self._message, ticket.wire_id, event, ticket.last_output)
         if ticket.spans and ticket.last_output is None:
             ticket.spans.first_output(event)
         ticket.last_output = event
         ticket.num_tokens += len(event.token_ids)
-        if event.ending is Ending.FAILED:
+        if event.finish_reason is FinishReason.SAMPLING_FAILED:
             with request_context.bound(ticket.context):
                 logger.warning("no token could be drawn for a request")
-        if event.ending is not None:
-            self._close(ticket, event.ending.name.lower())
+        if event.finish_reason is not None:
+            self._close(ticket, event.finish_reason.value)
 
     def _post(self) -> None:
         if self._message.request_ids or self._message.ends:

@@ -43,7 +43,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
                 loop.call_soon_threadsafe(stop.set)
 
         self.info = worker_pb2.WorkerInfo(**asdict(engine.info), incarnation=secrets.token_hex(8))
-        self.ledger = BlockLedger(max_evicted=2 * engine.scheduler.pool.num_pages)
+        self.ledger = BlockLedger(max_evicted=2 * engine.scheduler.cache.pool.num_pages)
         self._calls: set[RunCall] = set()
         self._engine_has_exited = False
         self._grammars = grammars

@@ -5,9 +5,16 @@ import time
 from farspan import tracing
 from farspan.model_worker.engine.request import Output
 
+_ERROR_CODES = {
+    "failed": "INTERNAL",
+    "lost": "RESOURCE_EXHAUSTED",
+    "refused": "INVALID_ARGUMENT",
+    "stuck": "INVALID_ARGUMENT",
+}
+
 
 class RequestSpans:
-    """The first two are recorded with the first token, so they are out even if the worker later dies."""
+    """A request's spans. Queue and prefill are recorded at the first token, so they survive a later crash."""
 
     def __init__(self, traceparent: str, incarnation: str, num_prompt_tokens: int, num_resumed_tokens: int) -> None:
         self._traceparent = traceparent
@@ -17,7 +24,7 @@ class RequestSpans:
         self._decode: tracing.Span | None = None
 
     def first_output(self, output: Output) -> None:
-        if (timings := output.timings) is None:
+        if (timings := output.timings) is None or not timings.first_token_ns:
             return
         parent, cached = self._traceparent, {"farspan.cached_tokens": output.num_cached_tokens}
         tracing.record("queue", parent, self._arrived_ns, timings.scheduled_ns, self._worker)
@@ -34,6 +41,6 @@ class RequestSpans:
             attributes["farspan.draft_tokens"] = last.num_draft_tokens
             attributes["farspan.accepted_draft_tokens"] = last.num_accepted_tokens
         span.set(attributes)
-        if ending in ("failed", "refused", "stuck"):
-            span.fail("INTERNAL" if ending == "failed" else "INVALID_ARGUMENT")
+        if ending in _ERROR_CODES:
+            span.fail(_ERROR_CODES[ending])
         span.end()

@@ -13,11 +13,10 @@ from farspan.model_worker.scheduling.sequence import Chunk
 
 @dataclass(slots=True)
 class Draft:
-    """The tokens guessed to follow one stream's last. The chunk has pages for `limit` more."""
+    """The draft tokens that follow a decode's chunk, in its lookahead slots."""
 
     chunk: Chunk
     sampling: SamplingState
-    limit: int
     chances: list[float]  # by grade: how often this request has accepted such a token, given all before it
     min_survival: float  # below this, another token is not worth guessing
     token_ids: list[int] = field(default_factory=list)
@@ -26,7 +25,9 @@ class Draft:
 
     @property
     def wants_more(self) -> bool:
-        return len(self.token_ids) < self.limit and (self.survivals or [1.0])[-1] >= self.min_survival
+        return (
+            len(self.token_ids) < self.chunk.num_lookahead_tokens and (self.survivals or [1.0])[-1] >= self.min_survival
+        )
 
     def add(self, token_id: int, grade: int) -> None:
         self.survivals.append((self.survivals or [1.0])[-1] * self.chances[grade])
@@ -44,7 +45,7 @@ class Computed:
 
 
 class Drafter(Protocol):
-    """A drafter can only make a reply faster or slower: whatever it guesses, the model draws the tokens."""
+    """Proposes draft tokens. It can change only a reply's speed, since the model samples every token itself."""
 
     @property
     def prior_chances(self) -> Sequence[float]:

@@ -1,18 +1,17 @@
 """The ways of drafting, as start-up sees them: what each needs of memory, and how it joins an engine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
-from farspan.kernels.shapes import Shape
 from farspan.model_worker.config.speculative import SpeculativeConfig, parse_speculative_config
-from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.layers.base import Layer
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler
-from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.speculation.drafter import Drafter
 from farspan.model_worker.speculation.eagle3.loading import Eagle3
 from farspan.model_worker.speculation.ngram import NgramDrafter
@@ -21,13 +20,15 @@ from farspan.model_worker.speculation.runner import SpeculativeRunner
 
 
 class Method(Protocol):
-    """All of it lives on the leading rank."""
+    """A way of drafting. It lives on the leading rank alone."""
 
-    tapped_layers: tuple[int, ...]
-    cached_values_per_token: int
+    @property
+    def model(self) -> Layer:
+        """Its own layers, if it has any."""
 
-    def shapes(self) -> Iterable[Shape]:
-        """Its ops, with their sizes."""
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        """The target's layers whose inputs it reads."""
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         """`read_target` gives one of the target's tensors whole, as floats."""
@@ -38,11 +39,8 @@ class Method(Protocol):
 @dataclass(slots=True)
 class _Ngram:
     config: SpeculativeConfig
-    tapped_layers: tuple[int, ...] = ()
-    cached_values_per_token: int = 0
-
-    def shapes(self) -> Iterable[Shape]:
-        return ()
+    model = Layer()
+    aux_layers = ()
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         """It has no weights."""
@@ -54,11 +52,11 @@ class _Ngram:
 @dataclass(frozen=True, slots=True)
 class Speculation:
     config: SpeculativeConfig
-    target: ModelSpec  # the whole model, not a rank's share
+    target: CausalLM  # the whole model, not a rank's shard
     method: Method
 
     @staticmethod
-    def from_flag(text: str, target: ModelSpec) -> "Speculation":
+    def from_flag(text: str, target: CausalLM) -> "Speculation":
         """Raises `StartupError` for bad settings, or a draft that does not fit. No weight is read."""
         config = parse_speculative_config(text)
         if config.model is None:
@@ -66,8 +64,8 @@ class Speculation:
         draft = Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids, config.revision)
         return Speculation(config, target, draft)
 
-    def new_runner(self, executor: Executor, sampler: Sampler, scheduler: Scheduler) -> SpeculativeRunner:
-        """The method must be loaded, and the executor's decoder must tap its layers."""
-        drafter = self.method.new_drafter(executor, sampler, scheduler.pool.num_pages)
-        cost = StepCost(self.target, executor.decoder.ops.device.type)
-        return SpeculativeRunner(executor, sampler, scheduler, drafter, cost, self.config)
+    def new_runner(self, executor: Executor, sampler: Sampler, num_pages: int) -> SpeculativeRunner:
+        """The method must be loaded, and the executor's model must have its `aux_layers`."""
+        drafter = self.method.new_drafter(executor, sampler, num_pages)
+        cost = StepCost(self.target.cost(), executor.model.ops.platform.multiplications_per_read)
+        return SpeculativeRunner(executor, sampler, drafter, cost, self.config.adaptive)

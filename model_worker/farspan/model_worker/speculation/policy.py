@@ -1,18 +1,17 @@
 """How many guesses are worth checking: that depends on how often they are right, and on what a token adds to a step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from farspan.model_worker.models.spec import ModelSpec, MoeSpec
+from farspan.model_worker.layers.base import Cost
 from farspan.model_worker.scheduling import sequence as scheduling
 from farspan.model_worker.speculation.drafter import Draft
 
-# The multiplications that a device does in the time that it reads one 16-bit weight.
-_MULTIPLICATIONS_PER_READ = {"cpu": 5.0, "cuda": 250.0}
 _REQUEST_LEARNING_RATE = 0.1
 _ENGINE_LEARNING_RATE = 0.01
 
@@ -34,38 +33,23 @@ class Acceptance:
                 rates[grade] += speed * ((guess == drawn) - rates[grade])
 
 
+@dataclass(frozen=True, slots=True)
 class StepCost:
     """A step's time in weights read, from the model's geometry. No clock has a say, so noise cannot mislead it."""
 
-    def __init__(self, spec: ModelSpec, device_type: str) -> None:
-        head = spec.vocab_size * spec.hidden_size
-        self._multiplications_per_read = _MULTIPLICATIONS_PER_READ[device_type]
-        self._per_token = spec.multiplications_per_token + head
-        self._per_token_and_position = spec.multiplications_per_token / spec.doubling_depth
-        self._always_read = head
-        self._routed = self._read_per_position = 0
-        self._share_missed = 0.0  # of the routed experts, by one token
-        for layer in spec.layers:
-            attention, mlp = layer.attention, layer.mlp
-            widths = sum(attention.projection_widths) + attention.num_heads * attention.head_dim
-            expert = 3 * spec.hidden_size * mlp.width
-            self._always_read += spec.hidden_size * widths
-            self._always_read += expert * (mlp.routing.num_shared if isinstance(mlp, MoeSpec) else 1)
-            self._read_per_position += (
-                attention.indexer.head_dim if attention.indexer else attention.cached_values_per_token
-            )
-            if isinstance(mlp, MoeSpec):
-                self._routed += expert * mlp.num_routed
-                self._share_missed = 1 - mlp.routing.top_k / mlp.num_routed
+    model: Cost
+    multiplications_per_read: float
 
     def times(self, chunks: list[scheduling.Chunk], max_extra: int) -> NDArray[np.float64]:
         """The time of a step with these chunks and 0, 1, ... `max_extra` drafted tokens."""
         num_tokens = sum(chunk.end - chunk.start for chunk in chunks) + np.arange(max_extra + 1)
-        depths = sum(chunk.end for chunk in chunks)
-        reading = self._routed * (1 - self._share_missed**num_tokens)
-        reading += self._always_read + self._read_per_position * depths
-        per_token = self._per_token + self._per_token_and_position * depths / len(chunks)
-        times: NDArray[np.float64] = np.hypot(reading, num_tokens * (per_token / self._multiplications_per_read))
+        model, positions = self.model, sum(chunk.end for chunk in chunks)
+        unused = 1 - model.routed_weights_per_token / max(1, model.routed_weights)  # of the experts, by one token
+        reading = model.routed_weights * (1 - unused**num_tokens)
+        reading += model.weights + model.head_weights + model.cache_reads_per_position * positions
+        per_token = model.multiplications + model.head_weights
+        per_token += model.multiplications_per_position * positions // len(chunks)
+        times: NDArray[np.float64] = np.hypot(reading, num_tokens * (per_token / self.multiplications_per_read))
         return times
 
 

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farspan.kernels.transfer import fence
-from farspan.model_worker.config.speculative import SpeculativeConfig
 from farspan.model_worker.runner.executor import Executor
-from farspan.model_worker.runner.model_runner import LaunchedStep, Runner
-from farspan.model_worker.runner.outputs import Draw
+from farspan.model_worker.runner.model_runner import LaunchedStep, ModelRunner
+from farspan.model_worker.runner.outputs import SampledToken
 from farspan.model_worker.sampling import Sampler, SamplingState
-from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.sequence import Chunk
 from farspan.model_worker.speculation.drafter import Computed, Draft, Drafter
 from farspan.model_worker.speculation.policy import Acceptance, StepCost, best_lengths, min_survival
@@ -17,41 +15,30 @@ from farspan.model_worker.speculation.verification import verify
 
 
 @dataclass(frozen=True, slots=True)
-class _Drawn:
-    draws: Sequence[Sequence[Draw]]
+class _Verified:
+    draws: Sequence[Sequence[SampledToken]]
 
-    def wait(self) -> Sequence[Sequence[Draw]]:
+    def wait(self) -> Sequence[Sequence[SampledToken]]:
         return self.draws
 
 
-class SpeculativeRunner(Runner):
-    """The next step depends on how much was accepted, so each step is waited for, and steps cannot overlap."""
+class SpeculativeRunner(ModelRunner):
+    """A runner that checks draft tokens. The next step depends on how many were accepted, so steps cannot overlap."""
 
     can_overlap = False
 
-    def __init__(
-        self,
-        executor: Executor,
-        sampler: Sampler,
-        scheduler: Scheduler,
-        drafter: Drafter,
-        cost: StepCost,
-        config: SpeculativeConfig,
-    ) -> None:
+    def __init__(self, executor: Executor, sampler: Sampler, drafter: Drafter, cost: StepCost, adaptive: bool) -> None:
         super().__init__(executor, sampler)
         self.drafter = drafter
         self.caches, self.caches_identity = drafter.caches, drafter.caches_identity
-        self._scheduler = scheduler
         self._cost = cost
-        self._config = config
+        self._adaptive = adaptive
         self._acceptance = Acceptance(drafter.prior_chances)
 
     def launch(self, chunks: list[Chunk], states: list[SamplingState]) -> LaunchedStep:
         builder = self.new_step()
         drafts = self._draft(chunks, states)
         checked = {draft.chunk.row: draft.token_ids[:length] for draft, length in drafts}
-        roomier = {draft.chunk.row: draft.chunk for draft, _ in drafts}
-        chunks = [roomier.get(chunk.row, chunk) for chunk in chunks]
         for chunk in chunks:
             builder.add_chunk(chunk, checked.get(chunk.row, ()))
         result = self.executor.run(builder.upload(self.device))
@@ -72,27 +59,21 @@ class SpeculativeRunner(Runner):
             known = chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1].tolist()
             computed.append(Computed(chunk, first_row, known + drawn_ids.get(chunk.row, [])))
             first_row += chunk.end - chunk.start + len(checked.get(chunk.row, ()))
-        self.drafter.observe(computed, result.taps)
-        return LaunchedStep(chunks, _Drawn(draws), [len(guess) for guess in guesses])
+        self.drafter.observe(computed, result.aux_hidden_states)
+        return LaunchedStep(chunks, _Verified(draws), [len(guess) for guess in guesses])
 
     def _draft(self, chunks: list[Chunk], states: list[SamplingState]) -> list[tuple[Draft, int]]:
-        """The streams' drafts, and how much of each to check."""
+        """The decodes' drafts, and how much of each to check."""
         sampling = zip((chunk for chunk in chunks if chunk.samples), states, strict=True)
-        streams = [(it, state) for it, state in sampling if it.sequence.num_prompt_tokens <= it.start == it.end - 1]
-        streams = [(it, state) for it, state in streams if not (state.constraint and state.constraint.is_costly)]
-        num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        spare = self._scheduler.budget.max_tokens - num_tokens
-        if not streams or not (limit := min(self._config.num_speculative_tokens, spare // len(streams))):
+        decodes = [(chunk, state) for chunk, state in sampling if chunk.num_lookahead_tokens and state.may_draft]
+        if not decodes:
             return []
-        times, threshold = self._cost.times(chunks, limit * len(streams)), 0.0
-        if self._config.adaptive:
-            threshold = min_survival(times, num_tokens, len(streams), self.drafter.round_cost)
-        drafts = []
-        for chunk, state in streams:
-            roomy, room = self._scheduler.make_room(chunk, limit)
-            drafts.append(Draft(roomy, state, room, self._acceptance.chances(chunk.sequence), threshold))
+        num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        times = self._cost.times(chunks, sum(chunk.num_lookahead_tokens for chunk, _ in decodes))
+        threshold = min_survival(times, num_tokens, len(decodes), self.drafter.round_cost) if self._adaptive else 0.0
+        drafts = [Draft(it, state, self._acceptance.chances(it.sequence), threshold) for it, state in decodes]
         self.drafter.propose([draft for draft in drafts if draft.wants_more])
         lengths = [len(draft.token_ids) for draft in drafts]
-        if self._config.adaptive and any(lengths):
+        if self._adaptive and any(lengths):
             lengths = best_lengths(drafts, times, num_tokens)
         return list(zip(drafts, lengths, strict=True))

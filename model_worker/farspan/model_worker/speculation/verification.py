@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from farspan.kernels.transfer import upload
-from farspan.model_worker.runner.outputs import Draw, PendingDraws
+from farspan.model_worker.runner.outputs import AsyncSamplerOutput, SampledToken
 from farspan.model_worker.sampling import Sampler, SamplingState
 
 
@@ -17,18 +17,18 @@ def verify(
     states: Sequence[SamplingState],
     positions: Sequence[int],
     drafts: Sequence[Sequence[int]],
-) -> list[list[Draw]]:
+) -> list[list[SampledToken]]:
     """Each request has a row of `logits` for its position, then one after each drafted token.
 
     Every draw is the one that a step of its own would make. A state that remembers its draws, for penalties or a
     grammar, is shown the next row only once the last has agreed, so there is nothing to undo.
     """
     first_rows = list(accumulate((len(draft) + 1 for draft in drafts), initial=0))
-    results: list[list[Draw]] = [[] for _ in states]
+    results: list[list[SampledToken]] = [[] for _ in states]
     cells = [
         (request, offset)
         for request, (state, draft) in enumerate(zip(states, drafts, strict=True))
-        for offset in range(1 if state.remembers else len(draft) + 1)
+        for offset in range(1 if state.is_stateful else len(draft) + 1)
     ]
     while cells:
         rows = logits
@@ -36,13 +36,13 @@ def verify(
             places = np.array([first_rows[request] + offset for request, offset in cells], np.int64)
             rows = logits.index_select(0, upload(places, logits.device))
         sampled = sampler.sample(rows, [states[it] for it, _ in cells], [positions[it] + at for it, at in cells])
-        for (request, offset), (draw,) in zip(cells, PendingDraws(sampled, logits.device).wait(), strict=True):
+        for (request, offset), (draw,) in zip(cells, AsyncSamplerOutput(sampled, logits.device).wait(), strict=True):
             if offset == len(results[request]) and (not offset or _agrees(results[request], drafts[request])):
                 results[request].append(draw)
-        cells = [(it, at + 1) for it, at in cells if states[it].remembers and _agrees(results[it], drafts[it])]
+        cells = [(it, at + 1) for it, at in cells if states[it].is_stateful and _agrees(results[it], drafts[it])]
     return results
 
 
-def _agrees(draws: list[Draw], draft: Sequence[int]) -> bool:
+def _agrees(draws: list[SampledToken], draft: Sequence[int]) -> bool:
     """Whether the last draw is the token that was drafted for its place."""
     return len(draws) <= len(draft) and not draws[-1].failed and draws[-1].token_id == draft[len(draws) - 1]

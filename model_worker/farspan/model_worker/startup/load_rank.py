@@ -1,6 +1,5 @@
 """The start-up that every rank goes through, a worker's only one included: check, join the others, and load."""
 
-import gc
 import json
 import logging
 import os
@@ -13,41 +12,41 @@ from hashlib import sha256
 import torch
 
 from farspan.common.errors import StartupError, one_line
+from farspan.kernels import host
 from farspan.kernels.backend import load_backend, resolve_device
-from farspan.kernels.cpu.runtime.kernel import usable_cores
+from farspan.kernels.host import usable_cores
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
 from farspan.model_worker.distributed.rank_info import Placement
-from farspan.model_worker.host import memory as host_memory
+from farspan.model_worker.host.memory import available_bytes, format_bytes
 from farspan.model_worker.host.progress import progress
-from farspan.model_worker.layers.embedding import join_shares
-from farspan.model_worker.loading.loader import load_decoder
-from farspan.model_worker.loading.shard_reader import ShareReader, read_whole
+from farspan.model_worker.layers.base import Loader
+from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
 from farspan.model_worker.loading.sources import WeightSource
-from farspan.model_worker.models.decoder import Decoder
-from farspan.model_worker.models.spec import ModelSpec
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.vision import Tower, load_tower
 from farspan.model_worker.speculation.methods import Speculation
-from farspan.model_worker.startup.checkpoint import Checkpoint, Share, open_checkpoint, share_of
-from farspan.model_worker.startup.memory import HOST_WORKING_BYTES, Footprint, format_bytes
+from farspan.model_worker.startup.checkpoint import Checkpoint, RankParts, open_checkpoint, rank_parts
+from farspan.model_worker.startup.memory import Footprint
 
 logger = logging.getLogger(__name__)
 
+_MAX_THREADS = 512
 # Those that may differ between machines.
 _OWN_SETTINGS = ("model", "revision", "tokenizer", "tokenizer_revision", "device", "speculative_config")
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedRank:
-    """Nothing is wrong that can be known without reading a weight."""
+    """A rank whose config, memory needs and file headers are validated. No weight has been read."""
 
     config: WorkerConfig
     ops: Ops
     checkpoint: Checkpoint
     source: WeightSource
-    share: Share
+    parts: RankParts
     footprint: Footprint
     available_bytes: int
 
@@ -55,7 +54,7 @@ class CheckedRank:
 @dataclass(frozen=True, slots=True)
 class LoadedRank:
     checkpoint: Checkpoint
-    decoder: Decoder
+    model: CausalLM
     tower: Tower | None
     footprint: Footprint
     model_identity: str  # on the leader
@@ -73,7 +72,7 @@ def startup_errors() -> Iterator[None]:
 
 
 def rank_backend(config: WorkerConfig, placement: Placement) -> Ops:
-    """The ranks of a machine take GPUs in order, from the one that `--device` names, or equal shares of the cores."""
+    """The ranks of a machine take GPUs in order, from the one that `--device` names, or equal parts of the cores."""
     device = resolve_device(config.device)
     if device.type == "cuda":
         first, count = device.index, torch.cuda.device_count()
@@ -85,77 +84,66 @@ def rank_backend(config: WorkerConfig, placement: Placement) -> Ops:
         device = torch.device("cuda", first + placement.local_rank)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else None
     cores = usable_cores()
-    if hasattr(os, "sched_getaffinity") and cores < len(os.sched_getaffinity(0)):
+    if cores < len(os.sched_getaffinity(0)):
         cores = round(cores * config.memory_share)  # a quota, which the machine's other workers draw on too
-    threads = max(1, cores // placement.local_size)
+    threads = max(1, min(cores // placement.local_size, _MAX_THREADS))
     return load_backend(device, getattr(torch, config.dtype), cache_dtype, threads, config.cpu_instruction_set)
 
 
 def check_rank(
-    config: WorkerConfig, ops: Ops, placement: Placement, speculation: Callable[[ModelSpec], Speculation] | None = None
+    config: WorkerConfig, ops: Ops, placement: Placement, speculation: Callable[[CausalLM], Speculation] | None = None
 ) -> CheckedRank:
-    """The config, the layout, the memory and the files' headers, in that order."""
+    """Validate the config, the sharding, the memory and the files' headers, in that order."""
     own_config = config if placement.leads else replace(config, speculative_config=None, language_model_only=True)
     checkpoint = open_checkpoint(own_config, weights=config.load_format != "dummy", speculation=speculation)
-    share = share_of(checkpoint, config, placement.rank)
-    on_gpu = ops.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(ops.device)
-    for attention in {layer.attention for layer in share.spec.layers}:
+    parts, local_ranks = rank_parts(checkpoint, config, placement.rank), placement.local_size
+    ops.platform.activate()
+    for attention in {layer.attention.spec for layer in parts.model.layers}:
         ops.new_cache(attention, 1)  # refuses a geometry that the kernels cannot run
-    available = available_bytes(config, ops.device, placement.local_size)
-    place = "the GPU" if on_gpu else "this machine" if placement.local_size == 1 else "each rank on this machine"
-    value_sizes = ops.layouts, ops.cache_dtype.itemsize
-    share.footprint(*value_sizes).check_fits(config, available, place)
+    if (wanted := config.host_tier_bytes * local_ranks) > (free := host.available_bytes()):
+        raise StartupError(
+            f"too little memory: --kv-offloading-size needs {format_bytes(wanted)} on this machine, "
+            f"which has {format_bytes(free)} available"
+        )
+    available = available_bytes(config, ops.platform, local_ranks)
+    place = "this machine" if local_ranks == 1 else "each rank on this machine"
+    place, value_sizes = "the GPU" if ops.platform.has_own_memory else place, (ops.layouts, ops.cache_dtype.itemsize)
+    parts.footprint(*value_sizes).check_fits(config, available, place)
 
     source = checkpoint.source(config.load_format, ops.device)
     if checkpoint.tower is not None and not source.has_others:
         logger.info("The checkpoint has no vision tower, so the model takes only text")
         checkpoint = replace(checkpoint, tower=None)
-    share = share_of(checkpoint, config, placement.rank, source.scaled)
-    footprint = share.footprint(*value_sizes)
+    parts = rank_parts(checkpoint, config, placement.rank, source.scaled)
+    footprint = parts.footprint(*value_sizes)
     footprint.check_fits(config, available, place)
-    return CheckedRank(config, ops, checkpoint, source, share, footprint, available)
+    return CheckedRank(config, ops, checkpoint, source, parts, footprint, available)
 
 
 def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
-    config, ops, checkpoint, share = checked.config, checked.ops, checked.checkpoint, checked.share
+    config, ops, parts, model = checked.config, checked.ops, checked.parts, checked.parts.model
     if ranks is not None:
         _check_agreement(checked, ranks)  # which also waits until each has measured the memory that they share
-    each = f" on each of {share.layout.size} ranks" if ranks else ""
-    each += ", with whole experts" if share.layout.expert_parallel else ""
-    task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {share.spec.architecture} weights{each}"
-    with progress(task, sum(entry.size for entry in share.table.values()), shown=share.rank == 0) as advance:
-        reader = ShareReader(checked.source, share, ops, advance)
-        decoder = load_decoder(share.spec, ops, reader.read)
-        tower = load_tower(share.tower, ops, reader.read_tensor) if share.tower else None
-    if share.speculation is not None:
-        share.speculation.method.load(ops, partial(read_whole, checked.source))
-        decoder = replace(decoder, tapped_layers=share.speculation.method.tapped_layers)
-    if share.mxfp8 and share.rank == 0:
+    each = f" on each of {parts.shard.size} ranks" if ranks else ""
+    each += ", with whole experts" if ranks and parts.shard.expert_parallel else ""
+    task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {model.spec.architecture} weights{each}"
+    table, leads = parts.tensors(), parts.shard.rank == 0
+    with progress(task, sum(entry.size for entry in table.values()), shown=leads) as advance:
+        reader = ShardReader(checked.source, table, parts.mxfp8, ops, advance)
+        model.load(Loader(ops, reader.read, ranks.collectives if ranks else None))
+        tower = load_tower(parts.tower, ops, reader.read_tensor) if parts.tower else None
+    if parts.speculation is not None:
+        parts.speculation.method.load(ops, partial(read_whole, checked.source))
+        model.aux_layers = parts.speculation.method.aux_layers
+    if parts.mxfp8 and leads:
         logger.info("MXFP8 weights: %s", ops.mxfp8_method)
 
     # Workers that start together each see all of the machine's memory, and one that starts later sees what is left.
     available, weights = checked.available_bytes, checked.footprint.weight_bytes
     room = int(max(available * config.memory_share - weights, (available - weights) * config.memory_share / 4))
-    reports = [(reader.fingerprint(), room)]
-    if ranks is not None:
-        decoder = join_shares(decoder, checkpoint.spec.vocab_size, ranks.collectives)
-        reports = ranks.exchange(reports[0])
+    reports = ranks.exchange((reader.fingerprint(), room)) if ranks else [(reader.fingerprint(), room)]
     identity = _identity(checked, [fingerprint for fingerprint, _ in reports])
-    return LoadedRank(checkpoint, decoder, tower, checked.footprint, identity, min(room for _, room in reports))
-
-
-def available_bytes(config: WorkerConfig, device: torch.device, local_ranks: int = 1) -> int:
-    """Room for more weights and cache. On a GPU, a cache of a given size is not held to the utilization."""
-    if device.type != "cuda":
-        return host_memory.available_bytes() // local_ranks - HOST_WORKING_BYTES
-    gc.collect()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    if config.kv_cache_memory_bytes:
-        return free
-    return min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
+    return LoadedRank(checked.checkpoint, model, tower, checked.footprint, identity, min(room for _, room in reports))
 
 
 def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
@@ -163,14 +151,9 @@ def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
 
     Blocks on disk are found by it, so a later release must compute the same.
     """
-    ops, checkpoint, share = checked.ops, checked.checkpoint, checked.share
-    settings = [
-        str(ops.dtype),
-        str(ops.cache_dtype),
-        sorted(share.mxfp8),
-        share.layout.size,
-        share.layout.expert_parallel,
-    ]
+    ops, checkpoint, shard = checked.ops, checked.checkpoint, checked.parts.shard
+    sharding = [shard.size, shard.expert_parallel and shard.size > 1]
+    settings = [str(ops.dtype), str(ops.cache_dtype), sorted(checked.parts.mxfp8), *sharding]
     parts = [
         checkpoint.config,
         checkpoint.tower and [checkpoint.tower.mean, checkpoint.tower.std],

@@ -1,4 +1,4 @@
-"""The sums that size the cache and the context, and that refuse a model which cannot fit."""
+"""Sizes the KV cache and the context, and refuses a model that cannot fit."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,7 @@ from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import blocks_for
 from farspan.kv_store.tiers.capped_folder import FILL
 from farspan.model_worker.config.worker import GIB, WorkerConfig
-
-HOST_WORKING_BYTES = GIB // 2  # compiled kernels, activations and workspaces
-GPU_MARGIN_BYTES = GIB // 2  # kernels loaded later, graphs, and the allocator's fragments
+from farspan.model_worker.host.memory import format_bytes
 
 _USUAL_HOST_CACHE_BYTES = 4 * GIB  # cached prefixes fill whatever they are given, and the machine has other uses
 _FILE_OVERHEAD = 1.01  # headers and checksums
@@ -24,7 +22,7 @@ class Capacity:
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """What a rank's share of a model needs of its device."""
+    """What a rank's shard of a model needs of its device."""
 
     weight_bytes: int
     page_bytes: int  # over all layers
@@ -95,10 +93,3 @@ class Footprint:
                 f"but {source} {format_bytes(cache_bytes)}, which holds {num_pages * PAGE_SIZE} tokens"
             )
         return Capacity(num_pages, config.max_model_len or min(self.max_positions, num_pages * PAGE_SIZE))
-
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{max(0, count)} bytes"

@@ -14,7 +14,7 @@ from farspan.kernels.shapes import Shape
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import Placement
 from farspan.model_worker.host.progress import progress
-from farspan.model_worker.startup.checkpoint import open_checkpoint, share_of
+from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 from farspan.model_worker.startup.load_rank import rank_backend, startup_errors
 
 _PACKAGES = ("torch", "numba", "llvmlite")
@@ -37,12 +37,13 @@ def report(config: WorkerConfig) -> tuple[str, StartupError | None]:
         ops = rank_backend(replace(config, device="cpu"), Placement(0, size, 0, 1))
         assert isinstance(ops, CpuOps)
         checkpoint = open_checkpoint(config, weights=False)
-        findings = list(_findings(ops, list(dict.fromkeys(share_of(checkpoint, config).shapes())), shown=True))
+        findings = list(_findings(ops, list(dict.fromkeys(rank_parts(checkpoint, config).shapes())), shown=True))
     rows = [_HEADINGS, *map(_row, findings)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     processor, failures = host_processor(), [finding for finding in findings if finding.fault]
+    architecture = checkpoint.model.spec.architecture
     lines = [
-        f"Model: {config.model} ({checkpoint.spec.architecture}), in {config.dtype}, cache {config.kv_cache_dtype}",
+        f"Model: {config.model} ({architecture}), in {config.dtype}, cache {config.kv_cache_dtype}",
         f"Kernels: {ops.name}; this processor runs {', '.join(available_instruction_sets())}",
         f"Processor: {processor.name}, with {' '.join(it[1:] for it in processor.features.split(',') if '+' in it)}",
         f"System: {platform.platform()}, Python {platform.python_version()}",

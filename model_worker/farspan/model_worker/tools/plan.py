@@ -1,4 +1,4 @@
-"""`farspan plan`: start-up's sums, from a config alone, for devices that need not be present."""
+"""`farspan plan`: start-up's memory estimate, from a config alone, for devices that need not be present."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from farspan.kernels.backend import resolve_device, weight_sizes
+from farspan.kernels.platforms import platform_of
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.layers.sharding import sizes_that_divide
-from farspan.model_worker.startup.checkpoint import Checkpoint, open_checkpoint, share_of
-from farspan.model_worker.startup.load_rank import available_bytes, startup_errors
-from farspan.model_worker.startup.memory import GPU_MARGIN_BYTES, HOST_WORKING_BYTES, Footprint, format_bytes
+from farspan.model_worker.host.memory import available_bytes, format_bytes, host_tier_overlap
+from farspan.model_worker.models.registry import sizes_that_divide
+from farspan.model_worker.startup.checkpoint import Checkpoint, open_checkpoint, rank_parts
+from farspan.model_worker.startup.load_rank import startup_errors
+from farspan.model_worker.startup.memory import Footprint
 
 _HEADINGS = ("Ranks", "Weights", "Cache a token", "Room for cache", "Cached tokens", "Longest context")
 
@@ -49,8 +51,9 @@ class Plan:
         own.footprint.capacity(self.config, own.cache_bytes)
 
     def describe(self) -> str:
-        config, spec = self.config, self.checkpoint.spec
-        parameters = sum(entry.size for entry in share_of(self.checkpoint, config).whole_table.values())
+        config, spec = self.config, self.checkpoint.model.spec
+        whole = rank_parts(self.checkpoint, replace(config, tensor_parallel_size=1))
+        parameters = sum(entry.size for entry in whole.tensors().values())
         weights = "MXFP8" if config.quantization or spec.stored_as_mxfp8 else config.dtype
         cache = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         memory = "the memory that is free here" if self.device_bytes is None else format_bytes(self.device_bytes)
@@ -93,30 +96,31 @@ def _tiers(config: WorkerConfig) -> dict[str, Callable[[Footprint, WorkerConfig]
 def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     """`device_bytes` is one GPU's memory or, if the config names the CPU, the machine's, which all ranks share."""
     checkpoint = open_checkpoint(config, weights=False)
-    share_of(checkpoint, config)  # refuses a layout that does not divide the model
+    shard = rank_parts(checkpoint, config).shard  # refuses a layout that does not divide the model
     with startup_errors():
         is_imagined = device_bytes is not None and config.device.partition(":")[0] in ("auto", "cuda")
         device = torch.device("cuda") if is_imagined else resolve_device(config.device)
         sizes = weight_sizes(device, getattr(torch, config.dtype), config.cpu_instruction_set)
-    on_gpu = device.type == "cuda"
+    platform = platform_of(device)
+    on_gpu = platform.has_own_memory
 
     def layout_plan(size: int) -> LayoutPlan:
         sized = replace(config, tensor_parallel_size=size)
-        share = share_of(checkpoint, sized)
-        footprint = share.footprint(sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize)
+        footprint = rank_parts(checkpoint, sized).footprint(
+            sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize
+        )
         if device_bytes is None:
-            available = available_bytes(config, device, size)
+            available = available_bytes(config, platform, size)
         elif on_gpu:
             available = int(device_bytes * (1 if config.kv_cache_memory_bytes else config.gpu_memory_utilization))
         else:
-            available = device_bytes // size - HOST_WORKING_BYTES
+            available = device_bytes // size - platform.spare_bytes - host_tier_overlap(config, platform)
         room = available - footprint.weight_bytes
         if config.kv_cache_memory_bytes:
             room = config.kv_cache_memory_bytes if config.kv_cache_memory_bytes <= room else 0
         elif on_gpu:
-            room -= GPU_MARGIN_BYTES + footprint.tower_working_bytes
+            room -= platform.spare_bytes + footprint.tower_working_bytes
         return LayoutPlan(footprint, available, max(0, room), sized)
 
-    mxfp8 = config.quantization is not None or checkpoint.spec.stored_as_mxfp8
-    counts = sizes_that_divide(checkpoint.spec, config.enable_expert_parallel, mxfp8)
+    counts = sizes_that_divide(checkpoint.model.spec, shard)
     return Plan(config, checkpoint, on_gpu, device_bytes, {size: layout_plan(size) for size in counts})

@@ -13,7 +13,7 @@ import grpc
 import pytest
 
 from farspan.checkpoint.vocabulary import Vocabulary
-from farspan.model_worker.engine.request import Ending
+from farspan.model_worker.engine.request import FinishReason
 from farspan.model_worker.models.registry import model_spec
 from farspan.model_worker.sampling.grammars.compiler import Compiler
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
@@ -51,7 +51,7 @@ def expected(folder, requests):
 def test_constrained_output_fits_the_schema_and_stops(expected):
     replies = [json.loads(bytes(expected[number][0][:-1])) for number in (1, 3, 5)]
     assert all(len(reply) == 4 and set(reply) <= {"yes", "no", "maybe"} for reply in replies)
-    assert {expected[number][2] for number in (1, 3, 5)} == {Ending.STOP} and replies[0] != replies[1]
+    assert {expected[number][2] for number in (1, 3, 5)} == {FinishReason.STOP} and replies[0] != replies[1]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -65,20 +65,23 @@ def test_a_resumed_request_continues_in_its_grammar_and_one_outside_it_fails_alo
     tokens, engine = expected[1][0], small_engine(folder, overlap=True)
     resumed = [replace(requests[1], id=cut, generated_ids=tokens[:cut]) for cut in (1, 7, len(tokens) - 1)]
     outputs = engine.generate([*resumed, replace(requests[1], id="astray", generated_ids=list(b"oops"))])
-    assert outputs.pop("astray").ending is Ending.FAILED
+    assert outputs.pop("astray").finish_reason is FinishReason.SAMPLING_FAILED
     assert all(output.token_ids == tokens[cut:] for cut, output in outputs.items())
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_grammar_that_allows_no_token_is_the_requests_own_fault(folder, requests, overlap):
     needs_a_stop_token = replace(requests[1], params=replace(requests[1].params, stop_token_ids=(ord("["),)))
-    assert small_engine(folder, overlap=overlap).generate([needs_a_stop_token])[1].ending is Ending.STUCK
+    assert (
+        small_engine(folder, overlap=overlap).generate([needs_a_stop_token])[1].finish_reason
+        is FinishReason.GRAMMAR_DEAD_END
+    )
 
 
 def test_an_error_inside_xgrammar_fails_only_its_request(folder, requests, expected):
     unfit = Compiler(Vocabulary.load(folder), 2 * VOCAB_SIZE, ()).compile(FORMAT)
     outputs = small_engine(folder).generate([requests[1], seeded(9, [5], grammar=unfit)])
-    assert outputs[9].ending is Ending.FAILED and outputs[1].token_ids == expected[1][0]
+    assert outputs[9].finish_reason is FinishReason.SAMPLING_FAILED and outputs[1].token_ids == expected[1][0]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -105,7 +108,7 @@ def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected,
     while engine.has_work:
         for output in engine.step():
             tokens[output.request_id] += output.token_ids
-            if output.ending:
+            if output.finish_reason:
                 other_has_ended.set()
     assert tokens == {number: expected[number][0] for number in tokens}
 
@@ -155,7 +158,24 @@ async def test_the_cache_drops_the_least_recently_used_grammar(folder):
 
 def test_the_worker_imports_xgrammar_only_for_a_grammar():
     code = (
-        "import sys, farspan.model_worker.startup.build_engine; assert not {'grpc', 'google.protobuf'} & set(sys.modules);"
+        "import sys, farspan.model_worker.startup.build_engine;"
+        "assert not {'grpc', 'google.protobuf'} & set(sys.modules);"
         "import farspan.model_worker.server.service; assert not {'xgrammar', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_a_fault_of_the_compiler_is_the_workers_and_its_text_stays_in_the_log(folder, monkeypatch, caplog):
+    monkeypatch.setattr(Compiler, "compile", lambda *_: {}["private"])
+    sampling, grammar = WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=3), Grammar(format_json=FORMAT)
+    request = WorkerRequest(id=1, prompt_token_ids=b"\5\0\0\0", sampling=sampling, grammar=grammar)
+    with tempfile.TemporaryDirectory() as sockets:
+        address, stop, library = f"unix:{sockets}/worker", asyncio.Event(), GrammarLibrary(str(folder), VOCAB_SIZE)
+        serving = asyncio.create_task(serve_engine(small_engine(folder), library, address, stop))
+        async with grpc.aio.insecure_channel(address) as channel:
+            call = WorkerStub(channel).Run(iter([WorkerInput(add=[request])]), wait_for_ready=True)
+            (end,) = [end async for message in call for end in message.ends]
+        stop.set()
+        await serving
+    assert end.failure.code == grpc.StatusCode.INTERNAL.value[0]
+    assert "private" not in end.failure.message and "private" in caplog.text

@@ -1,14 +1,11 @@
 """The Python side of the thread pool, and the kernels that Python calls on it."""
 
-import contextlib
 import ctypes
 import functools
-import math
 import os
 import struct
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
@@ -17,31 +14,14 @@ from numba import types
 
 from farspan.kernels.cpu.runtime import compiler
 from farspan.kernels.cpu.runtime import thread_pool as pool
+from farspan.kernels.cpu.runtime.graph import capturing
 from farspan.kernels.cpu.runtime.intrinsics import native, record_type
 from farspan.kernels.cpu.runtime.memory import allocate, permanent_words
-from farspan.kernels.cpu.runtime.replay import current
+from farspan.kernels.host import usable_cores
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # calls through it release the GIL
-
-
-def usable_cores(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, and that the quotas of its cgroup and those above it pay for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        root, files = (
-            (mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (mount, ["cpu.max"])
-        )
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such controller, or a quota of "max"
-                quota, period = map(int, " ".join((root / folder / file).read_text() for file in files).split())
-                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return min(cores, pool.MAX_THREADS)
 
 
 class _Context(threading.local):
@@ -75,7 +55,7 @@ class ThreadPool:
 
 def shared_pool(threads: int | None = None) -> ThreadPool:
     """The process's pool of that size, by default one thread for each usable core."""
-    return _pool_of(_default_threads() if threads is None else threads)
+    return _pool_of(min(_default_threads(), pool.MAX_THREADS) if threads is None else threads)
 
 
 _pool_of = functools.cache(ThreadPool)
@@ -96,8 +76,8 @@ class Kernel(Generic[Arguments]):
         entry, pack = self._loaded
         context = threads.context
         call = entry, pack(context.address, *arguments), context, context.words
-        if (tape := current.tape) is not None:
-            tape.calls.append(functools.partial(_run, *call))
+        if (graph := capturing.graph) is not None:
+            graph.calls.append(functools.partial(_run, *call))
         return _run(*call)
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.replay import current
+from farspan.kernels.cpu.runtime.graph import capturing
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MALLOC_REUSES_BELOW = 32 << 20  # glibc maps larger blocks afresh each time, to be faulted in 4 KiB at a time
@@ -34,7 +34,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True
         raise MemoryError(f"cannot allocate {size:,} bytes") from error
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE_BYTES
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+    if huge_pages:
         with contextlib.suppress(OSError):  # a kernel built without them
             region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
     return whole[start : start + size].view(dtype).view(shape)
@@ -58,8 +58,21 @@ def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
     size = math.prod(shape) * dtype.itemsize
     result = _borrow(size).view(dtype).view(shape) if size >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
-    if (tape := current.tape) is not None:
-        tape.results.append(result)
+    if (graph := capturing.graph) is not None:
+        graph.tensors.append(result)
+    return result
+
+
+def clone(tensor: Tensor) -> Tensor:
+    result = new_result(*tensor.shape, dtype=tensor.dtype)
+
+    def copy() -> int:
+        ctypes.memmove(result.data_ptr(), address(tensor, result.shape, result.dtype), result.nbytes)
+        return 0
+
+    if (graph := capturing.graph) is not None:
+        graph.calls.append(copy)
+    copy()
     return result
 
 

@@ -15,7 +15,14 @@ from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reser
 from farspan.kernels.cpu.sampling.results import likeliest, log_normalizer, logprob_of, penalize_row, race
 from farspan.kernels.cpu.sampling.rows import extremes, nth_tie
 from farspan.kernels.cpu.sampling.search import find_cut, scratch_bytes
-from farspan.kernels.sampling.settings import HISTORY_SLOT, NUM_COLUMNS, NUM_LOGPROBS, TEMPERATURE, Settings, mass_bits
+from farspan.kernels.interface.sampling_settings import (
+    HISTORY_SLOT,
+    NUM_COLUMNS,
+    NUM_LOGPROBS,
+    TEMPERATURE,
+    Settings,
+    mass_bits,
+)
 
 
 class _Batch(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from farspan.kernels.cpu.runtime.intrinsics import native
 from farspan.kernels.cpu.sampling.rows import count_between, exponent_scale, relative_probability
-from farspan.kernels.sampling.settings import (
+from farspan.kernels.interface.sampling_settings import (
     FREQUENCY,
     KEY,
     LOWEST_LOGPROB,

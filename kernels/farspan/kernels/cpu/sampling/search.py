@@ -7,7 +7,7 @@ import numpy as np
 
 from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, int64s, native
 from farspan.kernels.cpu.sampling.rows import count_between, exponent_scale, mass_of, nth_tie, relative_probability
-from farspan.kernels.sampling.settings import LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
+from farspan.kernels.interface.sampling_settings import LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
 
 _BUCKETS = 2048
 _WIDEST_COUNTED = np.float32(128)  # logits further under the peak share the last bucket

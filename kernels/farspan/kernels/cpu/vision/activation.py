@@ -12,7 +12,7 @@ from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.vision_interface import Gelu
+from farspan.kernels.interface.vision import Gelu
 
 _LOG2_E = math.log2(math.e)
 _VALUES_PER_TASK = 32768

@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.cpu.attention.cache import HEAD_MULTIPLE
-from farspan.kernels.cpu.backend import CpuOps
+from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.cpu.runtime.kernel import ThreadPool
 from farspan.kernels.cpu.vision.activation import add_bias
 from farspan.kernels.cpu.vision.attention import attention
 from farspan.kernels.cpu.vision.norm import layer_norm
 from farspan.kernels.cpu.vision.paged_attention import paged_attention
-from farspan.kernels.vision_interface import Affine, Gelu, LayerNorm
+from farspan.kernels.interface import Ops
+from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 
 
 class CpuVision:
-    def __init__(self, ops: CpuOps) -> None:
-        self._ops = ops
-        self._isa, self._threads = ops.isa, ops.threads
-        self._paged = None  # the back end of `paged_attention`, whose cache is never fp8
-        if ops.isa.lanes == 16 and ops.isa.bf16_product in ("amx", "int16"):
-            self._paged = CpuOps(ops.dtype, ops.isa.name, ops.threads.threads)
+    """If `paged` is given, attention runs on that back end's kernels, whose cache must not be fp8."""
+
+    def __init__(self, ops: Ops, isa: InstructionSet, threads: ThreadPool, paged: Ops | None) -> None:
+        self._ops, self._isa, self._threads, self._paged = ops, isa, threads, paged
 
     def affine(
         self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None

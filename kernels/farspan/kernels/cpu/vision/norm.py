@@ -11,7 +11,7 @@ from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
 from farspan.kernels.cpu.runtime.sums import sum_of_squares, sum_of_values
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.vision_interface import LayerNorm
+from farspan.kernels.interface.vision import LayerNorm
 
 _VALUES_PER_TASK = 32768
 

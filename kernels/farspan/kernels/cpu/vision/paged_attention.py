@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP
-from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.cpu.runtime.intrinsics import ceil_div
+from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, TokenPlacement
 
 _GROUP_ROWS = 192  # they share each page while it is in the processor's cache
 
 
-def paged_attention(ops: CpuOps, projected: Tensor, num_heads: int, cos_sin: Tensor | None) -> Tensor:
+def paged_attention(ops: Ops, projected: Tensor, num_heads: int, cos_sin: Tensor | None) -> Tensor:
     rows, head_dim = len(projected), projected.shape[1] // (3 * num_heads)
     cos_sin = torch.empty(rows, 0) if cos_sin is None else cos_sin
     spec = AttentionSpec(num_heads, num_heads, head_dim, cos_sin.shape[1], head_dim**-0.5)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import Settings, mass_bits
+from farspan.kernels.interface.sampling_settings import Settings, mass_bits
 from farspan.kernels.triton.runtime.chip import chip_of
 from farspan.kernels.triton.runtime.launch import launch
 from farspan.kernels.triton.sampling.bracket import bracket_kernel, sketch_kernel

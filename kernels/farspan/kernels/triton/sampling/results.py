@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from farspan.kernels.sampling import settings
+from farspan.kernels.interface import sampling_settings as settings
 from farspan.kernels.triton.sampling.rows import (
     COUNT_INSIDE,
     CUT,

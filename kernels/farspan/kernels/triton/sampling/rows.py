@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from farspan.kernels.sampling import settings
+from farspan.kernels.interface import sampling_settings as settings
 
 TEMPERATURE = tl.constexpr(settings.TEMPERATURE)
 TOP_K = tl.constexpr(settings.TOP_K)

@@ -8,7 +8,7 @@ from typing import Any
 
 from farspan.checkpoint.files import read_json
 from farspan.common.errors import StartupError
-from farspan.kernels.vision_interface import MAX_HEAD_DIM, Gelu
+from farspan.kernels.interface.vision import MAX_HEAD_DIM, Gelu
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.multimodal.vision.spec import Projection, TowerSpec

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from farspan.kernels.backend import vision_ops
 from farspan.kernels.interface import Ops
-from farspan.kernels.vision_interface import Affine, LayerNorm
+from farspan.kernels.interface.vision import Affine, LayerNorm
 from farspan.model_worker.multimodal.vision.patches import Grid, patch_places
 from farspan.model_worker.multimodal.vision.spec import ATTENTION, LAYER, MLP, NORMS, PATCHES, POSITIONS, TowerSpec
 from farspan.model_worker.multimodal.vision.tower import Block, Tower
@@ -18,7 +17,7 @@ def load_tower(spec: TowerSpec, ops: Ops, read: Callable[[str], Tensor]) -> Towe
     loader = _Loader(spec, ops, read)
     return Tower(
         backend=ops,
-        ops=vision_ops(ops),
+        ops=ops.vision,
         spec=spec,
         embedding=loader.embedding(),
         positions=loader.positions(spec.tile_size // spec.patch_size) if spec.tile_size else None,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from farspan.kernels.interface.vision import Gelu
 from farspan.kernels.shapes import AffineShape, LayerNormShape, Shape, VisionAttentionShape
-from farspan.kernels.vision_interface import Gelu
-from farspan.model_worker.loading.tensor_table import Role, TensorEntry
+from farspan.model_worker.layers.base import Role, TensorEntry
 
 ROUND_PATCHES = 8192  # MLPs take this many at a time, which bounds their wide activations
 

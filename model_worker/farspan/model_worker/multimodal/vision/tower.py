@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
-from farspan.kernels.vision_interface import Affine, LayerNorm, VisionOps
+from farspan.kernels.interface.vision import Affine, LayerNorm, VisionOps
 from farspan.model_worker.multimodal.item import MediaItem
 from farspan.model_worker.multimodal.vision.patches import axial_cos_sin, cut_patches, patch_grid, patch_places
 from farspan.model_worker.multimodal.vision.spec import ROUND_PATCHES, TowerSpec

@@ -3,10 +3,11 @@
 import asyncio
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.checkpoint.vocabulary import Vocabulary
@@ -33,8 +34,7 @@ class GrammarLibrary:
         self._tokenizer = tokenizer
         self._revision = revision
         self._vocab_size = vocab_size
-        self._free_bytes = max_bytes
-        self._cache: OrderedDict[_Key, CompiledGrammar] = OrderedDict()
+        self._cache = LRUCache[_Key, tuple["CompiledGrammar", int]](max_bytes, lambda entry: entry[1])  # with its bytes
         self._compiling: dict[_Key, asyncio.Task[CompiledGrammar]] = {}
         self._threads = ThreadPoolExecutor(2, "grammars")
         self._compilers: dict[frozenset[int], Compiler] = {}
@@ -44,8 +44,7 @@ class GrammarLibrary:
         """Raises `GrammarError`. Requests for the same grammar share one compilation."""
         key = format_json, frozenset(marker_ids)
         if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
+            return self._cache[key][0]
         if key not in self._compiling:
             self._compiling[key] = asyncio.create_task(self._add(key))
         return await asyncio.shield(self._compiling[key])
@@ -58,11 +57,8 @@ class GrammarLibrary:
             raise GrammarError("grammar", str(limits.OverLimit(limits.COMPILE_TIME)), is_over_limit=True) from None
         finally:
             del self._compiling[key]
-        self._cache[key] = grammar
-        self._free_bytes -= grammar.num_bytes + len(key[0])
-        while self._free_bytes < 0:
-            (format_json, _), oldest = self._cache.popitem(last=False)
-            self._free_bytes += oldest.num_bytes + len(format_json)
+        if (size := grammar.num_bytes + len(key[0])) <= self._cache.maxsize:
+            self._cache[key] = grammar, size
         return grammar
 
     def _compile(self, format_json: str, marker_ids: frozenset[int]) -> "CompiledGrammar":

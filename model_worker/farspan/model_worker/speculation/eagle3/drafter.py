@@ -16,7 +16,6 @@ from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING
 
 _NUM_GRADES = 10
-_LAUNCH_COST = {"cpu": 8e6, "cuda": 1e9}  # the Python around one round, in weights read
 
 
 class Eagle3Drafter:
@@ -30,9 +29,9 @@ class Eagle3Drafter:
 
     def __init__(self, model: DraftModel, sampler: Sampler, num_pages: int, max_num_seqs: int, max_model_len: int):
         device, spec = model.ops.device, model.spec
-        num_weights = sum(math.prod(shape) for name, shape in spec.tensor_shapes().items() if name != EMBEDDING)
-        self.round_cost = num_weights + _LAUNCH_COST[device.type]
-        self.caches = (model.ops.new_cache(spec.attention, num_pages),)
+        num_weights = sum(math.prod(shape) for name, shape in model.tensor_shapes().items() if name != EMBEDDING)
+        self.round_cost = num_weights + model.ops.platform.launch_cost
+        self.caches = (model.attention.new_cache(num_pages),)
         self.caches_identity = model.identity
         self._model = model
         self._sampler = sampler
@@ -86,7 +85,7 @@ class Eagle3Drafter:
     def _draw(self, drafts: list[Draft], logits: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens of the target's vocabulary, and the draft's probabilities for them."""
         target_ids, spread = self._model.target_ids, logits
-        if all(draft.sampling.takes_likeliest for draft in drafts):
+        if all(draft.sampling.is_plain_greedy for draft in drafts):
             chances, places = logits.softmax(1).max(1)
             return places if target_ids is None else target_ids[places], chances
         if target_ids is not None:

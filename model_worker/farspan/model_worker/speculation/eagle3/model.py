@@ -1,63 +1,74 @@
-"""The draft's forward pass, on the same ops as the target's."""
+"""The draft model, built from the same layers as its target."""
 
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.interface import Ops, PackedLinear
-from farspan.kernels.specs import LayerCache, TokenPlacement
+from farspan.kernels.specs import Activation, LayerCache, TokenPlacement
+from farspan.model_worker.layers.attention import Attention
+from farspan.model_worker.layers.base import Layer, Loader, TensorEntry
+from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.model_worker.layers.embedding import VocabParallelEmbedding
+from farspan.model_worker.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from farspan.model_worker.layers.mlp import Mlp
+from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.rotary import Rotary
-from farspan.model_worker.models.decoder import Attention, ForwardBatch, Mlp
-from farspan.model_worker.speculation.eagle3.spec import DraftSpec
+from farspan.model_worker.layers.sharding import WHOLE
+from farspan.model_worker.speculation.eagle3.spec import HEAD, LAYER, OFFSETS, DraftSpec
 
 
-@dataclass(frozen=True, slots=True)
-class DraftModel:
-    """Its entry for a position is made from the state there and the token that follows. It predicts the one after."""
+class DraftModel(Layer):
+    """One Llama layer that reads a position's hidden state and the next token, and predicts the token after that."""
 
-    ops: Ops
-    spec: DraftSpec
-    identity: str  # a digest of the spec and the weights
-    rotary: Rotary
-    embedding: PackedLinear
-    tap_norms: tuple[Tensor, ...]  # with `fc_norm`
-    joint_norm: Tensor | None  # with `norm_before_fc`
-    fc: PackedLinear
-    embedding_norm: Tensor
-    state_norm: Tensor
-    attention: Attention
-    mlp_norm: Tensor
-    mlp: Mlp
-    final_norm: Tensor
-    head: PackedLinear
-    target_ids: Tensor | None  # [draft vocabulary] int64; None if it is the target's
+    identity: str  # a digest of the config and the weights, once they are loaded
+    target_ids: Tensor | None  # [draft vocabulary] int64; None if the vocabulary is the target's
 
-    def fuse(self, taps: tuple[Tensor, ...]) -> Tensor:
-        """The draft's float32 state for each position, from the target's."""
-        norm, eps = self.ops.rms_norm, self.spec.norm_eps
+    def __init__(self, spec: DraftSpec) -> None:
+        hidden, aux_width, norm = spec.hidden_size, spec.target_hidden_size, partial(RMSNorm, eps=spec.norm_eps)
+        num_aux, self.spec = len(spec.aux_layers), spec
+        # They are read in this order, which decides `identity`, and so where KV blocks on disk are found.
+        self.head = Linear({HEAD: TensorEntry((spec.draft_vocab_size, hidden))})
+        self.attention = Attention(spec.attention, WHOLE)
+        self.qkv_proj = ColumnParallelLinear(f"{LAYER}self_attn.{{}}_proj", 2 * hidden, self.attention.projections)
+        self.mlp = Mlp(f"{LAYER}mlp", hidden, spec.mlp_width, Activation(), WHOLE)
+        self.embedding = VocabParallelEmbedding("embed_tokens", "", spec.vocab_size, hidden, True, 1.0, WHOLE)
+        self.aux_norms = [norm(f"fc_norm.{number}", aux_width) for number in range(num_aux) if spec.fc_norm]
+        self.joint_norm = norm("input_norm", num_aux * aux_width) if spec.norm_before_fc else None
+        self.fc = Linear({"fc.weight": TensorEntry((hidden, num_aux * aux_width))})
+        self.embedding_norm = norm(f"{LAYER}input_layernorm", hidden)
+        self.state_norm = norm(f"{LAYER}hidden_norm", hidden)
+        self.o_proj = RowParallelLinear(f"{LAYER}self_attn.o_proj", self.attention.output_channels, hidden)
+        self.mlp_norm = norm(f"{LAYER}post_attention_layernorm", hidden)
+        self.final_norm = norm("norm", hidden)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """A checkpoint's tensors. It may lack the embedding and the head, and then the target's serve."""
+        shapes, size = {name: entry.shape for name, entry in self.tensors().items()}, self.spec.draft_vocab_size
+        return shapes | ({OFFSETS: (size,)} if size < self.spec.vocab_size else {})
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self.ops, self.rotary = loader.ops, Rotary(self.spec.rope, loader.ops.device)
+
+    def fuse(self, aux: tuple[Tensor, ...]) -> Tensor:
+        """The draft's float32 state for each position, from the target's aux hidden states."""
         if self.joint_norm is not None:
-            taps = norm(torch.cat(taps, dim=1), self.joint_norm, eps).chunk(len(taps), dim=1)
-        if self.tap_norms:
-            taps = tuple(norm(tap.float().contiguous(), it, eps) for tap, it in zip(taps, self.tap_norms, strict=True))
-        return self.ops.linear(torch.cat(taps, dim=1).to(self.ops.activation_dtype), self.fc, torch.float32)
+            aux = self.joint_norm(torch.cat(aux, dim=1)).chunk(len(aux), dim=1)
+        if self.aux_norms:
+            aux = tuple(norm(it.float().contiguous()) for it, norm in zip(aux, self.aux_norms, strict=True))
+        return self.fc(torch.cat(aux, dim=1).to(self.ops.activation_dtype), torch.float32)
 
     def forward(self, batch: ForwardBatch, states: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
-        """Cache every entry, using up `states`. For the outputs, return the head's input and the next state."""
-        norm, eps = self.ops.rms_norm, self.spec.norm_eps
-        normed = norm(states, self.state_norm, eps)
-        x = torch.cat([norm(self.ops.embed(batch.token_ids, self.embedding), self.embedding_norm, eps), normed], dim=1)
-        queries, _ = self.attention.project(x, TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions)), cache)
-        residual, attention = normed.float() if self.spec.norm_before_residual else states, batch.attention
-        if batch.outputs is not None:
-            rows, attention = batch.outputs.rows, batch.outputs.attention
-            if len(rows) == 0:
-                return normed[:0], states[:0]
-            residual, queries = residual.index_select(0, rows), queries.index_select(0, rows)
-        branch = self.mlp(norm(residual, self.mlp_norm, eps, self.attention.attend(queries, None, attention, cache)))
-        final = norm(residual, self.final_norm, eps, branch)
+        """Cache every token, overwriting `states`. For the outputs, return the head's input and the next state."""
+        placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
+        metadata, normed = AttentionMetadata(placement, batch.attention, batch.outputs), self.state_norm(states)
+        x = torch.cat([self.embedding_norm(self.embedding(batch.token_ids)), normed], dim=1)
+        hidden_states = self.o_proj(self.attention(self.qkv_proj(x), metadata, cache))
+        residual = metadata.select_outputs(normed.float() if self.spec.norm_before_residual else states)
+        final = self.final_norm(residual, self.mlp(self.mlp_norm(residual, hidden_states)))
         return final, final.to(torch.float32, copy=True) if self.spec.norm_output else residual
 
     def logits(self, final: Tensor) -> Tensor:
         """[rows, draft vocabulary] float32."""
-        return self.ops.linear(final, self.head, torch.float32)
+        return self.head(final, torch.float32)

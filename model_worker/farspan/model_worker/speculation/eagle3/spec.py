@@ -5,9 +5,10 @@ from typing import Any
 
 from farspan.common.errors import StartupError
 from farspan.kernels.specs import AttentionSpec
+from farspan.model_worker.layers.rotary import RopeSpec
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import llama
-from farspan.model_worker.models.spec import ModelSpec, RopeSpec
+from farspan.model_worker.models.spec import ModelSpec
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 LAYER = "layers.0."
@@ -24,36 +25,11 @@ class DraftSpec:
     mlp_width: int
     rope: RopeSpec
     norm_eps: float
-    tapped_layers: tuple[int, ...]  # the target's layers whose inputs it reads
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads
     fc_norm: bool = False  # a norm on each tap
     norm_before_fc: bool = False  # one norm over all the taps
     norm_before_residual: bool = False  # the residual stream starts from the normed state
     norm_output: bool = False  # the next step reads the state after the final norm
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """A checkpoint may lack the embedding, and with a whole vocabulary the head: the target's then serve."""
-        hidden, taps, heads = self.hidden_size, len(self.tapped_layers), self.attention
-        in_layer: dict[str, tuple[int, ...]] = {
-            **{
-                f"self_attn.{x}_proj": (rows, 2 * hidden)
-                for x, rows in zip("qkv", heads.projection_widths, strict=True)
-            },
-            "self_attn.o_proj": (hidden, heads.num_heads * heads.head_dim),
-            "mlp.gate_proj": (self.mlp_width, hidden),
-            "mlp.up_proj": (self.mlp_width, hidden),
-            "mlp.down_proj": (hidden, self.mlp_width),
-            **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), (hidden,)),
-        }
-        shapes = {f"{LAYER}{name}.weight": shape for name, shape in in_layer.items()}
-        shapes |= {"fc.weight": (hidden, taps * self.target_hidden_size), "norm.weight": (hidden,)}
-        shapes |= {EMBEDDING: (self.vocab_size, hidden), HEAD: (self.draft_vocab_size, hidden)}
-        if self.fc_norm:
-            shapes |= {f"fc_norm.{tap}.weight": (self.target_hidden_size,) for tap in range(taps)}
-        if self.norm_before_fc:
-            shapes["input_norm.weight"] = (taps * self.target_hidden_size,)
-        if self.draft_vocab_size < self.vocab_size:
-            shapes[OFFSETS] = (self.draft_vocab_size,)
-        return shapes
 
 
 def default_taps(num_layers: int) -> tuple[int, ...]:
@@ -90,7 +66,7 @@ def draft_spec(values: dict[str, Any], target: ModelSpec, taps: tuple[int, ...] 
         mlp_width=body.layers[0].mlp.width,
         rope=body.rope,
         norm_eps=body.norm_eps,
-        tapped_layers=taps or _taps(nested if TAPS_KEY in nested else top, is_speculators, len(target.layers)),
+        aux_layers=taps or _taps(nested if TAPS_KEY in nested else top, is_speculators, len(target.layers)),
         fc_norm=option("fc_norm"),
         norm_before_fc=option("norm_before_fc"),
         norm_before_residual=option("norm_before_residual", is_speculators),
@@ -111,7 +87,7 @@ def _taps(config: ConfigFile, is_speculators: bool, num_layers: int) -> tuple[in
 
 
 def _check_fits(spec: DraftSpec, target: ModelSpec) -> None:
-    taps, num_layers = spec.tapped_layers, len(target.layers)
+    taps, num_layers = spec.aux_layers, len(target.layers)
     if spec.target_hidden_size != target.hidden_size:
         raise StartupError(
             f"it reads hidden states of width {spec.target_hidden_size}; the model's is {target.hidden_size}"

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
-from farspan.kernels.shapes import Shape
 from farspan.model_worker.engine.core import Engine
-from farspan.model_worker.engine.request import Ending, Output, Request
+from farspan.model_worker.engine.request import FinishReason, Output, Request
+from farspan.model_worker.layers.base import Layer
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler, SamplingParams
 from farspan.model_worker.sampling.params import MAX_TOP_LOGPROBS
@@ -62,15 +62,12 @@ class TapRecorder:
     round_cost = 0.0
     caches = ()
     caches_identity = ""
-    cached_values_per_token = 0
+    model = Layer()
 
-    def __init__(self, tapped_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
-        self.tapped_layers = tapped_layers
+    def __init__(self, aux_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
+        self.aux_layers = aux_layers
         self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
         self._taps: dict[scheduling.Sequence, list[Tensor]] = {}
-
-    def shapes(self) -> Iterable[Shape]:
-        return ()
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
@@ -113,10 +110,10 @@ def replies(
             reply = running[output.request_id]
             reply.token_ids += output.token_ids
             reply.logprobs += output.logprobs
-            if output.ending is not None:
+            if output.finish_reason is not None:
                 assert isinstance(output.request_id, int)
                 del running[output.request_id]
-                if output.ending is not Ending.FAILED:
+                if output.finish_reason is not FinishReason.SAMPLING_FAILED:
                     yield prompts[output.request_id % len(prompts)], reply
 
 

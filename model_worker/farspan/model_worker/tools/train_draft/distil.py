@@ -18,6 +18,7 @@ from farspan.model_worker.config.speculative import SpeculativeConfig
 from farspan.model_worker.config.training import TrainingConfig
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.progress import progress
+from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec
 from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.speculation.eagle3.spec import HEAD, LAYER, OFFSETS, default_taps, draft_spec
@@ -48,13 +49,13 @@ def train_draft(
     examples, held_out = corpus.examples[:-num_held_out], corpus.examples[-num_held_out:]
     num_tokens = sum(len(example.top_token_ids) for example in examples)
 
-    values, names, device = draft_config(target, config.draft_vocab_size), target.names, resolve_device(worker.device)
-    spec = draft_spec(values, target)
+    values, device = draft_config(target.spec, config.draft_vocab_size), resolve_device(worker.device)
+    spec = draft_spec(values, target.spec)
     target_ids = choose_vocabulary(examples, spec.vocab_size, spec.draft_vocab_size)
-    head = tensors[names.embedding if target.tied_embeddings else names.head][target_ids]
-    final_norm = (tensors[names.final_norm] + target.norm_offset) * target.logit_scale
+    head = tensors[target.embedding.head_name][target_ids]
+    final_norm = target.norm.weight_from(tensors[target.norm.name])
     torch.manual_seed(config.seed)
-    network = DraftNetwork(spec, tensors[names.embedding].to(device), head.to(device), final_norm)
+    network = DraftNetwork(spec, tensors[target.embedding.name].to(device), head.to(device), final_norm)
     batcher = Batcher(corpus, target_ids, spec.vocab_size, device)
     with _progress(f"Training on {len(examples):,} replies, {num_tokens:,} tokens") as report:
         fit(network, batcher, examples, config.max_epochs, began + _FITTING_END * seconds, report)
@@ -68,13 +69,12 @@ def answer(
     prompts: Sequence[Sequence[int]],
     stop_token_ids: Sequence[int],
     deadline: float,
-) -> tuple[Corpus, ModelSpec, dict[str, Tensor]]:
-    """The corpus, the model's spec, and those of its tensors that a draft starts from."""
-    found: list[tuple[ModelSpec, TapRecorder]] = []
+) -> tuple[Corpus, CausalLM, dict[str, Tensor]]:
+    """The corpus, the model without its weights, and those of its tensors that a draft starts from."""
+    found: list[tuple[CausalLM, TapRecorder]] = []
 
-    def listen(target: ModelSpec) -> Speculation:
-        names = target.names
-        borrowed = {names.embedding, names.final_norm, *(() if target.tied_embeddings else (names.head,))}
+    def listen(target: CausalLM) -> Speculation:
+        borrowed = {target.embedding.name, target.embedding.head_name, target.norm.name}
         found.append((target, TapRecorder(default_taps(len(target.layers)), borrowed)))
         return Speculation(SpeculativeConfig("eagle3", 0), *found[0])
 
@@ -84,8 +84,8 @@ def answer(
     (target, recorder), began = found[0], time.monotonic()
     if (longest := max(map(len, prompts))) + 2 > engine.info.max_model_len:
         raise StartupError(f"a prompt has {longest} tokens, and the context holds {engine.info.max_model_len}")
-    corpus = Corpus(config.output, len(recorder.tapped_layers) * target.hidden_size)
-    stops = tuple(token for token in stop_token_ids if token < target.vocab_size)
+    corpus = Corpus(config.output, len(recorder.aux_layers) * target.spec.hidden_size)
+    stops = tuple(token for token in stop_token_ids if token < target.spec.vocab_size)
     params = SamplingParams(max_tokens=config.max_tokens, stop_token_ids=stops, seed=config.seed << 32)
     with _progress(f"Answering {len(prompts):,} prompts") as report:
         for number, (prompt, reply) in enumerate(replies(engine, prompts, params, config.max_replies, deadline), 1):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
 from farspan.model_worker.layers.rotary import Rotary
+from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, DraftSpec
 
 
@@ -122,7 +123,8 @@ def _starting_weights(spec: DraftSpec) -> dict[str, Tensor]:
 
     A query that equals its key does that. Left to itself, training takes long to find it.
     """
-    shapes = {name: shape for name, shape in spec.tensor_shapes().items() if name not in (EMBEDDING, HEAD, OFFSETS)}
+    stored = DraftModel(spec).tensor_shapes()
+    shapes = {name: shape for name, shape in stored.items() if name not in (EMBEDDING, HEAD, OFFSETS)}
     weights = {
         name: torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * (0.5 * shape[1] ** -0.5)
         for name, shape in shapes.items()

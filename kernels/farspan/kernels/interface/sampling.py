@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from farspan.kernels.sampling.settings import Settings
+from farspan.kernels.interface.sampling_settings import Settings
 
 
 class SamplingKernels(Protocol):

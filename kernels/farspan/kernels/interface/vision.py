@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from farspan.kernels.interface import PackedLinear
+from farspan.kernels.interface.weights import PackedLinear
 
 MAX_HEAD_DIM = 128
 

@@ -1,12 +1,17 @@
 """The contract between models and back ends."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.interface.sampling import SamplingKernels
+from farspan.kernels.interface.vision import VisionOps
+from farspan.kernels.interface.weights import PackedExperts, PackedLinear, WeightSizes
+from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -17,61 +22,21 @@ from farspan.kernels.specs import (
     TokenPlacement,
 )
 
-
-@dataclass(frozen=True, slots=True)
-class PackedLinear:
-    """A weight matrix in the layout that its back end reads fastest."""
-
-    data: Tensor
-    out_features: int
-    in_features: int
-    scales: Tensor | None = None  # of MXFP8 codes
-
-    @property
-    def nbytes(self) -> int:
-        return _total_bytes(self.data, self.scales)
+__all__ = ["GraphCapture", "Ops", "PackedExperts", "PackedLinear", "WeightSizes"]
 
 
 @dataclass(frozen=True, slots=True)
-class PackedExperts:
-    """A stack of gated MLPs of one size, in the back end's layout. A dense MLP is a stack of one."""
+class GraphCapture:
+    """A way to turn a function of fixed tensors into one that replays its kernels."""
 
-    gate_up: Tensor
-    down: Tensor
-    count: int
-    hidden_size: int
-    width: int
-    gate_up_scales: Tensor | None = None  # of MXFP8 codes
-    down_scales: Tensor | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return _total_bytes(self.gate_up, self.down, self.gate_up_scales, self.down_scales)
-
-    def check_fits(self, gate: Weight, up: Weight, down: Weight) -> None:
-        shape, mxfp8 = (self.width, self.hidden_size), self.down_scales is not None
-        if not gate.shape == up.shape == down.shape[::-1] == shape:
-            raise ValueError(f"gate and up must have shape {shape}, and down its transpose")
-        if any(isinstance(weight, Tensor) == mxfp8 for weight in (gate, up, down)):
-            raise ValueError(f"this stack of experts takes {'only' if mxfp8 else 'no'} MXFP8 matrices")
-
-
-def _total_bytes(*tensors: Tensor | None) -> int:
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
-
-
-class WeightSizes(Protocol):
-    """How much room a back end's layouts take."""
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
-        """Of the result of `pack_linear`, with its padding and scales. Each matrix of an expert takes as much."""
+    capture: Callable[[Callable[[], Any]], Callable[[], Any]]
+    replays_torch_ops: bool  # or else only the back end's own, and it refuses any other
 
 
 class Ops(Protocol):
-    """A back end. A row's result never depends on the other rows, or on how a sequence is cut into steps.
+    """A back end: a device and all of its kernels.
+
+    A row's result never depends on the other rows, or on how a sequence is cut into steps.
 
     Weights are stored in `dtype` or as MXFP8, and caches in `cache_dtype`. Activations travel in `activation_dtype`,
     and sums are float32. Tensors are contiguous and on `device` unless noted, and may have no rows. No op waits for
@@ -80,7 +45,7 @@ class Ops(Protocol):
 
     @property
     def name(self) -> str:
-        """The back end and the instruction set or chip that it runs on, for logs."""
+        """The back end, with its instruction set or chip. It also names the folder of KV blocks on disk."""
 
     @property
     def mxfp8_method(self) -> str:
@@ -102,6 +67,21 @@ class Ops(Protocol):
     @property
     def layouts(self) -> WeightSizes:
         """The room that packed weights take."""
+
+    @property
+    def platform(self) -> Platform: ...
+
+    @property
+    def vision(self) -> VisionOps: ...
+
+    @property
+    def sampling(self) -> SamplingKernels: ...
+
+    def graph_capture(self) -> GraphCapture | None:
+        """None if it has no graphs. Those of one capture may share their memory."""
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        """A copy that a graph makes again on each replay."""
 
     def quantize(self, weight: Tensor) -> Mxfp8Matrix:
         """`mxfp8.quantize` of `weight`, which may be on any device, done on this one."""
@@ -127,9 +107,14 @@ class Ops(Protocol):
         """Rows `token_ids` (int64) of `table` times `scale`, as float32. Tied models pass their output head."""
 
     def rms_norm(
-        self, residual: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None, branch_scale: float = 1.0
+        self,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        branch: Tensor | None = None,
+        residual_multiplier: float = 1.0,
     ) -> Tensor:
-        """Add `branch * branch_scale` to the float32 `residual` in place; return it normed, times float32 `weight`."""
+        """Add `branch * residual_multiplier` to `residual` in place, and norm it. It and `weight` are float32."""
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x @ weight.T`. `out_dtype` may ask for float32."""

@@ -1,0 +1,113 @@
+"""Dense and sparse attention: everything between a layer's fused input projection and its output projection."""
+
+from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
+from typing import Protocol
+
+from torch import Tensor
+
+from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import AttentionShape, Shape
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
+from farspan.kv_store.cache_spec import CacheSpec
+from farspan.model_worker.layers.base import Cost, Layer, Loader
+from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.norm import RMSNorm
+from farspan.model_worker.layers.sharding import Shard, Split
+
+HeadNormFactory = Callable[[str, int], RMSNorm]
+"""Makes the norm of each head of one projection, given that projection's key and the head's width."""
+
+
+class CacheOps(Protocol):
+    """The ops that touch a layer's cache. Offloading puts its own in place of the back end's."""
+
+    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache: ...
+
+    def rope_and_cache(
+        self,
+        projected: Tensor,
+        spec: AttentionSpec,
+        norms: HeadNorms | None,
+        placement: TokenPlacement,
+        cache: LayerCache,
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+    def select_blocks(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor: ...
+
+    def sparse_attention(
+        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor: ...
+
+
+class Attention(Layer):
+    """Causal attention over the paged cache, with rotary embeddings. A rank has some of the heads."""
+
+    def __init__(self, whole: AttentionSpec, shard: Shard, head_norm: HeadNormFactory | None = None) -> None:
+        heads = shard.split(whole.num_heads, f"the {whole.num_heads} attention heads")
+        kv_heads = shard.split_kv_heads(whole.num_kv_heads)
+        self.spec = replace(whole, num_heads=len(heads.own), num_kv_heads=len(kv_heads.own))
+        self.output_channels = shard.split_width(whole.num_heads * whole.head_dim, "attention's")
+        kv_channels, normed = kv_heads.times(whole.head_dim), {"q": whole.head_dim, "k": whole.head_dim}
+        self.projections = {"q": self.output_channels, "k": kv_channels, "v": kv_channels}  # its input, in order
+        if indexer := whole.indexer:
+            self.projections |= {
+                "index_q": kv_heads.times(indexer.head_dim),
+                "index_k": Split.unsplit(indexer.head_dim),
+            }
+            normed |= {"index_q": indexer.head_dim, "index_k": indexer.head_dim}
+        self.head_norms = [head_norm(key, width) for key, width in normed.items()] if head_norm else []
+
+    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+        yield AttentionShape(self.spec, bool(self.head_norms))
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return [CacheSpec(self.spec.cached_values_per_token)]
+
+    def cost(self) -> Cost:
+        products, reads = 2 * len(self.output_channels.own), self.spec.cached_values_per_token
+        return Cost(multiplications_per_position=products, cache_reads_per_position=reads)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._ops: Ops = loader.ops
+        self.cache_ops: CacheOps = loader.ops
+        norms = self.head_norms
+        self._norms = HeadNorms(norms[0].eps, *(norm.weight for norm in norms)) if norms else None
+
+    def new_cache(self, num_pages: int) -> LayerCache:
+        return self.cache_ops.new_cache(self.spec, num_pages)
+
+    def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: LayerCache) -> Tensor:
+        """Cache every token's keys and values, and attend for the outputs: [outputs, heads * head_dim]."""
+        both = self.cache_ops.rope_and_cache(projected, self.spec, self._norms, metadata.placement, cache)
+        queries = [metadata.select_outputs(it) for it in both if it is not None]
+        if len(queries[0]) == 0:
+            return queries[0].flatten(1)
+        return self._attend(queries, metadata.outputs.attention if metadata.outputs else metadata.batch, cache)
+
+    def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
+        return self._ops.attention(queries[0], self.spec, batch, cache)
+
+
+class SparseAttention(Attention):
+    """MiniMax Sparse Attention: an indexer picks the blocks that each query attends to."""
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return [CacheSpec(self.spec.cached_values_per_token, 2 * self.spec.num_kv_heads * self.spec.head_dim)]
+
+    def cost(self) -> Cost:
+        indexer = self.spec.indexer
+        assert indexer is not None
+        return Cost(
+            multiplications=2 * len(self.output_channels.own) * indexer.top_k * PAGE_SIZE,
+            multiplications_per_position=self.spec.num_kv_heads * indexer.head_dim,
+            cache_reads_per_position=indexer.head_dim,
+        )
+
+    def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
+        main_queries, index_queries = queries
+        blocks = self.cache_ops.select_blocks(index_queries, self.spec, batch, cache)
+        return self.cache_ops.sparse_attention(main_queries, blocks, self.spec, batch, cache)

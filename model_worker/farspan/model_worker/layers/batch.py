@@ -1,0 +1,51 @@
+"""The inputs of one forward pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from farspan.kernels.specs import AttentionBatch, TokenPlacement
+
+
+@dataclass(frozen=True, slots=True)
+class OutputRows:
+    """The tokens whose hidden states are wanted. They are the last ones of their sequences."""
+
+    rows: Tensor  # [outputs] int64, ascending
+    attention: AttentionBatch  # the same sequences, with only those tokens as queries
+
+
+@dataclass(frozen=True, slots=True)
+class MediaRows:
+    """The tokens whose embeddings come from the vision tower."""
+
+    rows: Tensor  # [count] int64
+    embeddings: Tensor  # [count, hidden] float32
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardBatch:
+    """A step's tokens."""
+
+    token_ids: Tensor  # [tokens] int64
+    positions: Tensor  # [tokens] int64
+    slots: Tensor  # [tokens] int64, as in `TokenPlacement`
+    attention: AttentionBatch
+    outputs: OutputRows | None = None  # None asks for every token
+    media: MediaRows | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionMetadata:
+    """What a layer's attention needs to know of the step.
+
+    Only the last layer has `outputs`. Later tokens need nothing of it but its keys and values, so once those are cached
+    it goes on with the outputs alone.
+    """
+
+    placement: TokenPlacement
+    batch: AttentionBatch
+    outputs: OutputRows | None = None
+
+    def select_outputs(self, rows: Tensor) -> Tensor:
+        return rows if self.outputs is None else rows.index_select(0, self.outputs.rows)

@@ -1,0 +1,57 @@
+"""The gated MLP."""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+
+from torch import Tensor
+
+from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.interface import Ops, PackedExperts
+from farspan.kernels.shapes import ExpertsShape, Shape
+from farspan.kernels.specs import Activation
+from farspan.model_worker.layers.base import Cost, Layer, Loader, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.sharding import Shard, Split
+
+GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
+
+
+class Mlp(Layer):
+    """`down(activation(gate(x), up(x)))`. A rank has some of the hidden units, and the ranks' results are added."""
+
+    def __init__(self, name: str, hidden_size: int, width: int, activation: Activation, shard: Shard) -> None:
+        units = shard.split_width(width, "the MLP's")
+        self._matrices = gated_tensors(name, GATE_UP_DOWN, hidden_size, units, pack=name)
+        self._hidden_size, self._width, self._activation = hidden_size, len(units.own), activation
+
+    def tensors(self) -> TensorTable:
+        return self._matrices
+
+    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+        yield ExpertsShape(1, self._hidden_size, self._width, self._activation, self._matrices.keys() <= mxfp8)
+
+    def cost(self) -> Cost:
+        size = 3 * self._hidden_size * self._width
+        return Cost(multiplications=size, weights=size)
+
+    def load(self, loader: Loader) -> None:
+        self._ops, self._all_reduce = loader.ops, loader.all_reduce
+        self.weights = pack_stack(loader.ops, [[loader.read(name) for name in self._matrices]], 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._all_reduce(self._ops.mlp(x, self.weights, self._activation))
+
+
+def gated_tensors(name: str, parts: Sequence[str], hidden_size: int, units: Split, pack: str) -> TensorTable:
+    """The gate, up and down matrices of one MLP, which the checkpoint calls `parts`."""
+    wide = TensorEntry((units.whole, hidden_size), pack=pack, slice=TensorSlice(0, units.own))
+    tall = TensorEntry((hidden_size, units.whole), pack=pack, slice=TensorSlice(1, units.own))
+    return {f"{name}.{part}.weight": entry for part, entry in zip(parts, (wide, wide, tall), strict=True)}
+
+
+def pack_stack(ops: Ops, mlps: Iterable[Sequence[Weight]], count: int) -> PackedExperts:
+    """Pack `count` MLPs, each a gate, an up and a down matrix, holding one at a time."""
+    stack = None
+    for index, (gate, up, down) in enumerate(mlps):
+        stack = stack or ops.new_experts(count, gate.shape[1], gate.shape[0], isinstance(gate, Mxfp8Matrix))
+        ops.set_expert(stack, index, gate, up, down)
+    assert stack is not None
+    return stack
