@@ -12,8 +12,9 @@ from tests.support.checkpoints import CONFIGS, m3_config, save_random_checkpoint
 from tests.support.engines import generate_with_logits, random_tokens, relative_errors, seeded, small_engine
 
 FLOAT32_TOLERANCE = 1e-4  # on every logit, as a share of the logits' spread
-# On the RMS error of the median position. Rounding flips a close choice of expert or block at a few others.
-BFLOAT16_TOLERANCE = 0.03
+# On a position's RMS error, which is 1.4 for unrelated logits. Rounding may flip a close choice of expert, and in these
+# small models one expert is a large part of a layer.
+BFLOAT16_MEDIAN, BFLOAT16_WORST, BFLOAT16_WORST_WITH_EXPERTS = 0.03, 0.1, 0.7
 
 TEXT = (
     "The lighthouse keeper counted the steps every evening, all 217 of them, and wrote the number in a book. "
@@ -39,9 +40,11 @@ def worst_error(model, results):
     return max(((logits - expected).abs().max() / expected.std()).item() for logits, expected in pairs)
 
 
-def median_error(model, results):
+def assert_close_in_bfloat16(model, results):
     errors = [relative_errors(logits, oracle_logits(model, token_ids, len(logits))) for token_ids, logits in results]
-    return torch.cat(errors).median().item()
+    has_experts = any("expert" in name or "moe" in name for name in model.state_dict())
+    assert torch.cat(errors).median() < BFLOAT16_MEDIAN
+    assert torch.cat(errors).max() < (BFLOAT16_WORST_WITH_EXPERTS if has_experts else BFLOAT16_WORST)
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name != "m3"])
@@ -50,7 +53,7 @@ def test_random_checkpoints_match_transformers(name, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     prompts = [random_tokens(length, length) for length in (1, 125, 700)]
     assert worst_error(model, run(small_engine(tmp_path, max_num_batched_tokens=300), prompts)) < FLOAT32_TOLERANCE
-    assert median_error(model, run(small_engine(tmp_path, dtype="bfloat16"), prompts)) < BFLOAT16_TOLERANCE
+    assert_close_in_bfloat16(model, run(small_engine(tmp_path, dtype="bfloat16"), prompts))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +75,7 @@ def test_m3_matches_transformers_far_beyond_sixteen_blocks(m3, spelling, tmp_pat
 
 def test_m3_in_bfloat16_stays_close(m3):
     folder, model = m3
-    assert median_error(model, run(small_engine(folder, dtype="bfloat16"), [M3_PROMPT], 24)) < BFLOAT16_TOLERANCE
+    assert_close_in_bfloat16(model, run(small_engine(folder, dtype="bfloat16"), [M3_PROMPT], 24))
 
 
 def test_m3_parity_fails_with_selection_switched_off(m3, tmp_path):
@@ -96,4 +99,4 @@ def test_real_models_match_transformers(name):
     }
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert worst_error(model, results["float32"]) < FLOAT32_TOLERANCE
-    assert median_error(model, results["bfloat16"]) < BFLOAT16_TOLERANCE
+    assert_close_in_bfloat16(model, results["bfloat16"])
