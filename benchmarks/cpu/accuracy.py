@@ -25,7 +25,7 @@ from farspan.checkpoint.files import resolve_checkpoint
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, TokenPlacement
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.startup.load_rank import check_rank, load_rank
 
 _SPEC = AttentionSpec(16, 1, 128, 0, 128**-0.5)
@@ -95,7 +95,7 @@ def report_model(model: str, backends: dict[str, CpuOps], section_tokens: int) -
 
     def predict(ops: CpuOps) -> Tensor:
         config = WorkerConfig(model, device="cpu", dtype=str(ops.dtype).removeprefix("torch."))
-        decoder = load_rank(check_rank(config, ops, Placement(0, 1, 0, 1)), None).model
+        decoder = load_rank(check_rank(config, ops, RankInfo(0, 1, 0, 1)), None).model
         return torch.cat([next_token_logprobs(decoder, text) for text in texts]).double().log_softmax(dim=1)
 
     exact = predict(CpuOps(torch.float32))

@@ -29,7 +29,7 @@ from benchmarks.serving.granite import CONTEXT, MODEL, Workload
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.layers.base import Layer
 from farspan.model_worker.layers.batch import ForwardBatch
 from farspan.model_worker.models.decoder import CausalLM
@@ -74,7 +74,7 @@ def next_token_logprobs(decoder: CausalLM, token_ids: Tensor) -> Tensor:
 
 
 def predict(config: WorkerConfig, texts: list[Tensor]) -> Predictions:
-    alone = Placement(0, 1, 0, 1)
+    alone = RankInfo(0, 1, 0, 1)
     decoder = load_rank(check_rank(config, rank_backend(config, alone), alone), None).model
     held = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(decoder)}
     return Predictions(sum(held.values()), torch.cat([next_token_logprobs(decoder, text[:-1]) for text in texts]))

@@ -23,7 +23,8 @@ def sources():
 
 def script(module):
     path = ROOT / module.replace(".", "/")
-    return sources()[path / "__init__.py" if path.is_dir() else path.with_suffix(".py")]
+    files = sorted(path.glob("__*__.py")) if path.is_dir() else [path.with_suffix(".py")]
+    return sources()[files[-1]]  # a package's __main__, if it has one
 
 
 @each_page

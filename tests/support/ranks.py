@@ -20,7 +20,7 @@ import torch.distributed as dist
 from farspan.kernels.platforms import platform_of
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import join
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.multimodal.item import MediaItem
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.follower import follow
@@ -98,7 +98,7 @@ def _main(size, store_path, device):
     if device == "cpu":
         importlib.import_module("farspan.kernels.cpu.backend")
     rank = next((rank for rank in range(1, size) if os.fork() == 0), 0)
-    placement = Placement(rank, size, rank, size)
+    placement = RankInfo(rank, size, rank, size)
     platform = platform_of(torch.device(device, rank if device == "cuda" else None))
     ranks = join(placement, platform, dist.FileStore(store_path, size))
     while rank > 0:

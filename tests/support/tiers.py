@@ -51,7 +51,7 @@ def count_computed(engine):
 
 def is_at_rest(engine):
     scheduler, own = engine.scheduler, engine.scheduler.connector.tiers.own
-    num_kept = len(set(own.slots.sealed.values())) if own.slots and not own.disk else 0
+    num_kept = len(set(own.slots.written_back.values())) if own.slots and not own.disk else 0
     is_unpinned = own.host.num_unpinned == own.host.num_buffers - num_kept
     return scheduler.cache.pool.num_free == scheduler.cache.pool.num_pages and not own.jobs and is_unpinned
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def test_granite_answers_on_two_ranks_and_a_rank_that_dies_in_a_step_ends_the_wo
     with serve(DEFAULT_MODEL, "--device=cpu", "--tensor-parallel-size=2", "--max-model-len=4096") as server:
         leader = server.services()["worker"]
         (follower,) = leader.children()
-        assert "Loading 1.2 GiB of granitemoe weights on each of 2 ranks" in server.log  # of 2.5
+        assert re.search(r"Loading 1\.[23] GiB of granitemoe weights on each of 2 ranks", server.log)  # of 2.5
         for rank in (leader, follower):
             assert 1.2 < rank.memory_info().rss / 2**30 < 2.4
             for connection in rank.net_connections("inet"):

@@ -185,7 +185,7 @@ def test_a_stuck_restore_holds_up_nobody_else_and_never_writes_once_cancelled(fo
 
 
 def test_a_stuck_restore_is_given_up_for_computing(folder, disk, expected, stall, monkeypatch):
-    monkeypatch.setattr(coordinator, "_MIN_RESTORE_PATIENCE_S", 0.05)
+    monkeypatch.setattr(coordinator, "_MIN_RESTORE_TIMEOUT_S", 0.05)
     engine = tiered_engine(folder, disk=disk)
     engine.scheduler.budget.cost_per_second = 1e6
     stall(engine, "read")

@@ -102,7 +102,7 @@ def test_a_crowd_with_overlap_graphs_preemption_and_cancelling(tmp_path, folder,
     expected = answers(small_engine(folder, **on).generate(requests))
     tiers = tiers | {"disk": tmp_path / "kv" if "disk" in tiers else None}
     engine = tiered_engine(folder, max_num_batched_tokens=200, overlap=True, **tiers, **on)
-    if on["device"] == "cpu":
+    if on["device"] == "cpu" and "share" not in tiers:  # partial residency has no graphs
         pad_as_cuda_graphs_do(engine, 8)
     queue, got, cancelled = list(requests), {it.id: ([], [], None) for it in requests}, set()
     while queue or engine.has_work:

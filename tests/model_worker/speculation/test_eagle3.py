@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
 from farspan.model_worker.models.registry import build_model, model_spec
-from farspan.model_worker.speculation.eagle3.spec import TAPS_KEY, draft_spec
+from farspan.model_worker.speculation.eagle3.spec import AUX_LAYERS_KEY, draft_spec
 from farspan.model_worker.speculation.methods import Speculation
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint
 from tests.support.drafts import LAYOUTS, eagle3, plain_draft_logits, save_draft
@@ -35,7 +35,7 @@ def test_the_draft_matches_plain_torch_over_transformers_hidden_states(target, t
     engine.generate([seeded(9, requests[0].prompt_ids[:140], max_tokens=1)])
 
     sampler, calls = engine.runner.sampler, {0: [], 1: []}
-    guess = sampler.guess
+    guess = sampler.sample_draft
 
     def recording(logits, states, positions):
         guesses = guess(logits, states, positions)
@@ -43,7 +43,7 @@ def test_the_draft_matches_plain_torch_over_transformers_hidden_states(target, t
             calls[state.seed].append((position, token, row[weights["ids"]].clone()))
         return guesses
 
-    sampler.guess = recording
+    sampler.sample_draft = recording
     outputs = engine.generate(requests)
     assert outputs[0].num_cached_tokens == 128
     for request in requests:
@@ -74,9 +74,9 @@ def refusal(folder, **settings):
     [
         ({"hidden": 64}, ["width 64", "128"]),
         ({"vocab": 600}, ["600", "515"]),
-        ({TAPS_KEY: [2, 4, 8]}, ["[2, 4, 8]", "8 layers"]),
-        ({TAPS_KEY: [2, 4]}, ["fc.weight", "[128, 384]", "2 taps", "[128, 256]"]),
-        ({TAPS_KEY: "2,4,5"}, [TAPS_KEY]),
+        ({AUX_LAYERS_KEY: [2, 4, 8]}, ["[2, 4, 8]", "8 layers"]),
+        ({AUX_LAYERS_KEY: [2, 4]}, ["fc.weight", "[128, 384]", "2 aux hidden states", "[128, 256]"]),
+        ({AUX_LAYERS_KEY: "2,4,5"}, [AUX_LAYERS_KEY]),
         ({"num_hidden_layers": 2}, ["num_hidden_layers"]),
     ],
 )
@@ -108,10 +108,10 @@ def test_taps_are_layer_inputs_unless_the_list_begins_with_one(tmp_path):
         return draft_spec(json.loads((tmp_path / "config.json").read_text()), model_spec(TARGET), override).aux_layers
 
     assert taps("specforge") == (2, 4, 5)
-    assert taps("specforge", eagle_config={TAPS_KEY: [1, 3, 6]}) == (2, 4, 7)
-    assert taps("torchspec", **{TAPS_KEY: [2, 3, 6]}) == (2, 3, 6)
-    assert taps("speculators", **{TAPS_KEY: [1, 3, 6]}) == (1, 3, 6)
-    assert taps("specforge", (1, 3, 6), **{TAPS_KEY: [1, 2, 3]}) == (1, 3, 6)
+    assert taps("specforge", eagle_config={AUX_LAYERS_KEY: [1, 3, 6]}) == (2, 4, 7)
+    assert taps("torchspec", **{AUX_LAYERS_KEY: [2, 3, 6]}) == (2, 3, 6)
+    assert taps("speculators", **{AUX_LAYERS_KEY: [1, 3, 6]}) == (1, 3, 6)
+    assert taps("specforge", (1, 3, 6), **{AUX_LAYERS_KEY: [1, 2, 3]}) == (1, 3, 6)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_bad_settings_name_the_key(text, words):
     assert words in str(caught.value)
 
 
-def test_the_identity_of_a_drafts_cache_follows_its_weights_and_taps_and_not_its_place(target, tmp_path):
+def test_the_identity_of_a_drafts_cache_follows_its_weights_and_aux_layers_and_not_its_place(target, tmp_path):
     def identity(name, **settings):
         return small_engine(target[0], speculative_config=eagle3(tmp_path / name, **settings)).runner.caches_identity
 
@@ -146,7 +146,7 @@ def test_the_identity_of_a_drafts_cache_follows_its_weights_and_taps_and_not_its
     tensors["fc.weight"][5, 5] += 1
     save_file(tensors, tmp_path / "c/model.safetensors")
     assert identity("a") == identity("b")
-    assert len({identity("a"), identity("c"), identity("a", **{TAPS_KEY: [2, 4, 6]})}) == 3
+    assert len({identity("a"), identity("c"), identity("a", **{AUX_LAYERS_KEY: [2, 4, 6]})}) == 3
 
 
 @pytest.mark.parametrize(

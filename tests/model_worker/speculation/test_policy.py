@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.startup.build_engine import with_default_speculation
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engines import random_tokens, seeded, small_engine
 
@@ -55,3 +57,11 @@ def test_drafts_shrink_as_the_batch_fills_the_device(engine):
         return sum(output.num_draft_tokens for output in outputs.values()) / count
 
     assert drafted_per_request(64) < drafted_per_request(1) / 2
+
+
+@pytest.mark.parametrize(("flag", "drafts"), [(None, True), ("off", False)])
+def test_a_server_on_a_cpu_drafts_by_ngram_unless_it_is_told_not_to(tmp_path, flag, drafts):
+    config = WorkerConfig(str(write_config(tmp_path, CONFIGS["llama3"])), "cpu", speculative_config=flag)
+    engine = small_engine(tmp_path, speculative_config=with_default_speculation(config).speculative_config)
+    engine.generate([seeded(0, [7] * 40, max_tokens=20, logit_bias={7: 100.0})])
+    assert (engine.speculation_counts.num_accepted_tokens > 0) == drafts

@@ -4,12 +4,12 @@ import torch
 from farspan.kernels.backend import load_backend
 from farspan.kernels.specs import UnsupportedError
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.startup.load_rank import rank_backend
 
 
 def backend(name):
-    return rank_backend(WorkerConfig("any", "cpu", cpu_instruction_set=name), Placement(0, 1, 0, 1))
+    return rank_backend(WorkerConfig("any", "cpu", cpu_instruction_set=name), RankInfo(0, 1, 0, 1))
 
 
 def test_the_named_instruction_set_is_used():

@@ -3,7 +3,7 @@ import pytest
 from farspan.common.errors import StartupError
 from farspan.kernels.cpu.backend import available_instruction_sets
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
 from farspan.model_worker.startup.memory import GIB
@@ -15,7 +15,7 @@ from tests.support.checkpoints import CONFIGS, FULL_M3, MXFP8_CONFIG, held_weigh
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 
 H200 = 140 * GIB
-ALONE = Placement(0, 1, 0, 1)
+ALONE = RankInfo(0, 1, 0, 1)
 
 
 @pytest.fixture(scope="module")

@@ -57,16 +57,16 @@ def test_the_network_that_is_trained_is_the_draft_that_is_served(tmp_path):
     torch.manual_seed(0)
     rows, expected = [], []
     for length in (9, 5):
-        taps, known, guesses = torch.randn(length + 2, 384), torch.randint(515, (length,)).tolist(), []
+        aux_states, known, guesses = torch.randn(length + 2, 384), torch.randint(515, (length,)).tolist(), []
         for _ in range(3):
-            logits = plain_draft_logits(weights, layout, taps[: length - 1].chunk(3, 1), known, [*guesses, 0])
+            logits = plain_draft_logits(weights, layout, aux_states[: length - 1].chunk(3, 1), known, [*guesses, 0])
             guesses.append(int(logits[-1].argmax()))
         expected.append(logits)
         whole, positions = torch.tensor(known + guesses), torch.arange(length + 2)
         scored = (positions >= length - 2) & (positions <= length)
-        rows.append((taps, whole[1:], positions, scored, whole.roll(-2)[:-1]))
-    taps, token_ids, positions, scored, labels = map(torch.cat, zip(*rows, strict=True))
-    steps = list(network.unroll(Batch(taps, token_ids, positions, [11, 7], scored, labels, None, None), 3))
+        rows.append((aux_states, whole[1:], positions, scored, whole.roll(-2)[:-1]))
+    aux_states, token_ids, positions, scored, labels = map(torch.cat, zip(*rows, strict=True))
+    steps = list(network.unroll(Batch(aux_states, token_ids, positions, [11, 7], scored, labels, None, None), 3))
     assert len(steps) == 3
     for step, (entries, logits) in enumerate(steps):
         places = [entries.tolist().index(origin + step) for origin in (7, 11 + 3)]

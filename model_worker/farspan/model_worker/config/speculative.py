@@ -16,7 +16,7 @@ _DEFAULT_NUM_TOKENS = {"eagle3": 4, "ngram": 24}
 
 @dataclass(frozen=True, slots=True)
 class SpeculativeConfig:
-    """Fields are named for the flag's keys."""
+    """The keys of `--speculative-config`."""
 
     method: str
     num_speculative_tokens: int
@@ -55,10 +55,10 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
     default_min = 1 if values.get("prompt_lookup_max") == 1 else 2
     shortest = _count(values, "prompt_lookup_min", default_min, 1, MAX_LOOKUP_TOKENS)
     _count(values, "prompt_lookup_max", max(shortest, 8), shortest, MAX_LOOKUP_TOKENS)
-    if (taps := values.get(key := "eagle_aux_hidden_state_layer_ids")) is not None:
-        if not isinstance(taps, list) or not taps or any(type(tap) is not int for tap in taps):
+    if (aux_layers := values.get(key := "eagle_aux_hidden_state_layer_ids")) is not None:
+        if not isinstance(aux_layers, list) or not aux_layers or any(type(number) is not int for number in aux_layers):
             _refuse(f'needs a list of layer numbers for "{key}"')
-        values[key] = tuple(taps)
+        values[key] = tuple(aux_layers)
     return SpeculativeConfig(**values)
 
 

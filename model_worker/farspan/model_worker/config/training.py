@@ -9,7 +9,7 @@ from farspan.common.errors import StartupError
 
 @dataclass(frozen=True, slots=True)
 class TrainingConfig:
-    """Fields are named for their flags. Each phase ends at its share of the time, or at its own limit."""
+    """The trainer's flags. Each phase ends after its part of the time, or at its own limit."""
 
     output: Path
     minutes: float = 55.0

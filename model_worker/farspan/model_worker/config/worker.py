@@ -15,7 +15,7 @@ GIB = 1 << 30
 
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
-    """Fields are named for their flags. None asks for a value that suits the model and the device."""
+    """A worker's flags. None asks for a value that suits the model and the device."""
 
     model: str  # a hub name or a folder
     device: str = "auto"

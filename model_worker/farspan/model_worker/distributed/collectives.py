@@ -1,4 +1,4 @@
-"""Tensors between ranks. torch.distributed only moves them here: its own sums would depend on the batch.
+"""Batch-invariant collectives. torch.distributed only moves them here: its own sums would depend on the batch.
 
 A ring all-reduce starts each part of a tensor at a different rank, and libraries change algorithm with the size. The
 order in which a token's values were added would then follow from its place in the step.
@@ -12,16 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 
-_GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a share
+_GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a slice
 _WAIT_FOR_CAUSE_S = 3.0
 
 
 class Collectives:
-    """Over the process's default group. Every rank must make the same calls, with tensors of the same shapes."""
+    """Collectives over the default group. Every rank must make the same calls, with tensors of the same shapes."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: RankInfo) -> None:
         self.rank = placement.rank
         self.size = placement.size
         self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
@@ -34,7 +34,7 @@ class Collectives:
         flat = part.reshape(-1)
         if self.size == 2 or flat.nbytes <= _GATHER_UP_TO_BYTES:
             return _add_rows(self._gather_everywhere(flat)).view_as(part)
-        # Each rank adds up one share of the values, which moves as many bytes as a ring does.
+        # Each rank adds up one slice of the values, which moves as many bytes as a ring does.
         if count % self.size:
             flat = pad(flat, (0, -count % self.size))
         shares = torch.empty_like(flat)

@@ -21,7 +21,7 @@ from typing import NoReturn
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from farspan.common.errors import StartupError
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KE
 
 class _Kind(IntEnum):
     MESSAGE = 0
-    FAILURE = 1  # a follower's last words
+    FAILURE = 1  # a follower's reason for exiting
     GOODBYE = 2  # the leader is stopping in good order
 
 
 class Links:
-    """The leader has one link for each follower, in rank order, and a follower has one. Losing any ends the process."""
+    """A rank's control connections: the leader's to each follower, in order. Losing any ends the process."""
 
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self._sockets = dict(sorted(sockets.items()))
@@ -53,12 +53,11 @@ class Links:
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _TCP_OPTIONS.items():
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
             threading.Thread(target=self._watch, args=(rank,), name=f"rank-{rank}-link", daemon=True).start()
 
     def send(self, message: bytes) -> None:
-        """To the other end of every link."""
+        """Send to the other end of every link."""
         self._send(_Kind.MESSAGE, message)
 
     def receive(self) -> list[bytearray]:
@@ -66,13 +65,13 @@ class Links:
         return [inbox.get() for inbox in self._inboxes.values()]
 
     def report_failure(self, reason: str) -> NoReturn:
-        """A follower's way out: the leader prints the reason, once however many ranks meet it."""
+        """End a follower. The leader prints the reason, once however many ranks report it."""
         self._is_closing = True
         self._send(_Kind.FAILURE, reason.encode(errors="replace"))
         os._exit(1)
 
     def say_goodbye(self) -> None:
-        """The leader's way out: the followers exit with status 0."""
+        """Tell the followers to exit with status 0."""
         self._is_closing = True
         self._send(_Kind.GOODBYE, b"")
 
@@ -109,7 +108,7 @@ def end_worker(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def connect(placement: Placement, store: Store, leader_host: str) -> Links:
+def connect(placement: RankInfo, store: Store, leader_host: str) -> Links:
     """Every rank calls this. The leader listens only until its followers have come."""
     if placement.leads:
         return Links(_accept_followers(placement, store))
@@ -123,7 +122,7 @@ def connect(placement: Placement, store: Store, leader_host: str) -> Links:
     return Links({0: connection})
 
 
-def _accept_followers(placement: Placement, store: Store) -> dict[int, socket.socket]:
+def _accept_followers(placement: RankInfo, store: Store) -> dict[int, socket.socket]:
     if placement.on_one_machine:
         listener = socket.create_server((LOOPBACK, 0))
     elif socket.has_dualstack_ipv6():
@@ -138,7 +137,7 @@ def _accept_followers(placement: Placement, store: Store) -> dict[int, socket.so
             if time.monotonic() > deadline:
                 raise StartupError(f"ranks {missing} did not join within {JOIN_TIMEOUT_S} s")
             listener.settimeout(_GREETING_TIMEOUT_S)
-            with contextlib.suppress(OSError):  # nobody came, or a stranger did
+            with contextlib.suppress(OSError):  # nothing connected, or not a rank
                 connection = listener.accept()[0]
                 connection.settimeout(_GREETING_TIMEOUT_S)
                 offered, rank = _GREETING.unpack(_read(connection, _GREETING.size))

@@ -14,7 +14,7 @@ from farspan.common.errors import StartupError, one_line
 from farspan.kernels.platforms import Platform
 from farspan.model_worker.distributed.collectives import Collectives
 from farspan.model_worker.distributed.control import JOIN_TIMEOUT_S, Links, connect
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ TIMEOUT = timedelta(seconds=JOIN_TIMEOUT_S)
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
-    placement: Placement
+    placement: RankInfo
     links: Links
     collectives: Collectives
 
@@ -37,7 +37,7 @@ class Ranks:
         return list(json.loads(message))
 
 
-def join(placement: Placement, platform: Platform, store: Store | None = None) -> Ranks:
+def join(placement: RankInfo, platform: Platform, store: Store | None = None) -> Ranks:
     """Once for each process. Without a `store`, the ranks meet at MASTER_ADDR and MASTER_PORT."""
     if placement.on_one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -16,7 +16,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.control import LOOPBACK, end_worker
 from farspan.model_worker.distributed.group import TIMEOUT
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 
 _FOLLOWER_MODULE = "farspan.model_worker.startup"
 _WAIT_FOR_LINK_S = 1.0
@@ -32,10 +32,10 @@ def loopback_store() -> TCPStore:
 
 
 def start_followers(config: WorkerConfig, store_port: int) -> None:
-    """They last as long as this process, which holds the other end of their standard input."""
+    """Start the other ranks. They exit with this process, which holds the other end of their standard input."""
     size, exiting = config.tensor_parallel_size, threading.Event()
     for rank in range(1, size):
-        variables = Placement(rank, size, rank, size).variables()
+        variables = RankInfo(rank, size, rank, size).variables()
         follower = subprocess.Popen(
             [sys.executable, "-P", "-m", _FOLLOWER_MODULE, json.dumps(asdict(config))],
             stdin=subprocess.PIPE,

@@ -10,7 +10,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the ranks on this machine
@@ -28,11 +28,11 @@ class Placement:
         return dict(zip(_VARIABLES, map(str, (self.rank, self.size, self.local_rank, self.local_size)), strict=True))
 
 
-def launched_placement(tensor_parallel_size: int, environ: Mapping[str, str] = os.environ) -> Placement | None:
+def launched_rank_info(tensor_parallel_size: int, environ: Mapping[str, str] = os.environ) -> RankInfo | None:
     """None unless a launcher has started this process as one of several ranks."""
     if not all(environ.get(name, "").isdecimal() for name in _VARIABLES):
         return None
-    placement = Placement(*(int(environ[name]) for name in _VARIABLES))
+    placement = RankInfo(*(int(environ[name]) for name in _VARIABLES))
     if placement.size != tensor_parallel_size:
         raise StartupError(
             f"--tensor-parallel-size is {tensor_parallel_size}, but the launcher's WORLD_SIZE is {placement.size}"

@@ -9,7 +9,7 @@ from itertools import count
 from farspan.kv_store.tiers.stats import TierStats
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import Output, Request
-from farspan.model_worker.host import memory as host_memory
+from farspan.model_worker.host.memory import release_free_heap
 
 _IDLE_BEFORE_TRIM_S = 1.0
 
@@ -110,7 +110,7 @@ class EngineThread:
         try:
             return self._commands.get(timeout=_IDLE_BEFORE_TRIM_S)
         except queue.Empty:
-            host_memory.release_free_heap()
+            release_free_heap()
             return self._commands.get()
 
     def _apply(self, command: Request | Cancel) -> Refusal | None:

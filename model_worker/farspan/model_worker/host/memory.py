@@ -18,7 +18,7 @@ def host_tier_overlap(config: WorkerConfig, platform: Platform) -> int:
 
 
 def release_free_heap() -> None:
-    """glibc keeps freed memory resident unless it is asked not to."""
+    """Return freed memory to the system, which glibc does only when asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -110,7 +110,7 @@ class Layer:
         return {name: entry for child in self.children() for name, entry in child.tensors().items()}
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        """Its ops with their sizes, given the names of the tensors that are kept as MXFP8."""
+        """The layer's ops with their sizes, given the names of the tensors that are kept as MXFP8."""
         return (shape for child in self.children() for shape in child.shapes(mxfp8))
 
     def cache_specs(self) -> list[CacheSpec]:

@@ -1,1 +1,1 @@
-"""From a checkpoint's files, or from nothing, to a decoder on the device."""
+"""Reads a rank's weights from a checkpoint's files, or makes dummy ones."""

@@ -65,11 +65,11 @@ class RankTiers:
         self._num_sections = len(in_pages)
         self._tensors = [rows_of(tensor) for section in in_pages for tensor in section]
         self._page_bytes = sum(self.form.section_bytes[: len(in_pages)])
-        self._sealed: Counter[bytes] = Counter()
+        self._written_back: Counter[bytes] = Counter()
         self._kept: set[bytes] = set()  # those of them that are pinned in the host tier
         self.disk = None
         if config.kv_offload_dir is not None:
-            self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._sealed)
+            self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._written_back)
         num_blocks = config.host_tier_bytes // self.form.block_bytes
         self.host = HostTier(max(num_blocks, max_writes if self.disk else 0), retains=num_blocks > 0)
         self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, platform)
@@ -79,7 +79,7 @@ class RankTiers:
         self._writer = ThreadPoolExecutor(1, "kv-writer")
         self._readers = ThreadPoolExecutor(_RESTORES_AT_ONCE, "kv-reader")
         if slots:
-            slots.source, slots.on_unseal = self._fetch, self._unseal
+            slots.source, slots.on_clear = self._fetch, self._release_block
         if self.disk:
             self._chores.append(self.submit(self._writer, self.disk.survey))
 
@@ -109,7 +109,7 @@ class RankTiers:
             if buffer is None and (buffer := self.host.add(block_hash)) is not None:
                 rows = [tensor[page] for tensor in self._tensors]
                 copy_out(rows + self.slots.rows(page) if self.slots else rows, self._buffers[buffer])
-            self._seal(page, block_hash)
+            self._mark_written_back(page, block_hash)
             if buffer is None:
                 continue
             if self.disk and is_new and len(self._writes) < self._max_writes:
@@ -142,7 +142,7 @@ class RankTiers:
         if job.future and job.future.done():
             job.future.result()
         for page, block_hash in zip(job.pages[: job.num_done], job.hashes, strict=False):
-            self._seal(page, block_hash)
+            self._mark_written_back(page, block_hash)
         for block_hash, buffer in reversed(list(zip(job.hashes, job.buffers, strict=True))):
             if buffer is not None:
                 self.host.unpin(block_hash)
@@ -154,7 +154,7 @@ class RankTiers:
         if slots is None or not slots.lost:
             return []
         lost, slots.lost = slots.lost, set()
-        for page, block_hash in slots.sealed.items():
+        for page, block_hash in slots.written_back.items():
             if not (
                 slots.is_whole(page) or block_hash in self.host.buffer_of or (self.disk and self.disk.has(block_hash))
             ):
@@ -163,18 +163,18 @@ class RankTiers:
             slots.clear(page)
         return sorted(lost)
 
-    def _seal(self, page: int, block_hash: bytes) -> None:
+    def _mark_written_back(self, page: int, block_hash: bytes) -> None:
         """The last tier keeps the block for as long as the page needs it."""
         if self.slots:
-            self.slots.seal(page, block_hash)
-            self._sealed[block_hash] += 1
+            self.slots.mark_written_back(page, block_hash)
+            self._written_back[block_hash] += 1
             if self.disk is None and block_hash not in self._kept and self.host.pin(block_hash) is not None:
                 self._kept.add(block_hash)
 
-    def _unseal(self, block_hash: bytes) -> None:
-        self._sealed[block_hash] -= 1
-        if self._sealed[block_hash] == 0:
-            del self._sealed[block_hash]
+    def _release_block(self, block_hash: bytes) -> None:
+        self._written_back[block_hash] -= 1
+        if self._written_back[block_hash] == 0:
+            del self._written_back[block_hash]
             if block_hash in self._kept:
                 self._kept.remove(block_hash)
                 self.host.unpin(block_hash)

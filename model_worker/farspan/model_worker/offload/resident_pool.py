@@ -1,7 +1,7 @@
 """The bounded part of the sparse layers' keys and values that is on the device.
 
-A slot holds one page of one layer, and all layers draw on one pool. A page is open while it is written, and sealed once
-a lower tier has been given its block. Its slots may then be taken at no cost. An open page's are moved to host memory.
+A slot holds one page of one layer, and all layers share one pool. A page is written back once a lower tier has its
+block, and its slots may then be reused at no cost. Until then it is open, and an evicted slot spills to host memory.
 """
 
 import time
@@ -23,7 +23,7 @@ Source = Callable[[int, Sequence[bytes], Sequence[int]], list[bool]]
 
 
 class ResidentPool:
-    """Slot 0 is zeros, and stands in a block table for every block that is not selected."""
+    """An LRU pool of slots. Slot 0 is zeros, and stands in a block table for every block that is not selected."""
 
     def __init__(self, cache: LayerCache, num_layers: int, num_pages: int) -> None:
         self.cache = cache
@@ -31,9 +31,9 @@ class ResidentPool:
         self.num_layers = num_layers
         self.keys, self.values = rows_of(cache.keys), rows_of(cache.values)
         self.keys[0] = self.values[0] = 0
-        self.sealed: dict[int, bytes] = {}  # each sealed page's hash
+        self.written_back: dict[int, bytes] = {}  # the hashes of those pages
         self.source: Source = lambda layer, hashes, slots: [False] * len(slots)
-        self.on_unseal: Callable[[bytes], None] = lambda block_hash: None
+        self.on_clear: Callable[[bytes], None] = lambda block_hash: None
         self.num_hits = self.num_misses = 0
         self.fetch_seconds = 0.0
         self.lost: set[int] = set()  # pages that the source did not have
@@ -47,7 +47,7 @@ class ResidentPool:
         return self._bring(layer, pages)[0]
 
     def for_reading(self, layer: int, pages: Ints, is_scan: bool) -> Ints:
-        """Likewise. What a scan fetches is the first to go, so that it leaves the other layers' slots alone."""
+        """As `for_writing`. What a scan fetches is evicted first, so that it leaves the other layers' slots alone."""
         slots, fetched = self._bring(layer, pages)
         self.num_hits += len(pages) - len(fetched)
         self.num_misses += len(fetched)
@@ -66,14 +66,14 @@ class ResidentPool:
             rows += [self.keys[slot], self.values[slot]] if slot else [self._spilled[layer, page].to(self.keys.device)]
         return rows
 
-    def seal(self, page: int, block_hash: bytes) -> None:
-        self.sealed[page] = block_hash
+    def mark_written_back(self, page: int, block_hash: bytes) -> None:
+        self.written_back[page] = block_hash
         self._drop_spills(page)
 
     def clear(self, page: int) -> None:
         """The page is to hold another block."""
-        if (block_hash := self.sealed.pop(page, None)) is not None:
-            self.on_unseal(block_hash)
+        if (block_hash := self.written_back.pop(page, None)) is not None:
+            self.on_clear(block_hash)
         self._drop_spills(page)
         for slot in filter(None, self._slot_of[:, page].tolist()):
             del self._owners[slot]
@@ -96,12 +96,12 @@ class ResidentPool:
         new_slots = [self._take_slot(layer, page) for page in absent]
         wanted = {}
         for page, slot in zip(absent, new_slots, strict=True):
-            if page in self.sealed:
+            if page in self.written_back:
                 wanted[page] = slot
             elif (layer, page) in self._spilled:
                 copy_in(self._spilled.pop((layer, page)), [self.keys[slot], self.values[slot]])
         if wanted:
-            found = self.source(layer, [self.sealed[page] for page in wanted], list(wanted.values()))
+            found = self.source(layer, [self.written_back[page] for page in wanted], list(wanted.values()))
             self.lost.update(page for page, is_found in zip(wanted, found, strict=True) if not is_found)
         self.fetch_seconds += time.monotonic() - began
         return self._slot_of[layer, pages], new_slots
@@ -112,7 +112,7 @@ class ResidentPool:
         else:
             slot, owner = self._owners.popitem(last=False)
             self._slot_of[owner] = 0
-            if owner[1] not in self.sealed:
+            if owner[1] not in self.written_back:
                 self._spilled[owner] = torch.cat([self.keys[slot], self.values[slot]]).cpu()
         self._owners[slot] = layer, page
         self._slot_of[layer, page] = slot

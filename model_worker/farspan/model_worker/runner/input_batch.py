@@ -54,7 +54,7 @@ class DeviceStep:
 
 
 class StepBuilder:
-    """The work is proportional to the step's tokens and new pages, whatever the length of the sequences."""
+    """Builds a `DeviceStep`, in time proportional to its tokens and new pages, however long the sequences are."""
 
     def __init__(self, table_width: int) -> None:
         self._table_width = table_width

@@ -1,4 +1,4 @@
-"""Grammars: a row can draw only the tokens that its grammar allows next."""
+"""Grammars: a row can sample only the tokens that its grammar allows next."""
 
 import logging
 import math
@@ -18,10 +18,10 @@ from farspan.model_worker.sampling.params import Matcher
 logger = logging.getLogger(__name__)
 
 # A mask takes about 50 µs, but a long count in a pattern, or many alternatives at once, can make it a thousand times
-# that. What masks take beyond their allowance is a debt, and while it is large they are made beside the steps.
+# that. Time beyond a mask's allowance adds up, and while the excess is large, masks are computed on a thread.
 _ALLOWANCE_S = 1e-3
-_LARGE_DEBT_S = 5e-3
-_MAX_DEBT_S = 50e-3
+_LARGE_EXCESS_S = 5e-3
+_MAX_EXCESS_S = 50e-3
 
 
 class Constraint:
@@ -36,14 +36,14 @@ class Constraint:
         self._num_words = -(-vocab_size // 32)
         self._threads = threads
         self._can_go_on = all(map(matcher.accept, output_ids))
-        self._drawn: tuple[Download, int] | None = None
-        self.is_stuck = False  # the grammar has allowed no token, though the output fits it so far
-        self._debt_s = 0.0
+        self._sampled: tuple[Download, int] | None = None
+        self.is_dead_end = False  # the grammar has allowed no token, though the output fits it so far
+        self._excess_s = 0.0
         self._ahead: Future[NDArray[np.int32]] | None = None
 
     @property
     def is_costly(self) -> bool:
-        return self._ahead is not None or self._debt_s > _LARGE_DEBT_S
+        return self._ahead is not None or self._excess_s > _LARGE_EXCESS_S
 
     def is_busy(self) -> bool:
         """Whether the request should sit out a step, while its next mask is made on a thread."""
@@ -52,7 +52,7 @@ class Constraint:
         return self._ahead is not None and not self._ahead.done()
 
     def record(self, tokens: Download, row: int) -> None:
-        self._drawn = tokens, row
+        self._sampled = tokens, row
 
     def take_mask(self) -> NDArray[np.int32]:
         """The bits of the allowed tokens. Output that has left the grammar allows none, which fails the row."""
@@ -61,18 +61,18 @@ class Constraint:
 
     def _make_mask(self) -> NDArray[np.int32]:
         bits = np.zeros(self._num_words, "<i4")
-        drawn, self._drawn = self._drawn, None
-        token_id = int(drawn[0].wait()[0][drawn[1]]) if drawn else None
+        sampled, self._sampled = self._sampled, None
+        token_id = int(sampled[0].wait()[0][sampled[1]]) if sampled else None
         began_s = time.thread_time()
         self._can_go_on = self._can_go_on and (token_id is None or self._matcher.accept(token_id))
         if self._can_go_on:
             try:
                 self._matcher.fill(bits)
-                self.is_stuck = not bits.any()
+                self.is_dead_end = not bits.any()
             except RuntimeError as error:
                 logger.error("a grammar failed: %s", one_line(error))
                 bits[:] = 0
-        self._debt_s = min(max(0.0, self._debt_s + time.thread_time() - began_s - _ALLOWANCE_S), _MAX_DEBT_S)
+        self._excess_s = min(max(0.0, self._excess_s + time.thread_time() - began_s - _ALLOWANCE_S), _MAX_EXCESS_S)
         return bits
 
 

@@ -1,4 +1,4 @@
-"""`min_tokens`: stop tokens cannot be drawn while the output is too short."""
+"""`min_tokens`: stop tokens cannot be sampled while the output is too short."""
 
 import math
 from dataclasses import dataclass

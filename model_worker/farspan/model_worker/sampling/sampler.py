@@ -1,4 +1,4 @@
-"""The sampler: one call a step, which waits for the device only to learn what a row with a grammar drew last."""
+"""The sampler. It is called once a step, and waits for the device only to read a grammar's last token."""
 
 import weakref
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ from farspan.model_worker.sampling.temperature import effective_temperature
 class SamplingState:
     """One request's part of the sampler. Dropping the last reference frees what it holds on the device."""
 
-    row: bytes  # its row of the settings table, less the key of the draw
+    row: bytes  # its row of the settings table, without the random key
     seed: int
     bias: Bias | None
     stop_ban: StopBan | None
     constraint: Constraint | None
-    is_stateful: bool  # whether a draw changes the next, through penalties or a grammar
+    is_stateful: bool  # whether a sampled token changes the next, through penalties or a grammar
     is_plain_greedy: bool  # greedy, with no penalty or bias
 
     def is_ready(self) -> bool:
@@ -46,7 +46,7 @@ class SamplingState:
 
     @property
     def is_dead_end(self) -> bool:
-        return self.constraint is not None and self.constraint.is_stuck
+        return self.constraint is not None and self.constraint.is_dead_end
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,9 +108,9 @@ class Sampler:
         return state
 
     def sample(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Sampled:
-        """Draw a token from each row of float32 `logits` [rows, vocabulary], which are left as they are.
+        """Sample a token from each row of float32 `logits` [rows, vocabulary], which are left as they are.
 
-        `positions` are where the drawn tokens will stand in their sequences: the prompt's length, for a request's
+        `positions` are where the sampled tokens will stand in their sequences: the prompt's length, for a request's
         first. Each token joins its state's history, so a request that discards one needs a new state.
         """
         assert logits.shape == (len(states), self._vocab_size) and logits.dtype == torch.float32
@@ -118,22 +118,22 @@ class Sampler:
             return Sampled(logits.new_empty(0, dtype=torch.int64), logits.new_empty(0, dtype=torch.bool))
         logits = logits.contiguous()
         constraints = [(row, state.constraint) for row, state in enumerate(states) if state.constraint]
-        table, settings, token_ids, failed = self._draw(logits, states, positions, constraints)
+        table, settings, token_ids, failed = self._sample(logits, states, positions, constraints)
         if table[:, columns.HISTORY_SLOT].any():
             self._history.record(settings, token_ids)
         if constraints:
-            drawn = Download([token_ids], self._device)
+            sampled = Download([token_ids], self._device)
             for row, constraint in constraints:
-                constraint.record(drawn, row)
+                constraint.record(sampled, row)
 
         width = int(table[:, columns.NUM_LOGPROBS].max())
         if width < 0:
             return Sampled(token_ids, failed)
         return Sampled(token_ids, failed, *self._kernels.logprobs(logits, settings, token_ids, width))
 
-    def guess(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Tensor:
-        """Tokens drawn as `sample` would, with the same random numbers, but with no grammar and leaving no trace."""
-        return self._draw(logits, states, positions, [])[2]
+    def sample_draft(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Tensor:
+        """Sample as `sample` does, with the same random numbers, but with no grammar and no change to any state."""
+        return self._sample(logits, states, positions, [])[2]
 
     def warm_up(self, max_rows: int) -> None:
         """Compile or load every kernel, so that no request waits for one. GPU tiles differ for few rows and many."""
@@ -142,7 +142,7 @@ class Sampler:
         for rows in {1, max_rows if self._platform.compiles_each_size else 1}:
             self.sample(torch.zeros(rows, self._vocab_size, device=self._device), [state] * rows, [1] * rows)
 
-    def _draw(
+    def _sample(
         self,
         logits: Tensor,
         states: Sequence[SamplingState],

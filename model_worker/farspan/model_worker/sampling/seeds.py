@@ -1,4 +1,4 @@
-"""The key of a draw, from which the kernels derive one random number for each token id."""
+"""The random key of one sampled token, from which the kernels derive one random number for each token id."""
 
 from collections.abc import Sequence
 

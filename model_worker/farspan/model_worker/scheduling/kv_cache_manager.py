@@ -11,7 +11,7 @@ from farspan.model_worker.scheduling.sequence import Sequence
 
 
 class KVCacheManager:
-    """Gives sequences pages from the pool. All layers share one block table, as long as the neediest spec asks."""
+    """Gives sequences pages from the pool. All layers share one block table, sized for the spec that needs most."""
 
     def __init__(
         self,

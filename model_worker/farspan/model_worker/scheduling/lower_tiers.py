@@ -1,4 +1,4 @@
-"""What the scheduler needs of the tiers below the device. No method waits for a disk."""
+"""What the connector needs of the tiers below the device. No method waits for a disk."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol

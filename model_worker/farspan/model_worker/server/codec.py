@@ -64,7 +64,7 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
             entry.top_token_ids.extend(token.top_token_ids)
             entry.top_logprobs.extend(token.top_logprobs)
     if output.finish_reason is FinishReason.SAMPLING_FAILED:
-        reason = "no token can be drawn: the model's logits are NaN or infinite, or every token is masked"
+        reason = "no token can be sampled: the model's logits are NaN or infinite, or every token is masked"
         encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
     elif output.finish_reason is FinishReason.GRAMMAR_DEAD_END:
         reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"

@@ -26,7 +26,7 @@ HEARTBEAT_S = 0.4
 _STALL_CHECK_S = 0.1
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, thread: EngineThread, ledger: BlockLedger) -> None:
         self.is_stalled = False
         self.is_draining = False
@@ -63,7 +63,7 @@ class Presence:
                             await wake.wait()
 
     async def watch_engine(self, step_timeout_s: float, set_serving: Callable[[bool], Awaitable[None]]) -> None:
-        """It counts its own checks and reads no clock, so time that the whole process spends paused is no stall."""
+        """Detect a stalled step. This counts checks and reads no clock, so a paused process has not stalled."""
         step, waited_s = None, 0.0
         while True:
             await asyncio.sleep(_STALL_CHECK_S)

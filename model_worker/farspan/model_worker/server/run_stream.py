@@ -70,7 +70,7 @@ class RunCall:
         return bool(self._tickets)
 
     async def serve(self, inputs: AsyncIterator[WorkerInput], context: Any) -> None:
-        """It writes instead of yielding, as gRPC may close a generator long after its call was cancelled."""
+        """Serve the stream, by writing and not yielding: gRPC may close a generator long after a cancellation."""
         reader = asyncio.create_task(self._read(inputs))
         try:
             await context.send_initial_metadata(())
@@ -153,7 +153,7 @@ class RunCall:
         ticket.num_tokens += len(event.token_ids)
         if event.finish_reason is FinishReason.SAMPLING_FAILED:
             with request_context.bound(ticket.context):
-                logger.warning("no token could be drawn for a request")
+                logger.warning("no token could be sampled for a request")
         if event.finish_reason is not None:
             self._close(ticket, event.finish_reason.value)
 

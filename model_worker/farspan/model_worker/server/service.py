@@ -19,11 +19,11 @@ from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.thread import EngineThread
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
-from farspan.model_worker.server.heartbeat import Presence, reachable_address
+from farspan.model_worker.server.heartbeat import Heartbeat, reachable_address
 from farspan.model_worker.server.run_stream import RunCall, deliver
 from farspan.model_worker.startup.build_engine import start_engine, with_default_speculation
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
-from farspan.rpc import server as serving
+from farspan.rpc import server as rpc_server
 from farspan.rpc.addresses import require_free
 from farspan.rpc.errors import invalid, report_errors, too_large
 
@@ -32,7 +32,7 @@ _FLUSH_S = 2.0  # for the last messages to leave
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
-    """Lives on the event loop. `stop` is set if the engine dies."""
+    """The `Worker` service, on the event loop. `stop` is set if the engine dies."""
 
     def __init__(self, engine: Engine, grammars: GrammarLibrary, stop: asyncio.Event) -> None:
         loop = asyncio.get_running_loop()
@@ -53,18 +53,18 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             lambda changes: loop.call_soon_threadsafe(self.ledger.record, changes),
             on_exit,
         )
-        self.presence = Presence(self.thread, self.ledger)
+        self.heartbeat = Heartbeat(self.thread, self.ledger)
 
-    async def drain(self, timeout_s: float, hurry: asyncio.Event) -> None:
+    async def drain(self, timeout_s: float, force_stop: asyncio.Event) -> None:
         """Let the requests finish, those that are on their way here too, and then end every call."""
         if not self._engine_has_exited:  # or else gateways should take it for the crash that it is
-            self.presence.begin_draining()
+            self.heartbeat.begin_draining()
         deadline = asyncio.get_running_loop().time() + timeout_s
         while any(call.has_requests for call in self._calls) and asyncio.get_running_loop().time() < deadline:
-            if self._engine_has_exited or self.presence.is_stalled or hurry.is_set():
+            if self._engine_has_exited or self.heartbeat.is_stalled or force_stop.is_set():
                 break
             await asyncio.sleep(_DRAIN_CHECK_S)
-        self.presence.close()
+        self.heartbeat.close()
         last = (grpc.StatusCode.UNAVAILABLE, "the engine has died") if self._engine_has_exited else None
         for call in self._calls:
             call.end(last)
@@ -73,10 +73,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
         return self.info
 
     async def GetStats(self, request: worker_pb2.GetWorkerStatsRequest, context: Any) -> worker_pb2.WorkerStats:
-        return self.presence.stats()
+        return self.heartbeat.stats()
 
     async def Watch(self, request: worker_pb2.WatchWorkerRequest, context: Any) -> None:  # type: ignore[override]
-        await self.presence.report(context.write, request.blocks)
+        await self.heartbeat.report(context.write, request.blocks)
 
     async def CompileGrammar(self, request: worker_pb2.Grammar, context: Any) -> worker_pb2.CompileGrammarResponse:
         async with report_errors(context):
@@ -106,30 +106,30 @@ async def serve_engine(
     """Serve until `stop` is set, which by default is at a signal, and then drain. Raises what kills the engine."""
     if stop is None:
         stop = asyncio.Event()
-        hurry = serving.hurry_on_interrupt(stop)
+        force_stop = rpc_server.hurry_on_interrupt(stop)
     else:
-        hurry = asyncio.Event()
+        force_stop = asyncio.Event()
     settings = settings or ServingConfig()
     servicer = WorkerServicer(engine, grammars, stop)
     register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
-    server = serving.Server(listen_address, "farspan.v1.Worker", register)
+    server = rpc_server.Server(listen_address, "farspan.v1.Worker", register)
     publisher = RedisPublisher(settings.redis_url) if settings.redis_url else None
     address = publisher and (settings.advertise_address or reachable_address(listen_address, server.port))
 
     servicer.thread.start()
-    tasks = [asyncio.create_task(servicer.presence.watch_engine(settings.step_timeout_s, server.set_serving))]
+    tasks = [asyncio.create_task(servicer.heartbeat.watch_engine(settings.step_timeout_s, server.set_serving))]
     try:
         await server.start()
         if publisher and address:
             tasks.append(asyncio.create_task(publisher.run(servicer.info.incarnation, address, servicer.ledger)))
         await stop.wait()
         await server.set_serving(False)
-        await servicer.drain(settings.shutdown_timeout_s, hurry)
+        await servicer.drain(settings.shutdown_timeout_s, force_stop)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(server.stop(_FLUSH_S), *tasks, return_exceptions=True)
-        await asyncio.to_thread(servicer.thread.stop, 0 if servicer.presence.is_stalled else settings.step_timeout_s)
+        await asyncio.to_thread(servicer.thread.stop, 0 if servicer.heartbeat.is_stalled else settings.step_timeout_s)
 
 
 def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfig | None = None) -> None:
@@ -142,4 +142,4 @@ def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfi
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
     revision = config.tokenizer_revision if config.tokenizer else config.revision
     grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size, revision=revision)
-    serving.run(serve_engine(engine, grammars, listen_address, settings=settings))
+    rpc_server.run(serve_engine(engine, grammars, listen_address, settings=settings))

@@ -1,1 +1,1 @@
-"""Speculative decoding: guess several tokens, check them in one step, and keep those that the model would draw."""
+"""Speculative decoding: draft several tokens, verify them in one step, and keep those that the model would sample."""

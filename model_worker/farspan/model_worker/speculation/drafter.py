@@ -1,4 +1,4 @@
-"""What a way of guessing tokens must provide."""
+"""The interface of a drafter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,22 +17,23 @@ class Draft:
 
     chunk: Chunk
     sampling: SamplingState
-    chances: list[float]  # by grade: how often this request has accepted such a token, given all before it
-    min_survival: float  # below this, another token is not worth guessing
+    acceptance_rates: list[float]  # this request's, by bucket, given that all earlier tokens are accepted
+    min_acceptance: float  # below this, another token is not worth drafting
     token_ids: list[int] = field(default_factory=list)
-    grades: list[int] = field(default_factory=list)
-    survivals: list[float] = field(default_factory=list)  # for each token, the chance that it is accepted
+    buckets: list[int] = field(default_factory=list)
+    cumulative_acceptance: list[float] = field(default_factory=list)  # each token's chance of being accepted
 
     @property
     def wants_more(self) -> bool:
         return (
-            len(self.token_ids) < self.chunk.num_lookahead_tokens and (self.survivals or [1.0])[-1] >= self.min_survival
+            len(self.token_ids) < self.chunk.num_lookahead_tokens
+            and (self.cumulative_acceptance or [1.0])[-1] >= self.min_acceptance
         )
 
-    def add(self, token_id: int, grade: int) -> None:
-        self.survivals.append((self.survivals or [1.0])[-1] * self.chances[grade])
+    def add(self, token_id: int, bucket: int) -> None:
+        self.cumulative_acceptance.append((self.cumulative_acceptance or [1.0])[-1] * self.acceptance_rates[bucket])
         self.token_ids.append(token_id)
-        self.grades.append(grade)
+        self.buckets.append(bucket)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ class Computed:
     """The tokens of a chunk that stand after a step: its own, and the drafted ones that were accepted."""
 
     chunk: Chunk
-    first_row: int  # in the step's taps
+    first_row: int  # in the step's aux hidden states
     next_token_ids: list[int]  # for each token from `chunk.start` on, the one that follows it
 
 
@@ -48,23 +49,23 @@ class Drafter(Protocol):
     """Proposes draft tokens. It can change only a reply's speed, since the model samples every token itself."""
 
     @property
-    def prior_chances(self) -> Sequence[float]:
-        """A drafter grades each guess by how sure it is. This is each grade's chance before any has been checked."""
+    def prior_acceptance_rates(self) -> Sequence[float]:
+        """The starting rate of each confidence bucket, which is how sure the drafter is of a token."""
 
     @property
     def round_cost(self) -> float:
-        """The time to guess one more token for a batch, in weights read."""
+        """The time to draft one more token for a batch, in weights read."""
 
     @property
     def caches(self) -> Sequence[LayerCache]:
-        """Its own, with the target's page numbers. Their pages move between tiers with the target's."""
+        """The drafter's KV caches. They have the target's page numbers, and move between tiers with its pages."""
 
     @property
     def caches_identity(self) -> str:
         """A digest of all that decides their contents, beside the target."""
 
     def propose(self, drafts: list[Draft]) -> None:
-        """Add tokens to each draft while it wants more and there is a guess."""
+        """Add tokens to each draft while it wants more and there is one to propose."""
 
-    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
+    def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
         """Called after every step, with every chunk. It comes before the step's tokens join their sequences."""

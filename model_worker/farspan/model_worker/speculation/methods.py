@@ -1,4 +1,4 @@
-"""The ways of drafting, as start-up sees them: what each needs of memory, and how it joins an engine."""
+"""The methods of speculation, as start-up sees them: what each one loads, and how it joins an engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Method(Protocol):
 
     @property
     def model(self) -> Layer:
-        """Its own layers, if it has any."""
+        """The draft's layers, if it has any."""
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class _Ngram:
     aux_layers = ()
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
-        """It has no weights."""
+        """There are no weights to load."""
 
     def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Drafter:
         return NgramDrafter(self.config.prompt_lookup_min, self.config.prompt_lookup_max)

@@ -1,4 +1,4 @@
-"""Guesses that the output goes on copying: find the last few tokens earlier in the sequence, and read on from there."""
+"""N-gram drafting (prompt lookup): find the last few tokens earlier in the sequence, and propose what followed."""
 
 from array import array
 from bisect import bisect_right
@@ -14,11 +14,11 @@ _MULTIPLIER = 0x9E3779B97F4A7C15
 _WORD = (1 << 64) - 1
 _BULK_TOKENS = 64  # from here on, NumPy indexes new tokens faster than a loop
 _LONGEST_MATCH = 32  # matches are compared this far back
-_GRADE_STARTS = (2, 3, 4, 6, 9, 16, 32)  # the lengths of match at which the next grade begins
+_BUCKET_STARTS = (2, 3, 4, 6, 9, 16, 32)  # the lengths of match at which the next bucket begins
 
 
 class NgramIndex:
-    """Where each n-gram last ended, in a hash table that forgets on collision. Hits are checked against the tokens.
+    """A hash table of where each n-gram last ended. A collision overwrites. Hits are checked against the tokens.
 
     Indexing costs the same for every token, and a look-up the same at any length.
     """
@@ -83,9 +83,9 @@ class NgramIndex:
 
 
 class NgramDrafter:
-    """A guess is graded by the length of the match that leads up to it."""
+    """The n-gram `Drafter`. A token's confidence bucket follows the length of the match that leads up to it."""
 
-    prior_chances = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
+    prior_acceptance_rates = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
     round_cost = 0.0
     caches = ()
     caches_identity = ""
@@ -102,7 +102,7 @@ class NgramDrafter:
             distance, length = self._indexes[sequence].match()
             while distance and draft.wants_more:
                 place = len(draft.token_ids)  # a source that runs into the draft itself is a loop, and repeats
-                draft.add(sequence.token_ids[place % distance - distance], bisect_right(_GRADE_STARTS, length + place))
+                draft.add(sequence.token_ids[place % distance - distance], bisect_right(_BUCKET_STARTS, length + place))
 
-    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
-        """The tokens themselves are all that it reads."""
+    def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
+        """Nothing to do: it reads only the tokens."""

@@ -1,4 +1,4 @@
-"""How many guesses are worth checking: that depends on how often they are right, and on what a token adds to a step."""
+"""Chooses how many draft tokens to verify, from their acceptance rates and from what a token adds to a step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,25 +17,28 @@ _ENGINE_LEARNING_RATE = 0.01
 
 
 class Acceptance:
-    """Running rates of acceptance by grade. A request starts from the engine's, and then follows its own."""
+    """Running acceptance rates by confidence bucket. A request starts from the engine's, and then follows its own."""
 
-    def __init__(self, prior_chances: Sequence[float]) -> None:
-        self._engine = list(prior_chances)
+    def __init__(self, prior_acceptance_rates: Sequence[float]) -> None:
+        self._engine = list(prior_acceptance_rates)
         self._requests: WeakKeyDictionary[scheduling.Sequence, list[float]] = WeakKeyDictionary()
 
-    def chances(self, sequence: scheduling.Sequence) -> list[float]:
+    def acceptance_rates(self, sequence: scheduling.Sequence) -> list[float]:
         return self._requests.get(sequence) or self._requests.setdefault(sequence, list(self._engine))
 
-    def record(self, draft: Draft, drawn_ids: Sequence[int]) -> None:
-        """The last token drawn also judges a guess that was not checked, so a grade that is out of use can recover."""
-        for guess, grade, drawn in zip(draft.token_ids, draft.grades, drawn_ids, strict=False):
-            for rates, speed in ((draft.chances, _REQUEST_LEARNING_RATE), (self._engine, _ENGINE_LEARNING_RATE)):
-                rates[grade] += speed * ((guess == drawn) - rates[grade])
+    def record(self, draft: Draft, sampled_ids: Sequence[int]) -> None:
+        """Update the rates. The last sampled token also judges an unverified draft, so an unused bucket can recover."""
+        for drafted, bucket, sampled in zip(draft.token_ids, draft.buckets, sampled_ids, strict=False):
+            for rates, speed in (
+                (draft.acceptance_rates, _REQUEST_LEARNING_RATE),
+                (self._engine, _ENGINE_LEARNING_RATE),
+            ):
+                rates[bucket] += speed * ((drafted == sampled) - rates[bucket])
 
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
-    """A step's time in weights read, from the model's geometry. No clock has a say, so noise cannot mislead it."""
+    """A step's time in weights read, from the model's geometry. It is not measured, so noise cannot affect it."""
 
     model: Cost
     multiplications_per_read: float
@@ -53,18 +56,22 @@ class StepCost:
         return times
 
 
-def min_survival(times: NDArray[np.float64], num_tokens: int, num_drafts: int, round_cost: float) -> float:
-    """The chance at which a guess pays for itself, at the lowest price that a checked token can have in this step."""
+def min_acceptance(times: NDArray[np.float64], num_tokens: int, num_drafts: int, round_cost: float) -> float:
+    """The acceptance at which a draft token saves as much time as it costs, at this step's lowest cost a token."""
     price = min(times[1] - times[0], (times[-1] - times[0]) / (len(times) - 1))
     return float((price + round_cost / num_drafts) * num_tokens / times[0])
 
 
 def best_lengths(drafts: list[Draft], times: NDArray[np.float64], num_tokens: int) -> list[int]:
     """How much of each draft to check, for the most tokens expected in a unit of time."""
-    survivals = np.fromiter(chain.from_iterable(draft.survivals for draft in drafts), np.float64)
-    order = np.argsort(-survivals, kind="stable")  # keeps each draft's own order, since its survivals never rise
-    expected = num_tokens + np.concatenate([[0.0], survivals[order].cumsum()])
+    cumulative_acceptance = np.fromiter(
+        chain.from_iterable(draft.cumulative_acceptance for draft in drafts), np.float64
+    )
+    order = np.argsort(
+        -cumulative_acceptance, kind="stable"
+    )  # keeps each draft's own order, since its cumulative_acceptance never rise
+    expected = num_tokens + np.concatenate([[0.0], cumulative_acceptance[order].cumsum()])
     chosen = order[: int(np.argmax(expected / times[: len(expected)]))]
-    owners = np.repeat(np.arange(len(drafts)), [len(draft.survivals) for draft in drafts])
+    owners = np.repeat(np.arange(len(drafts)), [len(draft.cumulative_acceptance) for draft in drafts])
     lengths: list[int] = np.bincount(owners[chosen], minlength=len(drafts)).tolist()
     return lengths

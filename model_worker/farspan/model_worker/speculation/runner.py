@@ -1,4 +1,4 @@
-"""A step with drafts: guess, run the model over the guesses, and keep what it agrees with."""
+"""A speculative step: propose draft tokens, run the model over them, and keep those that it agrees with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from farspan.model_worker.runner.outputs import SampledToken
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 from farspan.model_worker.speculation.drafter import Computed, Draft, Drafter
-from farspan.model_worker.speculation.policy import Acceptance, StepCost, best_lengths, min_survival
+from farspan.model_worker.speculation.policy import Acceptance, StepCost, best_lengths, min_acceptance
 from farspan.model_worker.speculation.verification import verify
 
 
 @dataclass(frozen=True, slots=True)
 class _Verified:
-    draws: Sequence[Sequence[SampledToken]]
+    tokens: Sequence[Sequence[SampledToken]]
 
     def wait(self) -> Sequence[Sequence[SampledToken]]:
-        return self.draws
+        return self.tokens
 
 
 class SpeculativeRunner(ModelRunner):
@@ -33,7 +33,7 @@ class SpeculativeRunner(ModelRunner):
         self.caches, self.caches_identity = drafter.caches, drafter.caches_identity
         self._cost = cost
         self._adaptive = adaptive
-        self._acceptance = Acceptance(drafter.prior_chances)
+        self._acceptance = Acceptance(drafter.prior_acceptance_rates)
 
     def launch(self, chunks: list[Chunk], states: list[SamplingState]) -> LaunchedStep:
         builder = self.new_step()
@@ -44,23 +44,25 @@ class SpeculativeRunner(ModelRunner):
         result = self.executor.run(builder.upload(self.device))
 
         sampling = [chunk for chunk in chunks if chunk.samples]
-        guesses = [checked.get(chunk.row, []) for chunk in sampling]
-        draws = []
+        draft_ids = [checked.get(chunk.row, []) for chunk in sampling]
+        tokens = []
         if result.logits is None:
             fence(self.device)()  # the engine times the step
         else:
-            draws = verify(self.sampler, result.logits, states, [chunk.end for chunk in sampling], guesses)
-        drawn_ids = {chunk.row: [draw.token_id for draw in own] for chunk, own in zip(sampling, draws, strict=True)}
+            tokens = verify(self.sampler, result.logits, states, [chunk.end for chunk in sampling], draft_ids)
+        sampled_ids = {
+            chunk.row: [token.token_id for token in own] for chunk, own in zip(sampling, tokens, strict=True)
+        }
         for draft, _ in drafts:
-            self._acceptance.record(draft, drawn_ids[draft.chunk.row])
+            self._acceptance.record(draft, sampled_ids[draft.chunk.row])
 
         computed, first_row = [], 0
         for chunk in chunks:
             known = chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1].tolist()
-            computed.append(Computed(chunk, first_row, known + drawn_ids.get(chunk.row, [])))
+            computed.append(Computed(chunk, first_row, known + sampled_ids.get(chunk.row, [])))
             first_row += chunk.end - chunk.start + len(checked.get(chunk.row, ()))
         self.drafter.observe(computed, result.aux_hidden_states)
-        return LaunchedStep(chunks, _Verified(draws), [len(guess) for guess in guesses])
+        return LaunchedStep(chunks, _Verified(tokens), [len(drafted) for drafted in draft_ids])
 
     def _draft(self, chunks: list[Chunk], states: list[SamplingState]) -> list[tuple[Draft, int]]:
         """The decodes' drafts, and how much of each to check."""
@@ -70,8 +72,8 @@ class SpeculativeRunner(ModelRunner):
             return []
         num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
         times = self._cost.times(chunks, sum(chunk.num_lookahead_tokens for chunk, _ in decodes))
-        threshold = min_survival(times, num_tokens, len(decodes), self.drafter.round_cost) if self._adaptive else 0.0
-        drafts = [Draft(it, state, self._acceptance.chances(it.sequence), threshold) for it, state in decodes]
+        threshold = min_acceptance(times, num_tokens, len(decodes), self.drafter.round_cost) if self._adaptive else 0.0
+        drafts = [Draft(it, state, self._acceptance.acceptance_rates(it.sequence), threshold) for it, state in decodes]
         self.drafter.propose([draft for draft in drafts if draft.wants_more])
         lengths = [len(draft.token_ids) for draft in drafts]
         if self._adaptive and any(lengths):

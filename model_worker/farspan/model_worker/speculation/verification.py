@@ -1,4 +1,4 @@
-"""Draws tokens along each draft, for as long as they agree with it."""
+"""Verifies drafts: samples along each one for as long as the sampled tokens agree with it."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,10 +18,10 @@ def verify(
     positions: Sequence[int],
     drafts: Sequence[Sequence[int]],
 ) -> list[list[SampledToken]]:
-    """Each request has a row of `logits` for its position, then one after each drafted token.
+    """Sample each request's tokens. It has a row of `logits` for its position, then one after each draft token.
 
-    Every draw is the one that a step of its own would make. A state that remembers its draws, for penalties or a
-    grammar, is shown the next row only once the last has agreed, so there is nothing to undo.
+    Every token is the one that a step of its own would sample. A request with penalties or a grammar samples its
+    next row only once the last has agreed, so there is no state to undo.
     """
     first_rows = list(accumulate((len(draft) + 1 for draft in drafts), initial=0))
     results: list[list[SampledToken]] = [[] for _ in states]
@@ -36,13 +36,13 @@ def verify(
             places = np.array([first_rows[request] + offset for request, offset in cells], np.int64)
             rows = logits.index_select(0, upload(places, logits.device))
         sampled = sampler.sample(rows, [states[it] for it, _ in cells], [positions[it] + at for it, at in cells])
-        for (request, offset), (draw,) in zip(cells, AsyncSamplerOutput(sampled, logits.device).wait(), strict=True):
+        for (request, offset), (token,) in zip(cells, AsyncSamplerOutput(sampled, logits.device).wait(), strict=True):
             if offset == len(results[request]) and (not offset or _agrees(results[request], drafts[request])):
-                results[request].append(draw)
+                results[request].append(token)
         cells = [(it, at + 1) for it, at in cells if states[it].is_stateful and _agrees(results[it], drafts[it])]
     return results
 
 
-def _agrees(draws: list[SampledToken], draft: Sequence[int]) -> bool:
-    """Whether the last draw is the token that was drafted for its place."""
-    return len(draws) <= len(draft) and not draws[-1].failed and draws[-1].token_id == draft[len(draws) - 1]
+def _agrees(tokens: list[SampledToken], draft: Sequence[int]) -> bool:
+    """Whether the last sampled token is the token that was drafted for its place."""
+    return len(tokens) <= len(draft) and not tokens[-1].failed and tokens[-1].token_id == draft[len(tokens) - 1]

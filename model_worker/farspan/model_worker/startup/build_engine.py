@@ -13,7 +13,7 @@ from farspan.model_worker.config.speculative import CPU_DEFAULT
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks, join
 from farspan.model_worker.distributed.launcher import loopback_store, start_followers
-from farspan.model_worker.distributed.rank_info import Placement, launched_placement
+from farspan.model_worker.distributed.rank_info import RankInfo, launched_rank_info
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import EngineInfo
 from farspan.model_worker.host.memory import format_bytes, release_free_heap
@@ -67,8 +67,8 @@ def start_engine(
     With several ranks this process leads them. It starts the followers, unless a launcher has, or `ranks` are given.
     """
     size = config.tensor_parallel_size
-    launched = ranks.placement if ranks else launched_placement(size)
-    placement = launched or Placement(0, size, 0, size)
+    launched = ranks.placement if ranks else launched_rank_info(size)
+    placement = launched or RankInfo(0, size, 0, size)
     with startup_errors():
         ops = ops or rank_backend(config, placement)
         if launched and not ranks:

@@ -10,9 +10,9 @@ import torch
 from farspan.common.errors import StartupError, one_line
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks, join
-from farspan.model_worker.distributed.rank_info import launched_placement
+from farspan.model_worker.distributed.rank_info import launched_rank_info
 from farspan.model_worker.distributed.rpc import serve_calls
-from farspan.model_worker.host import memory as host_memory
+from farspan.model_worker.host.memory import release_free_heap
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.rank.worker import RankWorker
 from farspan.model_worker.runner.input_batch import DeviceStep
@@ -30,7 +30,7 @@ def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
     A launcher sends SIGTERM to every rank. A follower then works on for `shutdown_timeout_s`, while the leader drains.
     """
     torch.set_num_threads(1)  # the kernels have threads of their own
-    placement = launched_placement(config.tensor_parallel_size)
+    placement = launched_rank_info(config.tensor_parallel_size)
     assert placement is not None
     with startup_errors():
         ops = rank_backend(config, placement)
@@ -41,7 +41,7 @@ def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
             check_kernels(ops, checked.parts.shapes(), shown=False)
             model = load_rank(checked, ranks).model
             del checked  # unmaps the last file
-            host_memory.release_free_heap()
+            release_free_heap()
             gc.freeze()  # a full collection here would hold up every rank
             _put_off_sigterm(shutdown_timeout_s)
             follow(config, model, ranks)

@@ -19,7 +19,7 @@ from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.host.memory import available_bytes, format_bytes
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.layers.base import Loader
@@ -71,7 +71,7 @@ def startup_errors() -> Iterator[None]:
         raise StartupError(f"too little memory: {one_line(error)}") from error
 
 
-def rank_backend(config: WorkerConfig, placement: Placement) -> Ops:
+def rank_backend(config: WorkerConfig, placement: RankInfo) -> Ops:
     """The ranks of a machine take GPUs in order, from the one that `--device` names, or equal parts of the cores."""
     device = resolve_device(config.device)
     if device.type == "cuda":
@@ -85,13 +85,13 @@ def rank_backend(config: WorkerConfig, placement: Placement) -> Ops:
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else None
     cores = usable_cores()
     if cores < len(os.sched_getaffinity(0)):
-        cores = round(cores * config.memory_share)  # a quota, which the machine's other workers draw on too
+        cores = round(cores * config.memory_share)  # a quota, which the machine's other workers use too
     threads = max(1, min(cores // placement.local_size, _MAX_THREADS))
     return load_backend(device, getattr(torch, config.dtype), cache_dtype, threads, config.cpu_instruction_set)
 
 
 def check_rank(
-    config: WorkerConfig, ops: Ops, placement: Placement, speculation: Callable[[CausalLM], Speculation] | None = None
+    config: WorkerConfig, ops: Ops, placement: RankInfo, speculation: Callable[[CausalLM], Speculation] | None = None
 ) -> CheckedRank:
     """Validate the config, the sharding, the memory and the files' headers, in that order."""
     own_config = config if placement.leads else replace(config, speculative_config=None, language_model_only=True)

@@ -12,7 +12,7 @@ from farspan.kernels.interface import Ops
 from farspan.kernels.self_check import Finding, SelfCheck
 from farspan.kernels.shapes import Shape
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.distributed.rank_info import Placement
+from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 from farspan.model_worker.startup.load_rank import rank_backend, startup_errors
@@ -34,7 +34,7 @@ def report(config: WorkerConfig) -> tuple[str, StartupError | None]:
     """Run every check of the leading rank, whatever has passed before. Gives the text, and the first failure."""
     size = config.tensor_parallel_size
     with startup_errors():
-        ops = rank_backend(replace(config, device="cpu"), Placement(0, size, 0, 1))
+        ops = rank_backend(replace(config, device="cpu"), RankInfo(0, size, 0, 1))
         assert isinstance(ops, CpuOps)
         checkpoint = open_checkpoint(config, weights=False)
         findings = list(_findings(ops, list(dict.fromkeys(rank_parts(checkpoint, config).shapes())), shown=True))

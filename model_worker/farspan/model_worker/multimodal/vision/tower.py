@@ -29,7 +29,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Tower:
-    """An `Encoder`. Items never share a pass, so an item's output depends on its pixels alone."""
+    """A vision tower. Items never share a pass, so an item's output depends on its pixels alone."""
 
     backend: Ops
     ops: VisionOps

@@ -48,7 +48,7 @@ class CompiledGrammar:
 
 
 class Compiler:
-    """For one vocabulary. Compiling releases the GIL."""
+    """The grammar compiler for one vocabulary. Compiling releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, marker_ids: Collection[int]) -> None:
         banned = vocabulary.special_ids.difference(marker_ids)  # xgrammar never allows an empty token

@@ -2,7 +2,7 @@
 
 
 class GrammarError(ValueError):
-    """`source` is the request field at fault, and `problem` is worded to follow it."""
+    """A grammar that is refused. `source` is the request field at fault, and `problem` is worded to follow it."""
 
     def __init__(self, source: str, problem: str, is_over_limit: bool = False) -> None:
         super().__init__(f"{source} {problem}")

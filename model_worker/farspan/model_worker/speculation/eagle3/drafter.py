@@ -15,17 +15,17 @@ from farspan.model_worker.speculation.drafter import Computed, Draft
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING
 
-_NUM_GRADES = 10
+_NUM_BUCKETS = 10
 
 
 class Eagle3Drafter:
-    """A guess is graded by the probability that the draft gives it.
+    """The EAGLE3 `Drafter`. A token's confidence bucket follows the probability that the draft gives it.
 
     The draft's cache has the target's page numbers, so its entries are shared and evicted with their blocks. A block's
-    last entry depends on the token after it, so where prompts part just there, one entry is off: that can cost a guess.
+    last entry depends on the token after it, so where prompts part just there, one entry is off: that can cost a token.
     """
 
-    prior_chances = tuple((grade + 0.5) / _NUM_GRADES for grade in range(_NUM_GRADES))
+    prior_acceptance_rates = tuple((bucket + 0.5) / _NUM_BUCKETS for bucket in range(_NUM_BUCKETS))
 
     def __init__(self, model: DraftModel, sampler: Sampler, num_pages: int, max_num_seqs: int, max_model_len: int):
         device, spec = model.ops.device, model.spec
@@ -42,7 +42,7 @@ class Eagle3Drafter:
         self._states = torch.zeros(max_num_seqs, spec.hidden_size, device=device)
         self._stands_for: dict[int, tuple[int, int]] = {}
 
-    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
+    def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
         builder = StepBuilder(self._table_width)
         kept: list[int] = []
         for entry in computed:
@@ -51,11 +51,11 @@ class Eagle3Drafter:
             kept += range(entry.first_row, entry.first_row + count)
             self._stands_for[chunk.row] = chunk.sequence.arrival, chunk.start + count if chunk.samples else -1
         if kept[-1] == len(kept) - 1:
-            taps = tuple(tap[: len(kept)] for tap in taps)
+            aux_states = tuple(state[: len(kept)] for state in aux_states)
         else:
             index = self._index(kept)
-            taps = tuple(tap.index_select(0, index) for tap in taps)
-        rows, finals, states = self._forward(builder, self._model.fuse(taps))
+            aux_states = tuple(state.index_select(0, index) for state in aux_states)
+        rows, finals, states = self._forward(builder, self._model.fuse(aux_states))
         self._finals.index_copy_(0, rows, finals)
         self._states.index_copy_(0, rows, states)
 
@@ -67,7 +67,7 @@ class Eagle3Drafter:
             return
         rows = self._index([draft.chunk.row for draft in drafts])
         finals, states = self._finals.index_select(0, rows), self._states.index_select(0, rows)
-        while going_on := self._guess(drafts, finals):
+        while going_on := self._extend(drafts, finals):
             if len(going_on) < len(drafts):
                 drafts, states = [drafts[it] for it in going_on], states.index_select(0, self._index(going_on))
             builder = StepBuilder(self._table_width)
@@ -75,24 +75,24 @@ class Eagle3Drafter:
                 builder.add(draft.chunk, draft.chunk.start + len(draft.token_ids) - 1, draft.token_ids[-1:], 1)
             _, finals, states = self._forward(builder, states)
 
-    def _guess(self, drafts: list[Draft], finals: Tensor) -> list[int]:
-        """Add a token to each draft, drawn with the random numbers that the target will use. Returns who wants more."""
-        token_ids, chances = self._draw(drafts, self._model.logits(finals))
-        for draft, token_id, chance in zip(drafts, token_ids.tolist(), chances.tolist(), strict=True):
-            draft.add(token_id, min(int(chance * _NUM_GRADES), _NUM_GRADES - 1) if 0 < chance < 2 else 0)
+    def _extend(self, drafts: list[Draft], finals: Tensor) -> list[int]:
+        """Add a token to each draft, sampled with the target's random numbers. Returns those that want more."""
+        token_ids, probabilities = self._sample(drafts, self._model.logits(finals))
+        for draft, token_id, probability in zip(drafts, token_ids.tolist(), probabilities.tolist(), strict=True):
+            draft.add(token_id, min(int(probability * _NUM_BUCKETS), _NUM_BUCKETS - 1) if 0 < probability < 2 else 0)
         return [place for place, draft in enumerate(drafts) if draft.wants_more]
 
-    def _draw(self, drafts: list[Draft], logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, drafts: list[Draft], logits: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens of the target's vocabulary, and the draft's probabilities for them."""
         target_ids, spread = self._model.target_ids, logits
         if all(draft.sampling.is_plain_greedy for draft in drafts):
-            chances, places = logits.softmax(1).max(1)
-            return places if target_ids is None else target_ids[places], chances
+            probabilities, places = logits.softmax(1).max(1)
+            return places if target_ids is None else target_ids[places], probabilities
         if target_ids is not None:
             spread = logits.new_full((len(logits), self._model.spec.vocab_size), -math.inf)
             spread.index_copy_(1, target_ids, logits)
         positions = [draft.chunk.end + len(draft.token_ids) for draft in drafts]
-        token_ids = self._sampler.guess(spread, [draft.sampling for draft in drafts], positions)
+        token_ids = self._sampler.sample_draft(spread, [draft.sampling for draft in drafts], positions)
         return token_ids, (spread.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(1)).exp_()
 
     def _forward(self, builder: StepBuilder, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,7 +29,7 @@ class Eagle3:
     """The `Method` of an EAGLE3 checkpoint. Raises `StartupError` if that is damaged or does not fit `target`."""
 
     def __init__(
-        self, name: str, target: CausalLM, taps: tuple[int, ...] | None = None, revision: str | None = None
+        self, name: str, target: CausalLM, aux_layers: tuple[int, ...] | None = None, revision: str | None = None
     ) -> None:
         self._name = name
         self._target = target
@@ -40,7 +40,7 @@ class Eagle3:
             if not (folder / "config.json").exists():
                 raise StartupError("it has no config.json")
             self._config = read_json(folder / "config.json")
-            self._spec = draft_spec(self._config, target.spec, taps)
+            self._spec = draft_spec(self._config, target.spec, aux_layers)
             self.model, self.aux_layers = DraftModel(self._spec), self._spec.aux_layers
             self._check_tensors(folder)
 
@@ -86,8 +86,8 @@ class Eagle3:
                     raise StartupError(f"config.json leaves no place for its tensor {stored!r}")
                 if name in expected and shape != expected[name]:
                     raise StartupError(
-                        f"tensor {stored} has shape {list(shape)}; config.json, with {len(spec.aux_layers)} taps of "
-                        f"width {spec.target_hidden_size}, implies {list(expected[name])}"
+                        f"tensor {stored} has shape {list(shape)}; config.json, with {len(spec.aux_layers)} aux "
+                        f"hidden states of width {spec.target_hidden_size}, implies {list(expected[name])}"
                     )
                 if name in expected and (dtype in _FLOAT_TYPES) == (name == OFFSETS):
                     raise StartupError(f"tensor {stored} cannot be {dtype}")

@@ -10,7 +10,7 @@ from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.llama import llama
 from farspan.model_worker.models.spec import ModelSpec
 
-TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 LAYER = "layers.0."
 EMBEDDING, HEAD, OFFSETS = "embed_tokens.weight", "lm_head.weight", "d2t"
 
@@ -26,18 +26,18 @@ class DraftSpec:
     rope: RopeSpec
     norm_eps: float
     aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads
-    fc_norm: bool = False  # a norm on each tap
-    norm_before_fc: bool = False  # one norm over all the taps
+    fc_norm: bool = False  # a norm on each aux hidden state
+    norm_before_fc: bool = False  # one norm over them all
     norm_before_residual: bool = False  # the residual stream starts from the normed state
     norm_output: bool = False  # the next step reads the state after the final norm
 
 
-def default_taps(num_layers: int) -> tuple[int, ...]:
-    return tuple(sorted(min(max(tap, 0), num_layers - 1) for tap in (2, num_layers // 2, num_layers - 3)))
+def default_aux_layers(num_layers: int) -> tuple[int, ...]:
+    return tuple(sorted(min(max(number, 0), num_layers - 1) for number in (2, num_layers // 2, num_layers - 3)))
 
 
-def draft_spec(values: dict[str, Any], target: ModelSpec, taps: tuple[int, ...] | None = None) -> DraftSpec:
-    """`taps` overrides the config's. Raises `StartupError`, with both values where the two models disagree."""
+def draft_spec(values: dict[str, Any], target: ModelSpec, aux_layers: tuple[int, ...] | None = None) -> DraftSpec:
+    """`aux_layers` overrides the config's. Raises `StartupError`, with both values where the two models disagree."""
     top = ConfigFile(values)
     is_speculators = "speculators_model_type" in top
     top.require("speculators_model_type", "eagle3")
@@ -66,7 +66,8 @@ def draft_spec(values: dict[str, Any], target: ModelSpec, taps: tuple[int, ...] 
         mlp_width=body.layers[0].mlp.width,
         rope=body.rope,
         norm_eps=body.norm_eps,
-        aux_layers=taps or _taps(nested if TAPS_KEY in nested else top, is_speculators, len(target.layers)),
+        aux_layers=aux_layers
+        or _aux_layers(nested if AUX_LAYERS_KEY in nested else top, is_speculators, len(target.layers)),
         fc_norm=option("fc_norm"),
         norm_before_fc=option("norm_before_fc"),
         norm_before_residual=option("norm_before_residual", is_speculators),
@@ -76,18 +77,18 @@ def draft_spec(values: dict[str, Any], target: ModelSpec, taps: tuple[int, ...] 
     return spec
 
 
-def _taps(config: ConfigFile, is_speculators: bool, num_layers: int) -> tuple[int, ...]:
-    if TAPS_KEY not in config:
-        return default_taps(num_layers)
-    taps = config.get(TAPS_KEY)
-    if not isinstance(taps, list) or not taps or any(type(tap) is not int for tap in taps):
-        config.refuse(TAPS_KEY, "it must be a list of layer numbers")
-    # Some trainers number a tap by the layer that it leaves. Their lists begin with 1 where the others' begin with 2.
-    return tuple(tap + (taps[0] == 1 and not is_speculators) for tap in taps)
+def _aux_layers(config: ConfigFile, is_speculators: bool, num_layers: int) -> tuple[int, ...]:
+    if AUX_LAYERS_KEY not in config:
+        return default_aux_layers(num_layers)
+    aux_layers = config.get(AUX_LAYERS_KEY)
+    if not isinstance(aux_layers, list) or not aux_layers or any(type(number) is not int for number in aux_layers):
+        config.refuse(AUX_LAYERS_KEY, "it must be a list of layer numbers")
+    # Some trainers give the layer whose output is read. Their lists begin with 1 where the others' begin with 2.
+    return tuple(number + (aux_layers[0] == 1 and not is_speculators) for number in aux_layers)
 
 
 def _check_fits(spec: DraftSpec, target: ModelSpec) -> None:
-    taps, num_layers = spec.aux_layers, len(target.layers)
+    aux_layers, num_layers = spec.aux_layers, len(target.layers)
     if spec.target_hidden_size != target.hidden_size:
         raise StartupError(
             f"it reads hidden states of width {spec.target_hidden_size}; the model's is {target.hidden_size}"
@@ -96,7 +97,8 @@ def _check_fits(spec: DraftSpec, target: ModelSpec) -> None:
         raise StartupError(f"it is for a vocabulary of {spec.vocab_size} tokens; the model has {target.vocab_size}")
     if spec.draft_vocab_size > target.vocab_size:
         raise StartupError(f"its draft_vocab_size is {spec.draft_vocab_size}; the model has {target.vocab_size} tokens")
-    if list(taps) != sorted(taps) or not 0 <= taps[0] <= taps[-1] < num_layers:
+    if list(aux_layers) != sorted(aux_layers) or not 0 <= aux_layers[0] <= aux_layers[-1] < num_layers:
         raise StartupError(
-            f"it taps the inputs of layers {list(taps)}; the model has {num_layers} layers, counted in order from 0"
+            f"it reads the inputs of layers {list(aux_layers)}; "
+            f"the model has {num_layers} layers, counted in order from 0"
         )

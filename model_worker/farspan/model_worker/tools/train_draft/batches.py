@@ -33,8 +33,8 @@ class Batcher:
             size += len(example.top_token_ids)
             if size >= _SCORED_TOKENS or number == len(examples):
                 columns = (torch.cat(column).to(self._device) for column in zip(*map(self._rows, group), strict=True))
-                taps, token_ids, positions, *targets = columns
-                yield Batch(taps.float(), token_ids, positions, [len(it.token_ids) - 1 for it in group], *targets)
+                aux_states, token_ids, positions, *targets = columns
+                yield Batch(aux_states.float(), token_ids, positions, [len(it.token_ids) - 1 for it in group], *targets)
                 group, size = [], 0
 
     def _rows(self, example: Example) -> tuple[Tensor, ...]:
@@ -43,7 +43,7 @@ class Batcher:
         top_ids = self._draft_ids[example.top_token_ids[1:].long()]
         probabilities = example.top_logprobs[1:].exp() * (top_ids >= 0)
         return (
-            self._corpus.taps(example),
+            self._corpus.aux_states(example),
             example.token_ids[1:],
             positions,
             (positions >= first) & (positions < positions[-1]),

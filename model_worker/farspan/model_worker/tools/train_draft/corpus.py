@@ -28,37 +28,37 @@ _TEMPERATURES = (0.0, 0.7)  # by turns, on a prompt's first use; after that a gr
 class Example:
     token_ids: Tensor  # [length] int64: the prompt, then the reply
     num_prompt_tokens: int
-    taps_offset: int  # in the corpus's file, of [length - 1, taps * hidden] bfloat16
+    aux_states_offset: int  # in the corpus's file, of [length - 1, aux layers * hidden] bfloat16
     top_token_ids: Tensor  # [reply, MAX_TOP_LOGPROBS] int32: what the model thought of each token of the reply
     top_logprobs: Tensor  # [reply, MAX_TOP_LOGPROBS] float32
 
 
 class Corpus:
-    """The hidden states outgrow memory, so they lie in a nameless file in `folder`, which goes with the process."""
+    """The training examples. Their hidden states outgrow memory, so they lie in a temporary file in `folder`."""
 
-    def __init__(self, folder: Path, taps_width: int) -> None:
+    def __init__(self, folder: Path, aux_states_width: int) -> None:
         self.examples: list[Example] = []
-        self._taps_width = taps_width
+        self._aux_states_width = aux_states_width
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def add(self, prompt_ids: Sequence[int], reply: Output, taps: Tensor) -> None:
+    def add(self, prompt_ids: Sequence[int], reply: Output, aux_states: Tensor) -> None:
         token_ids = torch.tensor([*prompt_ids, *reply.token_ids])
         top_ids = torch.tensor([entry.top_token_ids for entry in reply.logprobs], dtype=torch.int32)
         top_logprobs = torch.tensor([entry.top_logprobs for entry in reply.logprobs])
         self.examples.append(Example(token_ids, len(prompt_ids), self._file.seek(0, 2), top_ids, top_logprobs))
-        self._file.write(taps.view(torch.int16).numpy().tobytes())
+        self._file.write(aux_states.view(torch.int16).numpy().tobytes())
 
-    def taps(self, example: Example) -> Tensor:
-        values = np.empty((len(example.token_ids) - 1, self._taps_width), np.int16)
-        self._file.seek(example.taps_offset)
+    def aux_states(self, example: Example) -> Tensor:
+        values = np.empty((len(example.token_ids) - 1, self._aux_states_width), np.int16)
+        self._file.seek(example.aux_states_offset)
         self._file.readinto(values.data)
         return torch.from_numpy(values).view(torch.bfloat16)
 
 
-class TapRecorder:
-    """A method of drafting that guesses nothing, and keeps the taps. Its engine must compute every token."""
+class AuxRecorder:
+    """A `Method` that drafts nothing, and keeps the aux hidden states. Its engine must compute every token."""
 
-    prior_chances = (0.0,)
+    prior_acceptance_rates = (0.0,)
     round_cost = 0.0
     caches = ()
     caches_identity = ""
@@ -67,29 +67,29 @@ class TapRecorder:
     def __init__(self, aux_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
         self.aux_layers = aux_layers
         self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
-        self._taps: dict[scheduling.Sequence, list[Tensor]] = {}
+        self._aux_states: dict[scheduling.Sequence, list[Tensor]] = {}
 
     def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
         self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
 
-    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> "TapRecorder":
+    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> "AuxRecorder":
         return self
 
     def propose(self, drafts: list[Draft]) -> None:
-        """It only listens."""
+        """Propose nothing."""
 
-    def observe(self, computed: list[Computed], taps: tuple[Tensor, ...]) -> None:
-        joined = torch.cat(taps, dim=1).to("cpu", torch.bfloat16)
+    def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
+        joined = torch.cat(aux_states, dim=1).to("cpu", torch.bfloat16)
         for entry in computed:
             if entry.chunk.start == 0:  # perhaps again, after a preemption
-                self._taps[entry.chunk.sequence] = []
+                self._aux_states[entry.chunk.sequence] = []
             rows = joined[entry.first_row : entry.first_row + len(entry.next_token_ids)]
-            self._taps[entry.chunk.sequence].append(rows)
+            self._aux_states[entry.chunk.sequence].append(rows)
 
     def take(self, token_ids: list[int]) -> Tensor:
-        """The taps of a sequence that has ended with these tokens."""
-        ended = (it for it in self._taps if it.row < 0 and it.token_ids.tolist() == token_ids)
-        return torch.cat(self._taps.pop(next(ended)))
+        """The aux hidden states of a sequence that has ended with these tokens."""
+        ended = (it for it in self._aux_states if it.row < 0 and it.token_ids.tolist() == token_ids)
+        return torch.cat(self._aux_states.pop(next(ended)))
 
 
 def replies(

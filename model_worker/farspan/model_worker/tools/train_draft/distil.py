@@ -21,12 +21,12 @@ from farspan.model_worker.host.progress import progress
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.spec import MlpSpec, ModelSpec
 from farspan.model_worker.sampling import SamplingParams
-from farspan.model_worker.speculation.eagle3.spec import HEAD, LAYER, OFFSETS, default_taps, draft_spec
+from farspan.model_worker.speculation.eagle3.spec import HEAD, LAYER, OFFSETS, default_aux_layers, draft_spec
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.tools.train_draft.batches import Batcher, choose_vocabulary
-from farspan.model_worker.tools.train_draft.corpus import Corpus, TapRecorder, replies
-from farspan.model_worker.tools.train_draft.fitting import fit, survivals
+from farspan.model_worker.tools.train_draft.corpus import AuxRecorder, Corpus, replies
+from farspan.model_worker.tools.train_draft.fitting import cumulative_acceptance, fit
 from farspan.model_worker.tools.train_draft.network import DraftNetwork
 
 _ANSWERING_SHARE = 0.5  # of the time
@@ -38,7 +38,7 @@ _MAX_VALUE_WIDTH = 1024  # the newest token must pass through the values, but th
 def train_draft(
     worker: WorkerConfig, config: TrainingConfig, prompts: Sequence[Sequence[int]], stop_token_ids: Sequence[int]
 ) -> list[float]:
-    """Returns `survivals` on replies that were held out. Raises `StartupError`."""
+    """Returns `cumulative_acceptance` on replies that were held out. Raises `StartupError`."""
     began, seconds = time.monotonic(), 60 * config.minutes
     _claim(config.output)
     corpus, target, tensors = answer(worker, config, prompts, stop_token_ids, began + _ANSWERING_SHARE * seconds)
@@ -60,7 +60,7 @@ def train_draft(
     with _progress(f"Training on {len(examples):,} replies, {num_tokens:,} tokens") as report:
         fit(network, batcher, examples, config.max_epochs, began + _FITTING_END * seconds, report)
     save(config.output, values, network, head, target_ids, spec.vocab_size)
-    return survivals(network, batcher.batches(held_out))
+    return cumulative_acceptance(network, batcher.batches(held_out))
 
 
 def answer(
@@ -71,11 +71,11 @@ def answer(
     deadline: float,
 ) -> tuple[Corpus, CausalLM, dict[str, Tensor]]:
     """The corpus, the model without its weights, and those of its tensors that a draft starts from."""
-    found: list[tuple[CausalLM, TapRecorder]] = []
+    found: list[tuple[CausalLM, AuxRecorder]] = []
 
     def listen(target: CausalLM) -> Speculation:
         borrowed = {target.embedding.name, target.embedding.head_name, target.norm.name}
-        found.append((target, TapRecorder(default_taps(len(target.layers)), borrowed)))
+        found.append((target, AuxRecorder(default_aux_layers(len(target.layers)), borrowed)))
         return Speculation(SpeculativeConfig("eagle3", 0), *found[0])
 
     num_threads = torch.get_num_threads()
@@ -89,9 +89,9 @@ def answer(
     params = SamplingParams(max_tokens=config.max_tokens, stop_token_ids=stops, seed=config.seed << 32)
     with _progress(f"Answering {len(prompts):,} prompts") as report:
         for number, (prompt, reply) in enumerate(replies(engine, prompts, params, config.max_replies, deadline), 1):
-            taps = recorder.take([*prompt, *reply.token_ids])
+            aux_states = recorder.take([*prompt, *reply.token_ids])
             if len(reply.token_ids) > 1:
-                corpus.add(prompt, reply, taps)
+                corpus.add(prompt, reply, aux_states)
             by_count = number / config.max_replies if config.max_replies else 0
             report(min(1, max(by_count, (time.monotonic() - began) / max(deadline - began, 1e-3))))
     torch.set_num_threads(num_threads)

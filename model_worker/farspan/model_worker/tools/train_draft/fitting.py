@@ -16,7 +16,7 @@ DEPTH = 3  # steps of drafting that training unrolls
 
 _LEARNING_RATE = 3e-3
 _WARM_UP_STEPS = 10
-_SHARPENING = 1.5  # the power to which the target's probabilities are raised: replies are drawn cooler than 1
+_SHARPENING = 1.5  # the power to which the target's probabilities are raised: replies are sampled below temperature 1
 
 
 def fit(
@@ -46,8 +46,8 @@ def fit(
 
 
 @torch.no_grad()
-def survivals(network: DraftNetwork, batches: Iterable[Batch]) -> list[float]:
-    """For each step, the share of a reply's positions from which the likeliest guesses are all right that far."""
+def cumulative_acceptance(network: DraftNetwork, batches: Iterable[Batch]) -> list[float]:
+    """For each draft length, the fraction of a reply's positions at which a greedy draft is accepted whole."""
     right, total = [0] * DEPTH, 0
     for batch in batches:
         total += int(batch.is_scored.sum())

@@ -1,4 +1,4 @@
-"""The draft as torch can differentiate it, unrolled over its own guesses as it will be in use."""
+"""The draft as torch can differentiate it, unrolled over its own draft tokens as it will be in use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER,
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Sequences end to end. Entry i has the taps of a token and the token after it, and predicts the next again."""
+    """Sequences end to end. An entry has a token's aux hidden states and the next token, and predicts a third."""
 
-    taps: Tensor  # [entries, taps * hidden]
+    aux_states: Tensor  # [entries, aux layers * hidden]
     token_ids: Tensor  # [entries]
     positions: Tensor  # [entries]
     lengths: list[int]  # entries of each sequence
@@ -27,7 +27,7 @@ class Batch:
 
 
 class DraftNetwork:
-    """With `fc_norm` and `norm_output`. The embedding and the head's rows are the target's, and are not trained."""
+    """A trainable draft with `fc_norm` and `norm_output`. Its embedding and head are the target's, and frozen."""
 
     def __init__(self, spec: DraftSpec, embedding: Tensor, head: Tensor, final_norm: Tensor) -> None:
         self._spec, self._embedding, self._head = spec, embedding, head
@@ -38,10 +38,10 @@ class DraftNetwork:
     def unroll(self, batch: Batch, depth: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each step of drafting: the entries that it stands in for, and its logits for them.
 
-        A later step is followed only from guesses that were right, since only those matter in use.
+        A later step is followed only from draft tokens that were right, since only those matter in use.
         """
-        taps = batch.taps.split(self._spec.target_hidden_size, dim=1)
-        fused = torch.cat([self._norm(tap, f"fc_norm.{number}") for number, tap in enumerate(taps)], dim=1)
+        aux_states = batch.aux_states.split(self._spec.target_hidden_size, dim=1)
+        fused = torch.cat([self._norm(state, f"fc_norm.{number}") for number, state in enumerate(aux_states)], dim=1)
         states = linear(fused, self.weights["fc.weight"])
         x = self._input(batch.token_ids, states)
         context = self._heads(x, "k", batch.positions), self._heads(x, "v")

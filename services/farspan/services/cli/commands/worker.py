@@ -7,7 +7,7 @@ from dataclasses import replace
 from farspan.checkpoint.files import resolve_commit
 from farspan.model_worker.config.serving import ServingConfig
 from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
-from farspan.model_worker.distributed.rank_info import launched_placement
+from farspan.model_worker.distributed.rank_info import launched_rank_info
 from farspan.rpc.addresses import require_free
 from farspan.services.cli.commands.common import (
     DEFAULT_MODEL,
@@ -91,7 +91,7 @@ def _pinned(config: WorkerConfig) -> WorkerConfig:
 def _run(args: Namespace) -> None:
     settle_revisions(args)
     config = config_of(args)
-    placement = launched_placement(config.tensor_parallel_size)
+    placement = launched_rank_info(config.tensor_parallel_size)
     if placement is not None and not placement.leads:
         from farspan.model_worker.startup.follower import run_follower
 
