@@ -20,6 +20,10 @@ class UnsupportedError(ValueError):
     """A device or a model geometry that a back end cannot run. The message names it."""
 
 
+def cdiv(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
 def checked_cache_dtype(dtype: torch.dtype, cache_dtype: torch.dtype | None) -> torch.dtype:
     if cache_dtype not in (None, dtype, FP8):
         raise UnsupportedError(f"a {dtype} model caches in {dtype} or {FP8}, not {cache_dtype}")

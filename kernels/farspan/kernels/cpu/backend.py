@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farspan.kernels.cpu.attention.cache import check_geometry, new_cache
 from farspan.kernels.cpu.attention.dense import attention
-from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format, page_routines_address
+from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format
 from farspan.kernels.cpu.gemm.description import Gemm
 from farspan.kernels.cpu.gemm.embedding import embed
 from farspan.kernels.cpu.gemm.linear import linear
@@ -20,9 +20,8 @@ from farspan.kernels.cpu.gemm.select import WeightLayouts, for_dtype, mxfp8_weig
 from farspan.kernels.cpu.moe.experts import run_experts
 from farspan.kernels.cpu.moe.routing import route
 from farspan.kernels.cpu.msa.attention import sparse_attention, sparse_attention_in_waves
-from farspan.kernels.cpu.msa.prefilter import prefilter_address
 from farspan.kernels.cpu.msa.selection import select_blocks
-from farspan.kernels.cpu.norm import rms_norm
+from farspan.kernels.cpu.norm import add_and_norm
 from farspan.kernels.cpu.rope import rope_and_cache
 from farspan.kernels.cpu.runtime.graph import CpuGraph
 from farspan.kernels.cpu.runtime.isa import available_instruction_sets, choose_instruction_set, host_processor
@@ -87,9 +86,9 @@ class CpuOps:
         self.threads = shared_pool(threads)
         self.name = f"cpu ({chosen.name}, {self.threads.threads} threads)"
         self.isa = chosen
-        self._shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
-        self.layouts = WeightLayouts(chosen, dtype, self._shifted)
-        self.mxfp8_method = f"{'shifted' if self._shifted else 'widened'} to float32 in registers"
+        shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
+        self.layouts = WeightLayouts(chosen, dtype, "shifted" if shifted else "widened")
+        self.mxfp8_method = f"{self.layouts.decoding} to float32 in registers"
         if self.layouts.gemm(mxfp8=True).stage_panels:
             self.mxfp8_method = "widened to BF16 a panel at a time"
         self.sampling = CpuSampling(threads=self.threads.threads)
@@ -113,7 +112,7 @@ class CpuOps:
         (out_features, in_features), gemm = weight.shape, self.layouts.gemm(isinstance(weight, Mxfp8Matrix), dtype)
         panels, scales = new_panels(gemm, (), out_features, in_features)
         if self._pack(gemm, weight, panels, scales, slice(None)):
-            gemm = mxfp8_weight_gemm(self.isa, extreme=True)
+            gemm = mxfp8_weight_gemm(self.isa, "safe")
         return PanelLinear(panels, out_features, in_features, scales, gemm=gemm)
 
     def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
@@ -146,7 +145,7 @@ class CpuOps:
         branch: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return rms_norm(self.threads, residual, weight, eps, branch, residual_multiplier)
+        return add_and_norm(self.threads, residual, branch, weight, None, eps, residual_multiplier)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)
@@ -184,21 +183,17 @@ class CpuOps:
         return rope_and_cache(self.threads, projected, spec, norms, placement, cache)
 
     def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return attention(self.threads, self._routines(spec), self.cache_dtype, queries, spec, batch, cache)
+        return attention(self.threads, self.page_format(spec), queries, spec, batch, cache)
 
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        form = self.index_format(spec)
-        routines, prefilter = page_routines_address(form), prefilter_address(form.keys)
-        return select_blocks(self.threads, routines, prefilter, self.cache_dtype, index_queries, spec, batch, cache)
+        return select_blocks(self.threads, self.index_format(spec), index_queries, spec, batch, cache)
 
     def sparse_attention(
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        return sparse_attention(
-            self.threads, self._routines(spec), self.cache_dtype, queries, blocks, spec, batch, cache
-        )
+        return sparse_attention(self.threads, self.page_format(spec), queries, blocks, spec, batch, cache)
 
     def sparse_attention_in_waves(
         self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
@@ -207,9 +202,7 @@ class CpuOps:
 
         Only a wave's own blocks need be in the cache and the block tables, which may be rewritten before each.
         """
-        return sparse_attention_in_waves(
-            self.threads, self._routines(spec), self.cache_dtype, queries, waves, spec, batch, cache
-        )
+        return sparse_attention_in_waves(self.threads, self.page_format(spec), queries, waves, spec, batch, cache)
 
     def page_format(self, spec: AttentionSpec) -> PageFormat:
         return page_format(self.isa, self.cache_dtype, spec.head_dim, spec.group_size >= INT16_FROM_GROUP)
@@ -218,9 +211,6 @@ class CpuOps:
         """Index keys are never rounded, since that would change the selection."""
         assert spec.indexer is not None
         return page_format(self.isa, self.cache_dtype, spec.indexer.head_dim)
-
-    def _routines(self, spec: AttentionSpec) -> int:
-        return page_routines_address(self.page_format(spec))
 
     def _pack(
         self, gemm: Gemm, weight: Weight, panels: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]
@@ -234,4 +224,4 @@ class CpuOps:
 
     def _matmul(self, experts: PackedExperts) -> int:
         assert isinstance(experts, PanelExperts)
-        return matmul_address(mxfp8_weight_gemm(self.isa, extreme=True) if experts.extreme else experts.gemm)
+        return matmul_address(mxfp8_weight_gemm(self.isa, "safe") if experts.extreme else experts.gemm)

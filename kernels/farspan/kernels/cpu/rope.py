@@ -7,9 +7,9 @@ from torch import Tensor
 
 from farspan.kernels.cpu.attention.cache import pages_address, write_key, write_value
 from farspan.kernels.cpu.norm import normalize
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int64s, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 
@@ -45,7 +45,7 @@ class _Rope(NamedTuple):
 
 
 def rope_and_cache(
-    threads: ThreadPool,
+    pool: ThreadPool,
     projected: Tensor,
     spec: AttentionSpec,
     norms: HeadNorms | None,
@@ -69,10 +69,10 @@ def rope_and_cache(
         rotary_dim=spec.rotary_dim,
         index_dim=index_dim,
         eps=norms.eps if norms else 0.0,
-        query_norm=_optional(norms.query, head_dim) if norms else 0,
-        key_norm=_optional(norms.key, head_dim) if norms else 0,
-        index_query_norm=_optional(norms.index_query, index_dim) if norms and index_dim else 0,
-        index_key_norm=_optional(norms.index_key, index_dim) if norms and index_dim else 0,
+        query_norm=optional_address(norms.query, (head_dim,)) if norms else 0,
+        key_norm=optional_address(norms.key, (head_dim,)) if norms else 0,
+        index_query_norm=optional_address(norms.index_query, (index_dim,)) if norms and index_dim else 0,
+        index_key_norm=optional_address(norms.index_key, (index_dim,)) if norms and index_dim else 0,
         keys=pages_address(cache.keys, kv_heads, head_dim, dtype),
         values=pages_address(cache.values, kv_heads, head_dim, dtype),
         index_keys=pages_address(cache.index_keys, 1, index_dim, dtype) if index_dim else 0,
@@ -82,15 +82,11 @@ def rope_and_cache(
         index_width=0 if cache.index_keys is None else cache.index_keys.shape[4],
         value_bytes=dtype.itemsize,
         queries=queries.data_ptr(),
-        index_queries=0 if index_queries is None else index_queries.data_ptr(),
+        index_queries=optional_address(index_queries),
     )
-    if _rope(threads, arguments):
+    if _rope(pool, arguments):
         raise IndexError(f"a slot lies outside the cache's {key_shape[0]} pages")
     return queries, index_queries
-
-
-def _optional(weight: Tensor | None, size: int) -> int:
-    return 0 if weight is None else address(weight, (size,))
 
 
 @Kernel
@@ -101,7 +97,7 @@ def _rope(context: int, a: _Rope) -> int:
     stride = 4 * max(a.head_dim, a.index_dim)
     scratch = reserve(context, thread_count(context) * stride)
     if not out_of_room(context):
-        parallel(context, _rope_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
+        parallel(context, _rope_tokens, cdiv(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
     return 0
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 
 _ROWS_AT_ONCE = 128  # keeps the score matrix small
 
@@ -38,7 +38,7 @@ def query_runs(batch: AttentionBatch) -> Iterator[QueryRun]:
             last = min(first + _ROWS_AT_ONCE, end)
             length = seq_len - (end - last)
             positions = torch.arange(length - (last - first), length, device=table.device)
-            yield QueryRun(slice(first, last), positions, table[: -(-length // PAGE_SIZE)].long(), length)
+            yield QueryRun(slice(first, last), positions, table[: cdiv(length, PAGE_SIZE)].long(), length)
 
 
 def attend(queries: Tensor, visible: Tensor, run: QueryRun, spec: AttentionSpec, cache: LayerCache) -> Tensor:

@@ -8,7 +8,7 @@ from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
 from farspan.kernels.reference import sampling as reference_sampling
 from farspan.kernels.reference.vision import ReferenceVision
-from farspan.kernels.specs import Activation, AttentionSpec, HeadNorms, LayerCache, Routing, TokenPlacement
+from farspan.kernels.specs import Activation, Routing
 
 
 class ReferenceOps(RowMajorStorage):
@@ -19,6 +19,7 @@ class ReferenceOps(RowMajorStorage):
     activation_dtype = torch.float32
     vision, sampling = ReferenceVision(), reference_sampling
 
+    rope_and_cache = staticmethod(rope.rope_and_cache)
     attention = staticmethod(attention.attention)
     select_blocks = staticmethod(msa.select_blocks)
     sparse_attention = staticmethod(msa.sparse_attention)
@@ -63,14 +64,3 @@ class ReferenceOps(RowMajorStorage):
         partial: bool = False,
     ) -> Tensor:
         return moe.moe(x, experts, expert_ids, expert_weights, activation).float()
-
-    def rope_and_cache(
-        self,
-        projected: Tensor,
-        spec: AttentionSpec,
-        norms: HeadNorms | None,
-        placement: TokenPlacement,
-        cache: LayerCache,
-    ) -> tuple[Tensor, Tensor | None]:
-        queries, index_queries = rope.rope_and_cache(projected, spec, norms, placement, cache)
-        return queries.float(), None if index_queries is None else index_queries.float()

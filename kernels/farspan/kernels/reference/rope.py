@@ -28,9 +28,9 @@ def rope_and_cache(
     q, k, v, *index = projected.split(list(spec.projection_widths), dim=1)
     write(cache.keys, rotate(k, spec.head_dim, norms.key if norms else None))
     write(cache.values, v.unflatten(1, (-1, spec.head_dim)))
-    queries = rotate(q, spec.head_dim, norms.query if norms else None)
+    queries = rotate(q, spec.head_dim, norms.query if norms else None).float()
     if spec.indexer is None:
         return queries, None
     assert cache.index_keys is not None
     write(cache.index_keys, rotate(index[1], spec.indexer.head_dim, norms.index_key if norms else None))
-    return queries, rotate(index[0], spec.indexer.head_dim, norms.index_query if norms else None)
+    return queries, rotate(index[0], spec.indexer.head_dim, norms.index_query if norms else None).float()

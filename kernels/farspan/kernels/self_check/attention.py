@@ -101,10 +101,8 @@ def _check_rope(bench: Bench, shape: AttentionShape, sizes: str) -> Finding:
 
 def check_vision_attention(bench: Bench, shape: VisionAttentionShape) -> Iterator[Finding]:
     """Its rows depend on each other, so the only batch is the whole."""
-    projected, angles = (
-        bench.randn(_PATCHES, 3 * shape.num_heads * shape.head_dim),
-        bench.randn(_PATCHES, shape.rotary_dim // 2),
-    )
+    projected = bench.randn(_PATCHES, 3 * shape.num_heads * shape.head_dim)
+    angles = bench.randn(_PATCHES, shape.rotary_dim // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) if shape.rotary_dim else None
 
     def attend(ops: Ops, _: slice) -> Tensor:

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.specs import cdiv
+from farspan.kernels.triton.runtime.work import padded
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

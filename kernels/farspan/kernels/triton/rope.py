@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
+from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement, cdiv
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.fp8 import stored_as
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int32s, native, read_record, write_record
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, native, read_record, write_record
 from farspan.kernels.cpu.runtime.memory import address
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache
 
 
 class Batch(NamedTuple):
@@ -33,8 +34,8 @@ RUN_BYTES = 8 * len(Run._fields)
 BAD_BATCH = "the batch does not fit its queries, its block tables or the cache"
 
 
-def describe_batch(batch: AttentionBatch, tokens: int, pages: int) -> Batch:
-    tables = batch.block_tables
+def describe_batch(batch: AttentionBatch, queries: Tensor, cache: LayerCache) -> Batch:
+    tables, tokens, pages = batch.block_tables, queries.shape[0], cache.keys.shape[0]
     (sequences, width), (row_stride, stride) = tables.shape, tables.stride()
     if tables.dtype is not torch.int32 or not tables.is_cpu or (stride != 1 and width > 1):
         raise ValueError("block tables must be int32 on the CPU, with contiguous rows")
@@ -51,7 +52,7 @@ def is_sound(batch: Batch) -> bool:
         return False
     for sequence in range(batch.sequences):
         queries, length = starts[sequence + 1] - starts[sequence], int32s(batch.seq_lens)[sequence]
-        pages = ceil_div(length, PAGE_SIZE) if queries else 0
+        pages = cdiv(length, PAGE_SIZE) if queries else 0
         if not 0 <= queries <= length or pages > batch.table_width:
             return False
         table = int32s(batch.tables + sequence * batch.table_stride)
@@ -73,7 +74,7 @@ def cut_runs(batch: Batch, most_queries: int, out: int, in_one_page: bool) -> in
         token, position = starts[sequence + 1] + 0, int32s(batch.seq_lens)[sequence] + 0
         while token > starts[sequence]:
             left = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1 if in_one_page else position)
-            count = ceil_div(left, ceil_div(left, most_queries))
+            count = cdiv(left, cdiv(left, most_queries))
             token, position = token - count, position - count
             write_record(out + runs * RUN_BYTES, Run(table, token, count, position))
             runs += 1
@@ -89,4 +90,4 @@ def read_run(runs: int, index: int) -> Run:
 @native
 def block_count(run: Run) -> int:
     """The blocks that the run's last query sees, its own included."""
-    return ceil_div(run.position + run.queries, PAGE_SIZE)
+    return cdiv(run.position + run.queries, PAGE_SIZE)

@@ -6,7 +6,6 @@ each span to a task of its own, which changes who computes the partial states an
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from farspan.kernels.cpu.attention.batch import (
@@ -33,10 +32,10 @@ from farspan.kernels.cpu.attention.page import (
     state_stride,
     write_output,
 )
+from farspan.kernels.cpu.attention.routines import PageFormat
 from farspan.kernels.cpu.gemm.matmul import Operand
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import new_result
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
 
@@ -51,18 +50,10 @@ class _Attention(NamedTuple):
 
 
 def attention(
-    threads: ThreadPool,
-    routines: int,
-    dtype: torch.dtype,
-    queries: Tensor,
-    spec: AttentionSpec,
-    batch: AttentionBatch,
-    cache: LayerCache,
+    pool: ThreadPool, form: PageFormat, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
 ) -> Tensor:
-    tokens = queries.shape[0]
-    out = new_result(tokens, spec.num_heads * spec.head_dim)
-    layer = describe_layer(routines, queries, out, spec, cache, dtype)
-    if _attention(threads, _Attention(layer, describe_batch(batch, tokens, cache.keys.shape[0]))):
+    layer, out = describe_layer(form, queries, spec, cache)
+    if _attention(pool, _Attention(layer, describe_batch(batch, queries, cache))):
         raise IndexError(BAD_BATCH)
     return out
 
@@ -106,7 +97,7 @@ def _attention(context: int, a: _Attention) -> int:
 
 @native
 def _span_count(run: Run) -> int:
-    return ceil_div(block_count(run), SPAN_PAGES)
+    return cdiv(block_count(run), SPAN_PAGES)
 
 
 @native

@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-import torch
 from numpy import float32
 from torch import Tensor
 
 from farspan.kernels.cpu.attention.batch import Run
 from farspan.kernels.cpu.attention.cache import pages_address
-from farspan.kernels.cpu.attention.routines import PageRoutines, read_routines
+from farspan.kernels.cpu.attention.routines import PageFormat, PageRoutines, page_routines_address, read_routines
 from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
 from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, OVERWRITE
 from farspan.kernels.cpu.gemm.matmul import (
@@ -22,8 +21,8 @@ from farspan.kernels.cpu.gemm.matmul import (
     row_stride,
     stage,
 )
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, invoke, native
-from farspan.kernels.cpu.runtime.memory import address
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, invoke, native
+from farspan.kernels.cpu.runtime.memory import address, new_result
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
 
 
@@ -55,14 +54,14 @@ class Page(NamedTuple):
     values: Operand
 
 
-def describe_layer(
-    routines: int, queries: Tensor, out: Tensor, spec: AttentionSpec, cache: LayerCache, dtype: torch.dtype
-) -> Layer:
-    kv_heads, head_dim = spec.num_kv_heads, spec.head_dim
-    start = address(queries, (queries.shape[0], spec.num_heads, head_dim))
-    keys = pages_address(cache.keys, kv_heads, head_dim, dtype)
-    values = pages_address(cache.values, kv_heads, head_dim, dtype)
-    return Layer(routines, start, out.data_ptr(), keys, values, kv_heads, spec.group_size, head_dim, spec.scale)
+def describe_layer(form: PageFormat, queries: Tensor, spec: AttentionSpec, cache: LayerCache) -> tuple[Layer, Tensor]:
+    """The checked addresses and sizes of one attention call, and its new output tensor."""
+    tokens, kv_heads, head_dim = queries.shape[0], spec.num_kv_heads, spec.head_dim
+    routines, out = page_routines_address(form), new_result(tokens, spec.num_heads * head_dim)
+    start = address(queries, (tokens, spec.num_heads, head_dim))
+    keys = pages_address(cache.keys, kv_heads, head_dim, form.keys.dtype)
+    values = pages_address(cache.values, kv_heads, head_dim, form.values.dtype)
+    return Layer(routines, start, out.data_ptr(), keys, values, kv_heads, spec.group_size, head_dim, spec.scale), out
 
 
 @native
@@ -154,17 +153,14 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
 
     end = (first + count) * layer.group
     for start in range(first * layer.group, end, SCORE_ROWS):
-        height, queries, states = (
-            min(SCORE_ROWS, end - start),
-            from_row(rows.queries, start),
-            from_row(rows.states, start),
-        )
+        height = min(SCORE_ROWS, end - start)
+        queries, states = from_row(rows.queries, start), from_row(rows.states, start)
         seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
         with_keys, with_values = next_keys, next_values
         if not value_matmul.stage_panels and (count * layer.group <= key_matmul.tile_rows or not next_keys):
             with_keys, with_values = page.values.start, next_keys  # each product fetches for the very next one
 
-        panels = ceil_div(seen, key_matmul.width)
+        panels = cdiv(seen, key_matmul.width)
         multiply(key_matmul, queries, height, page.keys, panels, head_dim, scores, OVERWRITE, 0, with_keys, False)
         for row in range(height if seen_by_first < PAGE_SIZE else 0):
             hide_scores(from_row(scores, row).start, seen_by_first + (start + row) // layer.group)

@@ -15,7 +15,7 @@ from farspan.kernels.cpu.gemm.matmul import matmul_address
 from farspan.kernels.cpu.gemm.select import exact_gemm
 from farspan.kernels.cpu.gemm.tiles.int16 import int16_gemm
 from farspan.kernels.cpu.runtime.emitter import Routine, routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, native, read_record
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, native, read_record
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.memory import permanent_words
 from farspan.kernels.specs import PAGE_SIZE
@@ -71,7 +71,7 @@ def page_routines_address(form: PageFormat) -> int:
     staged = [PAGE_SIZE * layout_bytes(keys.panels, head_dim), head_dim * layout_bytes(values.panels, PAGE_SIZE)]
     offsets = [SCORE_ROWS * SCORE_STRIDE]
     for size in (8 * SCORE_ROWS, *(staged if keys.stage_panels else (0, 0)), 4 * PAGE_SIZE):
-        offsets.append(offsets[-1] + ceil_div(size, CACHE_LINE) * CACHE_LINE)
+        offsets.append(offsets[-1] + cdiv(size, CACHE_LINE) * CACHE_LINE)
     return permanent_words([matmul_address(keys), matmul_address(values), *routines, *sizes, *offsets])
 
 

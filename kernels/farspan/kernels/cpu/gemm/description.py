@@ -6,13 +6,14 @@ micro-kernel, or *tile*, multiplies a few staged rows by a run of panels. Each o
 the tile's height.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from farspan.kernels.cpu.runtime.emitter import F64, I64, POINTER, Routine
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, native_or_python
+from farspan.kernels.cpu.runtime.emitter import F64, I64, POINTER, Emitter, Routine, Value
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, native_or_python
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 CACHE_LINE = 64
@@ -42,6 +43,16 @@ STAGE_PANELS_PARAMETERS = (POINTER, I64, POINTER, I64, I64, I64, POINTER, POINTE
 """
 
 
+def panel_groups(e: Emitter, panels: Value, at_once: int) -> Iterator[tuple[Value, int]]:
+    """A tile's loop over (first panel, panel count): `at_once` panels at a time, and then the rest one by one."""
+    groups = panels / at_once
+    for group in e.loop(groups):
+        yield group * at_once, at_once
+    if at_once > 1:
+        for panel in e.loop(panels - groups * at_once):
+            yield groups * at_once + panel, 1
+
+
 class Layout(NamedTuple):
     """How the values of one row or one column lie along the depth."""
 
@@ -53,8 +64,8 @@ class Layout(NamedTuple):
 
 @native_or_python
 def layout_bytes(layout: Layout, depth: int) -> int:
-    padded = ceil_div(depth, layout.depth_multiple) * layout.depth_multiple
-    return ceil_div(depth, layout.block_depth) * layout.header_bytes + padded * layout.value_bytes
+    padded = cdiv(depth, layout.depth_multiple) * layout.depth_multiple
+    return cdiv(depth, layout.block_depth) * layout.header_bytes + padded * layout.value_bytes
 
 
 FLOAT32, BFLOAT16_PAIRS, FP8_PAIRS = Layout(4), Layout(2, 2), Layout(1, 2)
@@ -83,7 +94,7 @@ class Gemm:
         return len(self.tiles)
 
     def panel_count(self, columns: int) -> int:
-        return ceil_div(columns, self.width)
+        return cdiv(columns, self.width)
 
     def matrix_bytes(self, columns: int, depth: int) -> int:
         """Of packed weights, with their padding and scales."""

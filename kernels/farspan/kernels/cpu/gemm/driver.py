@@ -12,7 +12,7 @@ from farspan.kernels.cpu.gemm.matmul import (
     stage,
     staged_panel_bytes,
 )
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int64s, invoke, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int64s, invoke, native
 from farspan.kernels.cpu.runtime.thread_pool import parallel, reserve, thread_count
 
 BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache while the panels pass
@@ -56,7 +56,7 @@ def reserve_scratch(context: int, matmul: Matmul) -> Operand:
 @native
 def add_blocks(blocks: int, count: int, matrix: int, first_row: int, rows: int) -> int:
     """Append the blocks that multiply these rows by one matrix. Returns the new count."""
-    added = ceil_div(rows, BLOCK_ROWS)
+    added = cdiv(rows, BLOCK_ROWS)
     for index in range(added):
         block, offset = int64s(blocks + (count + index) * BLOCK_BYTES), rows * index // added
         block[0], block[1], block[2] = matrix, first_row + offset, rows * (index + 1) // added - offset
@@ -66,8 +66,8 @@ def add_blocks(blocks: int, count: int, matrix: int, first_row: int, rows: int) 
 @native
 def stage_rows(context: int, matmul: Matmul, target: Operand, source: int, rows: int, depth: int, order: int) -> None:
     """Stage float32 rows. `order` is the address of each target row's source row, or 0 for the same row."""
-    per_task = ceil_div(_STAGED_BYTES_PER_TASK, 4 * depth)
-    parallel(context, _stage_task, ceil_div(rows, per_task), (matmul, target, source, rows, depth, order, per_task))
+    per_task = cdiv(_STAGED_BYTES_PER_TASK, 4 * depth)
+    parallel(context, _stage_task, cdiv(rows, per_task), (matmul, target, source, rows, depth, order, per_task))
 
 
 @native
@@ -85,14 +85,14 @@ def run_product(
 ) -> None:
     if block_count == 0:
         return
-    chunks = ceil_div(_panel_count(matmul, product), _chunk_panels(matmul, product))
-    splits = min(chunks, ceil_div(_TASKS_PER_THREAD * thread_count(context), block_count))
+    chunks = cdiv(_panel_count(matmul, product), _chunk_panels(matmul, product))
+    splits = min(chunks, cdiv(_TASKS_PER_THREAD * thread_count(context), block_count))
     parallel(context, _product_task, block_count * splits, (matmul, product, blocks, splits, scratch))
 
 
 @native
 def _panel_count(matmul: Matmul, product: Product) -> int:
-    return ceil_div(product.columns, matmul.width) << product.gated
+    return cdiv(product.columns, matmul.width) << product.gated
 
 
 @native
@@ -111,7 +111,7 @@ def _product_task(
     block, split = int64s(blocks + task // splits * BLOCK_BYTES), task % splits
     matrix, first_row, rows = block[0], block[1], block[2]
     panels, per_chunk = _panel_count(matmul, product), _chunk_panels(matmul, product)
-    chunks, panel_stride = ceil_div(panels, per_chunk), layout_bytes(matmul.stored, product.depth) * matmul.width
+    chunks, panel_stride = cdiv(panels, per_chunk), layout_bytes(matmul.stored, product.depth) * matmul.width
     a, out = from_row(product.rows, first_row), from_row(product.out, first_row)
     spare = Operand(from_row(scratch, thread).start, _SUMS_STRIDE)
 

@@ -7,7 +7,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, from_bfloat16, int64s, native, uint8s, uint16s
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, from_bfloat16, int64s, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import parallel
@@ -39,7 +39,7 @@ def _all_mxfp8_values() -> Tensor:
     return dequantize(Mxfp8Matrix(byte.expand(256, 256).view(FP8), byte[:, None].expand(256, 256 // BLOCK)))
 
 
-def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
+def embed(pool: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
     if not table.data.is_floating_point():
         raise ValueError("an embedding table must be packed with an explicit dtype, which keeps its values exact")
     tokens, panels = len(token_ids), table.data
@@ -58,7 +58,7 @@ def embed(threads: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: fl
         scale=scale,
         out=out.data_ptr(),
     )
-    if _embed(threads, arguments):
+    if _embed(pool, arguments):
         raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
     return out
 
@@ -68,7 +68,7 @@ def _embed(context: int, a: _Embed) -> int:
     for token in range(a.tokens):
         if not 0 <= int64s(a.token_ids)[token] < a.vocabulary:
             return 1
-    parallel(context, _embed_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a,))
+    parallel(context, _embed_tokens, cdiv(a.tokens, _TOKENS_PER_TASK), (a,))
     return 0
 
 

@@ -15,7 +15,7 @@ from farspan.kernels.cpu.gemm.driver import (
     stage_rows,
 )
 from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div
+from farspan.kernels.cpu.runtime.intrinsics import cdiv
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, reserve
@@ -35,11 +35,11 @@ class _Linear(NamedTuple):
     out: int
 
 
-def linear(threads: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) -> Tensor:
+def linear(pool: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) -> Tensor:
     rows, depth, columns = x.shape[0], weight.in_features, weight.out_features
     out = new_result(rows, columns)
     start, scales = address(x, (rows, depth)), optional_address(weight.scales)
-    _linear(threads, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, depth, columns, out.data_ptr()))
+    _linear(pool, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, depth, columns, out.data_ptr()))
     return out
 
 
@@ -47,7 +47,7 @@ def linear(threads: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) ->
 def _linear(context: int, a: _Linear) -> int:
     matmul = read_matmul(a.matmul)
     stride = row_stride(matmul.rows, a.depth)
-    most_blocks = ceil_div(_STAGED_BYTES, BLOCK_ROWS * stride)
+    most_blocks = cdiv(_STAGED_BYTES, BLOCK_ROWS * stride)
     per_round = most_blocks * BLOCK_ROWS
     scratch = reserve_scratch(context, matmul)
     staged = Operand(reserve(context, min(a.rows, per_round) * stride), stride)

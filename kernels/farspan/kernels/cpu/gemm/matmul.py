@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, JUST_AHEAD, Gemm, Layout, layout_bytes
 from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int64s, invoke, native, read_record
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, invoke, native, read_record
 from farspan.kernels.cpu.runtime.memory import permanent_words
 
 LOG2_E = math.log2(math.e)
@@ -54,7 +54,7 @@ def read_matmul(address: int) -> Matmul:
 @native
 def row_stride(layout: Layout, depth: int) -> int:
     """An odd number of cache lines, so that a tile's rows fall into different cache sets."""
-    return (ceil_div(layout_bytes(layout, depth), CACHE_LINE) | 1) * CACHE_LINE
+    return (cdiv(layout_bytes(layout, depth), CACHE_LINE) | 1) * CACHE_LINE
 
 
 @native
@@ -100,9 +100,9 @@ def multiply(
     If `b` `is_cold`, the first tile prefetches it just ahead. The other tiles share the prefetching of as many panels
     at `following`, unless that is 0. `mode` and `factors` are as in `TILE_PARAMETERS`.
     """
-    tiles, granules, first = ceil_div(rows, matmul.tile_rows), ceil_div(rows, matmul.row_granule), 0
+    tiles, granules, first = cdiv(rows, matmul.tile_rows), cdiv(rows, matmul.row_granule), 0
     sharing = tiles - is_cold
-    pace = ceil_div(CACHE_LINE, max(1, sharing))
+    pace = cdiv(CACHE_LINE, max(1, sharing))
     for tile in range(tiles):
         count, share = min(rows, granules * (tile + 1) // tiles * matmul.row_granule) - first, tile - is_cold
         prefetch = JUST_AHEAD

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from farspan.kernels.cpu.gemm.description import Gemm, layout_bytes
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import LARGEST_USUAL_SCALE
 from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int32s, invoke, native, uint8s, uint16s
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, invoke, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, allocate
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
@@ -40,7 +40,7 @@ class _Pack(NamedTuple):
     convert: int  # `Gemm.pack_panels`, or 0
 
 
-def pack(threads: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> None:
+def pack(pool: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> None:
     """Copy `weight` [columns, depth] into `panels`, which may have gaps between them."""
     count, _, width, per_word = panels.shape
     assert count == gemm.panel_count(len(weight)) and panels[0].nbytes == gemm.matrix_bytes(width, weight.shape[1])
@@ -48,18 +48,16 @@ def pack(threads: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> Non
     if missing := -source.shape[1] % per_word:
         source = pad(source, (0, missing))
     source, stride = source.contiguous(), panels.stride(0) * panels.itemsize
-    steps, routines = (
-        source.shape[1] // per_word,
-        (routine_address(gemm.isa, it) for it in (_transpose, gemm.pack_panels)),
-    )
-    _pack(threads, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, *routines))
+    steps = source.shape[1] // per_word
+    routines = (routine_address(gemm.isa, it) for it in (_transpose, gemm.pack_panels))
+    _pack(pool, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, *routines))
 
 
 @Kernel
 def _pack(context: int, a: _Pack) -> int:
     scratch = reserve(context, thread_count(context) * 4 * a.steps * a.width if a.convert else 0)
     if not out_of_room(context):
-        parallel(context, _pack_panel, ceil_div(a.columns, a.width), (a, scratch))
+        parallel(context, _pack_panel, cdiv(a.columns, a.width), (a, scratch))
     return 0
 
 
@@ -67,10 +65,8 @@ def _pack(context: int, a: _Pack) -> int:
 def _pack_panel(panel: int, thread: int, a: _Pack, scratch: int) -> None:
     target, columns = a.panels + panel * a.panel_stride, min(a.width, a.columns - panel * a.width)
     plain = scratch + thread * 4 * a.steps * a.width if a.convert else target
-    source, whole_steps = (
-        a.source + panel * a.width * a.steps * 4,
-        a.steps & -_TRANSPOSED_STEPS if columns == a.width else 0,
-    )
+    source = a.source + panel * a.width * a.steps * 4
+    whole_steps = a.steps & -_TRANSPOSED_STEPS if columns == a.width else 0
     invoke(a.transpose, (plain, source, a.steps * 4, a.width, whole_steps))
     for column in range(a.width):
         for step in range(whole_steps, a.steps):
@@ -105,10 +101,10 @@ class _PackMxfp8(NamedTuple):
     extreme: int  # the address of a byte to set
 
 
-def pack_mxfp8(threads: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Matrix) -> bool:
+def pack_mxfp8(pool: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Matrix) -> bool:
     """Copy `matrix` into panels, which may have gaps between them. Returns whether it needs the extreme tiles."""
     (count, blocks, width), columns = scales.shape, matrix.shape[0]
-    assert -(-columns // width) == count
+    assert cdiv(columns, width) == count
     source_codes, source_scales = matrix.codes.view(torch.uint8).cpu().contiguous(), matrix.scales.cpu().contiguous()
     extreme = torch.zeros((), dtype=torch.bool)
     arguments = _PackMxfp8(
@@ -122,13 +118,13 @@ def pack_mxfp8(threads: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8
         width=width,
         extreme=extreme.data_ptr(),
     )
-    _pack_mxfp8(threads, arguments)
+    _pack_mxfp8(pool, arguments)
     return bool(extreme)
 
 
 @Kernel
 def _pack_mxfp8(context: int, a: _PackMxfp8) -> int:
-    parallel(context, _pack_mxfp8_panel, ceil_div(a.columns, a.width), (a,))
+    parallel(context, _pack_mxfp8_panel, cdiv(a.columns, a.width), (a,))
     return 0
 
 

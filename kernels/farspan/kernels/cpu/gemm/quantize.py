@@ -8,7 +8,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from farspan.kernels.cpu.runtime.emitter import I8, I16, I64, POINTER, Emitter, Value, routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, invoke, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import new_result
@@ -29,19 +29,19 @@ class _Quantize(NamedTuple):
     scales: int
 
 
-def quantize(threads: ThreadPool, isa: InstructionSet, weight: Tensor) -> Mxfp8Matrix:
+def quantize(pool: ThreadPool, isa: InstructionSet, weight: Tensor) -> Mxfp8Matrix:
     scales = torch.empty(scales_shape(weight.shape), dtype=torch.uint8)
     codes = new_result(*weight.shape, dtype=torch.uint8)
     source = weight.to("cpu", torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32).contiguous()
     size = source.itemsize
     routine = routine_address(isa, functools.partial(_quantize_blocks, value_bytes=size))
-    _quantize(threads, _Quantize(routine, source.data_ptr(), size, scales.numel(), codes.data_ptr(), scales.data_ptr()))
+    _quantize(pool, _Quantize(routine, source.data_ptr(), size, scales.numel(), codes.data_ptr(), scales.data_ptr()))
     return Mxfp8Matrix(codes.view(FP8), scales)
 
 
 @Kernel
 def _quantize(context: int, a: _Quantize) -> int:
-    parallel(context, _quantize_task, ceil_div(a.blocks, _BLOCKS_PER_TASK), (a,))
+    parallel(context, _quantize_task, cdiv(a.blocks, _BLOCKS_PER_TASK), (a,))
     return 0
 
 

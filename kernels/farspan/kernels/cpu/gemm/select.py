@@ -8,7 +8,7 @@ from farspan.kernels.cpu.gemm.description import Gemm
 from farspan.kernels.cpu.gemm.tiles.amx import amx_gemm
 from farspan.kernels.cpu.gemm.tiles.fma import fma_gemm
 from farspan.kernels.cpu.gemm.tiles.int16 import int16_gemm
-from farspan.kernels.cpu.gemm.tiles.mxfp8 import mxfp8_gemm
+from farspan.kernels.cpu.gemm.tiles.mxfp8 import Decoding, mxfp8_gemm
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 
@@ -30,11 +30,9 @@ def exact_gemm(isa: InstructionSet, dtype: torch.dtype, columns: int | None = No
     return fma_gemm(isa, dtype, width)
 
 
-def mxfp8_weight_gemm(isa: InstructionSet, shifted: bool = False, extreme: bool = False) -> Gemm:
-    """For MXFP8 weights. `shifted` and `extreme` are as for `mxfp8_gemm`, and change neither the layout nor a bit."""
-    if isa.bf16_product == "amx":
-        return amx_gemm(isa, torch.float8_e4m3fn, scaled=True)
-    return mxfp8_gemm(isa, shifted and not extreme, extreme)
+def mxfp8_weight_gemm(isa: InstructionSet, decoding: Decoding) -> Gemm:
+    """The product for MXFP8 weights. `decoding` changes neither the layout nor the results."""
+    return amx_gemm(isa, torch.float8_e4m3fn, scaled=True) if isa.bf16_product == "amx" else mxfp8_gemm(isa, decoding)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +41,12 @@ class WeightLayouts:
 
     isa: InstructionSet  # from `for_dtype`
     dtype: torch.dtype
-    shifted: bool = False
+    decoding: Decoding = "widened"
 
     def gemm(self, mxfp8: bool = False, dtype: torch.dtype | None = None) -> Gemm:
         """As for `Ops.pack_linear`: without a `dtype` to keep exactly, it is the fastest."""
         if mxfp8:
-            return mxfp8_weight_gemm(self.isa, self.shifted)
+            return mxfp8_weight_gemm(self.isa, self.decoding)
         if dtype is None and self.isa.bf16_product == "int16":
             return int16_gemm(self.isa)
         return exact_gemm(self.isa, dtype or self.dtype)

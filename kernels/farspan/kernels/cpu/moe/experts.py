@@ -17,7 +17,7 @@ from farspan.kernels.cpu.gemm.driver import (
     stage_rows,
 )
 from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, int32s, int64s, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve
@@ -44,14 +44,12 @@ class _Experts(NamedTuple):
     weights: int
     choices: int  # experts for each token
     lowest_id: int
-    alpha: float
-    limit: float
-    up_offset: float
+    gate: Gate
     out: int
 
 
 def run_experts(
-    threads: ThreadPool,
+    pool: ThreadPool,
     matmul: int,
     x: Tensor,
     experts: PackedExperts,
@@ -80,12 +78,10 @@ def run_experts(
         weights=weights,
         choices=choices,
         lowest_id=NO_EXPERT if partial else 0,
-        alpha=activation.alpha,
-        limit=activation.limit,
-        up_offset=activation.up_offset,
+        gate=Gate(activation.alpha, activation.limit, activation.up_offset),
         out=out.data_ptr(),
     )
-    if _experts(threads, arguments):
+    if _experts(pool, arguments):
         raise IndexError(f"an expert id lies outside the stack of {experts.count}")
     return out
 
@@ -104,7 +100,7 @@ def _experts(context: int, a: _Experts) -> int:
     unstaged_stride = 4 * a.width if matmul.rows.block_depth > 1 else 0
     pair_bytes = output_stride + gated_stride + unstaged_stride
     most_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
-    per_round = ceil_div(a.tokens, ceil_div(a.tokens * a.choices, most_pairs))
+    per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, most_pairs))
     pairs = per_round * a.choices
 
     scratch = reserve_scratch(context, matmul)
@@ -116,7 +112,7 @@ def _experts(context: int, a: _Experts) -> int:
     if out_of_room(context):
         return 0
 
-    gate, stages_out = Gate(a.alpha, a.limit, a.up_offset), int(not unstaged_stride)
+    stages_out = int(not unstaged_stride)
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
@@ -126,14 +122,14 @@ def _experts(context: int, a: _Experts) -> int:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
         stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
-        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, stages_out, 1, gate)
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, stages_out, 1, a.gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
         if unstaged_stride:
             stage_rows(context, matmul, gated, unstaged.start, rows, a.width, 0)
-        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, gate)
+        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
         run_product(context, matmul, down, blocks, count, scratch)
         if a.ids:
-            parallel(context, _combine, ceil_div(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
+            parallel(context, _combine, cdiv(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
     return 0
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, float64s, int32s, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, float64s, int32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.memory import new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.specs import Routing
 
@@ -29,7 +29,7 @@ class _Route(NamedTuple):
     weights: int
 
 
-def route(threads: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(pool: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if routing.top_k > experts:
         raise ValueError(f"cannot choose {routing.top_k} of {experts} experts")
@@ -37,7 +37,7 @@ def route(threads: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Rou
     ids, weights = new_result(tokens, choices, dtype=torch.int32), new_result(tokens, choices)
     arguments = _Route(
         logits=logits.data_ptr(),
-        bias=0 if bias is None else address(bias, (experts,)),
+        bias=optional_address(bias, (experts,)),
         tokens=tokens,
         experts=experts,
         top_k=routing.top_k,
@@ -48,7 +48,7 @@ def route(threads: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Rou
         ids=ids.data_ptr(),
         weights=weights.data_ptr(),
     )
-    _route(threads, arguments)
+    _route(pool, arguments)
     return ids, weights
 
 
@@ -57,7 +57,7 @@ def _route(context: int, a: _Route) -> int:
     stride = 16 * a.experts + 64
     scratch = reserve(context, thread_count(context) * stride)
     if not out_of_room(context):
-        parallel(context, _route_tokens, ceil_div(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
+        parallel(context, _route_tokens, cdiv(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
     return 0
 
 

@@ -34,6 +34,7 @@ from farspan.kernels.cpu.attention.page import (
     state_stride,
     write_output,
 )
+from farspan.kernels.cpu.attention.routines import PageFormat
 from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.gemm.matmul import Operand
 from farspan.kernels.cpu.runtime.intrinsics import int32s, native
@@ -54,21 +55,13 @@ class _Sparse(NamedTuple):
     batch: Batch
     blocks: int
     top_k: int
-
-
-class _Wave(NamedTuple):
-    layer: Layer
-    batch: Batch
-    blocks: int
-    top_k: int
-    states: int  # [kv_heads, tokens, group]
-    stage: int
+    states: int = 0  # the address of the states [kv_heads, tokens, group] that waves carry, or 0 without waves
+    phase: int = _FOLD  # in waves only
 
 
 def sparse_attention(
-    threads: ThreadPool,
-    routines: int,
-    dtype: torch.dtype,
+    pool: ThreadPool,
+    form: PageFormat,
     queries: Tensor,
     blocks: Tensor,
     spec: AttentionSpec,
@@ -76,18 +69,16 @@ def sparse_attention(
     cache: LayerCache,
 ) -> Tensor:
     tokens, top_k = queries.shape[0], blocks.shape[-1]
-    out = new_result(tokens, spec.num_heads * spec.head_dim)
-    layer = describe_layer(routines, queries, out, spec, cache, dtype)
+    layer, out = describe_layer(form, queries, spec, cache)
     chosen = address(blocks, (tokens, spec.num_kv_heads, top_k), torch.int32)
-    if _sparse_attention(threads, _Sparse(layer, describe_batch(batch, tokens, cache.keys.shape[0]), chosen, top_k)):
+    if _sparse_attention(pool, _Sparse(layer, describe_batch(batch, queries, cache), chosen, top_k)):
         raise IndexError(BAD_BATCH)
     return out
 
 
 def sparse_attention_in_waves(
-    threads: ThreadPool,
-    routines: int,
-    dtype: torch.dtype,
+    pool: ThreadPool,
+    form: PageFormat,
     queries: Tensor,
     waves: Iterable[Tensor],
     spec: AttentionSpec,
@@ -96,13 +87,12 @@ def sparse_attention_in_waves(
 ) -> Tensor:
     """The states are carried from one wave to the next, so a query folds in the same blocks in the same order."""
     tokens = queries.shape[0]
-    out = new_result(tokens, spec.num_heads * spec.head_dim)
-    layer = describe_layer(routines, queries, out, spec, cache, dtype)
-    described = describe_batch(batch, tokens, len(cache.keys))
+    layer, out = describe_layer(form, queries, spec, cache)
+    described = describe_batch(batch, queries, cache)
     states = new_result(spec.num_kv_heads, tokens, spec.group_size, spec.head_dim + CACHE_LINE // 4)
 
-    def run(stage: int, chosen: int = 0, top_k: int = 0) -> None:
-        if _wave(threads, _Wave(layer, described, chosen, top_k, states.data_ptr(), stage)):
+    def run(phase: int, chosen: int = 0, top_k: int = 0) -> None:
+        if _sparse_attention(pool, _Sparse(layer, described, chosen, top_k, states.data_ptr(), phase)):
             raise IndexError(BAD_BATCH)
 
     run(_CLEAR)
@@ -113,51 +103,13 @@ def sparse_attention_in_waves(
 
 
 @Kernel
-def _wave(context: int, wave: _Wave) -> int:
-    a, threads = _Sparse(wave.layer, wave.batch, wave.blocks, wave.top_k), thread_count(context)
-    if not is_sound(a.batch):
-        return 1
-    most_queries = _most_queries(a, threads)
-    scratch_bytes = 4 * PAGE_SIZE + rows_bytes(a.layer, most_queries)
-    scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
-    runs = reserve(context, a.batch.tokens * RUN_BYTES)
-    if out_of_room(context):
-        return 0
-    count = cut_runs(a.batch, most_queries, runs, True)
-    parallel(context, _wave_task, count * a.layer.kv_heads, (wave, runs, count, scratch))
-    return 0
-
-
-@native
-def _wave_task(task: int, thread: int, wave: _Wave, runs: int, count: int, scratch: Operand) -> None:
-    a = _Sparse(wave.layer, wave.batch, wave.blocks, wave.top_k)
-    run, head = read_run(runs, task % count), task // count
-    stride, memory = state_stride(a.layer), scratch.start + thread * scratch.stride
-    states = wave.states + (head * a.batch.tokens + run.token) * a.layer.group * stride
-    if wave.stage == _CLEAR:
-        clear_states(a.layer, states, run.queries * a.layer.group)
-    elif wave.stage == _FOLD:
-        rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
-        _fold_blocks(a, run, head, Rows(rows.buffer, rows.queries, Operand(states, stride)), memory)
-    else:
-        write_output(a.layer, run, head, states)
-
-
-@native
-def _most_queries(a: _Sparse, threads: int) -> int:
-    """In one run."""
-    pairs = a.batch.tokens * a.layer.kv_heads
-    return max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // a.layer.group, PAGE_SIZE))
-
-
-@Kernel
 def _sparse_attention(context: int, a: _Sparse) -> int:
     if not is_sound(a.batch):
         return 1
     layer, threads = a.layer, thread_count(context)
     pairs = a.batch.tokens * layer.kv_heads
-    split = threads > 1 and pairs < _SPLIT_BELOW_TASKS_PER_THREAD * threads
-    most_queries = _most_queries(a, threads)
+    split = not a.states and threads > 1 and pairs < _SPLIT_BELOW_TASKS_PER_THREAD * threads
+    most_queries = max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // layer.group, PAGE_SIZE))
     scratch_bytes = 4 * PAGE_SIZE + rows_bytes(layer, most_queries)
     scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
     state_bytes = layer.group * state_stride(layer)
@@ -169,6 +121,8 @@ def _sparse_attention(context: int, a: _Sparse) -> int:
     if split:
         parallel(context, _block_task, pairs * a.top_k, (a, runs, partials, scratch))
         parallel(context, _merge_task, pairs, (a, runs, partials, scratch))
+    elif a.states:
+        parallel(context, _wave_task, count * layer.kv_heads, (a, runs, count, scratch))
     else:
         parallel(context, _run_task, count * layer.kv_heads, (a, runs, count, scratch))
     return 0
@@ -189,6 +143,20 @@ def _run_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch
     rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
     _fold_blocks(a, run, head, rows, memory)
     write_output(a.layer, run, head, rows.states.start)
+
+
+@native
+def _wave_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch: Operand) -> None:
+    run, head = read_run(runs, task % count), task // count
+    stride, memory = state_stride(a.layer), scratch.start + thread * scratch.stride
+    states = a.states + (head * a.batch.tokens + run.token) * a.layer.group * stride
+    if a.phase == _CLEAR:
+        clear_states(a.layer, states, run.queries * a.layer.group)
+    elif a.phase == _FOLD:
+        rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+        _fold_blocks(a, run, head, Rows(rows.buffer, rows.queries, Operand(states, stride)), memory)
+    else:
+        write_output(a.layer, run, head, states)
 
 
 @native

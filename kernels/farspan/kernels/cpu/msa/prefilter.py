@@ -18,7 +18,7 @@ from farspan.kernels.cpu.msa.prefilter_routines import KEY_OFFSET, MOST_TILE_ROW
 from farspan.kernels.cpu.msa.topk import lowest_score, ranking_bytes
 from farspan.kernels.cpu.runtime.emitter import routine_address
 from farspan.kernels.cpu.runtime.intrinsics import (
-    ceil_div,
+    cdiv,
     float32s,
     float64s,
     int32s,
@@ -80,13 +80,13 @@ def prefilter_address(keys: Gemm) -> int:
 
 @native
 def _query_stride(head_dim: int) -> int:
-    return ceil_div(head_dim, CACHE_LINE) * CACHE_LINE
+    return cdiv(head_dim, CACHE_LINE) * CACHE_LINE
 
 
 @native
 def prefilter_bytes(rows: int, head_dim: int) -> int:
     size = PAGE_SIZE * (head_dim + 12) + (rows + MOST_TILE_ROWS) * (_query_stride(head_dim) + 32)
-    return ceil_div(size, CACHE_LINE) * CACHE_LINE
+    return cdiv(size, CACHE_LINE) * CACHE_LINE
 
 
 @native

@@ -21,11 +21,13 @@ from farspan.kernels.cpu.attention.batch import (
     read_run,
 )
 from farspan.kernels.cpu.attention.cache import pages_address
+from farspan.kernels.cpu.attention.routines import PageFormat, page_routines_address
 from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.gemm.matmul import Operand
+from farspan.kernels.cpu.msa.prefilter import prefilter_address
 from farspan.kernels.cpu.msa.scoring import Indexer, rank_blocks, scoring_bytes
 from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_bytes, write_blocks
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, int64s, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
@@ -55,10 +57,8 @@ class _Plan(NamedTuple):
 
 
 def select_blocks(
-    threads: ThreadPool,
-    routines: int,
-    prefilter: int,
-    dtype: torch.dtype,
+    pool: ThreadPool,
+    form: PageFormat,
     index_queries: Tensor,
     spec: AttentionSpec,
     batch: AttentionBatch,
@@ -68,17 +68,17 @@ def select_blocks(
     tokens, heads, head_dim = index_queries.shape[0], spec.num_kv_heads, spec.indexer.head_dim
     out = new_result(tokens, heads, spec.indexer.top_k, dtype=torch.int32)
     indexer = Indexer(
-        routines=routines,
-        prefilter=prefilter,
+        routines=page_routines_address(form),
+        prefilter=prefilter_address(form.keys),
         queries=address(index_queries, (tokens, heads, head_dim)),
-        keys=pages_address(cache.index_keys, 1, head_dim, dtype),
+        keys=pages_address(cache.index_keys, 1, head_dim, form.keys.dtype),
         heads=heads,
         head_dim=head_dim,
         top_k=spec.indexer.top_k,
         local_blocks=spec.indexer.local_blocks,
         initial_blocks=spec.indexer.initial_blocks,
     )
-    if _select_blocks(threads, _Select(indexer, describe_batch(batch, tokens, cache.keys.shape[0]), out.data_ptr())):
+    if _select_blocks(pool, _Select(indexer, describe_batch(batch, index_queries, cache), out.data_ptr())):
         raise IndexError(BAD_BATCH)
     return out
 
@@ -102,12 +102,12 @@ def _select_blocks(context: int, a: _Select) -> int:
     for index in range(count):
         run = read_run(runs, index)
         int64s(first_tasks)[index], int64s(first_sets)[index] = tasks, sets
-        share = ceil_div(_work(indexer, run) * _TASKS_PER_THREAD * threads, work)
-        parts = min(share, ceil_div(block_count(run), _FEWEST_BLOCKS))
+        share = cdiv(_work(indexer, run) * _TASKS_PER_THREAD * threads, work)
+        parts = min(share, cdiv(block_count(run), _FEWEST_BLOCKS))
         tasks, sets = tasks + parts, sets + min(parts, threads)
     int64s(first_tasks)[count], int64s(first_sets)[count] = tasks, sets
 
-    set_bytes = ceil_div(most_queries * indexer.heads * ranking_bytes(indexer.top_k), CACHE_LINE) * CACHE_LINE
+    set_bytes = cdiv(most_queries * indexer.heads * ranking_bytes(indexer.top_k), CACHE_LINE) * CACHE_LINE
     task_runs, rankings = reserve(context, 8 * tasks), reserve(context, sets * set_bytes)
     if out_of_room(context):
         return 0
@@ -120,7 +120,7 @@ def _select_blocks(context: int, a: _Select) -> int:
 
 @native
 def _work(indexer: Indexer, run: Run) -> int:
-    return block_count(run) * ceil_div(run.queries * indexer.heads, _ROWS_PER_READ)
+    return block_count(run) * cdiv(run.queries * indexer.heads, _ROWS_PER_READ)
 
 
 @native

@@ -5,7 +5,7 @@ columns, a 32-bit word of consecutive depths: two BF16 values or four bytes, whi
 """
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal
 
 from llvmlite import ir
 
@@ -19,33 +19,22 @@ Element = Literal["bf16", "int8"]
 _CONFIG_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
 
 
-class TileUnit(Protocol):
-    """The instructions. Tiles are named by number, and a stride is the bytes from one row in memory to the next."""
-
-    def configure(self, heights: Sequence[Value]) -> None:
-        """Give each tile its row count. It comes first in every routine, and may clear the tiles."""
-
-    def zero(self, tile: int) -> None: ...
-
-    def load(self, tile: int, start: Value, stride: Value) -> None: ...
-
-    def store(self, tile: int, start: Value, stride: Value) -> None: ...
-
-    def dot(self, element: Element, c: int, a: int, b: int) -> None:
-        """`c` and `a` are equally high, and `b` has 16 rows."""
-
-
-def tile_unit(e: Emitter) -> TileUnit:
+def tile_unit(e: Emitter) -> "_Hardware | _Twin":
     return _Twin(e) if e.isa.emulated else _Hardware(e)
 
 
 class _Hardware:
+    """The AMX instructions. Tiles are named by number, and a stride is the bytes between rows in memory."""
+
     def __init__(self, e: Emitter) -> None:
         self._e = e
 
     def configure(self, heights: Sequence[Value]) -> None:
-        """The configuration belongs to the thread, and oneDNN changes it too. Loading one takes ten times as long as
-        reading it, so it is loaded only if it differs."""
+        """Set each tile's row count. Every routine calls this first, and it may clear the tiles.
+
+        The configuration belongs to the thread, and oneDNN changes it too. Loading one takes ten times as long as
+        reading it, so it is loaded only if it differs.
+        """
         e, kind = self._e, ir.VectorType(I8, _CONFIG_BYTES)
         layout = [0] * _CONFIG_BYTES
         layout[0] = 1  # the palette
@@ -70,6 +59,7 @@ class _Hardware:
         self._run("tilestored64", tile, start, stride)
 
     def dot(self, element: Element, c: int, a: int, b: int) -> None:
+        """`c += a @ b`, where `c` and `a` have the same row count and `b` has 16 rows."""
         self._run("tdpbf16ps" if element == "bf16" else "tdpbsud", c, a, b)
 
     def _run(self, instruction: str, *operands: Value | int) -> None:

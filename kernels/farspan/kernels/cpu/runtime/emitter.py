@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -212,10 +211,9 @@ class Emitter:
                 last.value = Value(self.builder, self.builder.insert_element(last.value.raw, value.raw, lane.raw))
             yield first, last.value
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.raw):
-            yield
+    def when(self, condition: Value) -> Any:
+        """A context whose code runs only if `condition` holds."""
+        return self.builder.if_then(condition.raw)
 
     def shuffle(self, vector: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
         """The lanes of `second` are numbered after those of `vector`."""

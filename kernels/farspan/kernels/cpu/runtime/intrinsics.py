@@ -12,6 +12,8 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from farspan.kernels import specs
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -180,6 +182,4 @@ def bind(typing_context: Any, task: Any, args: Any) -> Any:
     return types.UniTuple(types.int64, 2)(task, args), emit
 
 
-@native_or_python
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
+cdiv = native_or_python(specs.cdiv)

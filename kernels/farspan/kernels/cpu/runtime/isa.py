@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -76,7 +75,7 @@ def host_processor() -> Processor:
     except RuntimeError:  # LLVM cannot list them on every system
         features = ""
     triple = llvm.get_process_triple()
-    if triple.startswith(("aarch64", "arm64")):
+    if triple.startswith("aarch64"):
         features = ",".join(filter(None, [features, "+neon"]))
     if "+amx-tile" in features and not _request_amx():
         features = features.replace("+amx", "-amx")
@@ -86,7 +85,7 @@ def host_processor() -> Processor:
 def _request_amx() -> bool:
     """Ask Linux to let this process use the tile registers. Old kernels and some sandboxes refuse."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
+    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def available_instruction_sets(processor: Processor | None = None) -> tuple[str, ...]:

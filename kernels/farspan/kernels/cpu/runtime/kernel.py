@@ -84,10 +84,8 @@ class Kernel(Generic[Arguments]):
     def _loaded(self) -> tuple[Any, Callable[..., bytes]]:
         record = list(get_type_hints(self._function).values())[1]
         codes = "q" + _struct_codes(record)
-        entry, pack = (
-            _load(native(self._function), (types.int64, record_type(record)), codes),
-            struct.Struct(codes).pack,
-        )
+        entry = _load(native(self._function), (types.int64, record_type(record)), codes)
+        pack = struct.Struct(codes).pack
         if len(codes) == 1 + len(record._fields):
             return entry, pack
         return entry, lambda *fields: pack(*_flatten(fields))

@@ -50,8 +50,11 @@ def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.f
     return tensor.data_ptr()
 
 
-def optional_address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def optional_address(tensor: Tensor | None, shape: tuple[int, ...] | None = None) -> int:
+    """The tensor's address, or 0 for None. With a `shape`, it is checked as by `address`."""
+    if tensor is None:
+        return 0
+    return tensor.data_ptr() if shape is None else address(tensor, shape)
 
 
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -8,10 +8,10 @@ from numpy import float32
 from torch import Tensor
 
 from farspan.kernels.cpu.runtime.emitter import routine_address
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div, float32s, invoke, native
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
 from farspan.kernels.cpu.vision.attention_routine import TILE_ROWS, attend
 
@@ -34,7 +34,7 @@ class _Attention(NamedTuple):
 
 
 def attention(
-    threads: ThreadPool, isa: InstructionSet, projected: Tensor, num_heads: int, cos_sin: Tensor | None
+    pool: ThreadPool, isa: InstructionSet, projected: Tensor, num_heads: int, cos_sin: Tensor | None
 ) -> Tensor:
     rows, head_dim = len(projected), projected.shape[1] // (3 * num_heads)
     pairs = 0 if cos_sin is None else min(cos_sin.shape[1], head_dim) // 2
@@ -46,11 +46,11 @@ def attention(
         rows=rows,
         heads=num_heads,
         head_dim=head_dim,
-        cos_sin=0 if cos_sin is None else address(cos_sin, (rows, 2 * pairs)),
+        cos_sin=optional_address(cos_sin, (rows, 2 * pairs)),
         pairs=pairs,
         out=out.data_ptr(),
     )
-    _attention(threads, arguments)
+    _attention(pool, arguments)
     return out
 
 
@@ -63,14 +63,14 @@ def _attention(context: int, a: _Attention) -> int:
         return 0
     for first in range(0, a.heads, at_once):
         heads = min(at_once, a.heads - first)
-        parallel(context, _gather_task, ceil_div(_padded_rows(a), _GATHER_ROWS), (a, first, heads, gathered))
-        parallel(context, _attend_task, heads * ceil_div(a.rows, TASK_QUERIES), (a, first, gathered, scratch))
+        parallel(context, _gather_task, cdiv(_padded_rows(a), _GATHER_ROWS), (a, first, heads, gathered))
+        parallel(context, _attend_task, heads * cdiv(a.rows, TASK_QUERIES), (a, first, gathered, scratch))
     return 0
 
 
 @native
 def _padded_rows(a: _Attention) -> int:
-    return ceil_div(a.rows, TILE_ROWS) * TILE_ROWS
+    return cdiv(a.rows, TILE_ROWS) * TILE_ROWS
 
 
 @native
@@ -118,11 +118,11 @@ def _gather_task(task: int, _: int, a: _Attention, first_head: int, heads: int, 
 
 @native
 def _attend_task(task: int, thread: int, a: _Attention, first_head: int, gathered: int, scratch: int) -> None:
-    runs = ceil_div(a.rows, TASK_QUERIES)
+    runs = cdiv(a.rows, TASK_QUERIES)
     head, first = first_head + task // runs, task % runs * TASK_QUERIES
     keys, scores = gathered + task // runs * _head_bytes(a), scratch + thread * _scratch_bytes(a)
     panels, panel_bytes = scores + 4 * BLOCK_KEYS * a.width, 4 * a.width * (2 * a.head_dim + 2)
-    count = ceil_div(min(TASK_QUERIES, a.rows - first), a.width)
+    count = cdiv(min(TASK_QUERIES, a.rows - first), a.width)
     for index in range(count):
         _start_panel(a, panels + index * panel_bytes, first + index * a.width, head)
     for start in range(0, a.rows, BLOCK_KEYS):

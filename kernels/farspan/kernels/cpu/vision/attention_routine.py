@@ -11,6 +11,7 @@ import functools
 from collections.abc import Iterable
 
 from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, Variable
+from farspan.kernels.specs import cdiv
 
 TILE_ROWS = 6
 
@@ -70,7 +71,7 @@ def attend(e: Emitter, head_dim: int) -> None:
         store(target, sums)
 
     # Channels are shared out evenly, since a short tile has too few sums to hide their latency.
-    tiles = -(-head_dim // TILE_ROWS)
+    tiles = cdiv(head_dim, TILE_ROWS)
     height, taller = divmod(head_dim, tiles)
     for first, number, rows in ((0, taller, height + 1), (taller * (height + 1), tiles - taller, height)):
         if number:

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.cpu.attention.cache import HEAD_MULTIPLE
+from farspan.kernels.cpu.norm import add_and_norm
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import ThreadPool
 from farspan.kernels.cpu.vision.activation import add_bias
 from farspan.kernels.cpu.vision.attention import attention
-from farspan.kernels.cpu.vision.norm import layer_norm
 from farspan.kernels.cpu.vision.paged_attention import paged_attention
 from farspan.kernels.interface import Ops
 from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
@@ -28,7 +28,7 @@ class CpuVision:
     def layer_norm(
         self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        return layer_norm(self._threads, residual, norm, branch)
+        return add_and_norm(self._threads, residual, branch, norm.weight, norm.bias, norm.eps)
 
     def attention(self, projected: Tensor, num_heads: int, cos_sin: Tensor | None = None) -> Tensor:
         if self._paged and projected.shape[1] % (3 * num_heads * HEAD_MULTIPLE) == 0:

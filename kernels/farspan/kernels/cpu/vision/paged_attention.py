@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP
-from farspan.kernels.cpu.runtime.intrinsics import ceil_div
+from farspan.kernels.cpu.runtime.intrinsics import cdiv
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, TokenPlacement
 
@@ -22,8 +22,8 @@ def paged_attention(ops: Ops, projected: Tensor, num_heads: int, cos_sin: Tensor
     rows, head_dim = len(projected), projected.shape[1] // (3 * num_heads)
     cos_sin = torch.empty(rows, 0) if cos_sin is None else cos_sin
     spec = AttentionSpec(num_heads, num_heads, head_dim, cos_sin.shape[1], head_dim**-0.5)
-    pages, groups = ceil_div(rows, PAGE_SIZE), ceil_div(rows, _GROUP_ROWS)
-    group_rows = max(ceil_div(rows, groups), INT16_FROM_GROUP)
+    pages, groups = cdiv(rows, PAGE_SIZE), cdiv(rows, _GROUP_ROWS)
+    group_rows = max(cdiv(rows, groups), INT16_FROM_GROUP)
     grouped = replace(spec, num_heads=num_heads * group_rows)
     cache = ops.new_cache(grouped, pages)
     queries, _ = ops.rope_and_cache(projected, spec, None, TokenPlacement(torch.arange(rows), cos_sin), cache)

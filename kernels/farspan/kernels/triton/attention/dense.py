@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 from farspan.kernels.triton.attention.softmax import (
     absorb,
     base2_scale,
@@ -25,7 +25,7 @@ from farspan.kernels.triton.attention.softmax import (
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import widened
-from farspan.kernels.triton.runtime.work import cdiv, load_lengths, locate, padded, sequence_capacity
+from farspan.kernels.triton.runtime.work import load_lengths, locate, padded, sequence_capacity
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import Activation
+from farspan.kernels.specs import Activation, cdiv
 from farspan.kernels.triton.gemm.product import product, product_arguments
 from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import BLOCK, scale_factors
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

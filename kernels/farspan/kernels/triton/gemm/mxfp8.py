@@ -10,12 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.formats.mxfp8 import scales_shape
-from farspan.kernels.specs import FP8
+from farspan.kernels.specs import FP8, cdiv
 from farspan.kernels.triton.gemm.tile import activate, load_tile
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import BLOCK, NAN_SCALE, expand, stored_as
-from farspan.kernels.triton.runtime.work import cdiv
 
 
 @triton.jit

@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.interface import PackedExperts
-from farspan.kernels.specs import Activation
+from farspan.kernels.specs import Activation, cdiv
 from farspan.kernels.triton.gemm.product import product, product_arguments
 from farspan.kernels.triton.gemm.tile import tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.work import cdiv, locate, padded
+from farspan.kernels.triton.runtime.work import locate, padded
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

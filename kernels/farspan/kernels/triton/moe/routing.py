@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import Routing
+from farspan.kernels.specs import Routing, cdiv
 from farspan.kernels.triton.gemm.linear import partial_products
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

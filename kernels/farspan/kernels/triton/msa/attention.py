@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 from farspan.kernels.triton.attention.softmax import base2_scale, load_heads, normalized, store_heads
 from farspan.kernels.triton.msa.inversion import MAX_PICKS, invert, resolve_picks
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import widened
-from farspan.kernels.triton.runtime.work import cdiv, padded, sequence_capacity, slices
+from farspan.kernels.triton.runtime.work import padded, sequence_capacity, slices
 
 WORKSPACE_BYTES = 2**31 + 2**26  # the partials of 8,192 M3 queries
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
-from farspan.kernels.triton.runtime.work import cdiv, place_tokens, sequence_capacity
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, cdiv
+from farspan.kernels.triton.runtime.work import place_tokens, sequence_capacity
 
 MAX_PICKS = 2**31 // PAGE_SIZE  # a pick shares an int32 with an offset in its block
 

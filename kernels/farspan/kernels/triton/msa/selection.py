@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 from farspan.kernels.triton.attention.softmax import load_heads
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import widened
-from farspan.kernels.triton.runtime.work import cdiv, load_lengths, locate, padded, sequence_capacity, slices
+from farspan.kernels.triton.runtime.work import load_lengths, locate, padded, sequence_capacity, slices
 
 WORKSPACE_BYTES = 2**30 + 2**27  # the scores of 8,192 M3 queries at a million tokens
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 
 _ROOMY_SHARED_MEMORY = 200 * 1024
 

@@ -13,10 +13,6 @@ def padded(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def sequence_capacity(batch: AttentionBatch) -> int:
     """Lanes for a vector with one entry for each sequence. The floor saves compiling for every batch size."""
     return padded(len(batch.seq_lens), 256)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface.sampling_settings import Settings, mass_bits
+from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.runtime.chip import chip_of
 from farspan.kernels.triton.runtime.launch import launch
 from farspan.kernels.triton.sampling.bracket import bracket_kernel, sketch_kernel
@@ -54,7 +55,7 @@ class TritonSampling:
         rows, vocab_size = logits.shape
         marks, tallies, _ = self._find_cuts(logits, settings)
         mask = torch.empty_like(logits, dtype=torch.bool)
-        _launch(mask_kernel, (rows, -(-vocab_size // self.block)), logits, marks, tallies, mask, vocab_size, self.block)
+        _launch(mask_kernel, (rows, cdiv(vocab_size, self.block)), logits, marks, tallies, mask, vocab_size, self.block)
         return mask
 
     def draw(self, logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -103,7 +104,7 @@ class TritonSampling:
         out = torch.empty_like(logits)
         _launch(
             penalize_kernel,
-            (rows, -(-vocab_size // self.block)),
+            (rows, cdiv(vocab_size, self.block)),
             logits,
             settings.table,
             counts,
@@ -116,13 +117,13 @@ class TritonSampling:
     def split(self, logits: Tensor) -> tuple[int, int]:
         """Programs a row, and blocks a program: about one full wave of programs, whatever the batch size."""
         rows, vocab_size = logits.shape
-        blocks = -(-vocab_size // self.block)
+        blocks = cdiv(vocab_size, self.block)
         if self.splits:
-            blocks_per_split = -(-blocks // self.splits)
+            blocks_per_split = cdiv(blocks, self.splits)
         else:
-            blocks_per_split = -(-blocks * rows // (_PROGRAMS_PER_SM * chip_of(logits.device).num_sms))
-        blocks_per_split = max(blocks_per_split, -(-blocks // _MAX_SPLITS))
-        return -(-blocks // blocks_per_split), blocks_per_split
+            blocks_per_split = cdiv(blocks * rows, _PROGRAMS_PER_SM * chip_of(logits.device).num_sms)
+        blocks_per_split = max(blocks_per_split, cdiv(blocks, _MAX_SPLITS))
+        return cdiv(blocks, blocks_per_split), blocks_per_split
 
     def _find_cuts(self, logits: Tensor, settings: Settings) -> _Search:
         rows, vocab_size = logits.shape

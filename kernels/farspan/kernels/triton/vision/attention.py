@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.attention.softmax import empty_partial, load_heads, normalized, store_heads
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 
 
 @triton.jit(do_not_specialize=["num_rows"])

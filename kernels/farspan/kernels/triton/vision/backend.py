@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
+from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.work import cdiv, padded
+from farspan.kernels.triton.runtime.work import padded
 from farspan.kernels.triton.vision.attention import attention
 
 _USUAL_ROWS = 4096

@@ -17,6 +17,7 @@ from farspan.kernels.cpu.gemm.description import (
     RESUME,
     TILE_PARAMETERS,
     Gemm,
+    panel_groups,
 )
 from farspan.kernels.cpu.gemm.staging import stage_row, widen_panels
 from farspan.kernels.cpu.runtime.amx import ROW_BYTES, TILE_BYTES, TILE_ROWS, tile_unit
@@ -121,11 +122,8 @@ def _tile(e: Emitter, halves: int) -> None:
                         product = e.load(products + row * ROW_BYTES + panel * halves * TILE_BYTES)
                         e.store(place, e.fma(product, new, e.load(place) * old))
 
-    groups = panels / at_once
-    for group in e.loop(groups):
-        multiply(group * at_once, at_once)
-    for panel in e.loop(panels - groups * at_once):
-        multiply(groups * at_once + panel, 1)
+    for first_panel, count in panel_groups(e, panels, at_once):
+        multiply(first_panel, count)
 
 
 def _copy_row_tails(e: Emitter, target: Value, source: Value, stride: Value, rows: Value, tail: Value) -> None:

@@ -20,10 +20,12 @@ from farspan.kernels.cpu.gemm.description import (
     RESUME,
     TILE_PARAMETERS,
     Gemm,
+    panel_groups,
 )
 from farspan.kernels.cpu.gemm.staging import stage_row
 from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.specs import cdiv
 
 TILE_ROWS = 6
 NEAR_AHEAD = 1024  # bytes
@@ -73,7 +75,7 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
         *TILE_PARAMETERS
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
-    vectors, lines = form.width // e.isa.lanes, -(-form.step_bytes // CACHE_LINE)  # in a step of one panel
+    vectors, lines = form.width // e.isa.lanes, cdiv(form.step_bytes, CACHE_LINE)  # in a step of one panel
     steps, ahead = depth / form.step_depths, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
     if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
         pace = pace / (CACHE_LINE // form.step_bytes)
@@ -116,13 +118,8 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
         for _, total, place in outputs():
             e.store(place, total.value)
 
-    at_once = form.panels_at_once(rows)
-    groups = panels / at_once
-    for group in e.loop(groups):
-        multiply(group * at_once, at_once)
-    if at_once > 1:
-        for panel in e.loop(panels - groups * at_once):
-            multiply(groups * at_once + panel, 1)
+    for first_panel, count in panel_groups(e, panels, form.panels_at_once(rows)):
+        multiply(first_panel, count)
 
 
 def _step(

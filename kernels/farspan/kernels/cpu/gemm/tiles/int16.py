@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from llvmlite import ir
 
-from farspan.kernels.cpu.gemm.description import BLEND, OVERWRITE, RESUME, TILE_PARAMETERS, Gemm
+from farspan.kernels.cpu.gemm.description import BLEND, OVERWRITE, RESUME, TILE_PARAMETERS, Gemm, panel_groups
 from farspan.kernels.cpu.gemm.fixed_point import (
     BLOCK_STEPS,
     FIXED_BLOCK,
@@ -99,14 +99,9 @@ def _tile(e: Emitter, rows: int) -> None:
                     finish(OVERWRITE)
 
     at_once = 4 if e.isa.registers == 32 else max(1, 8 // (rows * vectors))
-    groups = panels / at_once
-    for group in e.loop(groups):
+    for first_panel, count in panel_groups(e, panels, at_once):
         for block in e.loop(blocks):
-            multiply(group * at_once, at_once, block)
-    if at_once > 1:
-        for panel in e.loop(panels - groups * at_once):
-            for block in e.loop(blocks):
-                multiply(groups * at_once + panel, 1, block)
+            multiply(first_panel, count, block)
 
 
 def add_pair_products(e: Emitter, sums: list[Variable], columns: list[Value], pair: Value) -> None:

@@ -5,13 +5,21 @@ of an output is one chain of multiply-adds on the bare codes. It is then scaled 
 """
 
 import functools
-from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from llvmlite import ir
 
 from farspan.kernels.cpu.gemm import fp8
-from farspan.kernels.cpu.gemm.description import CACHE_LINE, FLOAT32, FP8_PAIRS, RESUME, TILE_PARAMETERS, Gemm
+from farspan.kernels.cpu.gemm.description import (
+    CACHE_LINE,
+    FLOAT32,
+    FP8_PAIRS,
+    RESUME,
+    TILE_PARAMETERS,
+    Gemm,
+    panel_groups,
+)
 from farspan.kernels.cpu.gemm.staging import stage_row
 from farspan.kernels.cpu.gemm.tiles.fma import TILE_ROWS
 from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Value, Variable
@@ -26,17 +34,12 @@ LARGEST_USUAL_SCALE = 254 - _SCALE_OFFSET
 _DEPTHS_AT_ONCE = 4
 _AHEAD = 2048  # bytes
 
-
-@dataclass(frozen=True, slots=True)
-class _Format:
-    shifted: bool
-    extreme: bool
+Decoding = Literal["shifted", "widened", "safe"]
+"""How codes become floats. Only "safe", a slower "widened", takes NaN and scales above `LARGEST_USUAL_SCALE`."""
 
 
 @functools.cache
-def mxfp8_gemm(isa: InstructionSet, shifted: bool, extreme: bool) -> Gemm:
-    """Codes are `shifted` into place or else widened. An `extreme` matrix, which must be widened, may hold NaN or
-    scales above `LARGEST_USUAL_SCALE`."""
+def mxfp8_gemm(isa: InstructionSet, decoding: Decoding) -> Gemm:
     return Gemm(
         isa,
         FP8,
@@ -44,13 +47,13 @@ def mxfp8_gemm(isa: InstructionSet, shifted: bool, extreme: bool) -> Gemm:
         rows=FLOAT32,
         panels=FP8_PAIRS,
         stored=FP8_PAIRS,
-        tiles=tuple(partial(_tile, form=_Format(shifted, extreme), rows=rows) for rows in range(1, TILE_ROWS + 1)),
-        stage_row=partial(stage_row, factor=2.0**_ROW_SHIFT if shifted else 1.0),
+        tiles=tuple(partial(_tile, decoding=decoding, rows=rows) for rows in range(1, TILE_ROWS + 1)),
+        stage_row=partial(stage_row, factor=2.0**_ROW_SHIFT if decoding == "shifted" else 1.0),
         weights_per_scale=BLOCK,
     )
 
 
-def _tile(e: Emitter, form: _Format, rows: int) -> None:
+def _tile(e: Emitter, decoding: Decoding, rows: int) -> None:
     """It cannot blend."""
     a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, scales, shared, pace = e.parameters(
         *TILE_PARAMETERS
@@ -70,7 +73,7 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
             e.store(total, e.constant(0.0))
         with e.when(mode.compare("==", RESUME)):
             for place, total in zip(places, totals[::2], strict=True):
-                _copy_pair(e, total, place, _even_then_odd(e) if form.shifted else None)
+                _copy_pair(e, total, place, _even_then_odd(e) if decoding == "shifted" else None)
 
         for block in e.loop(depth / BLOCK):
             # Past the end of its own part, a panel's cursor goes on into the panel that will take its place.
@@ -87,9 +90,10 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
                     for line in range(0, step_bytes, CACHE_LINE):
                         e.prefetch(cursor + step * cursor_step + line)
                 first = block * BLOCK + step * _DEPTHS_AT_ONCE
-                _steps(e, form, sums, [a_row + first * 4 for a_row in a_rows], [b + o + first * width for o in offsets])
+                a_starts = [a_row + first * 4 for a_row in a_rows]
+                _steps(e, decoding, sums, a_starts, [b + offset + first * width for offset in offsets])
 
-            factors = [f for offset in offsets for f in _factors(e, form, scales + offset / BLOCK + block * width)]
+            factors = [f for offset in offsets for f in _factors(e, decoding, scales + offset / BLOCK + block * width)]
             for index, total in enumerate(totals):
                 row, column = divmod(index, len(factors))
                 *firsts, factor = factors[column]
@@ -97,25 +101,23 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
                 e.store(total, e.fma(product, factor, e.load(total)))
 
         for place, total in zip(places, totals[::2], strict=True):
-            _copy_pair(e, place, total, _interleaved(e) if form.shifted else None)
+            _copy_pair(e, place, total, _interleaved(e) if decoding == "shifted" else None)
 
-    groups = panels / at_once
-    for group in e.loop(groups):
-        multiply(group * at_once, at_once)
-    if at_once > 1:
-        for panel in e.loop(panels - groups * at_once):
-            multiply(groups * at_once + panel, 1)
+    for first_panel, count in panel_groups(e, panels, at_once):
+        multiply(first_panel, count)
 
 
-def _steps(e: Emitter, form: _Format, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]) -> None:
+def _steps(
+    e: Emitter, decoding: Decoding, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]
+) -> None:
     width = e.isa.panel_width
     for depth in range(_DEPTHS_AT_ONCE):
         places, second = [start + depth // 2 * 2 * width for start in starts], depth % 2 == 1
-        if form.shifted:
+        if decoding == "shifted":
             parts = range(0, 2 * width, e.vector_bytes)
             columns = [v for place in places for part in parts for v in fp8.shift_into_place(e, place + part, second)]
         else:
-            columns = [vector for place in places for vector in fp8.widen(e, place, width, second, form.extreme)]
+            columns = [vector for place in places for vector in fp8.widen(e, place, width, second, decoding == "safe")]
         for a_row, totals in zip(a_rows, sums, strict=True):
             factor = e.spread(e.load(a_row + 4 * depth, F32))
             for total, column in zip(totals, columns, strict=True):
@@ -124,7 +126,7 @@ def _steps(e: Emitter, form: _Format, sums: list[list[Variable]], a_rows: list[V
             e.fence()  # keeps the codes from staying in registers
 
 
-def _factors(e: Emitter, form: _Format, scales: Value) -> list[list[Value]]:
+def _factors(e: Emitter, decoding: Decoding, scales: Value) -> list[list[Value]]:
     """For each vector of a panel's columns, one or two powers of two that turn a block's sums into products."""
 
     def words(offset: int, kind: object) -> Value:
@@ -133,11 +135,11 @@ def _factors(e: Emitter, form: _Format, scales: Value) -> list[list[Value]]:
     def power(exponent: Value) -> Value:
         return (exponent << 23).bits_as(e.floats)
 
-    if form.shifted:
+    if decoding == "shifted":
         pairs = [words(offset, I16) for offset in range(0, e.isa.panel_width, 2 * e.isa.lanes)]
         return [[power(scale + _SCALE_OFFSET)] for pair in pairs for scale in (pair & 0xFF, pair >> 8)]
     vectors = [words(offset, I8) for offset in range(0, e.isa.panel_width, e.isa.lanes)]
-    return [fp8.scale_factors(e, it) if form.extreme else [power(it + fp8.WIDENED_SHIFT)] for it in vectors]
+    return [fp8.scale_factors(e, it) if decoding == "safe" else [power(it + fp8.WIDENED_SHIFT)] for it in vectors]
 
 
 def _even_then_odd(e: Emitter) -> list[int]:
