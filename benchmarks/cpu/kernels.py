@@ -1,4 +1,4 @@
-"""Each CPU kernel's speed, as a share of what the machine's arithmetic and memory allow.
+"""Each CPU kernel's speed, as a fraction of what the machine's arithmetic and memory allow.
 
 python -m benchmarks.cpu.kernels [--dtype float32] [--isa NAME] [--threads N] [--only WORD]
 """

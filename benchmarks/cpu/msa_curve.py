@@ -26,7 +26,7 @@ _BUDGET_S = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """Milliseconds a token."""
+    """Milliseconds per token."""
 
     measured: float
     limit: float

@@ -28,7 +28,7 @@ class Work:
     pairs: bool = True  # whether it multiplies 16-bit pairs, if the instruction set does
 
     def seconds(self, budget_s: float) -> float:
-        """For one call, timed in groups that are long enough to include the pool's ups and downs."""
+        """For one call, timed in groups that are long enough to include the thread pool's variation."""
         calls = itertools.cycle(self.calls)
         next(calls)()
         group = max(1, int(0.005 / best_seconds(lambda: next(calls)(), 0.0)))
@@ -100,7 +100,7 @@ class Step:
         cache, batches = self._cache_and_batches()
         q = self._random(self.spec.num_kv_heads, self.spec.indexer.head_dim)
         calls: list[Callable[[], object]] = [partial(self.ops.select_blocks, q, self.spec, b, cache) for b in batches]
-        scored = self._mean_visible - PAGE_SIZE / 2  # a query's own block is taken unseen
+        scored = self._mean_visible - PAGE_SIZE / 2  # a query's own block is selected without scoring
         size = self.sequences * scored * q.shape[2] * self.ops.dtype.itemsize
         return Work(calls, 2 * q.numel() * scored, size, in_pairs(self.ops.index_format(self.spec).keys))
 

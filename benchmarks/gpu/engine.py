@@ -21,7 +21,7 @@ STEPS = 50
 
 
 def _prefill_s(engine: Engine, streams: int, length: int) -> float:
-    """Start streams that decode until they are cancelled, and return when all have a token."""
+    """Start requests that decode until they are cancelled, and return when all have a token."""
     random = np.random.default_rng(streams * length)
     for stream in range(streams):
         prompt = random.integers(engine.info.vocab_size, size=length).tolist()
@@ -40,7 +40,7 @@ def _step_s(engine: Engine) -> float:
 
 
 def _decode(engine: Engine, streams: int, name: str) -> Result:
-    """The share of a step's wall time in which a kernel runs. Profiling slows the host, so it is done apart."""
+    """The fraction of a step's wall time in which a kernel runs. Profiling slows the host, so it is done separately."""
     _step_s(engine)
     step_s = _step_s(engine)
     torch.cuda.synchronize()

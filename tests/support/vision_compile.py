@@ -14,12 +14,12 @@ def run_towers(ops):
     def empty(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def affine(depth, columns, gelu=None, dtype=None):
-        layer = Affine(ops.pack_linear(empty(columns, depth), dtype), empty(columns))
-        return vision.affine(empty(PATCHES, depth, dtype=ops.dtype), layer, gelu, dtype)
+    def affine(k, columns, gelu=None, dtype=None):
+        layer = Affine(ops.pack_linear(empty(columns, k), dtype), empty(columns))
+        return vision.affine(empty(PATCHES, k, dtype=ops.dtype), layer, gelu, dtype)
 
-    branch = vision.attention(empty(PATCHES, 3 * 1280, dtype=ops.dtype), 16, empty(PATCHES, 78))
-    vision.layer_norm(affine(1176, 1280, dtype=torch.float32), LayerNorm(empty(1280), empty(1280), 1e-5), branch)
+    hidden_states = vision.attention(empty(PATCHES, 3 * 1280, dtype=ops.dtype), 16, empty(PATCHES, 78))
+    vision.layer_norm(affine(1176, 1280, dtype=torch.float32), LayerNorm(empty(1280), empty(1280), 1e-5), hidden_states)
     affine(1280, 5120, Gelu.ERF)
     vision.attention(empty(PATCHES, 3 * 768, dtype=ops.dtype), 12)
     affine(768, 768, Gelu.TANH)

@@ -19,7 +19,7 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def usable_cores(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
-    """The cores of the affinity mask, or fewer if a CPU quota pays for fewer."""
+    """The cores of the affinity mask, or fewer if a CPU quota allows fewer."""
     cores = len(os.sched_getaffinity(0))
     for version, folder in _cgroups("cpu", membership, mount):
         with contextlib.suppress(OSError, ValueError):  # no such controller, or a quota of "max"
@@ -29,7 +29,7 @@ def usable_cores(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
 
 
 def available_bytes() -> int:
-    """What the machine has available, or less if a container's limit is nearer."""
+    """The machine's available memory, or less if a cgroup's limit leaves less."""
     return min([psutil.virtual_memory().available, *cgroup_headrooms()])
 
 

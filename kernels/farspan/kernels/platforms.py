@@ -10,13 +10,13 @@ from farspan.kernels import host
 
 
 class Platform:
-    """The CPU, which shares the host's memory and does its work as it is called."""
+    """The CPU platform, and the base of the others. It uses the host's memory and runs synchronously."""
 
     max_num_seqs = 64
     max_num_batched_tokens = 2048
     has_own_memory = False
     is_asynchronous = False  # whether it runs one step while the host prepares the next
-    compiles_each_size = False  # whether a kernel is compiled apart for each size of tile
+    compiles_each_size = False  # whether a kernel is compiled separately for each tile size
     collectives = "gloo"
     multiplications_per_read = 5.0  # in the time that it reads one 16-bit weight
     launch_cost = 8e6  # the Python around one layer's ops, in weights read
@@ -33,7 +33,7 @@ class Platform:
         """Make this the calling thread's device."""
 
     def available_bytes(self, num_sharing: int, utilization: float | None) -> int:
-        """Room for more weights and cache, for each of `num_sharing` ranks on this machine.
+        """The memory left for more weights and cache, for each of `num_sharing` ranks on this machine.
 
         A device with memory of its own is filled up to the fraction `utilization`, if one is given.
         """
@@ -44,11 +44,11 @@ class Platform:
         raise NotImplementedError
 
     def copy_stream(self) -> AbstractContextManager[object]:
-        """A context whose copies run beside the steps."""
+        """A context whose copies overlap with the steps."""
         return nullcontext()
 
     def staging_buffer(self, shape: Sequence[int]) -> torch.Tensor:
-        """Uninitialized host bytes from which the device copies fastest."""
+        """An uninitialized host buffer for copies to the device, pinned if that is faster."""
         return torch.empty(tuple(shape), dtype=torch.uint8, pin_memory=self.has_own_memory)
 
 

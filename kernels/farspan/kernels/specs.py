@@ -26,7 +26,7 @@ def cdiv(count: int, size: int) -> int:
 
 def checked_cache_dtype(dtype: torch.dtype, cache_dtype: torch.dtype | None) -> torch.dtype:
     if cache_dtype not in (None, dtype, FP8):
-        raise UnsupportedError(f"a {dtype} model caches in {dtype} or {FP8}, not {cache_dtype}")
+        raise UnsupportedError(f"the KV cache of a {dtype} model must be {dtype} or {FP8}, not {cache_dtype}")
     return cache_dtype or dtype
 
 
@@ -123,7 +123,7 @@ class LayerCache:
 
 @dataclass(frozen=True, slots=True)
 class TokenPlacement:
-    """Where each token of a step sits, in its sequence and in the cache."""
+    """Each token's cache slot and rotary angles."""
 
     slots: Tensor  # [tokens] int64: page * PAGE_SIZE + offset, or -1 for padding, which is not cached
     cos_sin: Tensor  # [tokens, rotary_dim] float32: the cosines of the token's angles, then the sines

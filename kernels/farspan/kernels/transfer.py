@@ -1,4 +1,4 @@
-"""Copies between the host and a device that do not hold up the host.
+"""Copies between the host and a device that do not block the host.
 
 Pinned buffers come from torch's caching allocator, which does not hand one out again while a copy of it is under way.
 """
@@ -27,7 +27,7 @@ def fence(device: torch.device) -> Callable[[], None]:
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """An asynchronous copy of tensors to the host."""
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""The AMX tiles: their twin's order of sums, the edges of their 32-deep steps, and their machine code."""
+"""The AMX tiles: the emulation's order of sums, the edges of their steps of 32 along K, and their machine code."""
 
 import re
 
@@ -24,19 +24,19 @@ def ops(request):
 
 
 def in_amx_order(x, weight):
-    """For each 32 depths, a float32 chain over the even ones and one over the odd ones. Each product is exact."""
+    """For each 32 values along K, a float32 chain over the even ones and one over the odd. Each product is exact."""
     total = torch.zeros(len(x), len(weight))
     for first in range(0, x.shape[1], 32):
         chains = torch.zeros(2, *total.shape)
-        for depth in range(first, min(first + 32, x.shape[1])):
-            chains[depth % 2] += x[:, depth, None] * weight[:, depth]
+        for k in range(first, min(first + 32, x.shape[1])):
+            chains[k % 2] += x[:, k, None] * weight[:, k]
         total += chains[0] + chains[1]
     return total
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 31, 70), (16, 32, 16), (17, 97, 48), (50, 1091, 150)])
-def test_a_product_has_the_bits_of_the_hardwares_order(ops, rows, depth, columns):
-    x, weight = (randn(ops, count, depth) * 2.0 ** torch.randint(-8, 8, (count, depth)) for count in (rows, columns))
+@pytest.mark.parametrize(("rows", "k", "columns"), [(1, 31, 70), (16, 32, 16), (17, 97, 48), (50, 1091, 150)])
+def test_a_product_has_the_bits_of_the_hardwares_order(ops, rows, k, columns):
+    x, weight = (randn(ops, count, k) * 2.0 ** torch.randint(-8, 8, (count, k)) for count in (rows, columns))
     assert torch.equal(ops.linear(x, ops.pack_linear(weight)), in_amx_order(x, weight))
 
 
@@ -48,7 +48,7 @@ def test_mxfp8_weights_give_the_bits_of_their_bfloat16_values(ops):
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize("head_dim", [16, 80, 128])
 def test_unwritten_slots_spoil_no_step_that_they_share(ops, reference, cache_dtype, head_dim):
-    """The cache is full of NaN, and each sequence ends at another depth of a step."""
+    """The cache is full of NaN, and each sequence ends at another offset in a step."""
     ops, spec = CpuOps(ops.dtype, ops.isa.name, cache_dtype=cache_dtype), AttentionSpec(5, 1, head_dim, 0, 0.1)
     reference.cache_dtype, lengths = cache_dtype, [1, 2, 31, 32, 33, 127, 128, 129, 159]
     projections, runs = random_projections(ops, spec, lengths), [(row, 0, end) for row, end in enumerate(lengths)]

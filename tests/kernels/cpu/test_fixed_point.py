@@ -37,7 +37,7 @@ def attention_errors(ops, queries, keys, values):
     """Against float64, for queries [tokens, heads, channels]."""
     (tokens, heads, size), keys, values = queries.shape, keys.bfloat16(), values.bfloat16()
     spec = AttentionSpec(heads, 1, size, 0, size**-0.5)
-    assert ops.page_format(spec).keys.stage_panels
+    assert ops.page_format(spec).keys.pack_b
     got = PagedSequences(ops, spec, [torch.cat([queries.flatten(1), keys, values], dim=1)]).attention([(0, 0, tokens)])
     scores = queries.double() @ keys.double().T * spec.scale
     scores.masked_fill_(torch.arange(tokens) > torch.arange(tokens)[:, None, None], -torch.inf)

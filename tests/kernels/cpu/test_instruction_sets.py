@@ -29,9 +29,9 @@ def ops(request):
     return CpuOps(getattr(torch, dtype), isa)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (33, 129), (1024, 64), (1025, 200), (2050, 520)])
-def test_linear_is_the_same_in_every_tile_shape(ops, reference, depth, columns):
-    x, weight = randn(ops, 200, depth), randn(ops, columns, depth)
+@pytest.mark.parametrize(("k", "columns"), [(1, 1), (33, 129), (1024, 64), (1025, 200), (2050, 520)])
+def test_linear_is_the_same_in_every_tile_shape(ops, reference, k, columns):
+    x, weight = randn(ops, 200, k), randn(ops, columns, k)
     packed = ops.pack_linear(weight)
     whole = ops.linear(x, packed)
     assert_close(ops, whole, reference.linear(x, reference.pack_linear(weight)))

@@ -1,4 +1,4 @@
-"""The cuts that only the Triton back end makes: workspaces, jobs, shared-out items and chunks of a scan."""
+"""The splits that only the Triton back end makes: workspaces, jobs, divided items and chunks of a scan."""
 
 from dataclasses import replace
 

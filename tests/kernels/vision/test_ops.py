@@ -46,16 +46,16 @@ def test_float32_weights_keep_their_precision_on_bytes(ops, reference):
     torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * want.std().item())
 
 
-@pytest.mark.parametrize("has_branch", [False, True])
+@pytest.mark.parametrize("has_hidden_states", [False, True])
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (45, 768), (257, 160)])
-def test_layer_norm_updates_the_residual_and_norms_it(ops, reference, rows, width, has_branch):
+def test_layer_norm_updates_the_residual_and_norms_it(ops, reference, rows, width, has_hidden_states):
     start = torch.randn(rows, width, device=ops.device) + 30  # a mean that a one-pass variance would not survive
     norm = LayerNorm(*torch.randn(2, width, device=ops.device), eps=0.1)
-    branch, ours, theirs = randn(ops, rows, width) if has_branch else None, start.clone(), start.clone()
-    out_dtype = None if has_branch else torch.float32
-    got = ops.vision.layer_norm(ours, norm, branch, out_dtype)
+    hidden_states, ours, theirs = randn(ops, rows, width) if has_hidden_states else None, start.clone(), start.clone()
+    out_dtype = None if has_hidden_states else torch.float32
+    got = ops.vision.layer_norm(ours, norm, hidden_states, out_dtype)
     assert got.dtype == (out_dtype or ops.activation_dtype)
-    assert_close(ops, got, reference.vision.layer_norm(theirs, norm, branch))
+    assert_close(ops, got, reference.vision.layer_norm(theirs, norm, hidden_states))
     torch.testing.assert_close(ours, theirs)
 
 

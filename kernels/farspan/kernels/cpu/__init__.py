@@ -1,5 +1,5 @@
-"""The CPU back end, which compiles itself to machine code.
+"""The CPU back end, compiled just in time.
 
-Drivers are Numba functions that cut an op into tasks. They are the same for every instruction set and data type, and
-call vector routines, which are emitted as LLVM IR for one of each.
+*Drivers* are Numba functions that split an op into tasks. They are the same for every instruction set and data type.
+They call *routines*: vector code that is emitted as LLVM IR for each instruction set and data type.
 """

@@ -55,11 +55,11 @@ class PanelLinear(PackedLinear):
 @dataclass(frozen=True, slots=True)
 class PanelExperts(PackedExperts):
     gemm: Gemm = field(kw_only=True)
-    extreme: set[int] = field(default_factory=set)  # MXFP8 experts with NaN or a huge scale, which take slower tiles
+    safe_path_experts: set[int] = field(default_factory=set)  # those with NaN or a huge MXFP8 scale
 
 
 class CpuOps:
-    """Each kernel is compiled, or read from the cache on disk, when it is first called.
+    """The `Ops` of the CPU. Each kernel is compiled, or read from the cache on disk, when it is first called.
 
     `isa` is one of `available_instruction_sets()`, by default the fastest. `threads` defaults to the usable cores and
     never affects a result. Packed weights and caches suit only a back end with the same instruction set.
@@ -89,7 +89,7 @@ class CpuOps:
         shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
         self.layouts = WeightLayouts(chosen, dtype, "shifted" if shifted else "widened")
         self.mxfp8_method = f"{self.layouts.decoding} to float32 in registers"
-        if self.layouts.gemm(mxfp8=True).stage_panels:
+        if self.layouts.gemm(mxfp8=True).pack_b:
             self.mxfp8_method = "widened to BF16 a panel at a time"
         self.sampling = CpuSampling(threads=self.threads.threads)
 
@@ -124,11 +124,12 @@ class CpuOps:
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         assert isinstance(experts, PanelExperts)
         experts.check_fits(gate, up, down)
-        extreme = self._pack(experts.gemm, gate, experts.gate_up, experts.gate_up_scales, (index, slice(0, None, 2)))
-        extreme |= self._pack(experts.gemm, up, experts.gate_up, experts.gate_up_scales, (index, slice(1, None, 2)))
-        extreme |= self._pack(experts.gemm, down, experts.down, experts.down_scales, index)
-        if extreme:
-            experts.extreme.add(index)
+        even, odd = (index, slice(0, None, 2)), (index, slice(1, None, 2))
+        needs_safe_path = self._pack(experts.gemm, gate, experts.gate_up, experts.gate_up_scales, even)
+        needs_safe_path |= self._pack(experts.gemm, up, experts.gate_up, experts.gate_up_scales, odd)
+        needs_safe_path |= self._pack(experts.gemm, down, experts.down, experts.down_scales, index)
+        if needs_safe_path:
+            experts.safe_path_experts.add(index)
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         check_geometry(spec)
@@ -142,10 +143,10 @@ class CpuOps:
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        branch: Tensor | None = None,
+        hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return add_and_norm(self.threads, residual, branch, weight, None, eps, residual_multiplier)
+        return add_and_norm(self.threads, residual, hidden_states, weight, None, eps, residual_multiplier)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)
@@ -198,7 +199,7 @@ class CpuOps:
     def sparse_attention_in_waves(
         self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        """The bits of `sparse_attention`, from a selection in parts, each with later blocks than the one before.
+        """`sparse_attention`, bit for bit, over a selection that comes in parts (waves) of ascending blocks.
 
         Only a wave's own blocks need be in the cache and the block tables, which may be rewritten before each.
         """
@@ -208,14 +209,14 @@ class CpuOps:
         return page_format(self.isa, self.cache_dtype, spec.head_dim, spec.group_size >= INT16_FROM_GROUP)
 
     def index_format(self, spec: AttentionSpec) -> PageFormat:
-        """Index keys are never rounded, since that would change the selection."""
+        """The page format of index keys. They are never converted to int16, since that would change the selection."""
         assert spec.indexer is not None
         return page_format(self.isa, self.cache_dtype, spec.indexer.head_dim)
 
     def _pack(
         self, gemm: Gemm, weight: Weight, panels: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]
     ) -> bool:
-        """Returns whether `weight` is an extreme MXFP8 matrix."""
+        """Pack `weight` into `panels[place]`. Returns whether it is an MXFP8 matrix that needs the safe path."""
         if isinstance(weight, Tensor):
             pack(self.threads, gemm, panels[place], weight)
             return False
@@ -224,4 +225,4 @@ class CpuOps:
 
     def _matmul(self, experts: PackedExperts) -> int:
         assert isinstance(experts, PanelExperts)
-        return matmul_address(mxfp8_weight_gemm(self.isa, "safe") if experts.extreme else experts.gemm)
+        return matmul_address(mxfp8_weight_gemm(self.isa, "safe") if experts.safe_path_experts else experts.gemm)

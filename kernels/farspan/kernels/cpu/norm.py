@@ -17,7 +17,7 @@ _RMS_VALUES_PER_TASK, _LAYER_VALUES_PER_TASK = 16384, 32768
 
 class _Norm(NamedTuple):
     residual: int
-    branch: int  # or 0
+    hidden_states: int  # or 0
     weight: int
     rows: int
     width: int
@@ -30,16 +30,16 @@ class _Norm(NamedTuple):
 def add_and_norm(
     pool: ThreadPool,
     residual: Tensor,
-    branch: Tensor | None,
+    hidden_states: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
     residual_multiplier: float = 1.0,
 ) -> Tensor:
-    """Add `branch` to `residual` in place, and return its LayerNorm if there is a `bias`, or else its RMSNorm."""
+    """Add `hidden_states` to `residual` in place. Returns its LayerNorm if there is a `bias`, or else its RMSNorm."""
     rows, width = shape = residual.shape
     out, kernel = new_result(rows, width), _rms_norm if bias is None else _layer_norm
-    inputs = address(residual, shape), optional_address(branch, shape), address(weight, (width,))
+    inputs = address(residual, shape), optional_address(hidden_states, shape), address(weight, (width,))
     bias_start = optional_address(bias, (width,))
     kernel(pool, _Norm(*inputs, rows, width, out.data_ptr(), eps, residual_multiplier, bias_start))
     return out
@@ -54,11 +54,12 @@ def _rms_norm(context: int, a: _Norm) -> int:
 
 @native
 def _rms_norm_rows(task: int, _: int, a: _Norm, per_task: int) -> None:
+    multiplier = float32(a.residual_multiplier)
     for row in range(task * per_task, min(a.rows, (task + 1) * per_task)):
         offset = row * a.width * 4
-        if a.branch:
+        if a.hidden_states:
             for i in range(a.width):
-                float32s(a.residual + offset)[i] += float32s(a.branch + offset)[i] * float32(a.residual_multiplier)
+                float32s(a.residual + offset)[i] += float32s(a.hidden_states + offset)[i] * multiplier
         normalize(a.out + offset, a.residual + offset, a.weight, a.width, a.eps)
 
 
@@ -81,9 +82,9 @@ def _layer_norm_rows(task: int, _: int, a: _Norm, per_task: int) -> None:
     for row in range(task * per_task, min(a.rows, (task + 1) * per_task)):
         offset = row * a.width * 4
         x, out = float32s(a.residual + offset), float32s(a.out + offset)
-        if a.branch:
+        if a.hidden_states:
             for i in range(a.width):
-                x[i] += float32s(a.branch + offset)[i]
+                x[i] += float32s(a.hidden_states + offset)[i]
         mean = float32(sum_of_values(a.residual + offset, a.width) / a.width)
         for i in range(a.width):
             out[i] = x[i] - mean

@@ -1,4 +1,4 @@
-"""Per-head norm, rotation and cache write on the CPU."""
+"""Per-head RMSNorm, RoPE and the KV cache write on the CPU."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from farspan.kernels.cpu.norm import normalize
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 
 _TOKENS_PER_TASK = 16  # whose keys share cache lines
@@ -85,7 +85,7 @@ def rope_and_cache(
         index_queries=optional_address(index_queries),
     )
     if _rope(pool, arguments):
-        raise IndexError(f"a slot lies outside the cache's {key_shape[0]} pages")
+        raise IndexError(f"a slot is out of range for a KV cache of {key_shape[0]} pages")
     return queries, index_queries
 
 
@@ -96,7 +96,7 @@ def _rope(context: int, a: _Rope) -> int:
             return 1
     stride = 4 * max(a.head_dim, a.index_dim)
     scratch = reserve(context, thread_count(context) * stride)
-    if not out_of_room(context):
+    if not out_of_workspace(context):
         parallel(context, _rope_tokens, cdiv(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
     return 0
 

@@ -17,7 +17,7 @@ _VALUES_AT_ONCE = 1 << 24  # bounds the temporaries
 
 @dataclass(frozen=True, slots=True)
 class Mxfp8Matrix:
-    """Weight [row, i] is `codes[row, i] * 2 ** (scales[row, i // 32] - 127)`, or NaN where the scale is 255.
+    """An MXFP8 matrix: [row, i] is `codes[row, i] * 2 ** (scales[row, i // 32] - 127)`, or NaN for a scale of 255.
 
     The tensors may have any strides and be on any device.
     """
@@ -71,7 +71,7 @@ def zeros(rows: int, inputs: int, device: torch.device | None = None) -> Mxfp8Ma
 def quantize(weight: Tensor) -> Mxfp8Matrix:
     """The nearest codes, ties to even, under the smallest scales that clip nothing. It runs on `weight`'s device.
 
-    A block's result depends on that block alone, so it does not matter whether a matrix is cut before or after.
+    A block's result depends on that block alone, so it does not matter whether a matrix is sharded before or after.
     A block that holds NaN or infinity becomes NaN.
     """
     rows, blocks = scales_shape(weight.shape)
@@ -90,7 +90,7 @@ def quantize(weight: Tensor) -> Mxfp8Matrix:
 
 
 def dequantize(matrix: Mxfp8Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Exact in float64. In float32 too, subnormals included, but that 2 ** 128 and more become infinite."""
+    """The matrix's values. Exact in float64, and in float32 too, except that 2 ** 128 and more become infinite."""
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     factors = ((matrix.scales.long() + (1023 - 127)) << 52).view(torch.float64).to(wide)
     factors.masked_fill_(matrix.scales == NAN_SCALE, torch.nan)

@@ -22,7 +22,7 @@ class RowMajorSizes:
 
 
 class RowMajorStorage:
-    """Weights are [out, in], with gate rows before up rows. Pages are [page, head, token, channel]."""
+    """Row-major storage: weights are [out, in], gate rows before up rows; pages are [page, head, token, channel]."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device

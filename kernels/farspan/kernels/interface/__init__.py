@@ -36,9 +36,9 @@ class GraphCapture:
 class Ops(Protocol):
     """A back end: a device and all of its kernels.
 
-    A row's result never depends on the other rows, or on how a sequence is cut into steps.
+    Every op is batch-invariant: a row's result never depends on the other rows, or on how a sequence is chunked.
 
-    Weights are stored in `dtype` or as MXFP8, and caches in `cache_dtype`. Activations travel in `activation_dtype`,
+    Weights are stored in `dtype` or as MXFP8, and caches in `cache_dtype`. Activations are in `activation_dtype`,
     and sums are float32. Tensors are contiguous and on `device` unless noted, and may have no rows. No op waits for
     the device.
     """
@@ -59,14 +59,14 @@ class Ops(Protocol):
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        """`dtype`, or `FP8`, which holds keys, values and index keys as `mxfp8.to_fp8` rounds them."""
+        """The KV cache's type: `dtype`, or `FP8`, to which all keys and values are rounded as by `mxfp8.to_fp8`."""
 
     @property
     def activation_dtype(self) -> torch.dtype: ...
 
     @property
     def layouts(self) -> WeightSizes:
-        """The room that packed weights take."""
+        """The sizes of packed weights."""
 
     @property
     def platform(self) -> Platform: ...
@@ -78,7 +78,7 @@ class Ops(Protocol):
     def sampling(self) -> SamplingKernels: ...
 
     def graph_capture(self) -> GraphCapture | None:
-        """None if it has no graphs. Those of one capture may share their memory."""
+        """A way to capture graphs, or None without one. Graphs from one `GraphCapture` may share their memory."""
 
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that a graph makes again on each replay."""
@@ -111,10 +111,13 @@ class Ops(Protocol):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        branch: Tensor | None = None,
+        hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        """Add `branch * residual_multiplier` to `residual` in place, and norm it. It and `weight` are float32."""
+        """Add `hidden_states * residual_multiplier` to `residual` in place, and return its RMSNorm.
+
+        `residual` and `weight` are float32.
+        """
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x @ weight.T`. `out_dtype` may ask for float32."""

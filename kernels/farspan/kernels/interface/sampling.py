@@ -1,8 +1,8 @@
 """The contract of the sampling kernels.
 
-All implementations reduce a row's filters to one *cut*: a logit, and the id of the last token kept among those that
-have exactly that logit. They find it by narrowing a range of logits while adding fixed-point integer masses, so no
-sum depends on how the row is split. A row that holds NaN or +inf, or only -inf, has no distribution and *fails*.
+All implementations reduce a row's filters to one *cut*: a threshold logit, and the id of the last token kept among
+those that equal it. They find it by narrowing a range of logits while adding fixed-point integer masses, so no sum
+depends on how the row is split. A row that holds NaN or +inf, or only -inf, has no distribution and *fails*.
 """
 
 from typing import Protocol
@@ -13,15 +13,15 @@ from farspan.kernels.interface.sampling_settings import Settings
 
 
 class SamplingKernels(Protocol):
-    """`logits` are contiguous float32 [rows, vocabulary], with at least one row, and are never written to."""
+    """A back end's sampler. `logits` are read-only contiguous float32 [rows, vocabulary], with at least one row."""
 
     def keep_mask(self, logits: Tensor, settings: Settings) -> Tensor:
         """Which tokens pass the filters. A failed row keeps none. Takes 16-bit logits too; no row may be greedy."""
 
     def draw(self, logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-        """Token ids (int64) and which rows failed; those get token 0.
+        """Sampled token ids (int64) and which rows failed; those get token 0.
 
-        A row draws the kept token with the largest mass / -log(1 - u), which is the Gumbel-max rule. The uniform
+        A row samples the kept token with the largest mass / -log(1 - u), which is the Gumbel-max rule. The uniform
         number u is a hash of the row's key and the token's id.
         """
 

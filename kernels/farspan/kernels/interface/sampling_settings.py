@@ -34,7 +34,7 @@ MIX_SECOND = 0x846CA68B
 
 
 def mass_bits(vocab_size: int) -> int:
-    """A row's likeliest token weighs 2**mass_bits, the most that keeps the row's sum inside an int64."""
+    """The fixed-point precision: a row's likeliest token has mass 2**mass_bits, and the row's sum fits an int64."""
     return min(62 - vocab_size.bit_length(), 50)
 
 
@@ -49,7 +49,7 @@ def settings_row(
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The two flags only spare launches: True is always right."""
+    """A batch's sampling settings. The two flags only save launches: True is always correct."""
 
     table: Tensor  # [rows, NUM_COLUMNS] float64, on the logits' device
     any_random: bool = True  # some row is not greedy

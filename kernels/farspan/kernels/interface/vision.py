@@ -44,13 +44,17 @@ class VisionOps(Protocol):
         """`x @ weight.T + bias`, then `gelu` if there is one. `out_dtype` may ask for float32."""
 
     def layer_norm(
-        self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        residual: Tensor,
+        norm: LayerNorm,
+        hidden_states: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Add `branch` to the float32 `residual` in place, and return it normed. `out_dtype` may ask for float32."""
+        """Add `hidden_states` to float32 `residual` in place; return its LayerNorm. `out_dtype` may ask for float32."""
 
     def attention(self, projected: Tensor, num_heads: int, cos_sin: Tensor | None = None) -> Tensor:
         """Every row attends to every row: [rows, heads * head_dim], in memory that is linear in the rows.
 
         A row of `projected` is its queries, keys and values, and may be overwritten. A row of the float32 `cos_sin` is
-        n cosines and n sines, which turn channels i and i + n of its queries and keys. The other channels stay.
+        n cosines and n sines, which rotate channels i and i + n of its queries and keys. The other channels stay.
         """

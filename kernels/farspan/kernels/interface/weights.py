@@ -52,10 +52,10 @@ def _total_bytes(*tensors: Tensor | None) -> int:
 
 
 class WeightSizes(Protocol):
-    """How much room a back end's layouts take."""
+    """The sizes of weights in a back end's layouts."""
 
     @property
     def dtype(self) -> torch.dtype: ...
 
     def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
-        """Of the result of `pack_linear`, with its padding and scales. Each matrix of an expert takes as much."""
+        """The size of a result of `pack_linear`, or of one matrix of an expert, with its padding and scales."""

@@ -12,7 +12,7 @@ from farspan.kernels.specs import Activation, Routing
 
 
 class ReferenceOps(RowMajorStorage):
-    """Runs on any torch device. It is slow, waits for the device, and is batch-invariant only up to rounding."""
+    """The `Ops` in plain torch, on any device. They are slow, synchronous, and batch-invariant only up to rounding."""
 
     name = "reference"
     mxfp8_method = "expanded to float64 by torch"
@@ -35,11 +35,11 @@ class ReferenceOps(RowMajorStorage):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        branch: Tensor | None = None,
+        hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        if branch is not None:
-            residual += branch.float() * residual_multiplier
+        if hidden_states is not None:
+            residual += hidden_states.float() * residual_multiplier
         return norm.rms_norm(residual, weight, eps).float()
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Per-head norm, rotation and cache write in plain torch. Pages are [page, head, token, channel]."""
+"""Per-head RMSNorm, RoPE and the KV cache write in plain torch. Pages are [page, head, token, channel]."""
 
 import torch
 from torch import Tensor

@@ -31,7 +31,7 @@ def draw(logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
 
 
 def logprobs(logits: Tensor, settings: Settings, token_ids: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    drawn = logits.new_zeros(len(logits))
+    sampled = logits.new_zeros(len(logits))
     top_ids = logits.new_zeros((len(logits), width), dtype=torch.int32)
     top = logits.new_zeros((len(logits), width))
     for index, x in enumerate(logits.double()):
@@ -40,12 +40,12 @@ def logprobs(logits: Tensor, settings: Settings, token_ids: Tensor, width: int) 
             continue
         log_total = math.log(int(_masses(x, 1.0).sum()) / 2 ** mass_bits(len(x)))
         values = (x - x.max() - log_total).clamp(min=LOWEST_LOGPROB)
-        drawn[index] = values[token_ids[index]]
+        sampled[index] = values[token_ids[index]]
         if count:
             best = _shortest_prefix(x, torch.ones_like(x).long(), count).nonzero()[:, 0]
             best = best[x[best].argsort(descending=True, stable=True)]
             top_ids[index, :count], top[index, :count] = best, values[best]
-    return drawn, top_ids, top
+    return sampled, top_ids, top
 
 
 def penalize(logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:

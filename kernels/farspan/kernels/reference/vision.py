@@ -19,10 +19,14 @@ class ReferenceVision:
         return out.float()
 
     def layer_norm(
-        self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        residual: Tensor,
+        norm: LayerNorm,
+        hidden_states: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        if branch is not None:
-            residual += branch.float()
+        if hidden_states is not None:
+            residual += hidden_states.float()
         centred = residual.double() - residual.double().mean(dim=1, keepdim=True)
         deviation = (centred.square().mean(dim=1, keepdim=True) + norm.eps).sqrt()
         return (centred / deviation * norm.weight + norm.bias).float()

@@ -1,4 +1,4 @@
-"""The public face of the filters."""
+"""The public `keep_mask` function, with the checks of its arguments."""
 
 import math
 from functools import cache, lru_cache
@@ -26,7 +26,7 @@ def keep_mask(
     """Which tokens of `logits` [rows, vocabulary] pass the filters: a bool tensor of the same shape.
 
     Tokens are ordered by probability, then by id. Top-k keeps exactly the first k (0 means off). Top-p then keeps
-    the shortest prefix whose share of what is left reaches p. Min-p then drops tokens less than `min_p` times as
+    the shortest prefix whose fraction of what is left reaches p. Min-p then drops tokens less than `min_p` times as
     likely as the first. At least one token stays, except in a row that has no distribution, because it holds NaN or
     +inf or only -inf: that row keeps none.
 
@@ -63,7 +63,7 @@ def filter_settings(logits: Tensor, top_k: object = None, top_p: object = None, 
 
 @lru_cache(maxsize=32, typed=True)
 def _cached_settings(rows: int, vocab_size: int, device: torch.device, *options: float | None) -> Settings:
-    """On a GPU, building and uploading the table would take about as long as the kernels."""
+    """Settings for scalar options, cached since on a GPU building and uploading them takes as long as the kernels."""
     settings = _settings(rows, vocab_size, device, *options)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may be on another stream
@@ -85,10 +85,10 @@ def _settings(
 
 
 def _values(name: str, option: object, rows: int, whole: bool = False) -> list[float]:
-    """One value or `rows` of them: whole numbers from 0 up, or else fractions."""
+    """An option's checked values, one or `rows` of them: integers from 0 up if `whole`, or else fractions."""
     if isinstance(option, Tensor):
         if option.shape not in ((), (rows,)):
-            raise ValueError(f"{name} must be a number or have one entry a row, [{rows}], got {list(option.shape)}")
+            raise ValueError(f"{name} must be a number or have one entry per row, [{rows}], got {list(option.shape)}")
         values = option.reshape(-1).tolist()
     else:
         values = [option]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.interface import Ops
-from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, judge
+from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, check
 from farspan.kernels.shapes import AttentionShape, VisionAttentionShape
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, TokenPlacement
 
@@ -62,21 +62,21 @@ def check_attention(bench: Bench, shape: AttentionShape) -> Iterator[Finding]:
     spec = replace(spec, scale=spec.head_dim**-0.5)  # so that the weights are neither even nor all on one key
     ours, theirs = _sequences(bench, spec, _LENGTH)
     if spec.indexer is None:
-        yield judge("attention", sizes, ours.attention, theirs.attention(every_row), tolerance)
+        yield check("attention", sizes, ours.attention, theirs.attention(every_row), tolerance)
         return
     blocks = theirs.select_blocks(every_row)
     want = theirs.sparse_attention(blocks, every_row)
     for op in (ours.sparse_attention, ours.sparse_attention_in_waves):
-        yield judge(op.__name__, sizes, partial(op, blocks), want, tolerance)
+        yield check(op.__name__, sizes, partial(op, blocks), want, tolerance)
     ours, theirs = _sequences(
         bench, replace(spec, num_heads=spec.num_kv_heads, head_dim=16, rotary_dim=0), _SELECTION_LENGTH
     )
     sizes = f"top {spec.indexer.top_k}, {spec.num_kv_heads} heads of {spec.indexer.head_dim}"
-    yield judge("select_blocks", sizes, ours.select_blocks, theirs.select_blocks(every_row), EXACT)
+    yield check("select_blocks", sizes, ours.select_blocks, theirs.select_blocks(every_row), EXACT)
 
 
 def _sequences(bench: Bench, spec: AttentionSpec, length: int) -> tuple[_Sequence, _Sequence]:
-    """Index channels are small integers, so both sides have the blocks' scores exactly, and agree on ties."""
+    """One random sequence on both back ends. Index channels are small integers, so block scores and ties are exact."""
     projected = bench.randn(length, sum(spec.projection_widths))
     projected[:, sum(spec.projection_widths[:3]) :].mul_(2).round_()
     return _Sequence(bench.ops, spec, projected), _Sequence(bench.reference, spec, projected)
@@ -94,13 +94,13 @@ def _check_rope(bench: Bench, shape: AttentionShape, sizes: str) -> Finding:
         queries = ops.rope_and_cache(projected[rows], spec, norms, placement, ops.new_cache(spec, 1))
         return torch.cat([it.flatten(1) for it in queries if it is not None], dim=1)
 
-    return judge(
+    return check(
         "rope_and_cache", sizes, partial(rotate, bench.ops), rotate(bench.reference, slice(None)), FLOAT32_SUMS
     )
 
 
 def check_vision_attention(bench: Bench, shape: VisionAttentionShape) -> Iterator[Finding]:
-    """Its rows depend on each other, so the only batch is the whole."""
+    """Check bidirectional attention. Its rows depend on each other, so batch invariance does not apply."""
     projected = bench.randn(_PATCHES, 3 * shape.num_heads * shape.head_dim)
     angles = bench.randn(_PATCHES, shape.rotary_dim // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) if shape.rotary_dim else None
@@ -109,4 +109,4 @@ def check_vision_attention(bench: Bench, shape: VisionAttentionShape) -> Iterato
         return ops.vision.attention(projected.clone(), shape.num_heads, cos_sin)
 
     sizes, want = f"{shape.num_heads} heads of {shape.head_dim}", attend(bench.reference, slice(None))
-    yield judge("vision attention", sizes, partial(attend, bench.ops), want, bench.chained_products, [(0, _PATCHES)])
+    yield check("vision attention", sizes, partial(attend, bench.ops), want, bench.chained_products, [(0, _PATCHES)])

@@ -1,4 +1,4 @@
-"""The random inputs of a check, and how its results are judged."""
+"""The random inputs of a check, and the comparison of its results with the reference."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class Finding:
 
 
 class Bench:
-    """A back end beside its reference, and a seeded source of inputs that both hold exactly."""
+    """A back end and its reference, with tolerances and a seeded source of inputs that both represent exactly."""
 
     def __init__(self, ops: Ops) -> None:
         self.ops, self.reference = ops, ReferenceOps(ops.device, ops.dtype, ops.cache_dtype)
@@ -70,7 +70,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return float(worst.nan_to_num(nan=math.inf, posinf=math.inf))
 
 
-def judge(
+def check(
     op: str,
     sizes: str,
     run: Callable[[slice], Tensor],
@@ -78,7 +78,7 @@ def judge(
     tolerance: float,
     parts: Sequence[tuple[int, int]] = BATCH_PARTS,
 ) -> Finding:
-    """`run` gives the result for some of the rows, of which `want` has all."""
+    """Compare `run`, which computes a slice of the rows, with `want`, and each of `parts` with the whole batch."""
     whole = run(slice(0, len(want)))
     is_invariant = all(torch.equal(run(slice(*part)), whole[slice(*part)]) for part in parts)
     return Finding(op, sizes, relative_error(whole, want), tolerance, is_invariant)

@@ -13,7 +13,7 @@ from farspan.kernels.interface import sampling_settings as columns
 from farspan.kernels.interface.sampling import SamplingKernels
 from farspan.kernels.interface.sampling_settings import Settings, settings_row
 from farspan.kernels.interface.vision import Affine, LayerNorm
-from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, judge, select_rows
+from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, check, select_rows
 from farspan.kernels.shapes import (
     AffineShape,
     ExpertsShape,
@@ -24,8 +24,8 @@ from farspan.kernels.shapes import (
     SamplerShape,
 )
 
-_DISTINCT_OUTPUTS = 509  # a wide matrix repeats so many rows, which spares the reference; no panel divides a prime
-_MOST_EXPERTS = 3
+_DISTINCT_OUTPUTS = 509  # a wide matrix repeats so many rows, to save reference time; a prime, unlike panel widths
+_MAX_EXPERTS = 3
 _SAMPLED_ROWS = 4
 
 
@@ -37,10 +37,10 @@ def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
     packed = ops.pack_linear(select_rows(distinct, repeats), ops.dtype if shape.is_table else None)
     plain = reference.pack_linear(distinct)
     want = reference.linear(x, plain)[:, repeats]
-    yield judge("linear", sizes, lambda rows: ops.linear(x[rows], packed), want, bench.one_product)
+    yield check("linear", sizes, lambda rows: ops.linear(x[rows], packed), want, bench.one_product)
     if shape.is_table:
         ids = torch.linspace(0, shape.outputs - 1, BATCH_ROWS).long()
-        yield judge(
+        yield check(
             "embed", sizes, lambda rows: ops.embed(ids[rows], packed), reference.embed(repeats[ids], plain), EXACT
         )
     if shape.mxfp8:
@@ -50,12 +50,12 @@ def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
             matrix = backend.quantize(values[rows])
             return torch.cat([matrix.codes.view(torch.uint8), matrix.scales], dim=1).int()
 
-        yield judge("quantize", sizes, lambda rows: quantized(ops, rows), quantized(reference, slice(None)), EXACT)
+        yield check("quantize", sizes, lambda rows: quantized(ops, rows), quantized(reference, slice(None)), EXACT)
 
 
 def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:
     ops, reference, hidden, width = bench.ops, bench.reference, shape.hidden_size, shape.width
-    count, sizes = min(shape.count, _MOST_EXPERTS), f"{hidden} x {width}{', MXFP8' if shape.mxfp8 else ''}"
+    count, sizes = min(shape.count, _MAX_EXPERTS), f"{hidden} x {width}{', MXFP8' if shape.mxfp8 else ''}"
     ours, theirs = (backend.new_experts(count, hidden, width, shape.mxfp8) for backend in (ops, reference))
     up, down = bench.matrix(width, hidden, shape.mxfp8), bench.matrix(hidden, width, shape.mxfp8)
     for index in range(count):
@@ -65,17 +65,17 @@ def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:
     x, activation, tolerance = bench.randn(BATCH_ROWS, hidden), shape.activation, bench.chained_products
     if count == 1:
         want = reference.mlp(x, theirs, activation)
-        yield judge("mlp", sizes, lambda rows: ops.mlp(x[rows], ours, activation), want, tolerance)
+        yield check("mlp", sizes, lambda rows: ops.mlp(x[rows], ours, activation), want, tolerance)
         return
     weights, ids = torch.rand(BATCH_ROWS, count, generator=bench.generator).topk(2)
     ids, want = ids.int(), reference.moe(x, theirs, ids.int(), weights, activation)
-    yield judge(
+    yield check(
         "moe", sizes, lambda rows: ops.moe(x[rows], ours, ids[rows], weights[rows], activation), want, tolerance
     )
 
 
 def check_router(bench: Bench, shape: RouterShape) -> Iterator[Finding]:
-    """The logits are multiples of a small power of two. So both sides have them exactly, and agree on ties."""
+    """Check routing on logits that are multiples of a small power of two, so both back ends agree on ties."""
     x, weight = bench.randn(BATCH_ROWS, shape.hidden_size).round(), bench.randn(shape.num_experts, shape.hidden_size)
     weight = weight.round() / (1 << shape.hidden_size.bit_length() // 2)
     bias = bench.randn(shape.num_experts, scale=0.1) if shape.has_bias else None
@@ -85,27 +85,27 @@ def check_router(bench: Bench, shape: RouterShape) -> Iterator[Finding]:
         return weights.new_zeros(len(ids), shape.num_experts + shape.routing.num_shared).scatter(1, ids.long(), weights)
 
     sizes, want = f"top {shape.routing.top_k} of {shape.num_experts}", route(bench.reference, slice(None))
-    yield judge("route", sizes, lambda rows: route(bench.ops, rows), want, FLOAT32_SUMS)
+    yield check("route", sizes, lambda rows: route(bench.ops, rows), want, FLOAT32_SUMS)
 
 
 def check_norm(bench: Bench, shape: NormShape) -> Iterator[Finding]:
-    (residual, branch), weight = bench.randn(2, BATCH_ROWS, shape.width), bench.randn(shape.width)
+    (residual, hidden_states), weight = bench.randn(2, BATCH_ROWS, shape.width), bench.randn(shape.width)
 
     def norm(backend: Ops, rows: slice) -> Tensor:
-        return backend.rms_norm(residual[rows].clone(), weight, 1e-6, branch[rows], 0.5)
+        return backend.rms_norm(residual[rows].clone(), weight, 1e-6, hidden_states[rows], 0.5)
 
     want = norm(bench.reference, slice(None))
-    yield judge("rms_norm", str(shape.width), lambda rows: norm(bench.ops, rows), want, FLOAT32_SUMS)
+    yield check("rms_norm", str(shape.width), lambda rows: norm(bench.ops, rows), want, FLOAT32_SUMS)
 
 
 def check_layer_norm(bench: Bench, shape: LayerNormShape) -> Iterator[Finding]:
-    (residual, branch), (weight, bias) = bench.randn(2, BATCH_ROWS, shape.width), bench.randn(2, shape.width)
+    (residual, hidden_states), (weight, bias) = bench.randn(2, BATCH_ROWS, shape.width), bench.randn(2, shape.width)
 
     def norm(backend: Ops, rows: slice) -> Tensor:
-        return backend.vision.layer_norm(residual[rows].clone(), LayerNorm(weight, bias, 1e-6), branch[rows])
+        return backend.vision.layer_norm(residual[rows].clone(), LayerNorm(weight, bias, 1e-6), hidden_states[rows])
 
     want = norm(bench.reference, slice(None))
-    yield judge("vision layer_norm", str(shape.width), lambda rows: norm(bench.ops, rows), want, FLOAT32_SUMS)
+    yield check("vision layer_norm", str(shape.width), lambda rows: norm(bench.ops, rows), want, FLOAT32_SUMS)
 
 
 def check_affine(bench: Bench, shape: AffineShape) -> Iterator[Finding]:
@@ -113,7 +113,7 @@ def check_affine(bench: Bench, shape: AffineShape) -> Iterator[Finding]:
     weight, ops = bench.matrix(shape.outputs, shape.inputs), bench.ops.vision
     ours, theirs = (Affine(it.pack_linear(weight, shape.dtype), bias) for it in (bench.ops, bench.reference))
     sizes, want = f"{shape.outputs} x {shape.inputs}", bench.reference.vision.affine(x, theirs, shape.gelu)
-    yield judge("vision affine", sizes, lambda rows: ops.affine(x[rows], ours, shape.gelu), want, bench.one_product)
+    yield check("vision affine", sizes, lambda rows: ops.affine(x[rows], ours, shape.gelu), want, bench.one_product)
 
 
 def check_sampler(bench: Bench, shape: SamplerShape) -> Iterator[Finding]:
@@ -133,9 +133,9 @@ def check_sampler(bench: Bench, shape: SamplerShape) -> Iterator[Finding]:
             return kernels.draw(logits[rows], own)[0]
         if op == "penalize":
             return kernels.penalize(logits[rows], own, counts)
-        chosen, _, likeliest = kernels.logprobs(logits[rows], own, token_ids[rows], 1)
-        return torch.cat([chosen[:, None], likeliest], dim=1)
+        chosen, _, top = kernels.logprobs(logits[rows], own, token_ids[rows], 1)
+        return torch.cat([chosen[:, None], top], dim=1)
 
     for op, tolerance in (("draw", EXACT), ("penalize", FLOAT32_SUMS), ("logprobs", FLOAT32_SUMS)):
         want = sample(bench.reference.sampling, op, slice(None))
-        yield judge(op, str(vocab_size), partial(sample, bench.ops.sampling, op), want, tolerance, parts)
+        yield check(op, str(vocab_size), partial(sample, bench.ops.sampling, op), want, tolerance, parts)

@@ -32,7 +32,7 @@ def _first(scales: Tensor | None) -> Tensor | None:
 
 
 class TritonOps(RowMajorStorage):
-    """Triton kernels. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
+    """The `Ops` of a GPU. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
 
     rope_and_cache = staticmethod(rope_and_cache)
 
@@ -77,10 +77,10 @@ class TritonOps(RowMajorStorage):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        branch: Tensor | None = None,
+        hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return rms_norm(residual, weight, eps, branch, residual_multiplier, self.dtype)
+        return rms_norm(residual, weight, eps, hidden_states, residual_multiplier, self.dtype)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         return linear(self.chip, x, weight.data, out_dtype, scales=weight.scales)

@@ -1,4 +1,4 @@
-"""Per-head norm, rotation and the cache write in one launch on a GPU."""
+"""Per-head RMSNorm, RoPE and the KV cache write in one launch on a GPU."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
-def _move_head(
+def _norm_and_rotate(
     source: tl.tensor,
     target: tl.tensor,
     wanted: tl.tensor,
@@ -76,20 +76,20 @@ def _rope_and_cache_kernel(
     kv_slot = (slot // _PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * _PAGE + slot % _PAGE
     if head < HEADS:
         target = queries + (token * HEADS + head) * DIM
-        _move_head(row + head * DIM, target, real, query_norm, eps, angles, DIM, CHANNELS, HALF)
+        _norm_and_rotate(row + head * DIM, target, real, query_norm, eps, angles, DIM, CHANNELS, HALF)
     elif head < HEADS + KV_HEADS:
-        _move_head(row + head * DIM, keys + kv_slot * DIM, slot >= 0, key_norm, eps, angles, DIM, CHANNELS, HALF)
+        _norm_and_rotate(row + head * DIM, keys + kv_slot * DIM, slot >= 0, key_norm, eps, angles, DIM, CHANNELS, HALF)
     elif head < DENSE_HEADS:
-        _move_head(row + head * DIM, values + kv_slot * DIM, slot >= 0, None, eps, angles, DIM, CHANNELS, 0)
+        _norm_and_rotate(row + head * DIM, values + kv_slot * DIM, slot >= 0, None, eps, angles, DIM, CHANNELS, 0)
     elif INDEX_DIM > 0:
         index_head = head - DENSE_HEADS
         source = row + DENSE_HEADS * DIM + index_head * INDEX_DIM
         if index_head < KV_HEADS:
             index_query = index_queries + (token * KV_HEADS + index_head) * INDEX_DIM
-            _move_head(source, index_query, real, index_query_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
+            _norm_and_rotate(source, index_query, real, index_query_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
         else:
             index_key = index_keys + slot * INDEX_DIM
-            _move_head(source, index_key, slot >= 0, index_key_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
+            _norm_and_rotate(source, index_key, slot >= 0, index_key_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
 
 
 def rope_and_cache(

@@ -1,4 +1,4 @@
-"""An `AttentionBatch` as CPU drivers see it, and its queries cut into runs that tasks work on."""
+"""An `AttentionBatch` as raw addresses, and its queries split into runs, the unit of work of a task."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 
 RUN_BYTES = 8 * len(Run._fields)
-BAD_BATCH = "the batch does not fit its queries, its block tables or the cache"
+BAD_BATCH = "the batch's query starts, sequence lengths or block tables are out of range"
 
 
 def describe_batch(batch: AttentionBatch, queries: Tensor, cache: LayerCache) -> Batch:
@@ -45,8 +45,8 @@ def describe_batch(batch: AttentionBatch, queries: Tensor, cache: LayerCache) ->
 
 
 @native
-def is_sound(batch: Batch) -> bool:
-    """Whether following the batch stays inside its tensors and the cache."""
+def is_valid(batch: Batch) -> bool:
+    """Whether every index in the batch is within its tensors and the cache."""
     starts = int32s(batch.query_starts)
     if starts[0] != 0 or starts[batch.sequences] != batch.tokens:
         return False
@@ -63,8 +63,8 @@ def is_sound(batch: Batch) -> bool:
 
 
 @native
-def cut_runs(batch: Batch, most_queries: int, out: int, in_one_page: bool) -> int:
-    """Write the runs to `out`, which has room for one a token. Returns their number.
+def split_runs(batch: Batch, max_queries: int, out: int, in_one_page: bool) -> int:
+    """Write the runs to `out`, which has space for one per token, and return their count.
 
     A sequence's last queries come first: they take longest, and a job ends sooner if its short tasks are last.
     """
@@ -74,7 +74,7 @@ def cut_runs(batch: Batch, most_queries: int, out: int, in_one_page: bool) -> in
         token, position = starts[sequence + 1] + 0, int32s(batch.seq_lens)[sequence] + 0
         while token > starts[sequence]:
             left = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1 if in_one_page else position)
-            count = cdiv(left, cdiv(left, most_queries))
+            count = cdiv(left, cdiv(left, max_queries))
             token, position = token - count, position - count
             write_record(out + runs * RUN_BYTES, Run(table, token, count, position))
             runs += 1
@@ -89,5 +89,5 @@ def read_run(runs: int, index: int) -> Run:
 
 @native
 def block_count(run: Run) -> int:
-    """The blocks that the run's last query sees, its own included."""
+    """The number of blocks that the run's last query attends to, its own included."""
     return cdiv(run.position + run.queries, PAGE_SIZE)

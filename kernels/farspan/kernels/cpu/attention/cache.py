@@ -1,4 +1,4 @@
-"""The CPU's page layout, in which keys and values are panels that the matrix tiles read as they lie.
+"""The CPU's KV page layout: keys and values are stored as GEMM panels, which tiles read in place.
 
 A head's keys have a column for each token and its values a column for each channel, so BF16 and fp8 pair two channels
 of a key, and one channel of two tokens' values.
@@ -17,13 +17,13 @@ from farspan.kernels.cpu.runtime.memory import allocate
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache, UnsupportedError
 
 HEAD_MULTIPLE = 16
-_HUGE_PAGES_FROM_BYTES = 64 << 20  # in a smaller tensor, the part that is resident but unused would show
+_HUGE_PAGES_FROM_BYTES = 64 << 20  # in a smaller tensor, huge pages would waste a noticeable fraction
 
 
 def new_cache(spec: AttentionSpec, num_pages: int, heads: PageFormat, index_heads: PageFormat | None) -> LayerCache:
-    def pages(count: int, gemm: Gemm, columns: int, depth: int) -> Tensor:
+    def pages(count: int, gemm: Gemm, columns: int, k: int) -> Tensor:
         per_word = min(2, 4 // gemm.dtype.itemsize)
-        shape = (num_pages, count, columns // gemm.width, depth // per_word, gemm.width, per_word)
+        shape = (num_pages, count, columns // gemm.width, k // per_word, gemm.width, per_word)
         return allocate(shape, gemm.dtype, huge_pages=math.prod(shape) * gemm.dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
 
     return LayerCache(
@@ -47,14 +47,14 @@ def check_geometry(spec: AttentionSpec) -> None:
 
 
 def pages_address(pages: Tensor | None, heads: int, head_dim: int, dtype: torch.dtype) -> int:
-    """Where one tensor of a cache starts, once it is known to fit this geometry."""
+    """The address of one tensor of a cache, after checking its geometry and dtype."""
     if (
         pages is None
         or pages.dtype is not dtype
         or pages.stride(0) != heads * head_dim * PAGE_SIZE
         or not pages.is_contiguous()
     ):
-        raise ValueError(f"the cache was not made for {heads} heads of {head_dim} channels in {dtype}")
+        raise ValueError(f"the KV cache was not allocated for {heads} heads of {head_dim} channels in {dtype}")
     return pages.data_ptr()
 
 

@@ -1,7 +1,7 @@
 """Dense attention on the CPU.
 
-Pages are folded in order into the state of their span, and spans are merged in order. A long run of few queries gives
-each span to a task of its own, which changes who computes the partial states and nothing about them.
+A span is `SPAN_PAGES` pages. Pages are accumulated in order into their span's softmax state, and spans are merged in
+order. A long run of few queries gives each span its own task (split-KV), which does not change the result.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from farspan.kernels.cpu.attention.batch import (
     Batch,
     Run,
     block_count,
-    cut_runs,
     describe_batch,
-    is_sound,
+    is_valid,
     read_run,
+    split_runs,
 )
 from farspan.kernels.cpu.attention.page import (
     Layer,
@@ -27,8 +27,8 @@ from farspan.kernels.cpu.attention.page import (
     describe_layer,
     merge_states,
     open_page,
+    pack_queries,
     rows_bytes,
-    stage_queries,
     state_stride,
     write_output,
 )
@@ -36,7 +36,7 @@ from farspan.kernels.cpu.attention.routines import PageFormat
 from farspan.kernels.cpu.gemm.matmul import Operand
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
 
 SPAN_PAGES = 16
@@ -60,21 +60,21 @@ def attention(
 
 @Kernel
 def _attention(context: int, a: _Attention) -> int:
-    if not is_sound(a.batch):
+    if not is_valid(a.batch):
         return 1
     layer, threads = a.layer, thread_count(context)
-    most_queries = max(1, min(a.batch.tokens, _RUN_ROWS // layer.group))
-    state_bytes = most_queries * layer.group * state_stride(layer)
-    scratch_bytes = rows_bytes(layer, most_queries) + state_bytes
+    max_queries = max(1, min(a.batch.tokens, _RUN_ROWS // layer.group))
+    state_bytes = max_queries * layer.group * state_stride(layer)
+    scratch_bytes = rows_bytes(layer, max_queries) + state_bytes
     scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
-    count, pages = cut_runs(a.batch, most_queries, runs, True), 0
+    count, pages = split_runs(a.batch, max_queries, runs, True), 0
     for index in range(count):
         pages += block_count(read_run(runs, index))
 
-    # A run is split if one of its heads is too large a part of a thread's share of the work.
+    # A run is split if one of its heads would be too large a fraction of one thread's work.
     split_above = max(SPAN_PAGES, pages * layer.kv_heads // (4 * threads)) if threads > 1 else pages
     split_rows = 0
     for index in range(count):
@@ -82,7 +82,7 @@ def _attention(context: int, a: _Attention) -> int:
             split_rows = max(split_rows, read_run(runs, index).queries * layer.group)
     head_bytes = (_SPANS_AT_ONCE + 1) * split_rows * state_stride(layer)
     partials = Operand(reserve(context, layer.kv_heads * head_bytes), head_bytes)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
 
     parallel(context, _whole_task, count * layer.kv_heads, (layer, runs, split_above, scratch, state_bytes))
@@ -102,7 +102,7 @@ def _span_count(run: Run) -> int:
 
 @native
 def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, states: int) -> None:
-    """Leave the span's partial states at `states`."""
+    """Write the span's partial states to `states`."""
     clear_states(layer, states, run.queries * layer.group)
     rows, pages = Rows(rows.buffer, rows.queries, Operand(states, rows.states.stride)), block_count(run)
     for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
@@ -118,7 +118,7 @@ def _whole_task(
     if block_count(run) > split_above:
         return
     partial = scratch.start + thread * scratch.stride
-    rows = stage_queries(layer, run, head, partial + state_bytes)
+    rows = pack_queries(layer, run, head, partial + state_bytes)
     for span in range(_span_count(run)):
         _attend_span(layer, run, head, rows, span, partial)
         merge_states(layer, rows.states.start, partial, run.queries * layer.group)
@@ -127,14 +127,14 @@ def _whole_task(
 
 @native
 def _states_of(layer: Layer, run: Run, partials: Operand, head: int, place: int) -> int:
-    """A split run's states: the merged ones at place 0, and each span's after them."""
+    """The address of a split run's states: the merged ones at place 0, and each span's after them."""
     return partials.start + head * partials.stride + place * run.queries * layer.group * state_stride(layer)
 
 
 @native
 def _span_task(task: int, thread: int, layer: Layer, run: Run, first: int, partials: Operand, scratch: Operand) -> None:
     span, head = task // layer.kv_heads, task % layer.kv_heads
-    rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
+    rows = pack_queries(layer, run, head, scratch.start + thread * scratch.stride)
     _attend_span(layer, run, head, rows, first + span, _states_of(layer, run, partials, head, span + 1))
 
 

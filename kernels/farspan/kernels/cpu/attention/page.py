@@ -17,9 +17,9 @@ from farspan.kernels.cpu.gemm.matmul import (
     from_row,
     multiply,
     open_panels,
+    pack_a,
     read_matmul,
     row_stride,
-    stage,
 )
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, invoke, native
 from farspan.kernels.cpu.runtime.memory import address, new_result
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The staged queries of one KV head, `group` rows a token, with their states and the thread's buffer."""
+    """The packed queries of one KV head, `group` rows per token, with their softmax states and the thread's buffer."""
 
     buffer: int
     queries: Operand
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 
 
 class Page(NamedTuple):
-    """One head's panels of one block, as tiles read them."""
+    """One head's key and value panels of one block, in the layout that tiles read."""
 
     block: int
     keys: Operand
@@ -71,19 +71,19 @@ def state_stride(layer: Layer) -> int:
 
 @native
 def rows_bytes(layer: Layer, tokens: int) -> int:
-    """The memory that `stage_queries` needs."""
+    """The bytes of scratch memory that `pack_queries` needs."""
     return read_routines(layer.routines).buffer_bytes + tokens * layer.group * 2 * state_stride(layer)
 
 
 @native
-def stage_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
-    """The run's rows for KV head `head`, with empty states."""
+def pack_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
+    """Pack the run's queries for KV head `head`, and clear their states."""
     matmul, count = read_matmul(read_routines(layer.routines).key_matmul), run.queries * layer.group
     states = Operand(memory + read_routines(layer.routines).buffer_bytes, state_stride(layer))
     queries = Operand(states.start + count * states.stride, row_stride(matmul.rows, layer.head_dim))
     for row in range(count):
         source = layer.queries + _offset(layer, run, head, row)
-        stage(matmul, queries.start + row * queries.stride, source, layer.head_dim, layer.scale * LOG2_E)
+        pack_a(matmul, queries.start + row * queries.stride, source, layer.head_dim, layer.scale * LOG2_E)
     clear_states(layer, states.start, count)
     return Rows(memory, queries, states)
 
@@ -121,33 +121,36 @@ def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
 
 
 @native
-def open_keys(routines: PageRoutines, keys: int, head_dim: int, buffer: int, following: int) -> Operand:
+def open_keys(routines: PageRoutines, keys: int, head_dim: int, buffer: int, prefetch_ptr: int) -> Operand:
     matmul, stored = read_matmul(routines.key_matmul), Operand(keys, routines.key_panel_bytes)
-    return open_panels(matmul, stored, PAGE_SIZE // matmul.width, head_dim, 0, buffer + routines.staged_keys, following)
+    packed = buffer + routines.packed_keys
+    return open_panels(matmul, stored, PAGE_SIZE // matmul.width, head_dim, 0, packed, prefetch_ptr)
 
 
 @native
 def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> Page:
-    """It stays valid until the next page is opened."""
+    """A block's panels for one head, valid until the next page is opened."""
     routines, head_dim = read_routines(layer.routines), layer.head_dim
     place = (int32s(run.table)[block] * layer.kv_heads + head) * routines.head_bytes
     matmul, values = read_matmul(routines.value_matmul), Operand(layer.values + place, routines.value_panel_bytes)
     keys = open_keys(routines, layer.keys + place, head_dim, rows.buffer, values.start)
-    scales, staged = rows.buffer + routines.value_scales, rows.buffer + routines.staged_values
-    return Page(block, keys, open_panels(matmul, values, head_dim // matmul.width, PAGE_SIZE, scales, staged, 0))
+    scales, packed = rows.buffer + routines.value_scales, rows.buffer + routines.packed_values
+    return Page(block, keys, open_panels(matmul, values, head_dim // matmul.width, PAGE_SIZE, scales, packed, 0))
 
 
 @native
-def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, page: Page, then: int) -> None:
-    """Fold `page` into the states of `count` of the run's queries, starting at its `first`.
+def attend_page(
+    layer: Layer, run: Run, head: int, rows: Rows, first: int, count: int, page: Page, prefetch: int
+) -> None:
+    """Accumulate `page` into the states of `count` of the run's queries, starting at query `first`.
 
-    Meanwhile block `then` is prefetched, unless it is the page's own.
+    Meanwhile block `prefetch` is prefetched, unless it is the page's own.
     """
     routines, head_dim = read_routines(layer.routines), layer.head_dim
     key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
-    next_place = (int32s(run.table)[then] * layer.kv_heads + head) * routines.head_bytes
-    next_keys, next_values = (layer.keys + next_place, layer.values + next_place) if then != page.block else (0, 0)
-    seen_by_first = run.position - page.block * PAGE_SIZE + 1  # tokens of this page, before capping
+    next_place = (int32s(run.table)[prefetch] * layer.kv_heads + head) * routines.head_bytes
+    next_keys, next_values = (layer.keys + next_place, layer.values + next_place) if prefetch != page.block else (0, 0)
+    first_visible = run.position - page.block * PAGE_SIZE + 1  # tokens of this page, before capping
     scores, factors = Operand(rows.buffer, SCORE_STRIDE), rows.buffer + routines.factors
     scales, value_panels = rows.buffer + routines.value_scales, head_dim // value_matmul.width
 
@@ -155,22 +158,23 @@ def attend_page(layer: Layer, run: Run, head: int, rows: Rows, first: int, count
     for start in range(first * layer.group, end, SCORE_ROWS):
         height = min(SCORE_ROWS, end - start)
         queries, states = from_row(rows.queries, start), from_row(rows.states, start)
-        seen = min(PAGE_SIZE, seen_by_first + (start + height - 1) // layer.group)
+        visible = min(PAGE_SIZE, first_visible + (start + height - 1) // layer.group)
         with_keys, with_values = next_keys, next_values
-        if not value_matmul.stage_panels and (count * layer.group <= key_matmul.tile_rows or not next_keys):
-            with_keys, with_values = page.values.start, next_keys  # each product fetches for the very next one
+        if not value_matmul.pack_b and (count * layer.group <= key_matmul.tile_rows or not next_keys):
+            with_keys, with_values = page.values.start, next_keys  # each GEMM prefetches for the next one
 
-        panels = cdiv(seen, key_matmul.width)
+        panels = cdiv(visible, key_matmul.width)
         multiply(key_matmul, queries, height, page.keys, panels, head_dim, scores, OVERWRITE, 0, with_keys, False)
-        for row in range(height if seen_by_first < PAGE_SIZE else 0):
-            hide_scores(from_row(scores, row).start, seen_by_first + (start + row) // layer.group)
-        invoke(routines.weigh, (scores.start, height, states.start + 4 * head_dim, states.stride, factors, scales))
+        for row in range(height if first_visible < PAGE_SIZE else 0):
+            mask_scores(from_row(scores, row).start, first_visible + (start + row) // layer.group)
+        totals = states.start + 4 * head_dim
+        invoke(routines.softmax_update, (scores.start, height, totals, states.stride, factors, scales))
         multiply(
-            value_matmul, scores, height, page.values, value_panels, seen, states, BLEND, factors, with_values, False
+            value_matmul, scores, height, page.values, value_panels, visible, states, BLEND, factors, with_values, False
         )
 
 
 @native
-def hide_scores(row: int, seen: int) -> None:
-    for token in range(seen, PAGE_SIZE):
+def mask_scores(row: int, visible: int) -> None:
+    for token in range(visible, PAGE_SIZE):
         float32s(row)[token] = -math.inf

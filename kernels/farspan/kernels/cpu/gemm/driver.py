@@ -1,4 +1,4 @@
-"""The blocked matrix product that linear layers, MLPs and experts share, as tasks for the pool."""
+"""The cache-blocked GEMM that linear layers, MLPs and experts share, as tasks for the thread pool."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,19 @@ from farspan.kernels.cpu.gemm.matmul import (
     from_row,
     multiply,
     open_panels,
-    stage,
-    staged_panel_bytes,
+    pack_a,
+    packed_panel_bytes,
 )
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int64s, invoke, native
 from farspan.kernels.cpu.runtime.thread_pool import parallel, reserve, thread_count
 
-BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache while the panels pass
+BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache for all panels
 BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first row, the row count
 _CHUNK_COLUMNS = 128  # at most
-_CHUNK_BYTES = 128 << 10  # of panels that stay in the level 2 cache while the rows pass
-_CHUNK_DEPTH = 1024
+_CHUNK_BYTES = 128 << 10  # of panels that stay in L2 for all rows
+_CHUNK_K = 1024
 _TASKS_PER_THREAD = 16
-_STAGED_BYTES_PER_TASK = 64 << 10
+_PACKED_BYTES_PER_TASK = 64 << 10
 _SUMS_STRIDE = 4 * _CHUNK_COLUMNS + 64
 _SUMS_BYTES = BLOCK_ROWS * _SUMS_STRIDE
 
@@ -35,21 +35,21 @@ class Gate(NamedTuple):
 class Product(NamedTuple):
     """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up."""
 
-    rows: Operand  # staged
+    rows: Operand  # packed
     weights: int  # a stack of packed matrices
-    scales: int  # theirs, if they lie apart
-    depth: int
+    scales: int  # the weights' scales, if they are stored separately
+    k: int
     columns: int  # of `out`
     out: Operand
-    stages_out: int  # whether `out` gets staged rows, whose layout must have no blocks, or float32 ones
+    packs_out: int  # whether `out` gets packed rows, whose layout must have no blocks, or float32 ones
     gated: int
     gate: Gate
 
 
 @native
 def reserve_scratch(context: int, matmul: Matmul) -> Operand:
-    """For each thread, room for a block's sums, and then for a chunk's staged panels."""
-    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * staged_panel_bytes(matmul, _CHUNK_DEPTH)
+    """Reserve each thread's scratch memory: a block's sums, and then a chunk's packed panels."""
+    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * packed_panel_bytes(matmul, _CHUNK_K)
     return Operand(reserve(context, thread_count(context) * size), size)
 
 
@@ -64,19 +64,19 @@ def add_blocks(blocks: int, count: int, matrix: int, first_row: int, rows: int) 
 
 
 @native
-def stage_rows(context: int, matmul: Matmul, target: Operand, source: int, rows: int, depth: int, order: int) -> None:
-    """Stage float32 rows. `order` is the address of each target row's source row, or 0 for the same row."""
-    per_task = cdiv(_STAGED_BYTES_PER_TASK, 4 * depth)
-    parallel(context, _stage_task, cdiv(rows, per_task), (matmul, target, source, rows, depth, order, per_task))
+def pack_a_rows(context: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int, order: int) -> None:
+    """Pack float32 rows in parallel. `order` is the address of each target row's source row, or 0 for in order."""
+    per_task = cdiv(_PACKED_BYTES_PER_TASK, 4 * k)
+    parallel(context, _pack_a_task, cdiv(rows, per_task), (matmul, target, source, rows, k, order, per_task))
 
 
 @native
-def _stage_task(
-    task: int, _: int, matmul: Matmul, target: Operand, source: int, rows: int, depth: int, order: int, per_task: int
+def _pack_a_task(
+    task: int, _: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int, order: int, per_task: int
 ) -> None:
     for row in range(task * per_task, min(rows, (task + 1) * per_task)):
         source_row = int64s(order)[row] if order else row
-        stage(matmul, target.start + row * target.stride, source + source_row * 4 * depth, depth, 1.0)
+        pack_a(matmul, target.start + row * target.stride, source + source_row * 4 * k, k, 1.0)
 
 
 @native
@@ -98,7 +98,7 @@ def _panel_count(matmul: Matmul, product: Product) -> int:
 @native
 def _chunk_panels(matmul: Matmul, product: Product) -> int:
     columns = _CHUNK_COLUMNS
-    if min(product.depth, _CHUNK_DEPTH) * matmul.panels.value_bytes * columns > _CHUNK_BYTES:
+    if min(product.k, _CHUNK_K) * matmul.panels.value_bytes * columns > _CHUNK_BYTES:
         columns //= 2
     return max(columns // matmul.width, 1 << product.gated)
 
@@ -111,7 +111,7 @@ def _product_task(
     block, split = int64s(blocks + task // splits * BLOCK_BYTES), task % splits
     matrix, first_row, rows = block[0], block[1], block[2]
     panels, per_chunk = _panel_count(matmul, product), _chunk_panels(matmul, product)
-    chunks, panel_stride = cdiv(panels, per_chunk), layout_bytes(matmul.stored, product.depth) * matmul.width
+    chunks, panel_stride = cdiv(panels, per_chunk), layout_bytes(matmul.stored, product.k) * matmul.width
     a, out = from_row(product.rows, first_row), from_row(product.out, first_row)
     spare = Operand(from_row(scratch, thread).start, _SUMS_STRIDE)
 
@@ -124,24 +124,24 @@ def _product_task(
         direct = columns == count * matmul.width
         sums = Operand(out.start + 4 * first_column, out.stride) if direct else spare
         b = Operand(product.weights + (matrix * panels + first_panel) * panel_stride, panel_stride)
-        following = b.start + count * b.stride if chunk + 1 < end_chunk and product.depth <= _CHUNK_DEPTH else 0
+        prefetch_ptr = b.start + count * b.stride if chunk + 1 < end_chunk and product.k <= _CHUNK_K else 0
 
-        for start in range(0, product.depth, _CHUNK_DEPTH):
-            depth, mode = min(_CHUNK_DEPTH, product.depth - start), RESUME if start else OVERWRITE
+        for start in range(0, product.k, _CHUNK_K):
+            k, mode = min(_CHUNK_K, product.k - start), RESUME if start else OVERWRITE
             a_part = Operand(a.start + layout_bytes(matmul.rows, start), a.stride)
             stored = Operand(b.start + layout_bytes(matmul.stored, start) * matmul.width, b.stride)
             scales = product.scales + (stored.start - product.weights) // max(1, matmul.weights_per_scale)
-            b_part = open_panels(matmul, stored, count, depth, scales, spare.start + _SUMS_BYTES, following)
+            b_part = open_panels(matmul, stored, count, k, scales, spare.start + _SUMS_BYTES, prefetch_ptr)
             is_cold = chunk == first_chunk or rows <= matmul.tile_rows
-            multiply(matmul, a_part, rows, b_part, count, depth, sums, mode, scales, following, is_cold)
+            multiply(matmul, a_part, rows, b_part, count, k, sums, mode, scales, prefetch_ptr, is_cold)
 
         for row in range(0 if direct else rows):
             source, target = from_row(spare, row).start, from_row(out, row).start
             if product.gated:
                 gate = product.gate
                 invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
-            if product.stages_out:
-                stage(matmul, target + first_column * matmul.rows.value_bytes, source, columns, 1.0)
+            if product.packs_out:
+                pack_a(matmul, target + first_column * matmul.rows.value_bytes, source, columns, 1.0)
             else:
                 for column in range(columns):
                     float32s(target)[first_column + column] = float32s(source)[column]

@@ -59,7 +59,7 @@ def embed(pool: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float
         out=out.data_ptr(),
     )
     if _embed(pool, arguments):
-        raise IndexError(f"a token id lies outside the vocabulary of {table.out_features}")
+        raise IndexError(f"a token id is out of range for a vocabulary of {table.out_features}")
     return out
 
 

@@ -42,7 +42,7 @@ def widen(e: Emitter, place: Value, columns: int, second: bool, with_nan: bool =
 
 
 def shift_into_place(e: Emitter, place: Value, second: bool) -> list[Value]:
-    """As `widen` for two vectors of columns, in half the instructions. It gives the even columns, then the odd ones.
+    """Like `widen` for two vectors of columns, in half the instructions. Returns the even columns, then the odd.
 
     A code's bits make a float32 directly. So subnormal codes stay subnormal, and NaN's code is taken for 480.
     """
@@ -51,7 +51,7 @@ def shift_into_place(e: Emitter, place: Value, second: bool) -> list[Value]:
 
 
 def scale_factors(e: Emitter, scales: Value) -> list[Value]:
-    """Two powers of two that turn widened codes into weights, since float32 has no room for the largest in one."""
+    """Two powers of two that turn widened codes into weights. Their product may overflow float32."""
     half = (scales >> 1) + 64
     first, second = ((exponent << 23).bits_as(e.floats) for exponent in (half, scales - half + (127 + WIDENED_SHIFT)))
     return [first, second.unless(scales.compare("==", NAN_SCALE), math.nan)]
@@ -59,7 +59,7 @@ def scale_factors(e: Emitter, scales: Value) -> list[Value]:
 
 @native
 def to_code(value: float) -> int:
-    """The nearest code, ties to even, saturating at 448."""
+    """The nearest E4M3 code, ties to even, saturating at 448."""
     size = abs(float32(value))
     bits = int(float32(min(size, float32(448.0))).view(int32))
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)

@@ -10,18 +10,18 @@ from farspan.kernels.cpu.gemm.driver import (
     Gate,
     Product,
     add_blocks,
+    pack_a_rows,
     reserve_scratch,
     run_product,
-    stage_rows,
 )
 from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
 from farspan.kernels.cpu.runtime.intrinsics import cdiv
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, reserve
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, reserve
 from farspan.kernels.interface import PackedLinear
 
-_STAGED_BYTES = 16 << 20  # more rows than fit are done in rounds
+_PACKED_BYTES = 16 << 20  # more rows than fit are done in rounds
 
 
 class _Linear(NamedTuple):
@@ -30,34 +30,34 @@ class _Linear(NamedTuple):
     rows: int
     weights: int
     scales: int  # or 0
-    depth: int
+    k: int
     columns: int
     out: int
 
 
 def linear(pool: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) -> Tensor:
-    rows, depth, columns = x.shape[0], weight.in_features, weight.out_features
+    rows, k, columns = x.shape[0], weight.in_features, weight.out_features
     out = new_result(rows, columns)
-    start, scales = address(x, (rows, depth)), optional_address(weight.scales)
-    _linear(pool, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, depth, columns, out.data_ptr()))
+    start, scales = address(x, (rows, k)), optional_address(weight.scales)
+    _linear(pool, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, k, columns, out.data_ptr()))
     return out
 
 
 @Kernel
 def _linear(context: int, a: _Linear) -> int:
     matmul = read_matmul(a.matmul)
-    stride = row_stride(matmul.rows, a.depth)
-    most_blocks = cdiv(_STAGED_BYTES, BLOCK_ROWS * stride)
-    per_round = most_blocks * BLOCK_ROWS
+    stride = row_stride(matmul.rows, a.k)
+    max_blocks = cdiv(_PACKED_BYTES, BLOCK_ROWS * stride)
+    per_round = max_blocks * BLOCK_ROWS
     scratch = reserve_scratch(context, matmul)
-    staged = Operand(reserve(context, min(a.rows, per_round) * stride), stride)
-    blocks = reserve(context, most_blocks * BLOCK_BYTES)
-    if out_of_room(context):
+    packed = Operand(reserve(context, min(a.rows, per_round) * stride), stride)
+    blocks = reserve(context, max_blocks * BLOCK_BYTES)
+    if out_of_workspace(context):
         return 0
     for first in range(0, a.rows, per_round):
         rows = min(per_round, a.rows - first)
-        stage_rows(context, matmul, staged, a.x + first * a.depth * 4, rows, a.depth, 0)
+        pack_a_rows(context, matmul, packed, a.x + first * a.k * 4, rows, a.k, 0)
         out = Operand(a.out + first * a.columns * 4, a.columns * 4)
-        product = Product(staged, a.weights, a.scales, a.depth, a.columns, out, 0, 0, Gate(0.0, 0.0, 0.0))
+        product = Product(packed, a.weights, a.scales, a.k, a.columns, out, 0, 0, Gate(0.0, 0.0, 0.0))
         run_product(context, matmul, product, blocks, add_blocks(blocks, 0, 0, 0, rows), scratch)
     return 0

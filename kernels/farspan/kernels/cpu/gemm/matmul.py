@@ -1,4 +1,4 @@
-"""A compiled `Gemm` as drivers see it, and how they call its routines."""
+"""A compiled `Gemm` as a record of addresses, and the functions through which drivers call its routines."""
 
 import functools
 import math
@@ -23,8 +23,8 @@ class Matmul(NamedTuple):
     panels: Layout
     stored: Layout
     tiles: int  # the address of the tiles' addresses
-    stage_row: int
-    stage_panels: int
+    pack_a: int
+    pack_b: int
     activate: int
 
 
@@ -37,11 +37,11 @@ class Operand(NamedTuple):
 
 @functools.cache
 def matmul_address(gemm: Gemm) -> int:
-    """Where the `Matmul` record lies, for `read_matmul`. The routines are compiled or loaded here."""
+    """The address of the `Matmul` record, for `read_matmul`. The first call compiles or loads the routines."""
     load = functools.partial(routine_address, gemm.isa)
     sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale
-    tiles, stage_panels = permanent_words(list(map(load, gemm.tiles))), load(gemm.stage_panels)
-    routines = tiles, load(gemm.stage_row), stage_panels, load(activate)
+    tiles, pack_b = permanent_words(list(map(load, gemm.tiles))), load(gemm.pack_b)
+    routines = tiles, load(gemm.pack_a), pack_b, load(activate)
     return permanent_words([*sizes, *gemm.rows, *gemm.panels, *gemm.stored, *routines])
 
 
@@ -52,32 +52,32 @@ def read_matmul(address: int) -> Matmul:
 
 
 @native
-def row_stride(layout: Layout, depth: int) -> int:
-    """An odd number of cache lines, so that a tile's rows fall into different cache sets."""
-    return (cdiv(layout_bytes(layout, depth), CACHE_LINE) | 1) * CACHE_LINE
+def row_stride(layout: Layout, k: int) -> int:
+    """The bytes between packed rows: an odd number of cache lines, so that rows fall into different cache sets."""
+    return (cdiv(layout_bytes(layout, k), CACHE_LINE) | 1) * CACHE_LINE
 
 
 @native
-def stage(matmul: Matmul, target: int, source: int, depth: int, scale: float) -> None:
-    """Copy float32 values times `scale` into the form in which tiles read their rows."""
-    invoke(matmul.stage_row, (target, source, depth, scale))
+def pack_a(matmul: Matmul, target: int, source: int, k: int, scale: float) -> None:
+    """Pack one row of float32 values, times `scale`, into the layout that tiles read."""
+    invoke(matmul.pack_a, (target, source, k, scale))
 
 
 @native
-def staged_panel_bytes(matmul: Matmul, depth: int) -> int:
-    """The buffer that `open_panels` needs for each panel."""
-    return layout_bytes(matmul.panels, depth) * matmul.width if matmul.stage_panels else 0
+def packed_panel_bytes(matmul: Matmul, k: int) -> int:
+    """The bytes of buffer that `open_panels` needs for each panel."""
+    return layout_bytes(matmul.panels, k) * matmul.width if matmul.pack_b else 0
 
 
 @native
 def open_panels(
-    matmul: Matmul, stored: Operand, panels: int, depth: int, scales: int, buffer: int, following: int
+    matmul: Matmul, stored: Operand, panels: int, k: int, scales: int, buffer: int, prefetch_ptr: int
 ) -> Operand:
-    """The panels as tiles read them: in place, or staged in `buffer`."""
-    if not matmul.stage_panels:
+    """The panels in the layout that tiles read: in place, or packed into `buffer`."""
+    if not matmul.pack_b:
         return stored
-    stride = staged_panel_bytes(matmul, depth)
-    invoke(matmul.stage_panels, (buffer, stride, stored.start, stored.stride, panels, depth, scales, following))
+    stride = packed_panel_bytes(matmul, k)
+    invoke(matmul.pack_b, (buffer, stride, stored.start, stored.stride, panels, k, scales, prefetch_ptr))
     return Operand(buffer, stride)
 
 
@@ -88,29 +88,29 @@ def multiply(
     rows: int,
     b: Operand,
     panels: int,
-    depth: int,
+    k: int,
     out: Operand,
     mode: int,
     factors: int,
-    following: int,
+    prefetch_ptr: int,
     is_cold: bool,
 ) -> None:
-    """`out = a @ b`. Rows are shared out evenly among the tiles, since short tiles are slow.
+    """`out = a @ b`. Rows are divided evenly among the tiles, since short tiles are slow.
 
     If `b` `is_cold`, the first tile prefetches it just ahead. The other tiles share the prefetching of as many panels
-    at `following`, unless that is 0. `mode` and `factors` are as in `TILE_PARAMETERS`.
+    at `prefetch_ptr`, unless that is 0. `mode` and `factors` are as in `TILE_PARAMETERS`.
     """
     tiles, granules, first = cdiv(rows, matmul.tile_rows), cdiv(rows, matmul.row_granule), 0
     sharing = tiles - is_cold
-    pace = cdiv(CACHE_LINE, max(1, sharing))
+    prefetch_stride = cdiv(CACHE_LINE, max(1, sharing))
     for tile in range(tiles):
         count, share = min(rows, granules * (tile + 1) // tiles * matmul.row_granule) - first, tile - is_cold
         prefetch = JUST_AHEAD
-        if following and share >= 0:
-            prefetch = (following - b.start + b.stride * share // sharing, pace)
+        if prefetch_ptr and share >= 0:
+            prefetch = (prefetch_ptr - b.start + b.stride * share // sharing, prefetch_stride)
         a_rows, out_rows = from_row(a, first).start, from_row(out, first).start
         own_factors = factors + 8 * first if mode == BLEND else factors
-        operands = (a_rows, a.stride, count, b.start, b.stride, panels, depth, out_rows, out.stride, mode, own_factors)
+        operands = (a_rows, a.stride, count, b.start, b.stride, panels, k, out_rows, out.stride, mode, own_factors)
         invoke(int64s(matmul.tiles)[count - 1], operands + prefetch)
         first += count
 
@@ -121,9 +121,9 @@ def from_row(rows: Operand, first: int) -> Operand:
 
 
 def activate(e: Emitter) -> None:
-    """Gate `pairs` pairs of a gate panel's and an up panel's outputs, each `width` wide, into the front of `row`."""
+    """Apply the gated activation to `pairs` pairs of gate and up outputs, each `width` wide, compacting `row`."""
     row, pairs, width, alpha, limit, up_offset = e.parameters(POINTER, I64, I64, F32, F32, F32)
-    slope, limit, up_offset = e.spread(alpha * -LOG2_E), e.spread(limit), e.spread(up_offset)
+    slope, limit, up_offset = e.broadcast(alpha * -LOG2_E), e.broadcast(limit), e.broadcast(up_offset)
     for pair in e.loop(pairs):
         for vector in e.loop(width / e.isa.lanes):
             offset = vector * e.vector_bytes

@@ -1,4 +1,4 @@
-"""Weights into panels."""
+"""Packs weights into panels at load time."""
 
 from typing import NamedTuple
 
@@ -7,25 +7,25 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from farspan.kernels.cpu.gemm.description import Gemm, layout_bytes
-from farspan.kernels.cpu.gemm.tiles.mxfp8 import LARGEST_USUAL_SCALE
+from farspan.kernels.cpu.gemm.tiles.mxfp8 import MAX_FAST_PATH_SCALE
 from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, invoke, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, allocate
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, scales_shape
 
 _TRANSPOSED_STEPS = 16  # a multiple of every vector's lanes
-_BLOCKS_AT_ONCE = 8  # keeps the part of a panel being written in the level 1 cache
+_BLOCKS_AT_ONCE = 8  # keeps the part of a panel being written in L1
 
 
-def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, depth: int) -> tuple[Tensor, Tensor | None]:
-    """Zeros [*stack, panels, steps, width, values in a word], and any scales [*stack, panels, blocks, width]."""
+def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, k: int) -> tuple[Tensor, Tensor | None]:
+    """Zeroed panels [*stack, panels, steps, width, values per word] and any scales [*stack, panels, blocks, width]."""
     count, per_word = gemm.panel_count(columns), min(2, 4 // gemm.dtype.itemsize)
-    steps = layout_bytes(gemm.stored, depth) // (per_word * gemm.dtype.itemsize)
+    steps = layout_bytes(gemm.stored, k) // (per_word * gemm.dtype.itemsize)
     scales = None
     if gemm.weights_per_scale:
-        scales = allocate((*stack, count, scales_shape((columns, depth))[1], gemm.width), torch.uint8)
+        scales = allocate((*stack, count, scales_shape((columns, k))[1], gemm.width), torch.uint8)
     return allocate((*stack, count, steps, gemm.width, per_word), gemm.dtype), scales
 
 
@@ -37,26 +37,26 @@ class _Pack(NamedTuple):
     panel_stride: int
     width: int
     transpose: int
-    convert: int  # `Gemm.pack_panels`, or 0
+    convert: int  # `Gemm.prepack_b`, or 0
 
 
 def pack(pool: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> None:
-    """Copy `weight` [columns, depth] into `panels`, which may have gaps between them."""
+    """Copy `weight` [columns, k] into `panels`, which may have gaps between them."""
     count, _, width, per_word = panels.shape
     assert count == gemm.panel_count(len(weight)) and panels[0].nbytes == gemm.matrix_bytes(width, weight.shape[1])
-    source = weight.to("cpu", torch.bfloat16 if gemm.pack_panels else panels.dtype)
+    source = weight.to("cpu", torch.bfloat16 if gemm.prepack_b else panels.dtype)
     if missing := -source.shape[1] % per_word:
         source = pad(source, (0, missing))
     source, stride = source.contiguous(), panels.stride(0) * panels.itemsize
     steps = source.shape[1] // per_word
-    routines = (routine_address(gemm.isa, it) for it in (_transpose, gemm.pack_panels))
+    routines = (routine_address(gemm.isa, it) for it in (_transpose, gemm.prepack_b))
     _pack(pool, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, *routines))
 
 
 @Kernel
 def _pack(context: int, a: _Pack) -> int:
     scratch = reserve(context, thread_count(context) * 4 * a.steps * a.width if a.convert else 0)
-    if not out_of_room(context):
+    if not out_of_workspace(context):
         parallel(context, _pack_panel, cdiv(a.columns, a.width), (a, scratch))
     return 0
 
@@ -76,7 +76,7 @@ def _pack_panel(panel: int, thread: int, a: _Pack, scratch: int) -> None:
 
 
 def _transpose(e: Emitter) -> None:
-    """The first `steps` words of `width` rows become a panel, a square of vectors at a time."""
+    """Transpose the first `steps` words of `width` rows into a panel, a square of vectors at a time."""
     target, source, stride, width, steps = e.parameters(POINTER, POINTER, I64, I64, I64)
     lanes, half = e.isa.lanes, e.isa.lanes // 2
     zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, half)]
@@ -98,15 +98,15 @@ class _PackMxfp8(NamedTuple):
     scales: int
     panel_stride: int  # of the codes
     width: int
-    extreme: int  # the address of a byte to set
+    needs_safe_path: int  # the address of a byte to set
 
 
 def pack_mxfp8(pool: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Matrix) -> bool:
-    """Copy `matrix` into panels, which may have gaps between them. Returns whether it needs the extreme tiles."""
+    """Copy `matrix` into panels, which may have gaps between them. Returns whether it needs the safe path."""
     (count, blocks, width), columns = scales.shape, matrix.shape[0]
     assert cdiv(columns, width) == count
     source_codes, source_scales = matrix.codes.view(torch.uint8).cpu().contiguous(), matrix.scales.cpu().contiguous()
-    extreme = torch.zeros((), dtype=torch.bool)
+    needs_safe_path = torch.zeros((), dtype=torch.bool)
     arguments = _PackMxfp8(
         source_codes=address(source_codes, (columns, blocks * BLOCK), torch.uint8),
         source_scales=address(source_scales, (columns, blocks), torch.uint8),
@@ -116,10 +116,10 @@ def pack_mxfp8(pool: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Mat
         scales=scales.data_ptr(),
         panel_stride=codes.stride(0),
         width=width,
-        extreme=extreme.data_ptr(),
+        needs_safe_path=needs_safe_path.data_ptr(),
     )
     _pack_mxfp8(pool, arguments)
-    return bool(extreme)
+    return bool(needs_safe_path)
 
 
 @Kernel
@@ -143,5 +143,5 @@ def _pack_mxfp8_panel(panel: int, _: int, a: _PackMxfp8) -> None:
                 pair = uint16s(a.source_codes + row * BLOCK)[step]
                 codes[step * a.width + column] = pair
                 carries |= (pair & 0x7F7F) + 0x0101  # only NaN's code carries into the top bit of its byte
-    if carries & 0x8080 or largest_scale > LARGEST_USUAL_SCALE:
-        uint8s(a.extreme)[0] = 1
+    if carries & 0x8080 or largest_scale > MAX_FAST_PATH_SCALE:
+        uint8s(a.needs_safe_path)[0] = 1

@@ -1,4 +1,4 @@
-"""Which matrix product an instruction set uses for each format of weights and of cache pages."""
+"""Chooses an instruction set's GEMM for each format of weights and of KV pages."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ def for_dtype(isa: InstructionSet, dtype: torch.dtype) -> InstructionSet:
 
 
 def exact_gemm(isa: InstructionSet, dtype: torch.dtype, columns: int | None = None) -> Gemm:
-    """For panels that hold `dtype` unchanged: embedding tables, routers and cache pages.
+    """The GEMM for panels that hold `dtype` unchanged: embedding tables, routers and KV pages.
 
     With `columns`, a multiple of 16, the panels divide that many evenly.
     """
@@ -31,7 +31,7 @@ def exact_gemm(isa: InstructionSet, dtype: torch.dtype, columns: int | None = No
 
 
 def mxfp8_weight_gemm(isa: InstructionSet, decoding: Decoding) -> Gemm:
-    """The product for MXFP8 weights. `decoding` changes neither the layout nor the results."""
+    """The GEMM for MXFP8 weights. `decoding` changes neither the layout nor the results."""
     return amx_gemm(isa, torch.float8_e4m3fn, scaled=True) if isa.bf16_product == "amx" else mxfp8_gemm(isa, decoding)
 
 
@@ -44,7 +44,7 @@ class WeightLayouts:
     decoding: Decoding = "widened"
 
     def gemm(self, mxfp8: bool = False, dtype: torch.dtype | None = None) -> Gemm:
-        """As for `Ops.pack_linear`: without a `dtype` to keep exactly, it is the fastest."""
+        """The GEMM for `Ops.pack_linear`: the one that keeps `dtype` exactly, or without a `dtype` the fastest."""
         if mxfp8:
             return mxfp8_weight_gemm(self.isa, self.decoding)
         if dtype is None and self.isa.bf16_product == "int16":

@@ -12,15 +12,15 @@ from farspan.kernels.cpu.gemm.driver import (
     Gate,
     Product,
     add_blocks,
+    pack_a_rows,
     reserve_scratch,
     run_product,
-    stage_rows,
 )
 from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import NO_EXPERT, Activation
 
@@ -57,7 +57,7 @@ def run_experts(
     activation: Activation,
     partial: bool = False,
 ) -> Tensor:
-    """`routed` holds expert ids and weights. Without it every row takes the first expert."""
+    """Run each row's experts. `routed` holds expert ids and weights; without it every row takes the first expert."""
     tokens, ids, weights, choices = x.shape[0], 0, 0, 1
     if routed is not None:
         choices = routed[0].shape[1]
@@ -82,7 +82,7 @@ def run_experts(
         out=out.data_ptr(),
     )
     if _experts(pool, arguments):
-        raise IndexError(f"an expert id lies outside the stack of {experts.count}")
+        raise IndexError(f"an expert id is out of range for {experts.count} experts")
     return out
 
 
@@ -96,23 +96,23 @@ def _experts(context: int, a: _Experts) -> int:
     matmul = read_matmul(a.matmul)
     input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(matmul.rows, a.width)
     output_stride = max(row_stride(FLOAT32, a.hidden), input_stride)
-    # A task has too few of a row's columns to stage a whole block. Such rows are float32 until a pass of their own.
-    unstaged_stride = 4 * a.width if matmul.rows.block_depth > 1 else 0
-    pair_bytes = output_stride + gated_stride + unstaged_stride
-    most_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
-    per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, most_pairs))
+    # A task has too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
+    unpacked_stride = 4 * a.width if matmul.rows.block_k > 1 else 0
+    pair_bytes = output_stride + gated_stride + unpacked_stride
+    max_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
+    per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, max_pairs))
     pairs = per_round * a.choices
 
     scratch = reserve_scratch(context, matmul)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
-    unstaged = Operand(reserve(context, pairs * unstaged_stride), unstaged_stride) if unstaged_stride else gated
+    unpacked = Operand(reserve(context, pairs * unpacked_stride), unpacked_stride) if unpacked_stride else gated
     blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
     order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
 
-    stages_out = int(not unstaged_stride)
+    packs_out = int(not unpacked_stride)
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
@@ -121,11 +121,11 @@ def _experts(context: int, a: _Experts) -> int:
         else:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
-        stage_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
-        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unstaged, stages_out, 1, a.gate)
+        pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
+        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unpacked, packs_out, 1, a.gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
-        if unstaged_stride:
-            stage_rows(context, matmul, gated, unstaged.start, rows, a.width, 0)
+        if unpacked_stride:
+            pack_a_rows(context, matmul, gated, unpacked.start, rows, a.width, 0)
         down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
         run_product(context, matmul, down, blocks, count, scratch)
         if a.ids:

@@ -1,4 +1,4 @@
-"""Router logits into experts and weights, on the CPU."""
+"""Top-k expert routing on the CPU."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, float64s, int32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.specs import Routing
 
 _TOKENS_PER_TASK = 32
@@ -32,7 +32,7 @@ class _Route(NamedTuple):
 def route(pool: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if routing.top_k > experts:
-        raise ValueError(f"cannot choose {routing.top_k} of {experts} experts")
+        raise ValueError(f"top_k {routing.top_k} exceeds the number of experts, {experts}")
     choices = routing.top_k + routing.num_shared
     ids, weights = new_result(tokens, choices, dtype=torch.int32), new_result(tokens, choices)
     arguments = _Route(
@@ -56,7 +56,7 @@ def route(pool: ThreadPool, logits: Tensor, bias: Tensor | None, routing: Routin
 def _route(context: int, a: _Route) -> int:
     stride = 16 * a.experts + 64
     scratch = reserve(context, thread_count(context) * stride)
-    if not out_of_room(context):
+    if not out_of_workspace(context):
         parallel(context, _route_tokens, cdiv(a.tokens, _TOKENS_PER_TASK), (a, scratch, stride))
     return 0
 

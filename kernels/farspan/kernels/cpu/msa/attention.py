@@ -1,7 +1,7 @@
-"""Attention over selected blocks on the CPU. Each query folds in its blocks in ascending order.
+"""Attention over selected blocks on the CPU. Each query accumulates its blocks in ascending order.
 
-With many queries, a task walks the blocks that a run of them chose and reads each once, for all that chose it. With
-few, every selected block is a task of its own, and the partial states are merged afterwards.
+With many queries, a task iterates over the blocks that a run of them selected and reads each block once. With few,
+every selected block is its own task, and the partial states are merged afterwards.
 """
 
 from collections.abc import Iterable
@@ -16,10 +16,10 @@ from farspan.kernels.cpu.attention.batch import (
     Batch,
     Run,
     block_count,
-    cut_runs,
     describe_batch,
-    is_sound,
+    is_valid,
     read_run,
+    split_runs,
 )
 from farspan.kernels.cpu.attention.page import (
     Layer,
@@ -29,8 +29,8 @@ from farspan.kernels.cpu.attention.page import (
     describe_layer,
     merge_states,
     open_page,
+    pack_queries,
     rows_bytes,
-    stage_queries,
     state_stride,
     write_output,
 )
@@ -40,7 +40,7 @@ from farspan.kernels.cpu.gemm.matmul import Operand
 from farspan.kernels.cpu.runtime.intrinsics import int32s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache
 
 _TASKS_PER_THREAD = 16
@@ -85,7 +85,7 @@ def sparse_attention_in_waves(
     batch: AttentionBatch,
     cache: LayerCache,
 ) -> Tensor:
-    """The states are carried from one wave to the next, so a query folds in the same blocks in the same order."""
+    """Sparse attention with the softmax states carried between waves, so the blocks accumulate in the same order."""
     tokens = queries.shape[0]
     layer, out = describe_layer(form, queries, spec, cache)
     described = describe_batch(batch, queries, cache)
@@ -104,20 +104,20 @@ def sparse_attention_in_waves(
 
 @Kernel
 def _sparse_attention(context: int, a: _Sparse) -> int:
-    if not is_sound(a.batch):
+    if not is_valid(a.batch):
         return 1
     layer, threads = a.layer, thread_count(context)
     pairs = a.batch.tokens * layer.kv_heads
     split = not a.states and threads > 1 and pairs < _SPLIT_BELOW_TASKS_PER_THREAD * threads
-    most_queries = max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // layer.group, PAGE_SIZE))
-    scratch_bytes = 4 * PAGE_SIZE + rows_bytes(layer, most_queries)
+    max_queries = max(1, min(pairs // (_TASKS_PER_THREAD * threads), _RUN_ROWS // layer.group, PAGE_SIZE))
+    scratch_bytes = 4 * PAGE_SIZE + rows_bytes(layer, max_queries)
     scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
     state_bytes = layer.group * state_stride(layer)
     partials = Operand(reserve(context, pairs * a.top_k * state_bytes if split else 0), state_bytes)
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
-    count = cut_runs(a.batch, most_queries, runs, True)
+    count = split_runs(a.batch, max_queries, runs, True)
     if split:
         parallel(context, _block_task, pairs * a.top_k, (a, runs, partials, scratch))
         parallel(context, _merge_task, pairs, (a, runs, partials, scratch))
@@ -140,7 +140,7 @@ def _chosen(a: _Sparse, run: Run, query: int, head: int, rank: int) -> int:
 @native
 def _run_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratch: Operand) -> None:
     run, head, memory = read_run(runs, task % count), task // count, scratch.start + thread * scratch.stride
-    rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+    rows = pack_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
     _fold_blocks(a, run, head, rows, memory)
     write_output(a.layer, run, head, rows.states.start)
 
@@ -153,7 +153,7 @@ def _wave_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratc
     if a.phase == _CLEAR:
         clear_states(a.layer, states, run.queries * a.layer.group)
     elif a.phase == _FOLD:
-        rows = stage_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
+        rows = pack_queries(a.layer, run, head, memory + 4 * PAGE_SIZE)
         _fold_blocks(a, run, head, Rows(rows.buffer, rows.queries, Operand(states, stride)), memory)
     else:
         write_output(a.layer, run, head, states)
@@ -161,17 +161,17 @@ def _wave_task(task: int, thread: int, a: _Sparse, runs: int, count: int, scratc
 
 @native
 def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> None:
-    """Invert the selection by merging the queries' sorted lists. `memory` has room for a number a query."""
+    """Attend to each block once, by merging the queries' sorted block lists. `memory` holds an int32 per query."""
     ranks, block = int32s(memory), _NO_BLOCK
     for query in range(run.queries):
         ranks[query] = 0
         block = min(block, _chosen(a, run, query, head, 0))
     while block != _NO_BLOCK:
-        following = _NO_BLOCK
+        next_block = _NO_BLOCK
         for query in range(run.queries):
             rank = ranks[query] + (_chosen(a, run, query, head, ranks[query]) == block)
-            following = min(following, _chosen(a, run, query, head, rank))
-        then = block if following == _NO_BLOCK else following
+            next_block = min(next_block, _chosen(a, run, query, head, rank))
+        prefetch = block if next_block == _NO_BLOCK else next_block
         page = open_page(a.layer, run, head, rows, block)
         first = 0  # of the neighbours that chose this block, which share tiles
         for query in range(run.queries + 1):
@@ -179,10 +179,10 @@ def _fold_blocks(a: _Sparse, run: Run, head: int, rows: Rows, memory: int) -> No
                 ranks[query] += 1
                 continue
             if first < query:
-                attend_page(a.layer, run, head, rows, first, query - first, page, then)
-                then = block
+                attend_page(a.layer, run, head, rows, first, query - first, page, prefetch)
+                prefetch = block
             first = query + 1
-        block = following
+        block = next_block
 
 
 @native
@@ -191,7 +191,7 @@ def _block_task(task: int, thread: int, a: _Sparse, runs: int, partials: Operand
     run, head = read_run(runs, pair // layer.kv_heads), pair % layer.kv_heads
     block = _chosen(a, run, 0, head, task % a.top_k)
     if block != _NO_BLOCK:
-        rows = stage_queries(layer, run, head, scratch.start + thread * scratch.stride)
+        rows = pack_queries(layer, run, head, scratch.start + thread * scratch.stride)
         states = Operand(partials.start + task * partials.stride, rows.states.stride)
         clear_states(layer, states.start, layer.group)
         page = open_page(layer, run, head, rows, block)

@@ -10,11 +10,11 @@ from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, I32, I64, POINTER,
 from farspan.kernels.specs import PAGE_SIZE
 
 KEY_OFFSET = 128  # keys are the instructions' unsigned operand
-MOST_TILE_ROWS = 2 * amx.TILE_ROWS
+MAX_TILE_ROWS = 2 * amx.TILE_ROWS
 
 _TILE_ROWS = 6
 _ESTIMATE_PARAMETERS = (POINTER, I64, POINTER, I64, POINTER, I64, POINTER, POINTER, I64)
-"""`queries, query_stride, offsets, rows, keys, head_dim, out, following, following_bytes`.
+"""`queries, query_stride, offsets, rows, keys, head_dim, out, prefetch_ptr, following_bytes`.
 
 `out` gets each row's largest product with a key, plus its offset. Whole tiles of rows are read and written.
 """
@@ -33,8 +33,8 @@ def _four_channels(e: Emitter, value_bytes: int, width: int, panel: Value, group
 
 
 def measure(e: Emitter, value_bytes: int, width: int) -> None:
-    """Each key's squared norm, then each one's largest squared channel."""
-    keys, head_dim, facts = e.parameters(POINTER, I64, POINTER)
+    """Write each key's squared norm, then each one's largest squared channel."""
+    keys, head_dim, stats = e.parameters(POINTER, I64, POINTER)
     vectors = range(width // e.isa.lanes)
     for panel in e.loop(head_dim.like(PAGE_SIZE // width)):
         start = keys + panel * head_dim * (width * value_bytes)
@@ -45,15 +45,15 @@ def measure(e: Emitter, value_bytes: int, width: int) -> None:
                 norms[vector].value += (a + b) + (c + d)
                 peaks[vector].value = peaks[vector].value.at_least(a.at_least(b).at_least(c.at_least(d)))
         for vector in vectors:
-            place = facts + panel * (4 * width) + vector * e.vector_bytes
+            place = stats + panel * (4 * width) + vector * e.vector_bytes
             e.store(place, norms[vector].value)
             e.store(place + 4 * PAGE_SIZE, peaks[vector].value)
 
 
 def quantize(e: Emitter, value_bytes: int, width: int) -> None:
-    """The keys times `scale` as bytes, and each one's squared rounding error."""
+    """Write the keys times `scale` as bytes, and each one's squared rounding error."""
     keys, head_dim, scale, out, errors = e.parameters(POINTER, I64, F32, POINTER, POINTER)
-    vectors, scale = range(width // e.isa.lanes), e.spread(scale)
+    vectors, scale = range(width // e.isa.lanes), e.broadcast(scale)
     rounder_bits = e.constant(ROUNDER).bits_as(e.words)
     for panel in e.loop(head_dim.like(PAGE_SIZE // width)):
         start = keys + panel * head_dim * (width * value_bytes)
@@ -73,11 +73,11 @@ def quantize(e: Emitter, value_bytes: int, width: int) -> None:
 
 
 def estimate(e: Emitter, narrow: bool) -> None:
-    """With VNNI's `vpdpbusd`, or if `narrow` with `vpmaddubsw`, whose 16-bit partial sums may wrap around."""
-    queries, stride, offsets, count, keys, head_dim, out, following, size = e.parameters(*_ESTIMATE_PARAMETERS)
+    """Compute each row's largest int8 score with `vpdpbusd`, or if `narrow` with `vpmaddubsw`, whose sums may wrap."""
+    queries, stride, offsets, count, keys, head_dim, out, prefetch_ptr, size = e.parameters(*_ESTIMATE_PARAMETERS)
     width, groups, tiles = e.isa.panel_width, head_dim >> 2, (count + (_TILE_ROWS - 1)) / _TILE_ROWS
     rows, vectors, panels = range(_TILE_ROWS), range(width // e.isa.lanes), PAGE_SIZE // width
-    pace = size / (tiles * groups * panels) + 1
+    prefetch_stride = size / (tiles * groups * panels) + 1
     best = e.stack(_TILE_ROWS * e.vector_bytes)
     for tile in e.loop(tiles):
         starts = [e.opaque(queries + (tile * _TILE_ROWS + row) * stride) for row in rows]
@@ -85,19 +85,19 @@ def estimate(e: Emitter, narrow: bool) -> None:
             e.store(best + row * e.vector_bytes, e.constant(-(1 << 31), e.words))
         for panel in e.loop(tiles.like(panels)):
             e.fence()
-            first = [e.spread(e.load(offsets + (tile * _TILE_ROWS + row) * 4, I32)) for row in rows]
+            first = [e.broadcast(e.load(offsets + (tile * _TILE_ROWS + row) * 4, I32)) for row in rows]
             sums = [[Variable(first[row] & 0xFFFF if narrow else first[row]) for _ in vectors] for row in rows]
             for group in e.loop(groups):
                 step = panel * groups + group
-                e.prefetch(following + (tile * panels * groups + step) * pace)
+                e.prefetch(prefetch_ptr + (tile * panels * groups + step) * prefetch_stride)
                 columns = [e.load(keys + step * (4 * width) + v * e.vector_bytes, e.words) for v in vectors]
                 for start, totals in zip(starts, sums, strict=True):
-                    levels = e.spread(e.load(start + group * 4, I32))
+                    levels = e.broadcast(e.load(start + group * 4, I32))
                     for total, column in zip(totals, columns, strict=True):
                         total.value = add_byte_products(e, total.value, column, levels, narrow)
             for row in rows:
                 largest = e.load(best + row * e.vector_bytes, e.words)
-                for total in sums[row]:  # a key's two narrow sums meet in the high half
+                for total in sums[row]:  # a key's two narrow sums are added in the high half
                     largest = largest.at_least(total.value + (total.value << 16) if narrow else total.value)
                 e.store(best + row * e.vector_bytes, largest)
         for row in rows:
@@ -115,18 +115,18 @@ def add_byte_products(e: Emitter, total: Value, unsigned: Value, signed: Value, 
 
 
 def estimate_on_amx(e: Emitter) -> None:
-    """A step takes 64 channels. Past the head's last, the queries' zeros meet the bytes that follow the keys."""
-    queries, stride, offsets, count, keys, head_dim, out, following, size = e.parameters(*_ESTIMATE_PARAMETERS)
-    unit, tiles, row_bytes = amx.tile_unit(e), (count + (MOST_TILE_ROWS - 1)) / MOST_TILE_ROWS, 4 * PAGE_SIZE
+    """`estimate` on AMX, 64 channels per step. Bytes past the head's end are multiplied by the queries' zeros."""
+    queries, stride, offsets, count, keys, head_dim, out, prefetch_ptr, size = e.parameters(*_ESTIMATE_PARAMETERS)
+    unit, tiles, row_bytes = amx.tile_unit(e), (count + (MAX_TILE_ROWS - 1)) / MAX_TILE_ROWS, 4 * PAGE_SIZE
     unit.configure([count.like(amx.TILE_ROWS)] * amx.TILE_COUNT)
-    products, lines = e.stack(MOST_TILE_ROWS * row_bytes), size / (tiles * amx.ROW_BYTES) + 1
+    products, lines = e.stack(MAX_TILE_ROWS * row_bytes), size / (tiles * amx.ROW_BYTES) + 1
     for tile in e.loop(tiles):
         for pair in e.loop(tiles.like(PAGE_SIZE // (2 * e.isa.lanes))):
             for sums in range(4):
                 unit.zero(sums)
             for step in e.loop(stride / amx.ROW_BYTES):
                 for side in range(2):
-                    row, panel = tile * MOST_TILE_ROWS + side * amx.TILE_ROWS, pair * 2 + side
+                    row, panel = tile * MAX_TILE_ROWS + side * amx.TILE_ROWS, pair * 2 + side
                     unit.load(4 + side, queries + row * stride + step * amx.ROW_BYTES, stride)
                     unit.load(6 + side, keys + panel * head_dim * e.isa.lanes + step * amx.TILE_BYTES, stride.like(64))
                 for sums in range(4):
@@ -135,9 +135,9 @@ def estimate_on_amx(e: Emitter) -> None:
                 corner = sums // 2 * amx.TILE_ROWS * row_bytes + sums % 2 * amx.ROW_BYTES
                 unit.store(sums, products + pair * (2 * amx.ROW_BYTES) + corner, stride.like(row_bytes))
         for line in e.loop(lines):
-            e.prefetch(following + (tile * lines + line) * amx.ROW_BYTES)
-        for row in e.loop(tiles.like(MOST_TILE_ROWS)):
+            e.prefetch(prefetch_ptr + (tile * lines + line) * amx.ROW_BYTES)
+        for row in e.loop(tiles.like(MAX_TILE_ROWS)):
             vectors = [e.load(products + row * row_bytes + at, e.words) for at in range(0, row_bytes, e.vector_bytes)]
             largest = e.first_lane(e.across_lanes(functools.reduce(Value.at_least, vectors), Value.at_least))
-            place = (tile * MOST_TILE_ROWS + row) * 4
+            place = (tile * MAX_TILE_ROWS + row) * 4
             e.store(out + place, largest + e.load(offsets + place, I32))

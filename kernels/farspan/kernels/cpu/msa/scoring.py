@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from farspan.kernels.cpu.attention.batch import Run, block_count
-from farspan.kernels.cpu.attention.page import hide_scores, open_keys
+from farspan.kernels.cpu.attention.page import mask_scores, open_keys
 from farspan.kernels.cpu.attention.routines import read_routines
 from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
 from farspan.kernels.cpu.gemm.description import CACHE_LINE, OVERWRITE
@@ -12,18 +12,18 @@ from farspan.kernels.cpu.gemm.matmul import (
     Operand,
     from_row,
     multiply,
+    pack_a,
     read_matmul,
     row_stride,
-    stage,
 )
 from farspan.kernels.cpu.msa.prefilter import filter_block, lay_out_prefilter, prefilter_bytes, quantize_queries
 from farspan.kernels.cpu.msa.topk import lowest_score, offer, ranking_bytes
 from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, int64s, invoke, native
 from farspan.kernels.specs import PAGE_SIZE
 
-_FILTER_FROM_ROWS = 32  # fewer do not pay for quantizing the keys
-_FILTER_FROM_BLOCKS = 256  # in fewer, too many make it through
-_FILTER_PAUSE = 16  # blocks that go unfiltered after one for which the filter passed most rows
+_FILTER_FROM_ROWS = 32  # with fewer, quantizing the keys costs more than it saves
+_FILTER_FROM_BLOCKS = 256  # with fewer, too many pass the prefilter
+_FILTER_PAUSE = 16  # blocks that go unfiltered after one for which the prefilter passed most rows
 
 
 class Indexer(NamedTuple):
@@ -39,7 +39,7 @@ class Indexer(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """Staged queries that are to be scored."""
+    """Packed queries that are to be scored."""
 
     queries: Operand
     numbers: int  # the address of each one's row number in the run
@@ -48,7 +48,7 @@ class _Rows(NamedTuple):
 
 @native
 def scoring_bytes(indexer: Indexer, rows: int) -> int:
-    """The memory that `rank_blocks` needs."""
+    """The bytes of scratch memory that `rank_blocks` needs."""
     routines = read_routines(indexer.routines)
     stride = row_stride(read_matmul(routines.key_matmul).rows, indexer.head_dim)
     return routines.buffer_bytes + rows * (2 * stride + CACHE_LINE) + prefilter_bytes(rows, indexer.head_dim)
@@ -67,7 +67,7 @@ def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int,
 
     source = indexer.queries + run.token * indexer.heads * head_dim * 4
     for row in range(rows):
-        stage(matmul, from_row(queries, row).start, source + row * head_dim * 4, head_dim, 1.0)
+        pack_a(matmul, from_row(queries, row).start, source + row * head_dim * 4, head_dim, 1.0)
         int64s(numbers)[row] = row
     if filtering:
         quantize_queries(prefilter, source)
@@ -80,11 +80,11 @@ def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int,
         for row in range(_first_row_in(indexer, run, block), first_scored):
             offer(rankings + row * ranking_bytes(top_k), top_k, math.inf, block)
         keys = indexer.keys + table[block] * routines.head_bytes
-        following = indexer.keys + table[min(block + 1, blocks - 1)] * routines.head_bytes
+        prefetch_ptr = indexer.keys + table[min(block + 1, blocks - 1)] * routines.head_bytes
         scored = _Rows(from_row(queries, first_scored), numbers + 8 * first_scored, rows - first_scored)
         if filtering and first_scored == 0 and paused_until <= block < run.position // PAGE_SIZE:
             count = filter_block(
-                prefilter, keys, Operand(following, routines.head_bytes), rankings, top_k, passed_numbers
+                prefilter, keys, Operand(prefetch_ptr, routines.head_bytes), rankings, top_k, passed_numbers
             )
             for place in range(count):
                 row = int64s(passed_numbers)[place]
@@ -93,7 +93,7 @@ def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int,
             if 2 * count > rows:
                 paused_until = block + _FILTER_PAUSE
         if scored.total:
-            _score(indexer, run, block, keys, following, scored, rankings, memory)
+            _score(indexer, run, block, keys, prefetch_ptr, scored, rankings, memory)
 
 
 @native
@@ -110,18 +110,18 @@ def _copy(target: int, source: int, size: int) -> None:
 
 @native
 def _score(
-    indexer: Indexer, run: Run, block: int, keys: int, following: int, rows: _Rows, rankings: int, buffer: int
+    indexer: Indexer, run: Run, block: int, keys: int, prefetch_ptr: int, rows: _Rows, rankings: int, buffer: int
 ) -> None:
     routines, head_dim, top_k = read_routines(indexer.routines), indexer.head_dim, indexer.top_k
-    matmul, panels = read_matmul(routines.key_matmul), open_keys(routines, keys, head_dim, buffer, following)
+    matmul, panels = read_matmul(routines.key_matmul), open_keys(routines, keys, head_dim, buffer, prefetch_ptr)
     scores, largest, count = Operand(buffer, SCORE_STRIDE), buffer + routines.factors, PAGE_SIZE // matmul.width
-    seen_by_first = run.position - block * PAGE_SIZE + 1  # tokens of this block, before capping
+    first_visible = run.position - block * PAGE_SIZE + 1  # tokens of this block, before capping
     for first in range(0, rows.total, SCORE_ROWS):
         height, queries = min(SCORE_ROWS, rows.total - first), from_row(rows.queries, first)
-        multiply(matmul, queries, height, panels, count, head_dim, scores, OVERWRITE, 0, following, False)
+        multiply(matmul, queries, height, panels, count, head_dim, scores, OVERWRITE, 0, prefetch_ptr, False)
         numbers = int64s(rows.numbers + 8 * first)
-        for row in range(height if seen_by_first < PAGE_SIZE else 0):
-            hide_scores(from_row(scores, row).start, seen_by_first + numbers[row] // indexer.heads)
+        for row in range(height if first_visible < PAGE_SIZE else 0):
+            mask_scores(from_row(scores, row).start, first_visible + numbers[row] // indexer.heads)
         invoke(routines.maximum, (buffer, height, largest))
         for row in range(height):
             ranking = rankings + numbers[row] * ranking_bytes(top_k)

@@ -1,7 +1,7 @@
-"""Block selection on the CPU. Scores live only as long as it takes to find their block's largest.
+"""Block selection on the CPU. Only each block's maximum score is kept, never the score matrix.
 
-A task scores a run of queries against a range of blocks and keeps each row's best. Score and block number order all
-blocks strictly, so the best of the ranges' best are the same however the ranges are cut.
+A task scores a run of queries against a range of blocks and keeps each row's top-k. Score and block number order all
+blocks strictly, so merging the ranges gives the same result however they are split.
 """
 
 from typing import NamedTuple
@@ -15,10 +15,10 @@ from farspan.kernels.cpu.attention.batch import (
     Batch,
     Run,
     block_count,
-    cut_runs,
     describe_batch,
-    is_sound,
+    is_valid,
     read_run,
+    split_runs,
 )
 from farspan.kernels.cpu.attention.cache import pages_address
 from farspan.kernels.cpu.attention.routines import PageFormat, page_routines_address
@@ -30,13 +30,13 @@ from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_b
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.specs import AttentionBatch, AttentionSpec, LayerCache
 
 _RUN_ROWS = 512  # they share the work of rounding each block for the prefilter
 _ROWS_PER_READ = 6  # scoring so many takes about as long as reading their block
 _TASKS_PER_THREAD = 16
-_FEWEST_BLOCKS = 8  # in a range
+_MIN_BLOCKS = 8  # in a range
 
 
 class _Select(NamedTuple):
@@ -46,7 +46,7 @@ class _Select(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """A run has a set of rankings, one a row, for each of its tasks or for each thread, whichever are fewer."""
+    """The assignment of tasks to runs. A run has a set of rankings per task or per thread, whichever are fewer."""
 
     runs: int
     first_tasks: int  # the address of each run's first task number, and then of the task count
@@ -85,17 +85,17 @@ def select_blocks(
 
 @Kernel
 def _select_blocks(context: int, a: _Select) -> int:
-    if not is_sound(a.batch):
+    if not is_valid(a.batch):
         return 1
     indexer, threads = a.indexer, thread_count(context)
-    most_queries = max(1, min(a.batch.tokens, _RUN_ROWS // indexer.heads))
-    scratch_bytes = scoring_bytes(indexer, most_queries * indexer.heads)
+    max_queries = max(1, min(a.batch.tokens, _RUN_ROWS // indexer.heads))
+    scratch_bytes = scoring_bytes(indexer, max_queries * indexer.heads)
     scratch = Operand(reserve(context, threads * scratch_bytes), scratch_bytes)
     runs = reserve(context, a.batch.tokens * RUN_BYTES)
     first_tasks, first_sets = reserve(context, 8 * a.batch.tokens + 8), reserve(context, 8 * a.batch.tokens + 8)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
-    count, work = cut_runs(a.batch, most_queries, runs, False), 0
+    count, work = split_runs(a.batch, max_queries, runs, False), 0
     for index in range(count):
         work += _work(indexer, read_run(runs, index))
     tasks = sets = 0
@@ -103,13 +103,13 @@ def _select_blocks(context: int, a: _Select) -> int:
         run = read_run(runs, index)
         int64s(first_tasks)[index], int64s(first_sets)[index] = tasks, sets
         share = cdiv(_work(indexer, run) * _TASKS_PER_THREAD * threads, work)
-        parts = min(share, cdiv(block_count(run), _FEWEST_BLOCKS))
+        parts = min(share, cdiv(block_count(run), _MIN_BLOCKS))
         tasks, sets = tasks + parts, sets + min(parts, threads)
     int64s(first_tasks)[count], int64s(first_sets)[count] = tasks, sets
 
-    set_bytes = cdiv(most_queries * indexer.heads * ranking_bytes(indexer.top_k), CACHE_LINE) * CACHE_LINE
+    set_bytes = cdiv(max_queries * indexer.heads * ranking_bytes(indexer.top_k), CACHE_LINE) * CACHE_LINE
     task_runs, rankings = reserve(context, 8 * tasks), reserve(context, sets * set_bytes)
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
     plan = _Plan(runs, first_tasks, first_sets, task_runs, Operand(rankings, set_bytes), scratch)
     parallel(context, _start_task, count, (indexer, plan))
@@ -124,7 +124,7 @@ def _work(indexer: Indexer, run: Run) -> int:
 
 
 @native
-def _share_of(firsts: int, index: int) -> tuple[int, int]:
+def _range_of(firsts: int, index: int) -> tuple[int, int]:
     """Run `index`'s first task or set, and how many it has."""
     return int64s(firsts)[index], int64s(firsts)[index + 1] - int64s(firsts)[index]
 
@@ -136,7 +136,7 @@ def _ranking(indexer: Indexer, plan: _Plan, set_number: int, row: int) -> int:
 
 @native
 def _start_task(index: int, _: int, indexer: Indexer, plan: _Plan) -> None:
-    (first_task, tasks), (first_set, sets) = _share_of(plan.first_tasks, index), _share_of(plan.first_sets, index)
+    (first_task, tasks), (first_set, sets) = _range_of(plan.first_tasks, index), _range_of(plan.first_sets, index)
     for task in range(first_task, first_task + tasks):
         int64s(plan.task_runs)[task] = index
     for set_number in range(first_set, first_set + sets):
@@ -147,7 +147,7 @@ def _start_task(index: int, _: int, indexer: Indexer, plan: _Plan) -> None:
 @native
 def _rank_task(task: int, thread: int, indexer: Indexer, plan: _Plan) -> None:
     index = int64s(plan.task_runs)[task]
-    (first_task, parts), (first_set, sets) = _share_of(plan.first_tasks, index), _share_of(plan.first_sets, index)
+    (first_task, parts), (first_set, sets) = _range_of(plan.first_tasks, index), _range_of(plan.first_sets, index)
     run, part = read_run(plan.runs, index), task - first_task
     rankings = _ranking(indexer, plan, first_set + (part if sets == parts else thread), 0)
     first, end = block_count(run) * part // parts, block_count(run) * (part + 1) // parts
@@ -157,7 +157,7 @@ def _rank_task(task: int, thread: int, indexer: Indexer, plan: _Plan) -> None:
 @native
 def _finish_task(index: int, _: int, indexer: Indexer, plan: _Plan, out: int) -> None:
     run, top_k = read_run(plan.runs, index), indexer.top_k
-    first_set, sets = _share_of(plan.first_sets, index)
+    first_set, sets = _range_of(plan.first_sets, index)
     for row in range(run.queries * indexer.heads):
         ranking = _ranking(indexer, plan, first_set, row)
         for other in range(first_set + 1, first_set + sets):

@@ -1,6 +1,6 @@
-"""A row's best blocks so far: `top_k` float32 scores, then their int32 block numbers.
+"""A row's *ranking*, its running top-k of blocks: `top_k` float32 scores, then their int32 block numbers.
 
-They are sorted by falling score, and equal scores by rising block.
+They are sorted by descending score, and equal scores by ascending block.
 """
 
 import math
@@ -23,14 +23,14 @@ def clear_ranking(ranking: int, top_k: int) -> None:
 
 @native
 def lowest_score(ranking: int, top_k: int) -> float:
-    """A block that scores less than this cannot enter."""
+    """The score that a block needs to enter the ranking."""
     score: float = float32s(ranking)[top_k - 1]
     return score
 
 
 @native
 def offer(ranking: int, top_k: int, score: float, block: int) -> None:
-    """A score of NaN counts as -inf."""
+    """Insert a block if it ranks in the top k. A score of NaN counts as -inf."""
     scores, blocks = float32s(ranking), int32s(ranking + 4 * top_k)
     score, rank = -math.inf if math.isnan(score) else score, top_k
     while rank > 0 and (score > scores[rank - 1] or (score == scores[rank - 1] and block < blocks[rank - 1])):
@@ -49,7 +49,7 @@ def merge_ranking(ranking: int, other: int, top_k: int) -> None:
 
 @native
 def write_blocks(ranking: int, top_k: int, out: int) -> None:
-    """The blocks in ascending order, then -1 for each empty place."""
+    """Write the blocks in ascending order, then -1 for each empty place."""
     blocks = int32s(ranking + 4 * top_k)
     for rank in range(top_k):
         place = 0

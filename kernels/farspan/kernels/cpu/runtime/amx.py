@@ -1,7 +1,7 @@
-"""Intel AMX's tile instructions for routines, and a twin of them in vector code that runs on any processor.
+"""Intel AMX's tile instructions for routines, and an emulation of them in vector code that runs on any processor.
 
 A tile register holds up to 16 rows of 64 bytes. `dot` adds `A @ B` to `C`, where a row of `B` holds, for each of 16
-columns, a 32-bit word of consecutive depths: two BF16 values or four bytes, which are signed in `A` alone.
+columns, a 32-bit word of values along K: two BF16 values or four bytes, which are signed in `A` alone.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ Element = Literal["bf16", "int8"]
 _CONFIG_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
 
 
-def tile_unit(e: Emitter) -> "_Hardware | _Twin":
-    return _Twin(e) if e.isa.emulated else _Hardware(e)
+def tile_unit(e: Emitter) -> "_Hardware | _Emulated":
+    return _Emulated(e) if e.isa.emulated else _Hardware(e)
 
 
 class _Hardware:
@@ -67,8 +67,8 @@ class _Hardware:
         self._e.call(f"llvm.x86.{instruction}", ir.VoidType(), *values)
 
 
-class _Twin:
-    """The tiles lie on the stack. A BF16 product is summed in the hardware's order, and so has its bits."""
+class _Emulated:
+    """`_Hardware` in vector code, with tiles on the stack. BF16 sums have the hardware's order, and so its bits."""
 
     def __init__(self, e: Emitter) -> None:
         self._e = e
@@ -96,11 +96,12 @@ class _Twin:
             place = self._row(c, row)
             chains = [Variable(e.constant(0, e.words if element == "int8" else e.floats)) for _ in range(2)]
             for step in e.loop(self._heights[b]):
-                left, right = e.spread(e.load(self._row(a, row) + step * 4, I32)), e.load(self._row(b, step), e.words)
+                left = e.broadcast(e.load(self._row(a, row) + step * 4, I32))
+                right = e.load(self._row(b, step), e.words)
                 if element == "int8":
                     chains[0].value += self._byte_products(left, right)
                     continue
-                for chain, half in zip(chains, (e.low_halves, e.high_halves), strict=True):  # even depths, then odd
+                for chain, half in zip(chains, (e.low_halves, e.high_halves), strict=True):  # even k, then odd
                     chain.value = self._flushed(
                         e.fma(self._flushed(half(left)), self._flushed(half(right)), chain.value)
                     )
@@ -114,7 +115,7 @@ class _Twin:
         return self._memory + (row * ROW_BYTES + tile * TILE_BYTES)
 
     def _flushed(self, x: Value) -> Value:
-        """Subnormal inputs and results count as zero."""
+        """`x` with subnormal values flushed to zero, as the hardware treats inputs and results."""
         return x.unless((x.bits_as(self._e.words) & 0x7F800000).compare("==", 0), 0.0)
 
     def _byte_products(self, left: Value, right: Value) -> Value:

@@ -31,7 +31,7 @@ def cache_directory() -> Path:
 
 
 def load(module_name: str, variant: str, export: str, make_ir: Callable[[], Sequence[str]]) -> int:
-    """The address of the function `export`, which stays valid for good.
+    """The address of the function `export`, valid for the life of the process.
 
     `make_ir`, from the module `module_name`, runs only if the cache has no code for `variant`.
     """
@@ -80,7 +80,7 @@ def optimize(sources: Sequence[str], export: str, machine: Any) -> Any:
 
 
 def cache_path(kind: str, module_name: str, variant: str) -> Path:
-    """A file's place in the cache, by the processor, the compilers, the kernels' source and that of one module."""
+    """A cache file's path, keyed by the processor, the compiler versions, and the kernels' and a module's source."""
     versions = numba.__version__, llvmlite.__version__
     key = (module_name, variant, _source_digest(module_name), host_processor(), versions)
     return cache_directory() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
@@ -93,7 +93,7 @@ def _source_digest(module_name: str) -> str:
 
 @functools.cache
 def _kernels_digest() -> bytes:
-    """Of all that CPU code can import, however it does: the whole package but the other back ends."""
+    """The hash of all source that CPU code can import: the whole package except the other back ends."""
     others = (_KERNELS / "triton", _KERNELS / "reference")
     files = [it for it in sorted(_KERNELS.rglob("*.py")) if not any(map(it.is_relative_to, others))]
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
@@ -109,7 +109,7 @@ def read_cached(path: Path) -> bytes | None:
 
 
 def write_cached(path: Path, code: bytes) -> None:
-    """A cache that cannot be written only costs the next start its time."""
+    """Write a cache file atomically. Errors are ignored, since they only make the next start compile again."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

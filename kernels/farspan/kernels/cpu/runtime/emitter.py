@@ -80,16 +80,17 @@ class Value:
         return self._binary(other, "lshr")
 
     def signed_shift(self, bits: int) -> "Value":
-        """To the right, with copies of the sign."""
+        """An arithmetic shift to the right."""
         return self._binary(bits, "ashr")
 
     def compare(self, operator: str, other: "Value | float") -> "Value":
-        """False if either side is NaN."""
+        """A signed or ordered comparison: false if either side is NaN."""
         is_integer = isinstance(getattr(self.raw.type, "element", self.raw.type), ir.IntType)
         comparison = self.builder.icmp_signed if is_integer else self.builder.fcmp_ordered
         return Value(self.builder, comparison(operator, self.raw, self.like(other).raw))
 
     def unless(self, condition: "Value", other: "Value | float") -> "Value":
+        """LLVM's select: `other` where `condition` holds, and `self` elsewhere."""
         return Value(self.builder, self.builder.select(condition.raw, self.like(other).raw, self.raw))
 
     def at_least(self, other: "Value | float") -> "Value":
@@ -132,7 +133,7 @@ class Variable:
 
 
 class Emitter:
-    """The body of one routine, which returns nothing. Numba code calls it through `intrinsics.invoke`."""
+    """The builder of one routine, which returns nothing. Numba code calls routines through `intrinsics.invoke`."""
 
     def __init__(self, module: Any, name: str, isa: InstructionSet) -> None:
         self.isa, self.vector_bytes = isa, 4 * isa.lanes
@@ -165,7 +166,7 @@ class Emitter:
         return self.opaque(Value(self.builder, slot))
 
     def prefetch(self, pointer: Value, level: int = 1) -> None:
-        """Into the cache of that level."""
+        """Prefetch into the cache of that level."""
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *(self.constant(n, I32) for n in (0, 4 - level, 1)))
 
     def fence(self) -> None:
@@ -183,7 +184,7 @@ class Emitter:
         return Value(self.builder, self.builder.asm(signature, "", "=v,0", [vector.raw], side_effect=True))
 
     def assemble(self, instruction: str, total: Value, a: Value, b: Value) -> Value:
-        """An x86 instruction that accumulates into `total`. LLVM would split some of them in two, by its own costs."""
+        """Inline assembly for an x86 instruction that accumulates into `total`, which LLVM might split in two."""
         signature = ir.FunctionType(total.raw.type, [total.raw.type, a.raw.type, b.raw.type])
         text, operands = f"{instruction} $3, $2, $0", [total.raw, a.raw, b.raw]
         return Value(self.builder, self.builder.asm(signature, text, "=v,0,v,v", operands, side_effect=True))
@@ -216,25 +217,25 @@ class Emitter:
         return self.builder.if_then(condition.raw)
 
     def shuffle(self, vector: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
-        """The lanes of `second` are numbered after those of `vector`."""
+        """Select `lanes` of `vector`. The lanes of `second` are numbered after its own."""
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(vector.raw, (second or vector).raw, order))
 
-    def spread(self, scalar: Value, lanes: int | None = None) -> Value:
+    def broadcast(self, scalar: Value, lanes: int | None = None) -> Value:
         return self.shuffle(scalar.bits_as(ir.VectorType(scalar.raw.type, 1)), [0] * (lanes or self.isa.lanes))
 
     def first_lane(self, vector: Value) -> Value:
         return Value(self.builder, self.builder.extract_element(vector.raw, I32(0)))
 
     def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Reduce by halves. Every lane ends up with the result."""
+        """A horizontal reduction, by halves. Every lane gets the result."""
         distance = self.isa.lanes
         while distance := distance // 2:
             vector = combine(vector, self.shuffle(vector, [lane ^ distance for lane in range(self.isa.lanes)]))
         return vector
 
     def fma(self, a: Value, b: Value, c: Value | float) -> Value:
-        """`a * b + c`. Whether it rounds once is the instruction set's choice, and not the processor's."""
+        """`a * b + c`. Whether it is fused depends on the `InstructionSet`, not on the processor."""
         if not self.isa.fused:
             return a * b + c
         bits = 32 if a.raw.type.element == F32 else 64
@@ -285,7 +286,7 @@ _addresses: dict[str, int] = {}
 
 
 def routine_ir(isa: InstructionSet, routine: Routine) -> str:
-    """An IR module whose function `routine` it is."""
+    """The text of an IR module that defines the routine as the function `routine`."""
     module = ir.Module()
     emitter = Emitter(module, "routine", isa)
     routine(emitter)
@@ -294,7 +295,7 @@ def routine_ir(isa: InstructionSet, routine: Routine) -> str:
 
 
 def routine_address(isa: InstructionSet, routine: Routine | None) -> int:
-    """Where its machine code lies, or 0 for no routine. The first call compiles it, or reads it from the cache."""
+    """The address of its machine code, or 0 for None. The first call compiles it, or reads it from the cache."""
     if routine is None:
         return 0
     bound = functools.partial(routine)

@@ -28,7 +28,7 @@ class CpuGraph(Generic[Result]):
         self.calls: list[Callable[[], int]] = []
         self.tensors: list[Tensor] = []  # every op's result, kept alive for the calls
         self._forward = forward
-        self._thread: threading.Thread | None = None  # the calls name its workspace
+        self._thread: threading.Thread | None = None  # the captured calls point into its workspace
         self._result: Result
 
     def __call__(self) -> Result:
@@ -41,7 +41,7 @@ class CpuGraph(Generic[Result]):
     def replay(self) -> None:
         for call in self.calls:
             if call():
-                raise IndexError("a replayed step names a slot, a page or an expert that does not exist")
+                raise IndexError("a token id, slot, page or expert id is out of range in a replayed CPU graph")
 
     def _capture(self) -> None:
         self.calls, self.tensors, self._thread, capturing.graph = [], [], None, self

@@ -26,7 +26,7 @@ def native(function: Function) -> Function:
 
 
 def native_or_python(function: Function) -> Function:
-    """As `native`, for plain arithmetic that Python calls too."""
+    """Like `native`, for plain arithmetic that Python calls too."""
     return cast(Function, register_jitable(error_model="numpy", _nrt=False)(function))
 
 
@@ -58,7 +58,7 @@ def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_intrinsic
 def read_record(typing_context: Any, record: Any, address: Any) -> Any:
-    """`read_record(Class, address)`: the NamedTuple whose 8-byte fields lie at `address`."""
+    """`read_record(Class, address)`: the NamedTuple whose 8-byte fields are at `address`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.inttoptr(args[1], context.get_value_type(signature.return_type).as_pointer()))
@@ -159,7 +159,7 @@ def stack_words(typing_context: Any) -> Any:
 def bind(typing_context: Any, task: Any, args: Any) -> Any:
     """Addresses `(code, data)` such that `invoke(code, (data, i, j))` calls `task(i, j, *args)`.
 
-    `data` lies on the caller's stack.
+    `data` is on the caller's stack.
     """
     args = types.BaseTuple.from_types([types.unliteral(arg) for arg in args])
     task_types = (types.int64, types.int64, *args)

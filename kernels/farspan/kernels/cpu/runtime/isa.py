@@ -12,7 +12,7 @@ from farspan.kernels.specs import UnsupportedError
 
 @dataclass(frozen=True, slots=True)
 class InstructionSet:
-    """A vector width and a way to multiply BF16 weights. Its name fixes the bits of every result."""
+    """A vector width and a way to multiply BF16 weights. Results are bit-identical on all processors that run it."""
 
     name: str
     lanes: int  # float32 values in a vector
@@ -31,7 +31,7 @@ class InstructionSet:
 
 _AVX2, _AVX512 = ("avx2", "fma", "f16c"), ("avx512f", "avx512bw")
 
-# Fastest first. The last three run anywhere, since LLVM cuts vectors to the size that the processor has.
+# Fastest first. The last three run anywhere, since LLVM splits vectors to the size that the processor has.
 INSTRUCTION_SETS = (
     InstructionSet("amx-bf16", 16, 32, (*_AVX512, "amx-tile", "amx-bf16", "amx-int8"), "amx"),
     InstructionSet("avx512-int16", 16, 32, (*_AVX512, "avx512vnni"), "int16"),
@@ -59,12 +59,12 @@ class Processor:
 
     @property
     def is_amd(self) -> bool:
-        """No other maker has SSE4a, so this holds for models that LLVM does not know yet."""
+        """Whether AMD made it. Only AMD has SSE4a, so this also holds for models that LLVM does not know."""
         return self.has("sse4a")
 
     @property
     def has_fast_subnormals(self) -> bool:
-        """Whether it is known to multiply them at about full speed. Others may take a hundred cycles over each."""
+        """Whether it is known to multiply subnormals at about full speed. Others may take a hundred cycles for each."""
         return self.name.startswith("znver")
 
 
@@ -89,7 +89,7 @@ def _request_amx() -> bool:
 
 
 def available_instruction_sets(processor: Processor | None = None) -> tuple[str, ...]:
-    """The names of those that run on `processor`, by default this one, fastest first.
+    """The names of the instruction sets that run on `processor`, by default this one, fastest first.
 
     The order follows a rule and no timing, so a restart never changes it. `vdpbf16ps` has twice the rate of FMA on
     AMD, where it needs no rounding of pages, and half of it on Intel.
@@ -102,7 +102,7 @@ def available_instruction_sets(processor: Processor | None = None) -> tuple[str,
 
 
 def instruction_set(name: str) -> InstructionSet:
-    """The one of that name, whether or not it runs here."""
+    """The instruction set of that name, whether or not it runs here."""
     known = {isa.name: isa for isa in INSTRUCTION_SETS}
     if name not in known:
         raise UnsupportedError(f"unknown instruction set {name!r}: use {', '.join(known)}")

@@ -39,7 +39,7 @@ class _Context(threading.local):
 
 
 class ThreadPool:
-    """`threads - 1` threads that help whoever calls a kernel. They last as long as the process: use `shared_pool`."""
+    """`threads - 1` workers that join the calling thread. They never exit, so get one through `shared_pool`."""
 
     def __init__(self, threads: int) -> None:
         if not 1 <= threads <= pool.MAX_THREADS:

@@ -15,15 +15,15 @@ from farspan.kernels.cpu.runtime.graph import capturing
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MALLOC_REUSES_BELOW = 32 << 20  # glibc maps larger blocks afresh each time, to be faulted in 4 KiB at a time
-_LARGEST_SPARE_BYTES = 256 << 20
+_MAX_REUSED_BYTES = 256 << 20
 
-_spares: deque[Tensor] = deque(maxlen=4)  # the memory of large results that are no longer in use
+_free_buffers: deque[Tensor] = deque(maxlen=4)  # the memory of large results that are no longer in use
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True) -> Tensor:
-    """Zeros that take up memory only once they are written.
+    """A zeroed tensor that takes up memory only once it is written.
 
-    Huge pages spare a streaming kernel a page walk every 4 KiB, which is dear in a virtual machine.
+    Huge pages save a streaming kernel a page walk every 4 KiB, which is slow in a virtual machine.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE_BYTES // 32:
@@ -41,7 +41,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = True
 
 
 def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
-    """Where `tensor` starts, once it is known to be what the kernel will take it for."""
+    """The address of `tensor`, after checking its shape, dtype, device and contiguity."""
     if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
         raise ValueError(
             f"expected a contiguous {dtype} CPU tensor of shape {tuple(shape)}, got {tensor.dtype} on {tensor.device} "
@@ -60,7 +60,7 @@ def optional_address(tensor: Tensor | None, shape: tuple[int, ...] | None = None
 def new_result(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An op's output, uninitialized."""
     size = math.prod(shape) * dtype.itemsize
-    result = _borrow(size).view(dtype).view(shape) if size >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
+    result = _pooled(size).view(dtype).view(shape) if size >= _MALLOC_REUSES_BELOW else torch.empty(shape, dtype=dtype)
     if (graph := capturing.graph) is not None:
         graph.tensors.append(result)
     return result
@@ -79,19 +79,19 @@ def clone(tensor: Tensor) -> Tensor:
     return result
 
 
-def _borrow(size: int) -> Tensor:
-    """Bytes that become a spare when their last view is gone. Clearing fresh pages takes a twentieth of a prefill."""
-    if size > _LARGEST_SPARE_BYTES:
+def _pooled(size: int) -> Tensor:
+    """A buffer that is kept for reuse when its last view is gone. Zeroing fresh pages takes 5% of a prefill."""
+    if size > _MAX_REUSED_BYTES:
         return allocate((size,), torch.uint8)
     try:
-        memory = _spares.pop()
+        memory = _free_buffers.pop()
     except IndexError:
         memory = None
     if memory is None or len(memory) < size:
         memory = allocate((size,), torch.uint8)
-    loan = memory.numpy()[:size]
-    weakref.finalize(loan, _spares.append, memory)
-    return torch.from_numpy(loan)
+    view = memory.numpy()[:size]
+    weakref.finalize(view, _free_buffers.append, memory)
+    return torch.from_numpy(view)
 
 
 def permanent_words(words: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""The native side of the thread pool, and the workspace that a kernel call carves up.
+"""The native side of the thread pool, and the workspace from which a kernel call reserves scratch memory.
 
 A job is a count of tasks. Threads claim them one at a time, so a job never waits for a thread that has not started
 one. The caller works too, and finishes alone if it must.
@@ -21,7 +21,7 @@ from farspan.kernels.cpu.runtime.intrinsics import (
     stack_words,
 )
 
-# A pool's fields, as byte offsets. Those that different threads write lie in different cache lines.
+# A pool's fields, as byte offsets. Those that different threads write are in different cache lines.
 _UNCLAIMED, _CODE, _DATA, _COUNT = 0, 8, 16, 24
 _UNFINISHED = 128
 _SLEEPERS = 256
@@ -33,7 +33,7 @@ MAX_THREADS = 512
 POOL, THREADS, WAKE_FD, WORKSPACE, WORKSPACE_BYTES, RESERVED_BYTES = range(6)
 CONTEXT_WORDS = 6
 
-_SPIN_NS = 300_000  # longer than the gaps between the ops of a step, and short beside the step
+_SPIN_NS = 300_000  # longer than the gaps between the ops of a step, and much shorter than the step
 _CLOCK = time.CLOCK_MONOTONIC
 
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
@@ -44,14 +44,14 @@ _write = types.ExternalFunction("write", types.int64(types.int32, types.int64, t
 
 @native
 def thread_count(context: int) -> int:
-    """Tasks are given a thread number below this, which no two running tasks of a job share."""
+    """The pool's size. Each running task of a job has a distinct thread number below it."""
     count: int = int64s(context)[THREADS]
     return count
 
 
 @native
 def reserve(context: int, size: int) -> int:
-    """The address of `size` uninitialized bytes, aligned to 64. Check `out_of_room` before using any."""
+    """The address of `size` uninitialized bytes, aligned to 64. Check `out_of_workspace` before using any."""
     words = int64s(context)
     start: int = words[WORKSPACE] + words[RESERVED_BYTES]
     words[RESERVED_BYTES] += (size + 63) & -64
@@ -59,8 +59,8 @@ def reserve(context: int, size: int) -> int:
 
 
 @native
-def out_of_room(context: int) -> bool:
-    """If so the kernel must return at once. It is then called again with a workspace that is large enough."""
+def out_of_workspace(context: int) -> bool:
+    """Whether reservations exceed the workspace. If so the kernel must return, and is rerun with a larger one."""
     return bool(int64s(context)[RESERVED_BYTES] > int64s(context)[WORKSPACE_BYTES])
 
 
@@ -73,7 +73,7 @@ def parallel(context: int, task: Any, count: int, args: tuple[Any, ...]) -> None
 
 @native
 def serve(pool: int, wake_fd: int, thread: int) -> None:
-    """A pool thread's whole life: work, spin for a moment, then sleep until a byte arrives."""
+    """A pool thread's main loop: run tasks, spin briefly, then sleep until a byte arrives on `wake_fd`."""
     byte = stack_words()
     while True:
         while _run_task(pool, thread):
@@ -100,7 +100,7 @@ def _run_job(context: int, code: int, data: int, count: int) -> None:
     atomic_swap(pool + _UNFINISHED, count)
     atomic_swap(pool + _UNCLAIMED, count)
     while True:
-        # Looked at before every task, since a thread may have been on its way to sleep when the job came.
+        # Checked before every task, since a thread may have been going to sleep when the job started.
         if atomic_load(pool + _SLEEPERS) > 0:
             _write(int64s(context)[WAKE_FD], pool, atomic_swap(pool + _SLEEPERS, 0))
         if not _run_task(pool, 0):
@@ -109,7 +109,7 @@ def _run_job(context: int, code: int, data: int, count: int) -> None:
     while atomic_load(pool + _UNFINISHED) > 0:
         pause()
         if _now_ns() > deadline:
-            _usleep(20)  # frees this core, in case the last task's thread has lost its own
+            _usleep(20)  # frees this core, in case the last task's thread was descheduled
     atomic_swap(pool + _OWNED, 0)
 
 
@@ -118,7 +118,7 @@ def _run_task(pool: int, thread: int) -> bool:
     unclaimed = atomic_add(pool + _UNCLAIMED, -1)
     if unclaimed <= 0:
         return False
-    # The job cannot end before this task does, so its description holds still from here on.
+    # The job cannot end before this task does, so its description cannot change from here on.
     invoke(int64s(pool + _CODE)[0], (int64s(pool + _DATA)[0], int64s(pool + _COUNT)[0] - unclaimed, thread))
     atomic_add(pool + _UNFINISHED, -1)
     return True

@@ -1,4 +1,4 @@
-"""Launches the CPU sampling kernels. Threads take a row at a time, so time grows evenly with the batch."""
+"""Launches the CPU sampling kernels. Each row is one task, so time grows linearly with the batch."""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from torch import Tensor
 from farspan.kernels.cpu.runtime.intrinsics import float32s, float64s, int32s, int64s, native, uint8s
 from farspan.kernels.cpu.runtime.kernel import Kernel, shared_pool
 from farspan.kernels.cpu.runtime.memory import address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
-from farspan.kernels.cpu.sampling.results import likeliest, log_normalizer, logprob_of, penalize_row, race
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
+from farspan.kernels.cpu.sampling.results import gumbel_max, log_normalizer, logprob_of, penalize_row, top_tokens
 from farspan.kernels.cpu.sampling.rows import extremes, nth_tie
 from farspan.kernels.cpu.sampling.search import find_cut, scratch_bytes
 from farspan.kernels.interface.sampling_settings import (
@@ -36,7 +36,7 @@ class _Batch(NamedTuple):
 
 class _Select(NamedTuple):
     batch: _Batch
-    mask: int  # 0 to draw instead
+    mask: int  # 0 to sample a token instead
     token_ids: int
     failed: int
 
@@ -45,7 +45,7 @@ class _Logprobs(NamedTuple):
     batch: _Batch
     token_ids: int
     width: int
-    drawn: int
+    sampled: int
     top_ids: int
     top: int
 
@@ -58,9 +58,9 @@ class _Penalize(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CpuSampling:
-    """The fields only decide how the work is cut up, and change no result."""
+    """The `SamplingKernels` of the CPU. Its fields only decide how the work is split, and change no result."""
 
-    block: int = 1024  # tokens that are weighed, or searched for ties, at a time
+    block: int = 1024  # tokens that are added to the histogram, or searched for ties, at a time
     threads: int | None = None
 
     def keep_mask(self, logits: Tensor, settings: Settings) -> Tensor:
@@ -79,11 +79,11 @@ class CpuSampling:
         self, logits: Tensor, settings: Settings, token_ids: Tensor, width: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = len(logits)
-        drawn, top = logits.new_zeros(rows), logits.new_zeros((rows, width))
+        sampled, top = logits.new_zeros(rows), logits.new_zeros((rows, width))
         top_ids = torch.zeros(rows, width, dtype=torch.int32)
         inputs = (self._batch(logits, settings), address(token_ids, (rows,), torch.int64), width)
-        _logprobs(shared_pool(self.threads), _Logprobs(*inputs, drawn.data_ptr(), top_ids.data_ptr(), top.data_ptr()))
-        return drawn, top_ids, top
+        _logprobs(shared_pool(self.threads), _Logprobs(*inputs, sampled.data_ptr(), top_ids.data_ptr(), top.data_ptr()))
+        return sampled, top_ids, top
 
     def penalize(self, logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:
         out = torch.empty_like(logits)
@@ -106,7 +106,7 @@ def _row(batch: _Batch, index: int) -> tuple[Any, Any]:
 @Kernel
 def _select(context: int, a: _Select) -> int:
     scratch = reserve(context, thread_count(context) * scratch_bytes(a.batch.size))
-    if not out_of_room(context):
+    if not out_of_workspace(context):
         parallel(context, _select_task, a.batch.rows, (a, scratch))
     return 0
 
@@ -124,14 +124,14 @@ def _select_task(index: int, thread: int, a: _Select, scratch: int) -> None:
         scratch += thread * scratch_bytes(size)
         cut, last_tie = find_cut(x, size, row, least, peak, np.float32(a.batch.unit), a.batch.block, scratch)
     if a.mask:
-        mask, seam = uint8s(a.mask + index * size), min(last_tie + 1, size)
-        for i in range(seam):
+        mask, ties_end = uint8s(a.mask + index * size), min(last_tie + 1, size)
+        for i in range(ties_end):
             mask[i] = x[i] >= cut
-        for i in range(seam, size):
+        for i in range(ties_end, size):
             mask[i] = x[i] > cut
     else:
         decided = failed or row[TEMPERATURE] == 0
-        int64s(a.token_ids)[index] = last_tie if decided else race(x, size, row, peak, cut, last_tie)
+        int64s(a.token_ids)[index] = last_tie if decided else gumbel_max(x, size, row, peak, cut, last_tie)
         uint8s(a.failed)[index] = failed
 
 
@@ -151,10 +151,10 @@ def _logprobs_task(index: int, thread: int, a: _Logprobs) -> None:
     if not math.isfinite(peak):
         return
     normalizer = log_normalizer(x, size, peak)
-    float32s(a.drawn)[index] = logprob_of(x[int64s(a.token_ids)[index]], peak, normalizer)
+    float32s(a.sampled)[index] = logprob_of(x[int64s(a.token_ids)[index]], peak, normalizer)
     top_ids, top = int32s(a.top_ids + 4 * index * a.width), float32s(a.top + 4 * index * a.width)
     if count:
-        likeliest(x, size, count, top_ids)
+        top_tokens(x, size, count, top_ids)
     for rank in range(count):
         top[rank] = logprob_of(x[top_ids[rank]], peak, normalizer)
 

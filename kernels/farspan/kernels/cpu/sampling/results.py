@@ -1,4 +1,4 @@
-"""What the CPU sampling kernels make of one row: a draw, logprobs or penalized logits."""
+"""The CPU sampling kernels' outputs for one row: a sampled token, logprobs or penalized logits."""
 
 import math
 from typing import Any
@@ -25,8 +25,8 @@ _LARGEST = np.finfo(np.float32).max
 
 
 @native
-def race(x: Any, size: int, row: Any, peak: Any, cut: Any, last_tie: int) -> int:
-    """The kept token with the largest probability / -log(1 - u)."""
+def gumbel_max(x: Any, size: int, row: Any, peak: Any, cut: Any, last_tie: int) -> int:
+    """Sample a token: the kept one with the largest probability / -log(1 - u)."""
     scale = exponent_scale(row[TEMPERATURE])
     first_key, second_key = np.uint32(row[KEY]), np.uint32(row[KEY + 1])
     best, winner = 0.0, 0
@@ -34,13 +34,13 @@ def race(x: Any, size: int, row: Any, peak: Any, cut: Any, last_tie: int) -> int
         end = min(begin + _RUN, size)
         if not count_between(x, begin, end, cut, _INFINITY):
             continue
-        # -log(1 - u) is at least u, so few runs hold a token that is worth a logarithm.
-        bar, contenders = np.float32(0.999 * best * 2.0**-31), np.int32(0)
+        # -log(1 - u) is at least u, so few runs hold a token that needs the logarithm.
+        bar, candidates = np.float32(0.999 * best * 2.0**-31), np.int32(0)
         for i in range(begin, end):
             halved = np.int32(_random_bits(i, first_key, second_key) >> 1)
             beats = relative_probability(x[i], peak, scale) >= bar * np.float32(halved)
-            contenders = np.int32(contenders + (beats & (x[i] >= cut)))
-        if not contenders:
+            candidates = np.int32(candidates + (beats & (x[i] >= cut)))
+        if not candidates:
             continue
         for i in range(begin, end):
             if x[i] > -_INFINITY and (x[i] > cut or (x[i] == cut and i <= last_tie)):
@@ -86,7 +86,7 @@ def logprob_of(logit: Any, peak: Any, normalizer: float) -> float:
 
 
 @native
-def likeliest(x: Any, size: int, count: int, top_ids: Any) -> None:
+def top_tokens(x: Any, size: int, count: int, top_ids: Any) -> None:
     """Fill `top_ids` with the first `count` tokens in order. Later ids go behind equal logits."""
     filled = 0
     for begin in range(0, size, _RUN):

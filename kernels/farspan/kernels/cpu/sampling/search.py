@@ -10,15 +10,15 @@ from farspan.kernels.cpu.sampling.rows import count_between, exponent_scale, mas
 from farspan.kernels.interface.sampling_settings import LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
 
 _BUCKETS = 2048
-_WIDEST_COUNTED = np.float32(128)  # logits further under the peak share the last bucket
-_WIDEST_WEIGHED = np.float32(48)  # the same, in halvings of probability
+_TOP_K_SPAN = np.float32(128)  # logits further under the peak share the last bucket
+_TOP_P_SPAN = np.float32(48)  # the same, in log2 of probability
 _RUN = 64  # logits that are tested together before any is looked at alone
 _INFINITY = np.float32(np.inf)
 
 
 @native
 def scratch_bytes(size: int) -> int:
-    """A thread's histogram, then a weight and a 32-bit word for each token. Most rows touch very little of it."""
+    """The size of a thread's histogram, and of a weight and a 32-bit word per token. Most rows touch little of it."""
     return (8 * _BUCKETS + 12 * (size + 1) + 63) & -64
 
 
@@ -37,7 +37,7 @@ def find_cut(
     words = scratch + 8 * _BUCKETS + 8 * (size + 1)
     listed = float32s(words)
 
-    span = min(peak - least, _WIDEST_COUNTED if counted else _WIDEST_WEIGHED / scale)
+    span = min(peak - least, _TOP_K_SPAN if counted else _TOP_P_SPAN / scale)
     per_logit = np.float32(_BUCKETS / max(span, 1e-30))
     for bucket in range(_BUCKETS):
         histogram[bucket] = 0
@@ -56,15 +56,15 @@ def find_cut(
             for i in range(length):
                 histogram[buckets[i]] += np.int64(unrounded[i])
 
-    lacking = top_k if counted else _share(_sum(histogram, _BUCKETS), top_p)
+    needed = top_k if counted else _top_p_mass(_sum(histogram, _BUCKETS), top_p)
     bucket = 0
-    while histogram[bucket] < lacking:
-        lacking -= histogram[bucket]
+    while histogram[bucket] < needed:
+        needed -= histogram[bucket]
         bucket += 1
     count = _list_bucket(x, size, bucket, peak, per_logit, listed)
     for i in range(count):
         weights[i] = 1 if counted else mass_of(listed[i], peak, scale, unit)
-    cut, ties = _narrow(listed, weights, count, lacking)
+    cut, ties = _narrow(listed, weights, count, needed)
 
     if counted and top_p < 1:
         count = _list_above(x, size, cut, listed)
@@ -72,7 +72,7 @@ def find_cut(
             listed[i] = cut
         for i in range(top_k):
             weights[i] = mass_of(listed[i], peak, scale, unit)
-        cut, ties = _narrow(listed, weights, top_k, _share(_sum(weights, top_k), top_p))
+        cut, ties = _narrow(listed, weights, top_k, _top_p_mass(_sum(weights, top_k), top_p))
     if cut < floor:
         return floor, size
     return cut, nth_tie(x, size, cut, ties, block)
@@ -80,9 +80,9 @@ def find_cut(
 
 @native
 def _bucket(logit: Any, peak: Any, per_logit: Any) -> Any:
-    """Never falls as the logit falls."""
-    depth, last = (peak - logit) * per_logit, np.float32(_BUCKETS - 1)
-    return np.int32(depth if depth < last else last)
+    """A logit's histogram bucket. Lower logits never get a lower bucket."""
+    distance, last = (peak - logit) * per_logit, np.float32(_BUCKETS - 1)
+    return np.int32(distance if distance < last else last)
 
 
 @native
@@ -112,27 +112,27 @@ def _list_above(x: Any, size: int, cut: Any, listed: Any) -> int:
 
 
 @native
-def _narrow(listed: Any, weights: Any, count: int, lacking: int) -> tuple[Any, int]:
-    """The logit at which the weights, from the top, reach `lacking`, and how many of its ties that takes."""
+def _narrow(listed: Any, weights: Any, count: int, needed: int) -> tuple[Any, int]:
+    """The logit at which the weights, from the top, reach `needed`, and how many of its ties that takes."""
     while True:
         low, high = listed[0], listed[0]
         for i in range(count):
             low, high = min(low, listed[i]), max(high, listed[i])
         if low == high:
-            return low, (lacking + weights[0] - 1) // weights[0]
+            return low, (needed + weights[0] - 1) // weights[0]
         pivot = np.float32(low / 2 + high / 2)
         pivot = pivot if pivot < high else low
         weight = 0
         for i in range(count):
             weight += weights[i] * (listed[i] > pivot)
-        go_up = weight >= lacking
+        go_up = weight >= needed
         if not go_up:
-            lacking -= weight
-        remaining = 0
+            needed -= weight
+        kept = 0
         for i in range(count):
-            listed[remaining], weights[remaining] = listed[i], weights[i]
-            remaining += (listed[i] > pivot) == go_up
-        count = remaining
+            listed[kept], weights[kept] = listed[i], weights[i]
+            kept += (listed[i] > pivot) == go_up
+        count = kept
 
 
 @native
@@ -144,8 +144,8 @@ def _sum(values: Any, count: int) -> int:
 
 
 @native
-def _share(mass: int, fraction: float) -> int:
-    """The least mass that reaches `fraction` of `mass`, and is not nothing."""
+def _top_p_mass(mass: int, fraction: float) -> int:
+    """The least mass that reaches `fraction` of `mass`, and at least 1."""
     return max(min(math.ceil(fraction * mass), mass), 1)
 
 

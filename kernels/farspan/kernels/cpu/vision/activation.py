@@ -44,7 +44,7 @@ def _finish(e: Emitter, gelu: Gelu | None) -> None:
         e.store(row + offset, _gelu(e, e.load(row + offset) + e.load(bias + offset), gelu))
     for index in e.loop(count - vectors * e.isa.lanes):
         offset = (vectors * e.isa.lanes + index) * 4
-        x = e.spread(e.load(row + offset, F32) + e.load(bias + offset, F32))
+        x = e.broadcast(e.load(row + offset, F32) + e.load(bias + offset, F32))
         e.store(row + offset, e.first_lane(_gelu(e, x, gelu)))
 
 

@@ -1,4 +1,4 @@
-"""Bidirectional attention on the CPU, in float32. A query meets the keys in blocks, in ascending order."""
+"""Bidirectional attention on the CPU, in float32. Each query accumulates blocks of keys in ascending order."""
 
 import math
 from functools import partial
@@ -12,7 +12,7 @@ from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, invoke, nativ
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
-from farspan.kernels.cpu.runtime.thread_pool import out_of_room, parallel, reserve, thread_count
+from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.cpu.vision.attention_routine import TILE_ROWS, attend
 
 BLOCK_KEYS = 10 * TILE_ROWS
@@ -59,7 +59,7 @@ def _attention(context: int, a: _Attention) -> int:
     at_once = min(a.heads, max(1, GATHERED_BYTES // _head_bytes(a)))
     gathered = reserve(context, at_once * _head_bytes(a))
     scratch = reserve(context, thread_count(context) * _scratch_bytes(a))
-    if out_of_room(context):
+    if out_of_workspace(context):
         return 0
     for first in range(0, a.heads, at_once):
         heads = min(at_once, a.heads - first)
@@ -75,13 +75,13 @@ def _padded_rows(a: _Attention) -> int:
 
 @native
 def _head_bytes(a: _Attention) -> int:
-    """A head's keys, then its values."""
+    """The size of one head's keys and values."""
     return 2 * _padded_rows(a) * a.head_dim * 4
 
 
 @native
 def _scratch_bytes(a: _Attention) -> int:
-    """A block's scores, then a task's panels."""
+    """The size of a thread's scratch memory: a block's scores, then a task's panels."""
     return 4 * (BLOCK_KEYS * a.width + TASK_QUERIES * (2 * a.head_dim + 2))
 
 
@@ -106,7 +106,7 @@ def _rotate(a: _Attention, row: int, source: int) -> None:
 
 @native
 def _gather_task(task: int, _: int, a: _Attention, first_head: int, heads: int, gathered: int) -> None:
-    """Bring each head's keys and values together. The last key fills its tile, where it cannot raise a peak."""
+    """Copy each head's keys and values together. Padding repeats the last key, so it cannot raise a row maximum."""
     for row in range(task * _GATHER_ROWS, min(_padded_rows(a), (task + 1) * _GATHER_ROWS)):
         real = min(row, a.rows - 1)
         for head in range(heads):
@@ -133,7 +133,7 @@ def _attend_task(task: int, thread: int, a: _Attention, first_head: int, gathere
         _write_panel(a, panels + index * panel_bytes, first + index * a.width, head)
 
 
-# Both transpose within the panel and copy apart from that: a copy of whole vectors overlaps its cache misses.
+# These two copy rows and transpose them in separate loops, since a copy of whole vectors overlaps its cache misses.
 @native
 def _start_panel(a: _Attention, panel: int, first: int, head: int) -> None:
     values, head_dim, width = float32s(panel), a.head_dim, a.width

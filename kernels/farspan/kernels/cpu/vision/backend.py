@@ -15,7 +15,7 @@ from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 
 
 class CpuVision:
-    """If `paged` is given, attention runs on that back end's kernels, whose cache must not be fp8."""
+    """The `VisionOps` of the CPU. With `paged`, attention runs on that back end, whose cache must not be fp8."""
 
     def __init__(self, ops: Ops, isa: InstructionSet, threads: ThreadPool, paged: Ops | None) -> None:
         self._ops, self._isa, self._threads, self._paged = ops, isa, threads, paged
@@ -26,9 +26,13 @@ class CpuVision:
         return add_bias(self._threads, self._isa, self._ops.linear(x, layer.weight), layer.bias, gelu)
 
     def layer_norm(
-        self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        residual: Tensor,
+        norm: LayerNorm,
+        hidden_states: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        return add_and_norm(self._threads, residual, branch, norm.weight, norm.bias, norm.eps)
+        return add_and_norm(self._threads, residual, hidden_states, norm.weight, norm.bias, norm.eps)
 
     def attention(self, projected: Tensor, num_heads: int, cos_sin: Tensor | None = None) -> Tensor:
         if self._paged and projected.shape[1] % (3 * num_heads * HEAD_MULTIPLE) == 0:

@@ -1,6 +1,6 @@
 """Bidirectional attention on the decoder's kernels, for instruction sets that multiply BF16 faster than float32.
 
-Keys and values go into the pages of a temporary cache. Each group of queries then poses as the heads of one token at
+Keys and values go into the pages of a temporary cache. Each group of queries is then treated as heads of one token at
 the last position, where causal attention sees every key.
 """
 

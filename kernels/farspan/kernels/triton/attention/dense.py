@@ -1,8 +1,8 @@
 """Dense paged attention on a GPU.
 
 Span j covers pages j^2 up to (j + 1)^2. Each span is reduced from scratch and spans are merged in ascending order: by
-one program in prefill, and across programs in decode. Growing spans keep short sequences parallel while a million
-tokens need only 91 partials.
+one program in prefill, and across programs in decode (split-KV). Growing spans keep short sequences parallel while a
+million tokens need only 91 partials.
 """
 
 import math
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 from farspan.kernels.triton.attention.softmax import (
-    absorb,
     base2_scale,
     empty_partial,
     load_heads,
     merge,
     normalized,
+    softmax_update,
     store_heads,
 )
 from farspan.kernels.triton.runtime import tiles
@@ -32,7 +32,7 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 
 @triton.jit
 def _count_spans(length: tl.tensor) -> tl.tensor:
-    # The half keeps an approximate square root on the right side of whole numbers.
+    # Adding 0.5 keeps an approximate square root from falling just below an integer.
     return tl.sqrt(((length - 1) // _PAGE).to(tl.float32) + 0.5).to(tl.int32) + 1
 
 
@@ -64,20 +64,20 @@ def _reduce_span(
     end = tl.minimum((span + 1) * (span + 1) * _PAGE, length)
     unmasked_end = tl.maximum(start, tl.minimum(end, (first_position + 1) // COLUMNS * COLUMNS))
     column = tl.arange(0, COLUMNS)
-    peak, mass, total = empty_partial(q.shape[0], CHANNELS)
+    row_max, row_sum, acc = empty_partial(q.shape[0], CHANNELS)
     for first in range(start, unmasked_end, COLUMNS):
         place = _cached_row(table, first, KV_HEADS) * DIM
         k = widened(load_heads(keys + place + column * DIM, None, DIM, CHANNELS), q.dtype)
         v = widened(load_heads(values + place + column * DIM, None, DIM, CHANNELS), q.dtype)
-        peak, mass, total = absorb(peak, mass, total, tl.dot(q, k.T, input_precision="ieee"), v, scale)
+        row_max, row_sum, acc = softmax_update(row_max, row_sum, acc, tl.dot(q, k.T, input_precision="ieee"), v, scale)
     for first in tl.range(unmasked_end, end, COLUMNS, num_stages=1):
         place = _cached_row(table, first, KV_HEADS) * DIM
         k = widened(load_heads(keys + place + column * DIM, first + column < length, DIM, CHANNELS), q.dtype)
         v = widened(load_heads(values + place + column * DIM, first + column < length, DIM, CHANNELS), q.dtype)
         scores = tl.dot(q, k.T, input_precision="ieee")
         scores = tl.where((first + column)[None, :] <= position[:, None], scores, -float("inf"))
-        peak, mass, total = absorb(peak, mass, total, scores, v, scale)
-    return peak, mass, total
+        row_max, row_sum, acc = softmax_update(row_max, row_sum, acc, scores, v, scale)
+    return row_max, row_sum, acc
 
 
 @triton.jit(
@@ -119,14 +119,14 @@ def _prefill_kernel(
     q = load_heads(queries + place, real, DIM, CHANNELS)
     length = context + tl.minimum(query_len, tl.cdiv((tile + 1) * ROWS, GROUP))
     head_offset = kv_head * (_PAGE * DIM)
-    peak, mass, total = empty_partial(ROWS, CHANNELS)
+    row_max, row_sum, acc = empty_partial(ROWS, CHANNELS)
     for span in range(_count_spans(length)):
-        span_peak, span_mass, span_total = _reduce_span(
+        span_max, span_sum, span_acc = _reduce_span(
             q, context + pair // GROUP, context + tile * ROWS // GROUP, length, span,
             keys + head_offset, values + head_offset, tables + seq * table_stride, scale, KV_HEADS, DIM, COLUMNS,
         )  # fmt: skip
-        peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
-    store_heads(out + place, normalized(mass, total), real, DIM)
+        row_max, row_sum, acc = merge(row_max, row_sum, acc, span_max, span_sum, span_acc)
+    store_heads(out + place, normalized(row_sum, acc), real, DIM)
 
 
 @triton.jit(
@@ -138,7 +138,7 @@ def _decode_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     statistics: tl.tensor,
-    totals: tl.tensor,
+    accs: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
     tables: tl.tensor,
@@ -154,7 +154,7 @@ def _decode_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The partials of sequences with one query. Programs share out all (sequence, span, KV head), longest first."""
+    """The partials of sequences with one query. Programs divide all (sequence, span, KV head), longest first."""
     query_lens, lengths = load_lengths(query_starts, seq_lens, num_seqs, SEQS)
     work = tl.where(query_lens == 1, _count_spans(lengths) * KV_HEADS, 0)
     ends, count = tl.cumsum(work, 0), tl.sum(work, 0)
@@ -167,20 +167,20 @@ def _decode_kernel(
         token, length = tl.load(query_starts + seq).to(tl.int64), tl.load(seq_lens + seq)
         q = load_heads(queries + (token * (KV_HEADS * GROUP) + head) * DIM, real, DIM, CHANNELS)
         head_offset = kv_head * (_PAGE * DIM)
-        peak, mass, total = _reduce_span(
+        row_max, row_sum, acc = _reduce_span(
             q, tl.full((ROWS,), -1, tl.int32) + length, length - 1, length, span,
             keys + head_offset, values + head_offset, tables + seq * table_stride, scale, KV_HEADS, DIM, COLUMNS,
         )  # fmt: skip
         row = (seq.to(tl.int64) * max_spans + span) * (KV_HEADS * GROUP) + head
-        tl.store(statistics + 2 * row, peak, real)
-        tl.store(statistics + 2 * row + 1, mass, real)
-        store_heads(totals + row * DIM, total, real, DIM)
+        tl.store(statistics + 2 * row, row_max, real)
+        tl.store(statistics + 2 * row + 1, row_sum, real)
+        store_heads(accs + row * DIM, acc, real, DIM)
 
 
 @triton.jit(do_not_specialize=["max_spans"], do_not_specialize_on_alignment=["query_starts", "seq_lens"])
 def _merge_spans_kernel(
     statistics: tl.tensor,
-    totals: tl.tensor,
+    accs: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -196,16 +196,16 @@ def _merge_spans_kernel(
         return
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     num_spans = _count_spans(tl.load(seq_lens + seq))
-    peak, mass, total = empty_partial(ROWS, CHANNELS)
+    row_max, row_sum, acc = empty_partial(ROWS, CHANNELS)
     for first in range(0, num_spans, 8):
         for step in tl.static_range(8):  # unrolled to keep loads in flight; a span past the end is empty
             real = head < tl.where(first + step < num_spans, HEADS, 0)
             row = (seq.to(tl.int64) * max_spans + first + step) * HEADS + head
-            span_peak = tl.load(statistics + 2 * row, real, -float("inf"))
-            span_mass = tl.load(statistics + 2 * row + 1, real, 0.0)
-            span_total = load_heads(totals + row * DIM, real, DIM, CHANNELS)
-            peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
-    store_heads(out + (token.to(tl.int64) * HEADS + head) * DIM, normalized(mass, total), head < HEADS, DIM)
+            span_max = tl.load(statistics + 2 * row, real, -float("inf"))
+            span_sum = tl.load(statistics + 2 * row + 1, real, 0.0)
+            span_acc = load_heads(accs + row * DIM, real, DIM, CHANNELS)
+            row_max, row_sum, acc = merge(row_max, row_sum, acc, span_max, span_sum, span_acc)
+    store_heads(out + (token.to(tl.int64) * HEADS + head) * DIM, normalized(row_sum, acc), head < HEADS, DIM)
 
 
 def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
@@ -233,15 +233,15 @@ def attention(chip: Chip, queries: Tensor, spec: AttentionSpec, batch: Attention
 
     max_spans = math.isqrt((batch.max_seq_len - 1) // PAGE_SIZE) + 1
     statistics = queries.new_empty(num_seqs, max_spans, spec.num_heads, 2, dtype=torch.float32)
-    totals = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.head_dim, dtype=torch.float32)
+    accs = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.head_dim, dtype=torch.float32)
     tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=True)
     _decode_kernel[(min(num_seqs * max_spans * spec.num_kv_heads, 16 * chip.num_sms),)](
-        queries, cache.keys, cache.values, statistics, totals, *sequences, max_spans, scale,
+        queries, cache.keys, cache.values, statistics, accs, *sequences, max_spans, scale,
         **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),
     )  # fmt: skip
     rows = tiles.rows_per_program(queries, 1)
     _merge_spans_kernel[num_seqs, cdiv(spec.num_heads, rows)](
-        statistics, totals, out, batch.query_starts, batch.seq_lens, max_spans,
+        statistics, accs, out, batch.query_starts, batch.seq_lens, max_spans,
         HEADS=spec.num_heads, DIM=spec.head_dim, CHANNELS=channels, ROWS=rows, num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     return out

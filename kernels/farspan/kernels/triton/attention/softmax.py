@@ -1,7 +1,7 @@
-"""The softmax arithmetic that prefill and decode share, so that they round alike.
+"""FlashAttention's online softmax, shared by prefill and decode so that they round alike.
 
-A partial result is (peak, mass, total): the largest scaled score, in base 2; the sum of 2^(score - peak); and the
-values summed with those weights.
+A partial result is (row_max, row_sum, acc): the largest scaled score, in base 2; the sum of 2^(score - row_max); and
+the values summed with those weights.
 """
 
 import math
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from farspan.kernels.specs import AttentionSpec
 
-NO_PEAK = tl.constexpr(-1e30)
+NO_MAX = tl.constexpr(-1e30)
 """Finite, so that a row which has seen no key yet stays empty instead of turning NaN."""
 
 
@@ -40,35 +40,39 @@ def store_heads(rows: tl.tensor, heads: tl.tensor, wanted: tl.tensor, DIM: tl.co
 
 @triton.jit
 def empty_partial(ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    return tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    return (tl.full((ROWS,), NO_MAX, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32))
 
 
 @triton.jit
-def absorb(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, scores: tl.tensor, values: tl.tensor, scale: tl.tensor
+def softmax_update(
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, scores: tl.tensor, values: tl.tensor, scale: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Extend a partial by one tile of keys. A row whose scores are all -inf keeps its bits."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-    fade = tl.exp2(peak - new_peak)
-    total = tl.dot(weights.to(values.dtype), values, total * fade[:, None], input_precision="ieee")
-    return new_peak, mass * fade + tl.sum(weights, 1), total
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
+    rescale = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
 def merge(
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
-    next_peak: tl.tensor,
-    next_mass: tl.tensor,
-    next_total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+    next_acc: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    new_peak = tl.maximum(peak, next_peak)
-    fade, next_fade = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
-    return new_peak, mass * fade + next_mass * next_fade, total * fade[:, None] + next_total * next_fade[:, None]
+    new_max = tl.maximum(row_max, next_max)
+    rescale, next_rescale = tl.exp2(row_max - new_max), tl.exp2(next_max - new_max)
+    return (
+        new_max,
+        row_sum * rescale + next_sum * next_rescale,
+        acc * rescale[:, None] + next_acc * next_rescale[:, None],
+    )
 
 
 @triton.jit
-def normalized(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return total * (1.0 / mass)[:, None]
+def normalized(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    return acc * (1.0 / row_sum)[:, None]

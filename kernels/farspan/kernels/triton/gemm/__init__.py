@@ -1,1 +1,1 @@
-"""Matrix products with packed weights, and embedding lookup."""
+"""GEMMs with packed weights, and embedding lookup."""

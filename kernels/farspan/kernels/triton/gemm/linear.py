@@ -90,7 +90,7 @@ def linear(
 def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
     """Float32 [parts, tokens, out] that sum to `x @ weight.T`, for weights with too few rows to fill the chip.
 
-    The cuts depend on the weight alone, so the sum is still batch-invariant.
+    This is split-K. The splits depend on the weight alone, so the sum is still batch-invariant.
     """
     in_features = x.shape[1]
     part = min(512, in_features)

@@ -41,7 +41,7 @@ def scaled_product_tile(
     DEPTH: tl.constexpr,
     GATE: tl.constexpr,
 ) -> tl.tensor:
-    """As `product_tile`, for rows `row` (int64) of `x`, which holds codes if it comes with `x_scales`."""
+    """Like `product_tile`, for rows `row` (int64) of `x`, which holds codes if it comes with `x_scales`."""
     EVEN: tl.constexpr = K % DEPTH == 0
     BLOCKS: tl.constexpr = K // BLOCK
     channel, block = tl.arange(0, DEPTH), tl.arange(0, DEPTH // BLOCK)[None, :]

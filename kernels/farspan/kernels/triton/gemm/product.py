@@ -2,7 +2,7 @@
 
 The narrow form has the weights on the left, so that even one token fills the matrix instruction. The wide form has
 them on the right, 256 rows to an instruction, which takes less of the shared memory's bandwidth, and fetches them with
-the bulk copy engine. Both sum in the same order.
+TMA (the Tensor Memory Accelerator). Both sum in the same order.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Experts on a GPU: group the tokens, run two grouped products, and add each token's results in slot order.
+"""Experts on a GPU: group the tokens, run two grouped GEMMs, and add each token's results in slot order.
 
 A choice is one (token, slot) pair, numbered `token * slots + slot`. Intermediate rows are stored by that number.
 """
@@ -118,7 +118,7 @@ def moe(
     if not num_tokens:
         return out
     num_choices = num_tokens * num_slots
-    most_active = min(experts.count, num_choices)
+    max_active = min(experts.count, num_choices)
     groups, counts = ids.new_empty(experts.count, num_tokens), ids.new_empty(experts.count)
     _group_kernel[(experts.count,)](
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
@@ -130,8 +130,8 @@ def moe(
         # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
         busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
         choose_tile = tiles.product_tile if scales is None else tiles.mxfp8_tile
-        tile = choose_tile(chip, x.dtype, busy_count, (most_active, out_features, rows.shape[1]), gate is not None)
-        row_tiles = most_active + (num_choices - most_active) // tile.rows
+        tile = choose_tile(chip, x.dtype, busy_count, (max_active, out_features, rows.shape[1]), gate is not None)
+        row_tiles = max_active + (num_choices - max_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
             out=result, groups=groups, counts=counts, num_tokens=num_tokens,

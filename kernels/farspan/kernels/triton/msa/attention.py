@@ -49,7 +49,7 @@ def _attend(
     k: tl.tensor,
     v: tl.tensor,
     partials: tl.tensor,
-    log_masses: tl.tensor,
+    lse: tl.tensor,
     pick: tl.tensor,
     member: tl.tensor,
     last_seen: tl.tensor,
@@ -63,13 +63,13 @@ def _attend(
     q = load_heads(queries + ((pick // TOP_K).to(tl.int64) * GROUP + member) * DIM, real, DIM, k.shape[1])
     scores = tl.dot(q, k.T, input_precision="ieee")
     scores = tl.where(tl.arange(0, _PAGE)[None, :] <= last_seen[:, None], scores, -float("inf"))
-    peak = tl.max(scores, 1) * scale
-    weights = tl.exp2(tl.fma(scores, scale, -peak[:, None]))
-    mass = tl.sum(weights, 1)
-    total = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+    row_max = tl.max(scores, 1) * scale
+    weights = tl.exp2(tl.fma(scores, scale, -row_max[:, None]))
+    row_sum = tl.sum(weights, 1)
+    acc = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
     row = pick.to(tl.int64) * GROUP + member
-    store_heads(partials + row * DIM, normalized(mass, total), real, DIM)
-    tl.store(log_masses + row, peak + tl.log2(mass), real)
+    store_heads(partials + row * DIM, normalized(row_sum, acc), real, DIM)
+    tl.store(lse + row, row_max + tl.log2(row_sum), real)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _block_major_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     partials: tl.tensor,
-    log_masses: tl.tensor,
+    lse: tl.tensor,
     num_jobs: tl.tensor,
     jobs: tl.tensor,
     members: tl.tensor,
@@ -98,7 +98,7 @@ def _block_major_kernel(
             real = pair < num_pairs
             entry = tl.load(first_member + pair // GROUP, real, 0)
             _attend(
-                queries, k, v, partials, log_masses, entry // _PAGE, pair % GROUP, entry % _PAGE, real, scale,
+                queries, k, v, partials, lse, entry // _PAGE, pair % GROUP, entry % _PAGE, real, scale,
                 GROUP, TOP_K, DIM,
             )  # fmt: skip
 
@@ -112,7 +112,7 @@ def _pick_major_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     partials: tl.tensor,
-    log_masses: tl.tensor,
+    lse: tl.tensor,
     blocks: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -138,7 +138,7 @@ def _pick_major_kernel(
         k, v = _load_block(keys, values, block, last_seen + 1, queries.dtype.element_ty, DIM, CHANNELS)
         member, zeros = tl.arange(0, ROWS), tl.zeros((ROWS,), tl.int32)
         _attend(
-            queries, k, v, partials, log_masses, pick + zeros, member, last_seen + zeros, member < GROUP, scale,
+            queries, k, v, partials, lse, pick + zeros, member, last_seen + zeros, member < GROUP, scale,
             GROUP, TOP_K, DIM,
         )  # fmt: skip
 
@@ -146,7 +146,7 @@ def _pick_major_kernel(
 @triton.jit(do_not_specialize=["num_rows"])
 def _merge_blocks_kernel(
     partials: tl.tensor,
-    log_masses: tl.tensor,
+    lse: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
@@ -162,15 +162,15 @@ def _merge_blocks_kernel(
     first_partial = first_pick * GROUP + row % GROUP
     slots = tl.arange(0, SLOTS)[None, :]
     used = tl.load(blocks + first_pick[:, None] + slots, (row < num_rows)[:, None] & (slots < TOP_K), -1) >= 0
-    peak = tl.max(tl.load(log_masses + first_partial[:, None] + slots * GROUP, used, -1e30), 1)
+    row_max = tl.max(tl.load(lse + first_partial[:, None] + slots * GROUP, used, -1e30), 1)
     num_used = tl.sum(used.to(tl.int32), 1)
-    mass, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    row_sum, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     for slot in tl.static_range(TOP_K):
         partial = first_partial + slot * GROUP
-        weight = tl.exp2(tl.load(log_masses + partial, slot < num_used, -float("inf")) - peak)
-        mass += weight
-        total += weight[:, None] * load_heads(partials + partial * DIM, slot < num_used, DIM, CHANNELS).to(tl.float32)
-    store_heads(out + row * DIM, normalized(mass, total), row < num_rows, DIM)
+        weight = tl.exp2(tl.load(lse + partial, slot < num_used, -float("inf")) - row_max)
+        row_sum += weight
+        acc += weight[:, None] * load_heads(partials + partial * DIM, slot < num_used, DIM, CHANNELS).to(tl.float32)
+    store_heads(out + row * DIM, normalized(row_sum, acc), row < num_rows, DIM)
 
 
 class _Partials:
@@ -178,13 +178,13 @@ class _Partials:
 
     def __init__(self, chip: Chip, like: Tensor, spec: AttentionSpec, num_tokens: int, top_k: int) -> None:
         self._chip, self._spec = chip, spec
-        totals = like.new_empty(num_tokens * top_k * spec.num_heads, spec.head_dim)
-        self._tensors = totals, like.new_empty(len(totals), dtype=torch.float32)
+        accs = like.new_empty(num_tokens * top_k * spec.num_heads, spec.head_dim)
+        self._tensors = accs, like.new_empty(len(accs), dtype=torch.float32)
         channels = padded(spec.head_dim)
         self._geometry = {"GROUP": spec.group_size, "TOP_K": top_k, "DIM": spec.head_dim, "CHANNELS": channels}
 
     def fill(self, queries: Tensor, picks: Tensor, batch: AttentionBatch, cache: LayerCache) -> None:
-        """Those of unused picks are left as they are."""
+        """Compute the partials of `picks`. Those of unused picks are left as they are."""
         chip, spec, tables = self._chip, self._spec, batch.block_tables
         tile, scale = tiles.block_tile(chip, queries.dtype, spec.group_size), base2_scale(spec)
         tensors = (queries, cache.keys, cache.values, *self._tensors)
@@ -227,7 +227,7 @@ def sparse_attention(
 def sparse_attention_in_waves(
     chip: Chip, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
 ) -> Tensor:
-    """The same, for a selection that comes as ascending parts. The caller bounds the queries: all keep partials."""
+    """`sparse_attention` over a selection in ascending parts. Every query keeps its partials, so pass few enough."""
     assert spec.indexer is not None
     partials = _Partials(chip, queries, spec, len(queries), spec.indexer.top_k)
     slots = torch.arange(spec.indexer.top_k, device=queries.device)

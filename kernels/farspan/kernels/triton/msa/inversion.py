@@ -16,7 +16,7 @@ from farspan.kernels.triton.runtime.work import place_tokens, sequence_capacity
 
 MAX_PICKS = 2**31 // PAGE_SIZE  # a pick shares an int32 with an offset in its block
 
-_PICKS_PER_JOB = 64  # longer lists are cut, so that a block that every query wants is not left to one program
+_PICKS_PER_JOB = 64  # longer lists are split, so that a block that all queries pick is not left to one program
 _LANES = 128
 _PAGE = tl.constexpr(PAGE_SIZE)
 _JOB = tl.constexpr(_PICKS_PER_JOB)
@@ -57,7 +57,7 @@ def _count_kernel(
     blocks: tl.tensor,
     counts: tl.tensor,
     fills: tl.tensor,
-    tickets: tl.tensor,
+    entries: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
     tables: tl.tensor,
@@ -69,7 +69,7 @@ def _count_kernel(
     SEQS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Give each pick a ticket: its cached block, its place in that block's list, and its entry there."""
+    """Write each pick's entry: its cached block, its place in that block's list, and its value there."""
     pick = tl.program_id(0) * LANES + tl.arange(0, LANES)
     real = pick < num_picks
     block, last_seen = resolve_picks(
@@ -78,14 +78,14 @@ def _count_kernel(
     )  # fmt: skip
     used = real & (block >= 0)
     tl.atomic_max(fills + block, last_seen + 1, used, sem="relaxed")
-    tl.store(tickets + 3 * pick, block, real)
-    tl.store(tickets + 3 * pick + 1, tl.atomic_add(counts + block, 1, used, sem="relaxed"), real)
-    tl.store(tickets + 3 * pick + 2, pick * _PAGE + last_seen, real)
+    tl.store(entries + 3 * pick, block, real)
+    tl.store(entries + 3 * pick + 1, tl.atomic_add(counts + block, 1, used, sem="relaxed"), real)
+    tl.store(entries + 3 * pick + 2, pick * _PAGE + last_seen, real)
 
 
 @triton.jit(do_not_specialize=["num_picks"], do_not_specialize_on_alignment=["fills"])
 def _fill_kernel(
-    tickets: tl.tensor,
+    entries: tl.tensor,
     counts: tl.tensor,
     ends: tl.tensor,
     fills: tl.tensor,
@@ -96,12 +96,12 @@ def _fill_kernel(
     LANES: tl.constexpr,
 ) -> None:
     pick = tl.program_id(0) * LANES + tl.arange(0, LANES)
-    block = tl.load(tickets + 3 * pick, pick < num_picks, -1)
+    block = tl.load(entries + 3 * pick, pick < num_picks, -1)
     used = block >= 0
-    place = tl.load(tickets + 3 * pick + 1, used, 0)
+    place = tl.load(entries + 3 * pick + 1, used, 0)
     remaining = tl.load(counts + block, used, 0) - place
     member = tl.load(ends + block, used, 0) - remaining
-    tl.store(members + member, tl.load(tickets + 3 * pick + 2, used, 0), used)
+    tl.store(members + member, tl.load(entries + 3 * pick + 2, used, 0), used)
 
     leads = used & (place % _JOB == 0)
     num_leads = tl.sum(leads.to(tl.int32), 0)
@@ -117,19 +117,19 @@ def invert(blocks: Tensor, batch: AttentionBatch, num_pages: int) -> InvertedSel
     _, kv_heads, top_k = blocks.shape
     num_picks, num_cached = blocks.numel(), num_pages * kv_heads
     counts, fills = blocks.new_zeros(2, num_cached)
-    tickets = blocks.new_empty(num_picks, 3)
+    entries = blocks.new_empty(num_picks, 3)
     grid = (cdiv(num_picks, _LANES),)
     _count_kernel[grid](
-        blocks, counts, fills, tickets,
+        blocks, counts, fills, entries,
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0), len(batch.seq_lens),
         num_picks, KV_HEADS=kv_heads, TOP_K=top_k, SEQS=sequence_capacity(batch), LANES=_LANES, enable_fp_fusion=False,
     )  # fmt: skip
     reachable = len(batch.seq_lens) * cdiv(batch.max_seq_len, PAGE_SIZE) * kv_heads
-    most_jobs = min(num_picks, num_picks // _PICKS_PER_JOB + min(num_cached, reachable))
-    result = InvertedSelection(blocks.new_zeros(1), blocks.new_empty(most_jobs, 4), blocks.new_empty(num_picks))
+    max_jobs = min(num_picks, num_picks // _PICKS_PER_JOB + min(num_cached, reachable))
+    result = InvertedSelection(blocks.new_zeros(1), blocks.new_empty(max_jobs, 4), blocks.new_empty(num_picks))
     ends = counts.cumsum(0, dtype=torch.int32)
     _fill_kernel[grid](
-        tickets,
+        entries,
         counts,
         ends,
         fills,

@@ -1,7 +1,7 @@
 """MSA's block selection on a GPU: a scan that keeps one score for each block, then a two-level top-k.
 
 The scan also keeps the best score of each segment of 16 blocks. The best k blocks lie in the best k segments, so the
-top-k reads a small share of the scores.
+top-k reads a small fraction of the scores.
 """
 
 import torch
@@ -56,7 +56,7 @@ def _scan_kernel(
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Programs share out every (sequence, segment, tile of query rows), so one long sequence still fills the chip."""
+    """Score every block. Programs divide all (sequence, segment, query tile), so one long sequence fills the chip."""
     query_lens, lengths = load_lengths(query_starts, seq_lens, num_seqs, SEQS)
     work = tl.cdiv(query_lens * HEADS, ROWS) * tl.cdiv(lengths, _SEGMENT * _PAGE)
     ends = tl.cumsum(work, 0)
@@ -98,15 +98,15 @@ def _scan_kernel(
 
 
 @triton.jit
-def _take_best(ranks: tl.tensor, names: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """The `names` of each row's COUNT highest ranks, ties going to the lowest name; then -1."""
+def _take_best(ranks: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    """The `ids` of each row's COUNT highest ranks, ties going to the lowest id; then -1."""
     slot = tl.arange(0, SLOTS)[None, :]
     taken = tl.full((ranks.shape[0], SLOTS), -1, tl.int32)
     for turn in tl.static_range(COUNT):
         top = tl.max(ranks, 1)[:, None]
-        name = tl.min(tl.where(ranks == top, names, _FORCED), 1)[:, None]
-        taken = tl.where((slot == turn) & (top > _ABSENT), name, taken)
-        ranks = tl.where(names == name, _ABSENT, ranks)
+        best_id = tl.min(tl.where(ranks == top, ids, _FORCED), 1)[:, None]
+        taken = tl.where((slot == turn) & (top > _ABSENT), best_id, taken)
+        ranks = tl.where(ids == best_id, _ABSENT, ranks)
     return taken
 
 
@@ -158,8 +158,8 @@ def select_blocks(
         queries, num_seqs = index_queries[tokens], len(part.seq_lens)
         num_rows = len(queries) * heads
         tile = tiles.scan_tile(chip, queries.dtype, part.max_query_len * heads)
-        most_items = (num_rows // tile.rows + num_seqs) * max_segments
-        _scan_kernel[(min(most_items, chip.num_sms * (8 if part.max_query_len == 1 else 32)),)](
+        max_items = (num_rows // tile.rows + num_seqs) * max_segments
+        _scan_kernel[(min(max_items, chip.num_sms * (8 if part.max_query_len == 1 else 32)),)](
             queries, cache.index_keys, *workspace,
             part.query_starts, part.seq_lens, part.block_tables, part.block_tables.stride(0), num_seqs, max_segments,
             HEADS=heads, DIM=indexer.head_dim, LOCAL=indexer.local_blocks, INITIAL=indexer.initial_blocks,

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 class CudaGraphPool:
-    """Turns functions into replays of their kernels. The graphs share their memory, so only one may run at a time."""
+    """Captures functions as CUDA graphs. The graphs share their memory, so only one may run at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

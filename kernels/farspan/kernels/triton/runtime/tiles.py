@@ -1,7 +1,7 @@
 """Tile sizes and pipeline depths, by chip and problem size.
 
-A tile may change with the batch only where that cannot change a bit of the result. A product's sum runs along the
-matrix instruction's depth in one order whatever the tile, but a sum along a row follows the tile's layout.
+A tile may change with the batch only where that cannot change a bit of the result. A product's sum runs along K
+in one order whatever the tile, but a sum along a row follows the tile's layout.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.work import padded
 
-_ROOMY_SHARED_MEMORY = 200 * 1024
+_LARGE_TILE_SHARED_BYTES = 200 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,25 +23,25 @@ class Tile:
     columns: int  # weight rows in a product; keys in attention
     warps: int
     stages: int
-    depth: int = 0  # input channels that a product reads at a time
+    depth: int = 0  # a product's BLOCK_K, which kernels take as DEPTH
     wide: bool = False  # a product's form: see `gemm/product.py`
 
     def options(self, chip: Chip) -> dict[str, Any]:
-        """Launch options. Fusing a multiply with an add is left to the source, so it is the same in every kernel."""
+        """Launch options. Automatic FMA fusion is off, so that every kernel rounds alike."""
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
         if chip.is_amd:
             options["matrix_instr_nonkdim"] = 16  # one instruction for all tiles, so one order of summing
         return options
 
 
-def _is_roomy(chip: Chip, dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 2 and chip.shared_memory_bytes >= _ROOMY_SHARED_MEMORY
+def _fits_large_tiles(chip: Chip, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and chip.shared_memory_bytes >= _LARGE_TILE_SHARED_BYTES
 
 
 def product_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
-    """For weights of `shape` (experts, out, in) that each meet about `tokens`. A gated tile reads twice `columns`."""
+    """The tile for weights of `shape` (experts, out, in), with about `tokens` each. Gated, it reads 2 x `columns`."""
     experts, out_features, in_features = shape
-    if tokens > 64 and _is_roomy(chip, dtype) and in_features % 8 == 0:  # the copy engine aligns rows to 16 bytes
+    if tokens > 64 and _fits_large_tiles(chip, dtype) and in_features % 8 == 0:  # TMA needs rows aligned to 16 bytes
         for weight_rows in (256, 128):
             columns = weight_rows // 2 if gated else weight_rows
             if 2 * experts * cdiv(tokens, 128) * cdiv(out_features, columns) >= chip.num_sms:
@@ -53,7 +53,7 @@ def narrow_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, i
     experts, out_features, _ = shape
     if dtype.itemsize == 4:
         return Tile(16 if tokens <= 16 else 64, 64, warps=4, stages=2, depth=32)
-    if not _is_roomy(chip, dtype):
+    if not _fits_large_tiles(chip, dtype):
         if tokens <= 64:
             return Tile(16 if tokens <= 16 else 64, 64, warps=4, stages=2, depth=64)
         return Tile(128, 64 if gated else 128, warps=4, stages=2, depth=64)
@@ -71,7 +71,7 @@ def multiplies_codes(chip: Chip, dtype: torch.dtype) -> bool:
 
 
 def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
-    """As `product_tile`. Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a depth of 128."""
+    """The MXFP8 `product_tile`. Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a K of 128."""
     if not multiplies_codes(chip, dtype):
         return _expanding_tile(chip, dtype, tokens, shape, gated)
     rows = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
@@ -81,9 +81,9 @@ def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, in
 
 
 def _expanding_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
-    """Weights are expanded once for each tile of tokens, so that is as tall as can be."""
+    """The tile for dequantizing MXFP8 weights. That happens once per tile of tokens, so it is as tall as possible."""
     experts, out_features, _ = shape
-    if not _is_roomy(chip, dtype):
+    if not _fits_large_tiles(chip, dtype):
         return narrow_tile(chip, dtype, tokens, shape, gated)
     columns = 64 if gated else 128
     if tokens > 128 and 2 * experts * cdiv(tokens, 256) * cdiv(out_features, columns) >= chip.num_sms:
@@ -94,14 +94,14 @@ def _expanding_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[in
 
 
 def router_tile(chip: Chip, dtype: torch.dtype, tokens: int) -> Tile:
-    if not _is_roomy(chip, dtype):
+    if not _fits_large_tiles(chip, dtype):
         return Tile(32, 64, warps=4, stages=2, depth=64 if dtype.itemsize == 2 else 32)
     return Tile(32 if tokens <= 512 else 128, 64, warps=4, stages=3, depth=64)
 
 
 def attention_tile(chip: Chip, dtype: torch.dtype, group_size: int, decode: bool) -> Tile:
-    """Prefill and decode must agree on `columns`, and on the layout of a row."""
-    if not _is_roomy(chip, dtype):
+    """The tile for dense attention. Prefill and decode must agree on `columns`, and on the layout of a row."""
+    if not _fits_large_tiles(chip, dtype):
         return _compact_tile(dtype, group_size, columns=32)
     if chip.arch == "sm_90" and not decode:
         return Tile(128, 64, warps=8, stages=5)  # each warp holds 16 whole rows, as in the tile below
@@ -109,8 +109,8 @@ def attention_tile(chip: Chip, dtype: torch.dtype, group_size: int, decode: bool
 
 
 def scan_tile(chip: Chip, dtype: torch.dtype, rows: int) -> Tile:
-    """For MSA's index scan, where a sequence has up to `rows` (token, head) pairs."""
-    if not _is_roomy(chip, dtype):
+    """The tile for MSA's index scan, where a sequence has up to `rows` (token, head) pairs."""
+    if not _fits_large_tiles(chip, dtype):
         return _compact_tile(dtype, 1, columns=128)
     if rows <= 64:
         return Tile(64, 128, warps=4, stages=3)
@@ -118,8 +118,8 @@ def scan_tile(chip: Chip, dtype: torch.dtype, rows: int) -> Tile:
 
 
 def block_tile(chip: Chip, dtype: torch.dtype, group_size: int) -> Tile:
-    """For attention to one MSA block, the same in prefill and decode."""
-    if not _is_roomy(chip, dtype):
+    """The tile for attention to one MSA block, the same in prefill and decode."""
+    if not _fits_large_tiles(chip, dtype):
         return replace(_compact_tile(dtype, group_size, columns=128), stages=1)
     return Tile(64, 128, warps=4, stages=2)
 
@@ -131,5 +131,5 @@ def _compact_tile(dtype: torch.dtype, least_rows: int, columns: int) -> Tile:
 
 
 def rows_per_program(tensor: Tensor, on_gpu: int) -> int:
-    """For kernels whose rows are independent. The interpreter pays by the program, so it takes many rows at once."""
+    """Rows per program, for independent rows. The interpreter's cost is per program, so it takes many at once."""
     return 256 if tensor.is_cpu else on_gpu

@@ -9,17 +9,17 @@ from farspan.kernels.specs import AttentionBatch
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The next size that a Triton tensor can have."""
+    """The next power of two, which a Triton tensor's size must be, and at least `least`."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 def sequence_capacity(batch: AttentionBatch) -> int:
-    """Lanes for a vector with one entry for each sequence. The floor saves compiling for every batch size."""
+    """The size of a vector with one entry per sequence. The minimum avoids compiling for every batch size."""
     return padded(len(batch.seq_lens), 256)
 
 
 def slices(batch: AttentionBatch, num_tokens: int, limit: int) -> Iterator[tuple[slice, AttentionBatch]]:
-    """Cut the queries into batches of at most `limit`, to bound a workspace."""
+    """Split the queries into batches of at most `limit`, to bound a workspace."""
     if num_tokens <= limit:
         yield slice(None), batch
         return

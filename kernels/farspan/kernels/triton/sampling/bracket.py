@@ -27,7 +27,7 @@ from farspan.kernels.triton.sampling.rows import (
 
 _STEPS = tl.constexpr(11)
 _SIGMAS = tl.constexpr(3.2)  # of an upper bound on the sampling error, so misses are rarer than this suggests
-_UNSEEN = tl.constexpr(3.0)  # samples' worth of room for tokens too rare to have been sampled
+_UNSEEN = tl.constexpr(3.0)  # samples' worth of margin for tokens too rare to have been sampled
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def bracket_kernel(
     LOGPROBS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """A program a row: its peak, the cut of min-p alone, the bracket, and tallies ready for the second pass."""
+    """One program per row: its peak, the cut of min-p alone, the bracket, and tallies ready for the second pass."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, LOGPROBS)
     if temperature > 0:
@@ -122,8 +122,8 @@ def _estimate(
     """
     sizes = _group_sizes(tl.arange(0, GROUPS), vocab_size, GROUPS)
     counting = top_k > 0
-    sampled = (top_k == 0) | (top_k > GROUPS // 2)  # else k groups' peaks are k tokens, and that is proof enough
-    stands_for = tl.where(sampled, vocab_size / GROUPS, 0.0)
+    sampled = (top_k == 0) | (top_k > GROUPS // 2)  # else k groups' peaks are k tokens, which bounds the cut exactly
+    tokens_per_sample = tl.where(sampled, vocab_size / GROUPS, 0.0)
     peak_weights = tl.where(counting, 1.0, relative_probability(peaks, peak, scale))
     peak_weights = tl.where(sizes > 0, peak_weights, 0.0)
     sample_weights = tl.where(counting, 1.0, relative_probability(samples, peak, scale))
@@ -141,13 +141,13 @@ def _estimate(
         step *= 0.5
         pivot = low_base + step
         under = _weight_under(pivot, peaks, peak_weights, samples, sample_weights)
-        grain = stands_for * tl.where(counting, 1.0, relative_probability(pivot, peak, scale))
+        grain = tokens_per_sample * tl.where(counting, 1.0, relative_probability(pivot, peak, scale))
         sure = under + _error_bound(grain, uncertain) <= dropped
         low, low_base = tl.where(sure, pivot, low), tl.where(sure, pivot, low_base)
 
         pivot = high_base + step
         under = _weight_under(pivot, peaks, peak_weights, samples, sample_weights)
-        grain = stands_for * tl.where(counting, 1.0, relative_probability(pivot, peak, scale))
+        grain = tokens_per_sample * tl.where(counting, 1.0, relative_probability(pivot, peak, scale))
         sure = under - _error_bound(grain, uncertain) > dropped
         too_coarse = (under > dropped) & (grain > dropped)  # the bound only grows from here up
         high, high_base = tl.where(sure, pivot, high), tl.where(sure | too_coarse, high_base, pivot)
@@ -178,5 +178,5 @@ def _round_up(x: tl.tensor) -> tl.tensor:
     """The least float32 that is no less than the float64 `x`."""
     rounded = x.to(tl.float32)
     bits = rounded.to(tl.int32, bitcast=True)
-    following = tl.where(bits < 0, bits - 1, bits + 1).to(tl.float32, bitcast=True)
-    return tl.where(rounded.to(tl.float64) < x, following, rounded)
+    next_up = tl.where(bits < 0, bits - 1, bits + 1).to(tl.float32, bitcast=True)
+    return tl.where(rounded.to(tl.float64) < x, next_up, rounded)

@@ -24,7 +24,7 @@ from farspan.kernels.triton.sampling.rows import (
 DEPTH = tl.constexpr(4)
 """A block is DEPTH lines of LANES tokens."""
 
-_LINES = tl.constexpr(32)  # bits in a lane's record of its hits
+_LINES = tl.constexpr(32)  # bits in a lane's mask of its hits
 
 
 @triton.jit(do_not_specialize=["blocks_per_split"])
@@ -41,7 +41,7 @@ def collect_kernel(
     CAPACITY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program takes one split of a row. Splits meet only in integer atomics, so their order changes no result."""
+    """Tally one split of a row. Splits are combined only by integer atomics, so their order changes no result."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, LOGPROBS)
     row_marks, row_tallies = marks + row * NUM_MARKS, tallies + row * NUM_TALLIES

@@ -5,7 +5,7 @@ Finding the cuts takes two passes over the logits, each with every row split acr
 1. `sketch_kernel` finds each row's peak and samples its logits.
 2. `bracket_kernel` guesses a narrow range of logits that holds the cut.
 3. `collect_kernel` adds up exact masses, and lists the tokens in that range.
-4. `settle_kernel` checks the guess and finds the cut among them, or else searches the whole row.
+4. `search_kernel` checks the guess and finds the cut among them, or else searches the whole row.
 """
 
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ from farspan.kernels.triton.runtime.launch import launch
 from farspan.kernels.triton.sampling.bracket import bracket_kernel, sketch_kernel
 from farspan.kernels.triton.sampling.collect import DEPTH, collect_kernel
 from farspan.kernels.triton.sampling.results import (
+    argmax_kernel,
+    gumbel_max_kernel,
     logprobs_kernel,
     mask_kernel,
     penalize_kernel,
-    race_kernel,
-    winner_kernel,
 )
 from farspan.kernels.triton.sampling.rows import NUM_MARKS, NUM_TALLIES
-from farspan.kernels.triton.sampling.settle import settle_kernel
+from farspan.kernels.triton.sampling.search import search_kernel
 
 _PROGRAMS_PER_SM = 8
 _MAX_SPLITS = 256
@@ -44,10 +44,10 @@ class _Search(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TritonSampling:
-    """The fields only decide how the work is cut up, and change no result. Sizes are powers of two."""
+    """The `SamplingKernels` of a GPU. Its fields split the work and change no result. Sizes are powers of two."""
 
     block: int = 2048  # tokens that a program reads at a time
-    splits: int | None = None  # programs a row; by default, enough to fill the chip
+    splits: int | None = None  # programs per row; by default, enough to fill the chip
     groups: int = 4096  # the size of a row's sketch
     capacity: int = 16384  # the most candidates that a program holds in registers
 
@@ -65,7 +65,7 @@ class TritonSampling:
         scores = logits.new_empty((rows, splits))
         winners = logits.new_empty((rows, splits), dtype=torch.int32)
         _launch(
-            race_kernel,
+            gumbel_max_kernel,
             (rows, splits),
             logits,
             settings.table,
@@ -81,7 +81,7 @@ class TritonSampling:
         token_ids = logits.new_empty(rows, dtype=torch.int64)
         failed = logits.new_empty(rows, dtype=torch.bool)
         _launch(
-            winner_kernel, (rows, 1), scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1
+            argmax_kernel, (rows, 1), scores, winners, token_ids, failed, vocab_size, splits, _MAX_SPLITS, num_warps=1
         )
         return token_ids, failed
 
@@ -92,12 +92,12 @@ class TritonSampling:
         search = self._new_search(logits)
         self._bracket(logits, settings, search, logprobs=True)
         self._collect(logits, settings, search, logprobs=True)
-        drawn = logits.new_empty(rows)
+        sampled = logits.new_empty(rows)
         top_ids = logits.new_empty((rows, width), dtype=torch.int32)
         top = logits.new_empty((rows, width))
         sizes = (vocab_size, width, mass_bits(vocab_size), self.capacity, self.block // 2)
-        _launch(logprobs_kernel, (rows, 1), logits, settings.table, *search, token_ids, drawn, top_ids, top, *sizes)
-        return drawn, top_ids, top
+        _launch(logprobs_kernel, (rows, 1), logits, settings.table, *search, token_ids, sampled, top_ids, top, *sizes)
+        return sampled, top_ids, top
 
     def penalize(self, logits: Tensor, settings: Settings, counts: Tensor) -> Tensor:
         rows, vocab_size = logits.shape
@@ -115,7 +115,7 @@ class TritonSampling:
         return out
 
     def split(self, logits: Tensor) -> tuple[int, int]:
-        """Programs a row, and blocks a program: about one full wave of programs, whatever the batch size."""
+        """Programs per row, and blocks per program: about one full wave of programs, whatever the batch size."""
         rows, vocab_size = logits.shape
         blocks = cdiv(vocab_size, self.block)
         if self.splits:
@@ -133,7 +133,7 @@ class TritonSampling:
         if settings.any_ranked:
             self._collect(logits, settings, search, logprobs=False)
             sizes = (vocab_size, mass_bits(vocab_size), self.capacity, 4 * self.block)
-            _launch(settle_kernel, (rows, 1), logits, settings.table, *search, *sizes, num_warps=16)
+            _launch(search_kernel, (rows, 1), logits, settings.table, *search, *sizes, num_warps=16)
         return search
 
     def _new_search(self, logits: Tensor) -> _Search:
@@ -146,7 +146,7 @@ class TritonSampling:
 
     def _bracket(self, logits: Tensor, settings: Settings, search: _Search, logprobs: bool) -> None:
         rows, vocab_size = logits.shape
-        # Few rows take narrow programs, so that there are enough. The interpreter's time goes by programs instead.
+        # Few rows take narrow programs, so that there are enough. The interpreter's cost is per program.
         width = min(self.groups, (512 if rows >= 32 else 64) if logits.device.type != "cpu" else self.block)
         depth = min(32, 4096 // min(width, 512))
         sketches = logits.new_empty((rows, 3, self.groups), dtype=torch.float32)

@@ -46,7 +46,7 @@ def mask_kernel(
 
 
 @triton.jit(do_not_specialize=["blocks_per_split"])
-def race_kernel(
+def gumbel_max_kernel(
     logits: tl.tensor,
     table: tl.tensor,
     marks: tl.tensor,
@@ -91,7 +91,7 @@ def race_kernel(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def winner_kernel(
+def argmax_kernel(
     scores: tl.tensor,
     winners: tl.tensor,
     token_ids: tl.tensor,
@@ -117,7 +117,7 @@ def logprobs_kernel(
     tallies: tl.tensor,
     candidates: tl.tensor,
     token_ids: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     top_ids: tl.tensor,
     top: tl.tensor,
     vocab_size: tl.tensor,
@@ -126,7 +126,7 @@ def logprobs_kernel(
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program a row. It picks the likeliest candidates one by one, or tokens of the row if the list overflowed."""
+    """Pick one row's likeliest candidates one by one, or tokens of the whole row if the list overflowed."""
     row = tl.program_id(0).to(tl.int64)
     row_logits, row_tallies = logits + row * vocab_size, tallies + row * NUM_TALLIES
     wanted = tl.load(table + row * NUM_COLUMNS + NUM_LOGPROBS).to(tl.int32)
@@ -151,7 +151,7 @@ def logprobs_kernel(
             tl.store(top_ids + row * width + rank, previous_id)
             tl.store(top + row * width + rank, tl.maximum(previous - peak - log_total, _LOWEST_LOGPROB))
         filled = wanted
-    tl.store(drawn + row, logprob)
+    tl.store(sampled + row, logprob)
     for rank in range(filled, width):
         tl.store(top_ids + row * width + rank, 0)
         tl.store(top + row * width + rank, 0.0)
@@ -185,7 +185,7 @@ def _first_best(scores: tl.tensor, token_ids: tl.tensor, vocab_size: tl.tensor) 
 
 @triton.jit
 def _exponential(token_ids: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
-    """-log(1 - u). Small values win the race, and 1 - u would round them away, so they come from a series."""
+    """-log(1 - u). Small values decide the sample, and 1 - u would round them away, so they come from a series."""
     bits = _mix(_mix(token_ids.to(tl.uint32) ^ first_key) ^ second_key)
     u = (bits.to(tl.float32) + 0.5) * (0.5**32)
     rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * (0.5**32)

@@ -24,7 +24,7 @@ def _axial_rope_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Turn one head of the queries or keys in place."""
+    """Rotate one head of the queries or keys in place."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     pair = tl.arange(0, COLUMNS)[None, :]
     inside = (row < num_rows) & (pair < PAIRS)
@@ -54,10 +54,10 @@ def _bidirectional_kernel(
     row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DIM
     query_rows = projected + tl.minimum(row, num_rows - 1) * (3 * WIDTH) + head
     queries = load_heads(query_rows, None, DIM, FRONT)
-    peak, mass, total = empty_partial(ROWS, FRONT)
+    row_max, row_sum, acc = empty_partial(ROWS, FRONT)
     if BACK > 0:
         back_queries = load_heads(query_rows + FRONT, None, DIM - FRONT, BACK)
-        back_total = tl.zeros((ROWS, BACK), tl.float32)
+        back_acc = tl.zeros((ROWS, BACK), tl.float32)
     for first in range(0, num_rows, KEYS):
         key = first + tl.arange(0, KEYS)
         key_rows = projected + tl.minimum(key, num_rows - 1).to(tl.int64) * (3 * WIDTH) + (WIDTH + head)
@@ -66,18 +66,18 @@ def _bidirectional_kernel(
             back_keys = load_heads(key_rows + FRONT, None, DIM - FRONT, BACK)
             scores = tl.dot(back_queries, tl.trans(back_keys), scores, input_precision="ieee")
         scores = tl.where((key < num_rows)[None, :], scores * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         rounded, values = weights.to(queries.dtype), load_heads(key_rows + WIDTH, None, DIM, FRONT)
-        total = tl.dot(rounded, values, total * fade[:, None], input_precision="ieee")
+        acc = tl.dot(rounded, values, acc * rescale[:, None], input_precision="ieee")
         if BACK > 0:
             back_values = load_heads(key_rows + (WIDTH + FRONT), None, DIM - FRONT, BACK)
-            back_total = tl.dot(rounded, back_values, back_total * fade[:, None], input_precision="ieee")
+            back_acc = tl.dot(rounded, back_values, back_acc * rescale[:, None], input_precision="ieee")
     out_rows = out + row * WIDTH + head
-    store_heads(out_rows, normalized(mass, total), row < num_rows, DIM)
+    store_heads(out_rows, normalized(row_sum, acc), row < num_rows, DIM)
     if BACK > 0:
-        store_heads(out_rows + FRONT, normalized(mass, back_total), row < num_rows, DIM - FRONT)
+        store_heads(out_rows + FRONT, normalized(row_sum, back_acc), row < num_rows, DIM - FRONT)
 
 
 def attention(chip: Chip, projected: Tensor, num_heads: int, cos_sin: Tensor | None) -> Tensor:

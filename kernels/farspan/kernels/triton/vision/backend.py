@@ -1,4 +1,4 @@
-"""The towers' ops on a GPU. Tiles follow the layer and not the item, so one warm-up pass compiles them all."""
+"""The towers' ops on a GPU. Tiles depend on the layer and not on the input, so one warm-up compiles them all."""
 
 import torch
 import triton
@@ -47,7 +47,7 @@ def _affine_kernel(
 @triton.jit(do_not_specialize=["num_rows"])
 def _layer_norm_kernel(
     residual: tl.tensor,
-    branch: tl.tensor | None,
+    hidden_states: tl.tensor | None,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -61,8 +61,8 @@ def _layer_norm_kernel(
     column = tl.arange(0, COLUMNS)[None, :]
     place, inside = row * WIDTH + column, (row < num_rows) & (column < WIDTH)
     x = tl.load(residual + place, inside, 0.0)
-    if branch is not None:
-        x += tl.load(branch + place, inside, 0.0).to(tl.float32)
+    if hidden_states is not None:
+        x += tl.load(hidden_states + place, inside, 0.0).to(tl.float32)
         tl.store(residual + place, x, inside)
     centred = tl.where(inside, x - (tl.sum(x, 1) / WIDTH)[:, None], 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + eps)[:, None]
@@ -91,13 +91,17 @@ class TritonVision:
         return out
 
     def layer_norm(
-        self, residual: Tensor, norm: LayerNorm, branch: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        residual: Tensor,
+        norm: LayerNorm,
+        hidden_states: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         num_rows, width = residual.shape
         out = torch.empty_like(residual, dtype=out_dtype or self._dtype)
         rows = tiles.rows_per_program(residual, max(1, 1024 // padded(width)))
         _layer_norm_kernel[(cdiv(num_rows, rows),)](
-            residual, branch, norm.weight, norm.bias, out, float(norm.eps), num_rows,
+            residual, hidden_states, norm.weight, norm.bias, out, float(norm.eps), num_rows,
             WIDTH=width, ROWS=rows, COLUMNS=padded(width), enable_fp_fusion=False,
         )  # fmt: skip
         return out

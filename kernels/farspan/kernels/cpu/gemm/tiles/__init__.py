@@ -1,1 +1,1 @@
-"""The micro-kernels of matrix products, one module for each kind of multiply instruction or weight format."""
+"""The micro-kernels of GEMMs, one module for each kind of multiply instruction or weight format."""

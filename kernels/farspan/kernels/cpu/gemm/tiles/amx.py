@@ -1,6 +1,6 @@
 """The tiles for Intel AMX, which multiply BF16 rows by BF16 panels.
 
-A panel is 16 columns wide, so 32 of its depths are one tile register's kilobyte. More than 16 rows take two panels at
+A panel is 16 columns wide, so 32 values along K fill one 1 KiB tile register. More than 16 rows take two panels at
 once and fewer take four, so that four registers of sums are always in flight.
 """
 
@@ -19,14 +19,14 @@ from farspan.kernels.cpu.gemm.description import (
     Gemm,
     panel_groups,
 )
-from farspan.kernels.cpu.gemm.staging import stage_row, widen_panels
+from farspan.kernels.cpu.gemm.pack_routines import pack_a_row, widen_panels
 from farspan.kernels.cpu.runtime.amx import ROW_BYTES, TILE_BYTES, TILE_ROWS, tile_unit
 from farspan.kernels.cpu.runtime.emitter import F32, I16, Emitter, Value
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.formats.mxfp8 import BLOCK
 
 _WIDTH = 16
-_STEP_DEPTH = 32
+_STEP_K = 32
 _AHEAD = 2 * TILE_BYTES
 
 # Registers 0 to 3 hold sums, the next two rows, and the last two panels.
@@ -35,7 +35,7 @@ _SUMS, _A, _B = 4, 4, 6
 
 @functools.cache
 def amx_gemm(isa: InstructionSet, dtype: torch.dtype, scaled: bool = False) -> Gemm:
-    """For BF16 panels, or for 8-bit ones, which are widened to BF16 first. If `scaled`, those are MXFP8."""
+    """The GEMM for BF16 panels, or for 8-bit ones, which are widened to BF16 first. `scaled` means MXFP8."""
     return Gemm(
         isa,
         dtype,
@@ -44,27 +44,27 @@ def amx_gemm(isa: InstructionSet, dtype: torch.dtype, scaled: bool = False) -> G
         panels=BFLOAT16_PAIRS,
         stored=PLAIN_LAYOUTS[dtype.itemsize],
         tiles=tuple(partial(_tile, halves=halves) for halves in (1, 2) for _ in range(TILE_ROWS)),
-        stage_row=partial(stage_row, bfloat16=True),
-        stage_panels=None if dtype is torch.bfloat16 else partial(widen_panels, scaled=scaled),
+        pack_a=partial(pack_a_row, bfloat16=True),
+        pack_b=None if dtype is torch.bfloat16 else partial(widen_panels, scaled=scaled),
         row_granule=TILE_ROWS,
         weights_per_scale=BLOCK if scaled else 0,
     )
 
 
 def _tile(e: Emitter, halves: int) -> None:
-    """The rows fill `halves` registers, of which the last is configured to just the rows that are left.
+    """The micro-kernel for rows that fill `halves` registers. The last is configured to the rows that are left.
 
-    Depths past the last multiple of 32 are copied and padded with zeros, since whatever lies after them may be NaN.
+    Values past K's last multiple of 32 are copied and padded with zeros, since the memory after them may hold NaN.
     """
-    a, a_stride, rows, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(
-        *TILE_PARAMETERS
+    a, a_stride, rows, b, panel_stride, panels, k, out, out_stride, mode, factors, ahead, prefetch_stride = (
+        e.parameters(*TILE_PARAMETERS)
     )
     unit, at_once = tile_unit(e), _SUMS // halves
     full, line = rows.like(TILE_ROWS), rows.like(ROW_BYTES)
     heights = [rows] if halves == 1 else [full, rows - TILE_ROWS]
     unit.configure([*(height for height in heights for _ in range(at_once)), heights[0], heights[-1], full, full])
 
-    steps, tail = depth / _STEP_DEPTH, depth & (_STEP_DEPTH - 1)
+    steps, tail = k / _STEP_K, k & (_STEP_K - 1)
     has_tail, ahead = tail.compare("!=", 0), ahead.unless(ahead.compare("==", 0), _AHEAD)
     a_tail, b_tail, products = e.stack(halves * TILE_BYTES), e.stack(at_once * TILE_BYTES), e.stack(_SUMS * TILE_BYTES)
     with e.when(has_tail):
@@ -95,11 +95,11 @@ def _tile(e: Emitter, halves: int) -> None:
                     unit.zero(tile)
 
         for step in e.loop(steps):
-            cursor = ahead + step * TILE_ROWS * pace
+            cursor = ahead + step * TILE_ROWS * prefetch_stride
             for _ in range(TILE_ROWS):
                 for start in starts:
                     e.prefetch(start + cursor)
-                cursor = e.opaque(cursor + pace)
+                cursor = e.opaque(cursor + prefetch_stride)
             add_products(a + step * ROW_BYTES, a_stride, [start + step * TILE_BYTES for start in starts])
         with e.when(has_tail):
             copies = [b_tail + panel * TILE_BYTES for panel in range(count)]
@@ -116,7 +116,7 @@ def _tile(e: Emitter, halves: int) -> None:
                     half, panel = divmod(tile, at_once)
                     unit.store(tile, products + (panel * halves + half) * TILE_BYTES, line)
                 for row in e.loop(rows):
-                    old, new = (e.spread(e.load(factors + row * 8 + offset, F32)) for offset in (0, 4))
+                    old, new = (e.broadcast(e.load(factors + row * 8 + offset, F32)) for offset in (0, 4))
                     for panel in range(count):
                         place = corner + out_stride * row + panel * ROW_BYTES
                         product = e.load(products + row * ROW_BYTES + panel * halves * TILE_BYTES)
@@ -127,9 +127,9 @@ def _tile(e: Emitter, halves: int) -> None:
 
 
 def _copy_row_tails(e: Emitter, target: Value, source: Value, stride: Value, rows: Value, tail: Value) -> None:
-    kind = ir.VectorType(I16, _STEP_DEPTH)
-    depths = Value(e.builder, kind(list(range(_STEP_DEPTH))))
-    past_end = depths.compare(">=", e.spread(tail.converted(I16), _STEP_DEPTH))
+    kind = ir.VectorType(I16, _STEP_K)
+    k_indices = Value(e.builder, kind(list(range(_STEP_K))))
+    past_end = k_indices.compare(">=", e.broadcast(tail.converted(I16), _STEP_K))
     for row in e.loop(rows):
         e.store(target + row * ROW_BYTES, e.load(source + row * stride, kind).unless(past_end, 0))
 

@@ -1,7 +1,7 @@
 """The tiles that keep their sums in vector registers, and add to them with FMA or with `vdpbf16ps`.
 
 Panels hold float32, BF16 or fp8 values, which are widened in registers. Each output is one chain of multiply-adds in
-order of depth.
+order along K.
 """
 
 import functools
@@ -22,7 +22,7 @@ from farspan.kernels.cpu.gemm.description import (
     Gemm,
     panel_groups,
 )
-from farspan.kernels.cpu.gemm.staging import stage_row
+from farspan.kernels.cpu.gemm.pack_routines import pack_a_row
 from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.specs import cdiv
@@ -38,12 +38,12 @@ class _Format:
     width: int
 
     @property
-    def step_depths(self) -> int:
+    def step_k(self) -> int:
         return 1 if self.value_bytes == 4 else 2
 
     @property
     def step_bytes(self) -> int:
-        return self.step_depths * self.value_bytes * self.width
+        return self.step_k * self.value_bytes * self.width
 
     @property
     def bfloat16_rows(self) -> bool:
@@ -51,7 +51,7 @@ class _Format:
         return self.value_bytes == 2 and self.isa.bf16_product == "bf16-dot"
 
     def panels_at_once(self, rows: int) -> int:
-        """Short tiles take several panels, so that there are enough sums to hide the latency of each."""
+        """The panels per pass. Short tiles take several, to have enough independent sums to hide FMA latency."""
         return max(1, (4 if self.value_bytes == 1 else 8) // (rows * self.width // self.isa.lanes))
 
 
@@ -66,19 +66,19 @@ def fma_gemm(isa: InstructionSet, dtype: torch.dtype, width: int) -> Gemm:
         panels=panels,
         stored=panels,
         tiles=tuple(partial(_tile, form=form, rows=rows) for rows in range(1, TILE_ROWS + 1)),
-        stage_row=partial(stage_row, bfloat16=form.bfloat16_rows),
+        pack_a=partial(pack_a_row, bfloat16=form.bfloat16_rows),
     )
 
 
 def _tile(e: Emitter, form: _Format, rows: int) -> None:
-    a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(
+    a, a_stride, _, b, panel_stride, panels, k, out, out_stride, mode, factors, ahead, prefetch_stride = e.parameters(
         *TILE_PARAMETERS
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
     vectors, lines = form.width // e.isa.lanes, cdiv(form.step_bytes, CACHE_LINE)  # in a step of one panel
-    steps, ahead = depth / form.step_depths, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
+    steps, ahead = k / form.step_k, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
     if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
-        pace = pace / (CACHE_LINE // form.step_bytes)
+        prefetch_stride = prefetch_stride / (CACHE_LINE // form.step_bytes)
 
     def multiply(first_panel: Value, count: int) -> None:
         starts = [b + (first_panel + panel) * panel_stride for panel in range(count)]
@@ -99,21 +99,21 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
             for _, total, place in outputs():
                 total.value = e.load(place) * 2.0**-fp8.WIDENED_SHIFT if form.value_bytes == 1 else e.load(place)
         for step in e.loop(steps):
-            offset = e.opaque(ahead + step * (pace * lines))
+            offset = e.opaque(ahead + step * (prefetch_stride * lines))
             for start in starts:
                 for line in range(lines):
                     e.prefetch(start + offset + line * CACHE_LINE)
             advance(step, half=False)
-        if form.step_depths == 2:
-            with e.when((depth & 1).compare("==", 1)):
-                advance(depth >> 1, half=True)
+        if form.step_k == 2:
+            with e.when((k & 1).compare("==", 1)):
+                advance(k >> 1, half=True)
         if form.value_bytes == 1:
             for row_sums in sums:
                 for total in row_sums:
                     total.value *= 2.0**fp8.WIDENED_SHIFT
         with e.when(mode.compare("==", BLEND)):
             for row, total, place in outputs():
-                old, new = (e.spread(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
+                old, new = (e.broadcast(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
                 total.value = e.fma(total.value, new, e.load(place) * old)
         for _, total, place in outputs():
             e.store(place, total.value)
@@ -137,14 +137,14 @@ def _step(
         mask = 0xFFFF if half else -1
         columns = [e.load(place, e.words) & mask for place in places]
         for a_row, totals in zip(a_rows, sums, strict=True):
-            pair = e.spread(e.load(a_row + step * 4, I32) & mask)
+            pair = e.broadcast(e.load(a_row + step * 4, I32) & mask)
             for total, column in zip(totals, columns, strict=True):
                 total.value = e.dot_pairs(total.value, column, pair)
         return
 
     def add(columns: list[Value], offset: Value) -> None:
         for a_row, totals in zip(a_rows, sums, strict=True):
-            factor = e.spread(e.load(a_row + offset, F32))
+            factor = e.broadcast(e.load(a_row + offset, F32))
             for total, column in zip(totals, columns, strict=True):
                 total.value = e.fma(column, factor, total.value)
 

@@ -38,18 +38,18 @@ def int16_gemm(isa: InstructionSet) -> Gemm:
         panels=FIXED_PANELS,
         stored=FIXED_PANELS,
         tiles=tuple(partial(_tile, rows=rows) for rows in range(1, TILE_ROWS + 1)),
-        stage_row=quantize_row,
-        pack_panels=quantize_panels,
+        pack_a=quantize_row,
+        prepack_b=quantize_panels,
     )
 
 
 def _tile(e: Emitter, rows: int) -> None:
-    """It can blend only a product that is one block deep."""
-    a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, factors, ahead, pace = e.parameters(
+    """The micro-kernel for `rows` rows. `BLEND` needs a `k` of at most one block."""
+    a, a_stride, _, b, panel_stride, panels, k, out, out_stride, mode, factors, ahead, prefetch_stride = e.parameters(
         *TILE_PARAMETERS
     )
     vectors, ahead = FIXED_WIDTH // e.isa.lanes, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
-    blocks, turns = (depth + (FIXED_BLOCK - 1)) / FIXED_BLOCK, (depth + 3) >> 2
+    blocks, turns = (k + (FIXED_BLOCK - 1)) / FIXED_BLOCK, (k + 3) >> 2
     block_turns = BLOCK_STEPS // _STEPS_AT_ONCE
 
     def multiply(first_panel: Value, count: int, block: Value) -> None:
@@ -59,12 +59,12 @@ def _tile(e: Emitter, rows: int) -> None:
         starts = [e.opaque(corner + panel_stride * panel) for panel in range(count)]
         places = [start + offset for start in starts for offset in range(0, STEP_BYTES, e.vector_bytes)]
         sums = [[Variable(e.constant(0, e.words)) for _ in range(count * vectors)] for _ in range(rows)]
-        cursor = Variable(ahead + block * (BLOCK_STEPS + 1) * (pace - STEP_BYTES))  # from the block's start
+        cursor = Variable(ahead + block * (BLOCK_STEPS + 1) * (prefetch_stride - STEP_BYTES))  # from the block's start
 
         def prefetch() -> None:
             for start in starts:
                 e.prefetch(start + cursor.value)
-            cursor.value = e.opaque(cursor.value + pace)
+            cursor.value = e.opaque(cursor.value + prefetch_stride)
 
         prefetch()
         for turn in e.loop((turns - block * block_turns).at_most(block_turns)):
@@ -75,9 +75,9 @@ def _tile(e: Emitter, rows: int) -> None:
 
         def finish(kind: int) -> None:
             for row, (a_row, totals) in enumerate(zip(a_rows, sums, strict=True)):
-                scale = e.spread(e.load(a_row + -ROW_HEADER_BYTES, F32))
+                scale = e.broadcast(e.load(a_row + -ROW_HEADER_BYTES, F32))
                 if kind == BLEND:
-                    old, new = (e.spread(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
+                    old, new = (e.broadcast(e.load(factors + 8 * row + offset, F32)) for offset in (0, 4))
                 for column, (total, column_scales) in enumerate(zip(totals, places, strict=True)):
                     place = out + first_panel * (4 * FIXED_WIDTH) + out_stride * row + column * e.vector_bytes
                     product = total.value.converted(e.floats) * e.load(column_scales)
@@ -123,4 +123,4 @@ def _step(e: Emitter, sums: list[list[Variable]], a_words: list[Value], places: 
     for first in range(0, len(places), at_once):
         columns = [e.load(place, e.words) for place in places[first : first + at_once]]
         for a_word, totals in zip(a_words, sums, strict=True):
-            add_pair_products(e, totals[first : first + at_once], columns, e.spread(e.load(a_word, I32)))
+            add_pair_products(e, totals[first : first + at_once], columns, e.broadcast(e.load(a_word, I32)))

@@ -1,7 +1,7 @@
 """The register tile for MXFP8 weights.
 
-Codes lie in panels as [step][column] pairs of consecutive depths, and a panel's scales as [block][column]. Each block
-of an output is one chain of multiply-adds on the bare codes. It is then scaled and added to the blocks before it.
+Codes are stored in panels as [step][column] pairs along K, and a panel's scales as [block][column]. Each block of an
+output is one chain of multiply-adds on the unscaled codes. It is then scaled and added to the blocks before it.
 """
 
 import functools
@@ -20,22 +20,22 @@ from farspan.kernels.cpu.gemm.description import (
     Gemm,
     panel_groups,
 )
-from farspan.kernels.cpu.gemm.staging import stage_row
+from farspan.kernels.cpu.gemm.pack_routines import pack_a_row
 from farspan.kernels.cpu.gemm.tiles.fma import TILE_ROWS
 from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.kernels.specs import FP8
 
-_ROW_SHIFT = 62  # rows are staged this many binades up, so that their products with shifted codes are normal numbers
+_ROW_SHIFT = 62  # rows are packed times 2 ** 62, so that their products with shifted codes are not subnormal
 _SCALE_OFFSET = fp8.SHIFTED_SHIFT - _ROW_SHIFT
-LARGEST_USUAL_SCALE = 254 - _SCALE_OFFSET
+MAX_FAST_PATH_SCALE = 254 - _SCALE_OFFSET
 
-_DEPTHS_AT_ONCE = 4
+_STEP_K = 4
 _AHEAD = 2048  # bytes
 
 Decoding = Literal["shifted", "widened", "safe"]
-"""How codes become floats. Only "safe", a slower "widened", takes NaN and scales above `LARGEST_USUAL_SCALE`."""
+"""How codes become floats. Only "safe", a slower "widened", takes NaN and scales above `MAX_FAST_PATH_SCALE`."""
 
 
 @functools.cache
@@ -48,19 +48,19 @@ def mxfp8_gemm(isa: InstructionSet, decoding: Decoding) -> Gemm:
         panels=FP8_PAIRS,
         stored=FP8_PAIRS,
         tiles=tuple(partial(_tile, decoding=decoding, rows=rows) for rows in range(1, TILE_ROWS + 1)),
-        stage_row=partial(stage_row, factor=2.0**_ROW_SHIFT if decoding == "shifted" else 1.0),
+        pack_a=partial(pack_a_row, factor=2.0**_ROW_SHIFT if decoding == "shifted" else 1.0),
         weights_per_scale=BLOCK,
     )
 
 
 def _tile(e: Emitter, decoding: Decoding, rows: int) -> None:
-    """It cannot blend."""
-    a, a_stride, _, b, panel_stride, panels, depth, out, out_stride, mode, scales, shared, pace = e.parameters(
+    """The micro-kernel for `rows` rows. It does not support `BLEND`."""
+    a, a_stride, _, b, panel_stride, panels, k, out, out_stride, mode, scales, shared, prefetch_stride = e.parameters(
         *TILE_PARAMETERS
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
     width, own_panels = e.isa.panel_width, shared.compare("==", 0)
-    step_bytes, block_bytes = _DEPTHS_AT_ONCE * width, BLOCK * width
+    step_bytes, block_bytes = _STEP_K * width, BLOCK * width
     at_once = max(1, 4 // (rows * width // e.isa.lanes))
     memory = e.stack(rows * at_once * width * 4)  # the totals, for which there are no registers to spare
 
@@ -75,21 +75,22 @@ def _tile(e: Emitter, decoding: Decoding, rows: int) -> None:
             for place, total in zip(places, totals[::2], strict=True):
                 _copy_pair(e, total, place, _even_then_odd(e) if decoding == "shifted" else None)
 
-        for block in e.loop(depth / BLOCK):
-            # Past the end of its own part, a panel's cursor goes on into the panel that will take its place.
+        for block in e.loop(k / BLOCK):
+            # Past a panel's end, prefetching continues in the panel that the next pass reads in its place.
             ahead = block * block_bytes + _AHEAD
-            ahead = ahead.unless(ahead.compare(">=", depth * width), ahead - depth * width + panel_stride * count)
-            cursor = (shared + block * (block_bytes // CACHE_LINE) * pace).unless(own_panels, ahead)
-            cursors, cursor_step = [b + offset + cursor for offset in offsets], pace * step_bytes / CACHE_LINE
+            ahead = ahead.unless(ahead.compare(">=", k * width), ahead - k * width + panel_stride * count)
+            cursor = (shared + block * (block_bytes // CACHE_LINE) * prefetch_stride).unless(own_panels, ahead)
+            cursors = [b + offset + cursor for offset in offsets]
+            cursor_step = prefetch_stride * step_bytes / CACHE_LINE
             for offset in offsets:
                 e.prefetch(scales + (offset + ahead) / BLOCK)
 
             sums = [[Variable(e.constant(0.0)) for _ in range(count * width // e.isa.lanes)] for _ in range(rows)]
-            for step in e.loop(depth.like(BLOCK // _DEPTHS_AT_ONCE)):
+            for step in e.loop(k.like(BLOCK // _STEP_K)):
                 for cursor in cursors:
                     for line in range(0, step_bytes, CACHE_LINE):
                         e.prefetch(cursor + step * cursor_step + line)
-                first = block * BLOCK + step * _DEPTHS_AT_ONCE
+                first = block * BLOCK + step * _STEP_K
                 a_starts = [a_row + first * 4 for a_row in a_rows]
                 _steps(e, decoding, sums, a_starts, [b + offset + first * width for offset in offsets])
 
@@ -111,15 +112,15 @@ def _steps(
     e: Emitter, decoding: Decoding, sums: list[list[Variable]], a_rows: list[Value], starts: list[Value]
 ) -> None:
     width = e.isa.panel_width
-    for depth in range(_DEPTHS_AT_ONCE):
-        places, second = [start + depth // 2 * 2 * width for start in starts], depth % 2 == 1
+    for k in range(_STEP_K):
+        places, second = [start + k // 2 * 2 * width for start in starts], k % 2 == 1
         if decoding == "shifted":
             parts = range(0, 2 * width, e.vector_bytes)
             columns = [v for place in places for part in parts for v in fp8.shift_into_place(e, place + part, second)]
         else:
             columns = [vector for place in places for vector in fp8.widen(e, place, width, second, decoding == "safe")]
         for a_row, totals in zip(a_rows, sums, strict=True):
-            factor = e.spread(e.load(a_row + 4 * depth, F32))
+            factor = e.broadcast(e.load(a_row + 4 * k, F32))
             for total, column in zip(totals, columns, strict=True):
                 total.value = e.fma(column, factor, total.value)
         if len(a_rows) > 4:

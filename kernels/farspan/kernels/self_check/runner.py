@@ -31,18 +31,18 @@ class SelfCheck:
         self._ops = ops
 
     def has_passed(self, shape: shapes.Shape) -> bool:
-        return compiler.read_cached(self._mark(shape)) is not None
+        return compiler.read_cached(self._marker_path(shape)) is not None
 
     def run(self, shape: shapes.Shape) -> list[Finding]:
-        """Check every op of `shape`, and record the verdict in place of any earlier one."""
+        """Check every op of `shape`, and store the result in place of any earlier one."""
         findings = list(_CHECKS[type(shape)](Bench(self._ops), shape))
         if any(finding.fault for finding in findings):
             with contextlib.suppress(OSError):
-                self._mark(shape).unlink()
+                self._marker_path(shape).unlink()
         else:
-            compiler.write_cached(self._mark(shape), b"")
+            compiler.write_cached(self._marker_path(shape), b"")
         return findings
 
-    def _mark(self, shape: shapes.Shape) -> Path:
+    def _marker_path(self, shape: shapes.Shape) -> Path:
         ops = self._ops
         return compiler.cache_path("passed", __name__, repr((ops.isa, ops.dtype, ops.cache_dtype, shape)))

@@ -1,4 +1,4 @@
-"""Routines that stage rows as float32 or BF16, and that widen 8-bit panels to BF16."""
+"""Routines that pack rows as float32 or BF16, and that widen 8-bit panels to BF16."""
 
 import functools
 import math
@@ -6,18 +6,18 @@ import math
 from llvmlite import ir
 
 from farspan.kernels.cpu.gemm import fp8
-from farspan.kernels.cpu.gemm.description import CACHE_LINE, STAGE_PANELS_PARAMETERS, STAGE_ROW_PARAMETERS
+from farspan.kernels.cpu.gemm.description import CACHE_LINE, PACK_A_PARAMETERS, PACK_B_PARAMETERS
 from farspan.kernels.cpu.runtime.emitter import F32, I8, Emitter, Value
 from farspan.kernels.formats.mxfp8 import BLOCK
 
 _AHEAD = 1024  # bytes
 
 
-def stage_row(e: Emitter, bfloat16: bool = False, factor: float = 1.0) -> None:
-    """Stage values times their scale and `factor`."""
-    target, source, depth, scale = e.parameters(*STAGE_ROW_PARAMETERS)
-    scales = e.spread((scale * factor).converted(F32))
-    for index, values in e.vectors(source, depth):
+def pack_a_row(e: Emitter, bfloat16: bool = False, factor: float = 1.0) -> None:
+    """Pack a row's values times `scale` and `factor`."""
+    target, source, k, scale = e.parameters(*PACK_A_PARAMETERS)
+    scales = e.broadcast((scale * factor).converted(F32))
+    for index, values in e.vectors(source, k):
         if bfloat16:
             scaled = values * scales
             e.store_bfloat16(target + index * 2, scaled.like(math.nan).unless(scaled.compare("==", scaled), scaled))
@@ -28,15 +28,15 @@ def stage_row(e: Emitter, bfloat16: bool = False, factor: float = 1.0) -> None:
 def widen_panels(e: Emitter, scaled: bool) -> None:
     """Turn panels of E4M3 codes, one vector wide, into BF16 panels. If `scaled`, they are MXFP8.
 
-    That is exact, but for weights outside the range of normal BF16 values. The panels are read side by side, which
+    That is exact, except for weights outside the range of normal BF16 values. The panels are read side by side, which
     keeps several streams from memory going.
     """
-    target, target_stride, source, source_stride, panels, depth, scales, _ = e.parameters(*STAGE_PANELS_PARAMETERS)
-    lanes, steps = e.isa.lanes, depth >> 1
+    target, target_stride, source, source_stride, panels, k, scales, _ = e.parameters(*PACK_B_PARAMETERS)
+    lanes, steps = e.isa.lanes, k >> 1
     step_bytes, block_steps = 2 * lanes, BLOCK // 2
     for block in e.loop((steps + (block_steps - 1)) / block_steps):
         ahead = block * (block_steps * step_bytes) + _AHEAD
-        # Past its end, a panel's cursor goes on into the panel that will take its place in the next call.
+        # Past its end, prefetching continues in the panel that the next call reads in this one's place.
         ahead = ahead.unless(ahead.compare(">=", source_stride), ahead + source_stride * (panels - 1))
         for panel in e.loop(panels):
             offset, factors = panel * source_stride, [e.constant(2.0**fp8.WIDENED_SHIFT)]

@@ -23,7 +23,7 @@ from farspan.kernels.triton.sampling.rows import (
 
 
 @triton.jit
-def settle_kernel(
+def search_kernel(
     logits: tl.tensor,
     table: tl.tensor,
     marks: tl.tensor,
@@ -34,7 +34,7 @@ def settle_kernel(
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program a row."""
+    """Find one row's exact cut."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = read_filters(table, row, vocab_size, False)
     row_marks, row_tallies = marks + row * NUM_MARKS, tallies + row * NUM_TALLIES
@@ -44,24 +44,24 @@ def settle_kernel(
         scale = exponent_scale(temperature)
         row_logits, listed = logits + row * vocab_size, candidates + row * CAPACITY
         # What the candidates must add to the tokens above the bracket.
-        lacking = tl.where(
+        needed = tl.where(
             top_k > 0,
             top_k - tl.load(row_tallies + COUNT_ABOVE),
-            _share(total_mass, top_p) - tl.load(row_tallies + MASS_ABOVE),
+            _top_p_mass(total_mass, top_p) - tl.load(row_tallies + MASS_ABOVE),
         )
         cut, last_tie = not_a_number(), tl.zeros((), tl.int32)
-        if (lacking > 0) & (count <= CAPACITY):
+        if (needed > 0) & (count <= CAPACITY):
             if count <= CAPACITY // 16:
                 cut, last_tie = _search_list(
-                    row_logits, listed, count, lacking, top_k, top_p, peak, scale, MASS_BITS, CAPACITY // 16
+                    row_logits, listed, count, needed, top_k, top_p, peak, scale, MASS_BITS, CAPACITY // 16
                 )
             elif count <= CAPACITY // 2:
                 cut, last_tie = _search_list(
-                    row_logits, listed, count, lacking, top_k, top_p, peak, scale, MASS_BITS, CAPACITY // 2
+                    row_logits, listed, count, needed, top_k, top_p, peak, scale, MASS_BITS, CAPACITY // 2
                 )
             else:
                 cut, last_tie = _search_list(
-                    row_logits, listed, count, lacking, top_k, top_p, peak, scale, MASS_BITS, CAPACITY
+                    row_logits, listed, count, needed, top_k, top_p, peak, scale, MASS_BITS, CAPACITY
                 )
         if cut != cut:
             cut, last_tie = _search_row(row_logits, vocab_size, total_mass, top_k, top_p, peak, scale, MASS_BITS, BLOCK)
@@ -76,7 +76,7 @@ def _search_list(
     row_logits: tl.tensor,
     listed: tl.tensor,
     count: tl.tensor,
-    lacking: tl.tensor,
+    needed: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     peak: tl.tensor,
@@ -89,19 +89,19 @@ def _search_list(
     valid = slots < count
     x = load_logits(row_logits, tl.load(listed + slots, valid, 0), valid)
     cut, ties = not_a_number(), tl.zeros((), tl.int32)
-    if (top_k > 0) & (lacking <= count):
-        cut, count_above = _narrow(x, 1, lacking.to(tl.int32))
-        ties = lacking.to(tl.int32) - count_above
-    if (top_p < 1) & ((top_k == 0) | (lacking <= count)):
+    if (top_k > 0) & (needed <= count):
+        cut, count_above = _narrow(x, 1, needed.to(tl.int32))
+        ties = needed.to(tl.int32) - count_above
+    if (top_p < 1) & ((top_k == 0) | (needed <= count)):
         masses = mass_of(tl.where(valid, x, -INF), peak, scale, MASS_BITS)
         if top_k > 0:
             available = tl.sum(tl.where(x > cut, masses, 0)) + ties * mass_of(cut, peak, scale, MASS_BITS)
-            lacking = _share(available, top_p)
+            needed = _top_p_mass(available, top_p)
         else:
             available = tl.sum(masses)
-        if lacking <= available:
-            cut, mass_above = _narrow(x, masses, lacking)
-            ties = _ties_to_reach(lacking - mass_above, mass_of(cut, peak, scale, MASS_BITS))
+        if needed <= available:
+            cut, mass_above = _narrow(x, masses, needed)
+            ties = _ties_to_reach(needed - mass_above, mass_of(cut, peak, scale, MASS_BITS))
 
     # Splits append in any order, so the ties of all of them are ranked by id: the same search, over negated ids.
     last_tie = tl.zeros((), tl.int32)
@@ -147,7 +147,7 @@ def _search_row(
         mass_above, _, _ = _probe_row(row_logits, vocab_size, cut, peak, scale, MASS_BITS, BLOCK)
         total_mass = mass_above + ties * mass_of(cut, peak, scale, MASS_BITS)
     if top_p < 1:
-        target = _share(total_mass, top_p)
+        target = _top_p_mass(total_mass, top_p)
         floor = tl.where(top_k > 0, cut, -INF)
         cut, mass_above = _narrow_row(row_logits, vocab_size, target, floor, peak, scale, MASS_BITS, BLOCK)
         ties = _ties_to_reach(target - mass_above, mass_of(cut, peak, scale, MASS_BITS))
@@ -220,11 +220,11 @@ def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share(mass: tl.tensor, fraction: tl.tensor) -> tl.tensor:
-    """The least mass that reaches `fraction` of `mass`, and is not nothing."""
+def _top_p_mass(mass: tl.tensor, fraction: tl.tensor) -> tl.tensor:
+    """The least mass that reaches `fraction` of `mass`, and at least 1."""
     return tl.maximum(tl.minimum(tl.ceil(fraction * mass.to(tl.float64)).to(tl.int64), mass), 1)
 
 
 @triton.jit
-def _ties_to_reach(lacking: tl.tensor, tie_mass: tl.tensor) -> tl.tensor:
-    return tl.cdiv(lacking, tl.maximum(tie_mass, 1)).to(tl.int32)
+def _ties_to_reach(needed: tl.tensor, tie_mass: tl.tensor) -> tl.tensor:
+    return tl.cdiv(needed, tl.maximum(tie_mass, 1)).to(tl.int32)
