@@ -26,6 +26,7 @@ triton-check: setup
 gpu-check:
 	PYTHONPATH=$(PACKAGES) $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu.check $(ARGS)
 
+# At a release: buf build protos --exclude-source-info --output protos/released.binpb
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,6 +34,7 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
+	$(BIN)/buf breaking protos --against protos/released.binpb
 	$(BIN)/python protos/generate.py --check
 
 protos: setup
