@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from farspan.common.errors import StartupError, one_line
+from farspan.common.text_files import read_text
 
-_LFS_POINTER = b"version https://git-lfs."
+_LFS_POINTER = "version https://git-lfs."
+_LFS_ADVICE = "it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder"
 
 
 def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -51,28 +53,25 @@ def is_present(path: Path) -> bool:
 
 def check_not_pointer(start: bytes) -> None:
     """Raises `OSError` if a file that begins so only stands for another."""
-    if start.startswith(_LFS_POINTER):
-        raise OSError("it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
+    if start.startswith(_LFS_POINTER.encode()):
+        raise OSError(_LFS_ADVICE)
 
 
-def read_text(path: Path) -> str:
-    """A file as editors save it: UTF-8 with or without a BOM, or UTF-16."""
-    try:
-        if not is_present(path):
-            raise StartupError(f"cannot read {path}: there is no such file")
-        check_not_pointer(data := path.read_bytes())
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError as error:
-        raise StartupError(f"cannot read {path}: it is cut off or not UTF-8, at byte {error.start}") from None
+def read_checkpoint_text(path: Path) -> str:
+    """The text of one of a checkpoint's files. Raises `StartupError`, also for a broken link or a Git LFS pointer."""
+    if not is_present(path):
+        raise StartupError(f"cannot read {path}: there is no such file")
+    text = read_text(path)
+    if text.startswith(_LFS_POINTER):
+        raise StartupError(f"cannot read {path}: {_LFS_ADVICE}")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a checkpoint's JSON files, or an empty object if it has no such file."""
     if not is_present(path):
         return {}
-    text = read_text(path)
+    text = read_checkpoint_text(path)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -77,11 +77,18 @@ def test_a_secret_may_come_from_a_file_but_not_be_blank(tmp_path, capsys):
         parse("serve", "--api-key=")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_variables_and_key_files_as_windows_saves_them(tmp_path, encoding):
     (path := tmp_path / "key").write_bytes("hidden\r\n".encode(encoding))
     args = parse("serve", FARSPAN_API_KEY_FILE=f"{path}\r", FARSPAN_PORT="1\r", FARSPAN_MODEL="\r")
     assert (args.api_key, args.port, args.model) == ("hidden", 1, DEFAULT_MODEL)
+
+
+def test_a_key_file_that_is_not_text_is_refused_without_being_quoted(tmp_path, capsys):
+    (path := tmp_path / "key").write_bytes(b"hidden\xe9")
+    with pytest.raises(SystemExit, match="2"):
+        parse("serve", FARSPAN_REDIS_URL_FILE=str(path))
+    assert "not UTF-8 text" in (line := capsys.readouterr().err) and "hidden" not in line
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)

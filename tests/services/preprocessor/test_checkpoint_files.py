@@ -41,7 +41,7 @@ def everything_in(folder):
     return prompt, Vocabulary.load(folder), read_defaults(folder), read_eos_ids(folder), weights
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_files_that_windows_saved(original, folder, encoding):
     for path in (folder / name for name in FILES if name != SHARD):
         path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
@@ -80,5 +80,5 @@ def test_a_file_that_did_not_arrive_whole_is_named_with_the_cause(folder, name, 
 
 def test_a_file_in_a_windows_code_page_is_refused(folder):
     (folder / "chat_template.jinja").write_bytes("café".encode("cp1252") + b" {{ messages }}")
-    with pytest.raises(StartupError, match=r"chat_template.jinja.* not UTF-8, at byte 3"):
+    with pytest.raises(StartupError, match=r"chat_template.jinja, line 1: not UTF-8 text"):
         everything_in(folder)

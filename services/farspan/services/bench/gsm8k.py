@@ -13,7 +13,7 @@ from typing import Any
 
 from farspan.common.errors import StartupError
 from farspan.services.bench.config import BenchConfig
-from farspan.services.bench.data_files import bad_line, read_records
+from farspan.services.bench.data_files import parse_records
 from farspan.services.bench.results import Answer, Reply, Score
 from farspan.services.bench.targets import Prompt, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
@@ -122,13 +122,7 @@ class Gsm8k:
 
 
 def _read_problems(path: Path) -> list[_Problem]:
-    problems = []
-    for line, record in read_records(path):
-        try:
-            problems.append(_problem(line, record))
-        except ValueError as error:
-            raise bad_line(path, line, error) from None
-    if not problems:
+    if not (problems := parse_records(path, _problem)):
         raise StartupError(f"{path} has no questions")
     return problems
 

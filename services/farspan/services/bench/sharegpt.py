@@ -14,7 +14,7 @@ from typing import Any
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.common.errors import StartupError, one_line
 from farspan.services.bench.config import BenchConfig
-from farspan.services.bench.data_files import bad_line, read_records
+from farspan.services.bench.data_files import parse_records
 from farspan.services.bench.targets import GrpcTarget, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
 
@@ -47,12 +47,7 @@ class _Conversation:
 class ShareGpt:
     def __init__(self, config: BenchConfig) -> None:
         self._config, self._path = config, config.required_path()
-        self._conversations = []
-        for line, record in read_records(self._path):
-            try:
-                self._conversations.append(_conversation(line, record))
-            except ValueError as error:
-                raise bad_line(self._path, line, error) from None
+        self._conversations = parse_records(self._path, _conversation)
         if not any(conversation.exchanges for conversation in self._conversations):
             raise StartupError(f"{self._path} has no conversation in which gpt or assistant answers human or user")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from farspan.common.text_files import decode_text
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
 from farspan.services.client import Client, RequestError
 
@@ -35,7 +36,7 @@ def run_chat(
                 print(f"Talking to {model}.\n{_HELP}")
                 _converse(client, history, attached, options)
             else:
-                text = quick if quick is not None else sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+                text = quick if quick is not None else decode_text(sys.stdin.buffer.read(), "standard input")
                 _print_reply(client, [*history, _turn("user", text, attached)], options)
         except _BadAttachment as error:
             sys.exit(f"farspan: {error}")

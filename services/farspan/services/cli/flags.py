@@ -1,7 +1,6 @@
 """Flags as data, so that one table gives the parser, the FARSPAN_* variables and the children's command lines."""
 
 import argparse
-import json
 import math
 import re
 import textwrap
@@ -10,6 +9,8 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
+
+from farspan.common.text_files import read_text
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)")
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -161,11 +162,7 @@ def _from_environ(flag: Flag, environ: Mapping[str, str]) -> Any:
         return flag.convert(text)
     if not flag.is_secret or not (path := environ.get(f"{flag.variable}_FILE", "").strip()):
         return flag.default
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if not (text := data.decode(json.detect_encoding(data), errors="replace").strip()):
+    if not (text := read_text(Path(path).expanduser()).strip()):
         raise ValueError(f"{path} is empty")
     return flag.convert(text)
 

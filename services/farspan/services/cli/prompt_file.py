@@ -10,7 +10,7 @@ from farspan.protos.v1.preprocessor_pb2 import PrepareRequest
 from farspan.rpc.errors import RequestError
 from farspan.services.api.json_fields import Fields
 from farspan.services.api.openai_json import conversation
-from farspan.services.bench.data_files import bad_line, read_records, read_text
+from farspan.services.bench.data_files import bad_line, read_data_text, read_records
 from farspan.services.preprocessor.generation_config import read_eos_ids
 from farspan.services.preprocessor.prompts import PromptBuilder
 
@@ -24,7 +24,7 @@ def read_prompts(
     if path.suffix.lower() in _JSON_SUFFIXES:
         records = list(read_records(path))
     else:
-        lines = (line.lstrip("\ufeff").strip() for line in read_text(path).split("\n"))
+        lines = (line.lstrip("\ufeff").strip() for line in read_data_text(path).split("\n"))
         records = [(number, line) for number, line in enumerate(lines, 1) if line]
     if not records:
         raise StartupError(f"{path} has no prompts")

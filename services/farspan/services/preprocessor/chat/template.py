@@ -13,7 +13,7 @@ import jinja2.parser
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from farspan.checkpoint.files import is_present, read_json, read_text
+from farspan.checkpoint.files import is_present, read_checkpoint_text, read_json
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common import limits
 from farspan.common.errors import StartupError, one_line
@@ -93,7 +93,7 @@ def read_template_sources(folder: Path, config: TokenizerConfig, override: str |
     """Template text by name: "default", and "tool_use" where a checkpoint has a second one for tools."""
     path = Path(override).expanduser() if override else folder / "chat_template.jinja"
     if override or is_present(path):
-        if not (source := read_text(path)).strip():
+        if not (source := read_checkpoint_text(path)).strip():
             raise StartupError(f"the chat template {path} is empty")
         return {"default": source}
     found = config.chat_template or read_json(folder / "chat_template.json").get("chat_template")

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from farspan.checkpoint.files import read_text
+from farspan.checkpoint.files import read_checkpoint_text
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common.errors import StartupError, one_line
 
@@ -32,7 +32,7 @@ class PromptTokenizer:
         self, path: Path, config: TokenizerConfig, eos_ids: Collection[int] = (), reserved: Collection[str] = ()
     ) -> None:
         """`eos_ids` and the tokens in `reserved` are special whatever the files say."""
-        text = read_text(path)
+        text = read_checkpoint_text(path)
         try:
             self._tokenizer = tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain Exception
