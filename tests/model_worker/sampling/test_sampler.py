@@ -188,7 +188,8 @@ def test_no_rows():
     [
         ("temperature", math.nan),
         ("temperature", -1.0),
-        ("top_k", -2),
+        ("top_k", -1),
+        ("top_p", 0.0),
         ("top_p", 1.5),
         ("min_p", math.nan),
         ("repetition_penalty", 0.0),
