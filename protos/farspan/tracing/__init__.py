@@ -33,9 +33,6 @@ class Span:
     def rename(self, name: str) -> None:
         pass
 
-    def event(self, name: str, attributes: Attributes | None = None) -> None:
-        pass
-
     def fail(self, error_type: str) -> None:
         """Mark it as failed. It takes a kind and no message, since a message may quote the prompt."""
 

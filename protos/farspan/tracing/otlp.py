@@ -93,10 +93,6 @@ class _SdkSpan(Span):
         if self.is_recording:
             self._span.update_name(name)
 
-    def event(self, name: str, attributes: Attributes | None = None) -> None:
-        if self.is_recording:
-            self._span.add_event(name, attributes)
-
     def fail(self, error_type: str) -> None:
         if self.is_recording:
             self._span.set_attribute("error.type", error_type)

@@ -4,8 +4,7 @@ from farspan.common.errors import StartupError
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.commands.serve import services_of
 from farspan.services.cli.flags import parse_command_line
-from farspan.services.supervisor import resources as placement
-from farspan.services.supervisor.resources import share_cores, share_gpus
+from farspan.services.supervisor.resources import share_cores, share_gpus, usable_cores
 
 
 @pytest.mark.parametrize("num_cores", [1, 2, 7, 64])
@@ -23,8 +22,8 @@ def test_the_two_threads_of_a_core_go_to_one_worker(tmp_path, monkeypatch):
         (topology := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
         (topology / "physical_package_id").write_text("0\n")
         (topology / "core_id").write_text(f"{cpu % 2}\n")
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
-    assert share_cores(placement.usable_cores(tmp_path), 2) == [(0, 2), (1, 3)]
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})
+    assert share_cores(usable_cores(tmp_path), 2) == [(0, 2), (1, 3)]
 
 
 def test_gpus_go_out_in_groups():

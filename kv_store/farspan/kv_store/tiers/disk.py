@@ -119,8 +119,7 @@ class DiskTier:
         try:
             descriptor = os.open(self.path(block_hash), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             if self._is_plausible(os.fstat(descriptor)):
-                if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
                 return descriptor
             self._discard(block_hash, OSError(errno.EINVAL, "it has the wrong size or owner"))
         except FileNotFoundError:

@@ -25,10 +25,6 @@ class Dialect:
     def block_openers(self) -> tuple[str, ...]:
         return self.syntax.openers
 
-    @property
-    def block_closer(self) -> str:
-        return "" if self.syntax.closer_is_adjacent else self.syntax.closer
-
     def keeps_token(self, token_text: str) -> bool:
         """Whether a special token is markup that the parser needs, so must not be skipped in decoding."""
         syntax = self.syntax

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from farspan.common.limits import SCHEMA_BRANCHES, SCHEMA_CHAIN, OverLimit
 
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+JSON_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _PYTHON_TYPES = (type(None), bool, int, float, str, list | tuple, Mapping)
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _LISTS = (*_COMBINATORS, "enum", "prefixItems")
@@ -45,24 +45,10 @@ class _Document:
 
     def _branches(self, node: _Node, path: str) -> Iterator[tuple[object, str]]:
         if node.get("$ref") is not None:
-            yield self._resolve(node["$ref"], path), node["$ref"]
+            yield resolve_ref(self._root, node["$ref"], path), node["$ref"]
         for keyword in _COMBINATORS:
             for number, branch in enumerate(node.get(keyword) or ()):
                 yield branch, _join(path, keyword, number)
-
-    def _resolve(self, reference: object, path: str) -> object:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            raise ValueError(f"$ref {reference!r:.200} at {path} must be local, such as '#/$defs/Name'")
-        target = self._root
-        for part in unquote(reference).split("/")[1:]:
-            part = part.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, Mapping) and part in target:
-                target = target[part]
-            elif isinstance(target, list) and part.isdecimal() and len(part) < 10 and int(part) < len(target):
-                target = target[int(part)]
-            else:
-                raise ValueError(f"$ref {reference!r:.200} at {path} points at nothing")
-        return target
 
     def _extent(self, node: _Node, trail: tuple[int, ...]) -> tuple[int, int]:
         """How many branches a node expands to, and how deep. Recursion through a property or an item is no cycle."""
@@ -83,6 +69,22 @@ class _Document:
         return count, depth
 
 
+def resolve_ref(root: object, reference: object, path: str = "#") -> object:
+    """What a local `$ref` points at. Raises `ValueError`, naming `path` as the place of the `$ref`."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise ValueError(f"$ref {reference!r:.200} at {path} must be local, such as '#/$defs/Name'")
+    target = root
+    for part in unquote(reference).split("/")[1:]:
+        part = part.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, Mapping) and part in target:
+            target = target[part]
+        elif isinstance(target, list) and part.isdecimal() and len(part) < 10 and int(part) < len(target):
+            target = target[int(part)]
+        else:
+            raise ValueError(f"$ref {reference!r:.200} at {path} points at nothing")
+    return target
+
+
 def _join(path: str, *parts: object) -> str:
     """A JSON pointer for messages. Only the end of a long one is kept, so that depth costs nothing."""
     path = "/".join((path, *map(str, parts)))
@@ -95,8 +97,8 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 def _check_keywords(node: _Node, path: str) -> None:
     for name in _as_list(node.get("type")):
-        if name not in _TYPES:
-            raise ValueError(f"{path}/type is {name!r:.200}, which is not one of {', '.join(_TYPES)}")
+        if name not in JSON_TYPES:
+            raise ValueError(f"{path}/type is {name!r:.200}, which is not one of {', '.join(JSON_TYPES)}")
     for keyword, value in node.items():
         if keyword in _LISTS and not isinstance(value, list | tuple | None):
             raise ValueError(f"{path}/{keyword} must be a list")
@@ -119,7 +121,7 @@ def _own_types(node: _Node) -> Iterator[str]:
     yield from _as_list(node.get("type"))
     for member in (*(node.get("enum") or ()), *([node["const"]] if "const" in node else ())):
         yield next(
-            (name for name, kind in zip(_TYPES, _PYTHON_TYPES, strict=True) if isinstance(member, kind)), "string"
+            (name for name, kind in zip(JSON_TYPES, _PYTHON_TYPES, strict=True) if isinstance(member, kind)), "string"
         )
     if node.get("nullable") is True:
         yield "null"

@@ -14,10 +14,10 @@ import numpy as np
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.checkpoint.vocabulary import Vocabulary
-from farspan.parser_service.engine.dialects import Dialect, get_dialect
+from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
-from farspan.rpc import server as serving
+from farspan.rpc import server
 from farspan.rpc.errors import RequestError, report_errors
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
@@ -100,25 +100,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         return self._long_lane if num_bytes > _LONG_REQUEST_BYTES else self._short_lane
 
 
-def run_preprocessor(
-    model: str,
-    tokenizer: str | None,
-    chat_template_path: str | None,
-    dialect: str | None,
-    listen_address: str,
-    allowed_media_domains: Sequence[str] = (),
-    revision: str | None = None,
-    tokenizer_revision: str | None = None,
-) -> None:
+def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:
     """Serve until the process is told to stop."""
-    servicer = PreprocessorServicer(
-        model,
-        tokenizer,
-        chat_template_path,
-        get_dialect(dialect) if dialect else None,
-        allowed_media_domains,
-        revision,
-        tokenizer_revision,
-    )
     register = partial(preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, servicer)
-    serving.run(serving.serve(listen_address, SERVICE_NAME, register))
+    server.run(server.serve(listen_address, SERVICE_NAME, register))

@@ -52,7 +52,7 @@ def usable_cores(root: Path = Path("/sys/devices/system/cpu")) -> list[int]:
         except (OSError, ValueError):
             return 0, 0, core
 
-    return sorted(os.sched_getaffinity(0), key=position) if hasattr(os, "sched_getaffinity") else []
+    return sorted(os.sched_getaffinity(0), key=position)
 
 
 def visible_gpus() -> list[str]:

@@ -8,9 +8,8 @@ import pytest
 from farspan.common.errors import StartupError
 from farspan.kv_store.block_hash import BLOCK_SIZE, split_hashes
 from farspan.rpc.errors import RequestError
+from farspan.services.preprocessor.byte_cache import ByteCache
 from farspan.services.preprocessor.media import images
-from farspan.services.preprocessor.media.cache import MediaCache
-from farspan.services.preprocessor.media.processor import Cost, Expansion
 from tests.support.byte_tokenizer import MARKERS, SPECIAL, TEMPLATE, write_byte_tokenizer
 from tests.support.media_files import (
     IMAGE_ID,
@@ -156,7 +155,7 @@ def test_tokenizing_gives_the_same_ids_without_pixels_or_the_cache(m3, decodes):
 
 
 def test_the_cache_evicts_the_least_recently_used():
-    cache, entry = MediaCache(3_500_000), (Cost(1, 1_000_000, 1), Expansion("", []))
+    cache, entry = ByteCache(35, len), bytes(10)
     for key in (b"a", b"b", b"c", b"c"):
         cache.put(key, entry)
     assert cache.get(b"a") is entry

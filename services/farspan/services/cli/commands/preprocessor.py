@@ -32,19 +32,16 @@ FLAGS = (
 
 
 def _run(args: Namespace) -> None:
-    from farspan.services.preprocessor.service import run_preprocessor
+    from farspan.parser_service.engine.dialects import get_dialect
+    from farspan.services.preprocessor.service import PreprocessorServicer, run_preprocessor
 
     settle_revisions(args)
-    run_preprocessor(
-        args.model,
-        args.tokenizer,
-        args.chat_template,
-        args.tool_call_parser,
-        args.listen,
-        args.allowed_media_domains,
-        args.revision,
-        args.tokenizer_revision,
+    parser = get_dialect(args.tool_call_parser) if args.tool_call_parser else None
+    revisions = args.revision, args.tokenizer_revision
+    servicer = PreprocessorServicer(
+        args.model, args.tokenizer, args.chat_template, parser, args.allowed_media_domains, *revisions
     )
+    run_preprocessor(servicer, args.listen)
 
 
 COMMAND = inner_service("preprocessor", (MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, *FLAGS), _run)

@@ -7,15 +7,14 @@ have none. Neither may happen silently.
 import json
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
 from farspan.common import limits
 from farspan.common.limits import OverLimit
+from farspan.parser_service.engine.schema import JSON_TYPES, resolve_ref
 from farspan.services.preprocessor.grammars.patterns import check_pattern, without_inner_anchors
 
 Schema = dict[str, Any]
 
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _KEPT: dict[str, Any] = {
     "const": object,
@@ -57,13 +56,16 @@ class Budget:
 
 
 def enforceable(schema: Any, strict: bool) -> Schema:
-    """Whatever is referred to moves to `$defs`. What cannot be enforced is refused if `strict`, or else left out."""
-    rewriter = _Rewriter(schema, strict)
+    """The part of `schema`, which has passed `check_schema`, that a grammar can enforce.
+
+    The rest is refused if `strict`, or else left out. The targets of `$ref`s move to `$defs`.
+    """
+    rewriter = _Rewriter(strict)
     result = rewriter.rewrite(schema, "#", 0)
     definitions, levels = {}, 0
     for index, pointer in enumerate(rewriter.pointers):  # it grows meanwhile
         rewriter.deepest = 0
-        definitions[f"d{index}"] = rewriter.rewrite(rewriter.resolve(pointer), pointer, 0)
+        definitions[f"d{index}"] = rewriter.rewrite(resolve_ref(schema, pointer), pointer, 0)
         _check(levels := levels + rewriter.deepest + 1, limits.DEFINITIONS_DEPTH, pointer[:200])
     return {**result, "$defs": definitions} if definitions else result
 
@@ -91,23 +93,12 @@ def _check(size: int, limit: limits.Limit, path: str) -> None:
 
 
 class _Rewriter:
-    def __init__(self, root: Any, strict: bool) -> None:
-        self._root = root
+    def __init__(self, strict: bool) -> None:
         self._strict = strict
         self._indices: dict[str, int] = {}
         self._budget = Budget()
         self.deepest = 0
         self.pointers: list[str] = []
-
-    def resolve(self, pointer: str) -> Any:
-        node = self._root
-        try:
-            for step in unquote(pointer).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                node = node[int(key)] if isinstance(node, list) else node[key]
-        except (LookupError, TypeError, ValueError):
-            raise SchemaError(f"has a $ref to {pointer[:200]}, which is not in it") from None
-        return node
 
     def rewrite(self, node: Any, path: str, depth: int) -> Schema:
         path = path if len(path) <= 200 else "..." + path[-197:]
@@ -138,7 +129,7 @@ class _Rewriter:
             return {"enum": members}
         if kind is None:
             return {"type": "string", **result} if result.keys() & _STRING_RULES else {}
-        if kind not in _TYPES:
+        if kind not in JSON_TYPES:
             raise SchemaError(f"has the unknown type {str(kind)[:40]!r} at {path}")
         if kind == "object":
             result |= self._members(node, path, depth)
@@ -205,9 +196,6 @@ class _Rewriter:
             branches = self._each(node, keyword, path, depth)
             return branches[0] if len(branches) == 1 else {"anyOf": branches}
         pointer = node[keyword]
-        if not isinstance(pointer, str) or not (pointer == "#" or pointer.startswith("#/")):
-            self._cannot_enforce("a $ref outside the schema", path)
-            return {}
         if pointer not in self._indices:
             self._indices[pointer] = len(self.pointers)
             self.pointers.append(pointer)

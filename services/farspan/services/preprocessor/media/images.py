@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms, UnidentifiedImageError
-from PIL.ExifTags import Base as ExifTag
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from farspan.common.errors import one_line
 from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, MediaTooLarge, check_picture_size
@@ -18,16 +17,6 @@ _SIGNATURES = {
     "WEBP": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
     "GIF": re.compile(rb"GIF8[79]a"),
     "BMP": re.compile(rb"BM"),
-}
-# By EXIF orientation.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
 }
 
 
@@ -45,9 +34,9 @@ def decode(data: bytes) -> Image.Image:
     """An RGB image; of an animation, the first frame."""
     with _opened(data) as image:
         image.load()
-        turn = _turn(image)
-        flat = flatten(image)
-        return flat if turn is None else flat.transpose(turn)
+        with suppress(Exception):  # viewers show a picture whose metadata is broken
+            ImageOps.exif_transpose(image, in_place=True)
+        return flatten(image)
 
 
 def flatten(image: Image.Image) -> Image.Image:
@@ -80,12 +69,6 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise BadMedia(f"is a damaged {name} file: its header cannot be read") from None
     except Exception as error:  # Pillow's readers raise whatever their parsing runs into
         raise BadMedia(f"is a damaged {name} file: {one_line(error)}") from None
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # viewers show a picture whose metadata is broken
-        return _TURNS.get(image.getexif().get(ExifTag.Orientation, 1))
-    return None
 
 
 def _from_16_bits(image: Image.Image) -> Image.Image:

@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
-from farspan.services.preprocessor.media.cache import MediaCache, cache_key
+from farspan.services.preprocessor.byte_cache import ByteCache
 from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL_BYTES, Kind, MediaTooLarge
 from farspan.services.preprocessor.media.parts import MediaPart
-from farspan.services.preprocessor.media.processor import Checkpoint, Expansion, MediaFile, MediaProcessor, Plan
+from farspan.services.preprocessor.media.processor import Checkpoint, Cost, Expansion, MediaFile, MediaProcessor, Plan
+
+_CACHE_BYTES = 512 << 20  # over twice what a request may hold, so a long conversation does not evict itself
+_ENTRY_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,11 +23,11 @@ class PlannedPart:
 
 
 class MediaReader:
-    """Safe to use from several threads."""
+    """Decodes media files, and caches them by content, since each turn sends a conversation's again. Thread-safe."""
 
-    def __init__(self, processor: MediaProcessor, cache: MediaCache | None = None) -> None:
+    def __init__(self, processor: MediaProcessor) -> None:
         self._processor = processor
-        self._cache = cache or MediaCache()
+        self._cache = ByteCache[tuple[Cost, Expansion]](_CACHE_BYTES, lambda it: it[0].pixel_bytes + _ENTRY_BYTES)
 
     def plan(self, parts: Sequence[MediaPart], tenant: bytes | None, checkpoint: Checkpoint) -> list[PlannedPart]:
         """Checks the limits. With no tenant, the cache is left alone."""
@@ -33,7 +37,7 @@ class MediaReader:
             checkpoint()
             with part.blamed():
                 file = MediaFile(part.kind, part.read(), part.source.detail, part.fps)
-                key = None if tenant is None else cache_key(tenant, file)
+                key = None if tenant is None else _cache_key(tenant, file)
                 cached = self._cached_plan(key)
                 plan = cached or self._processor.plan(file)
                 pixel_bytes += plan.cost.pixel_bytes
@@ -61,3 +65,10 @@ class MediaReader:
     def _cached_plan(self, key: bytes | None) -> Plan | None:
         entry = None if key is None else self._cache.get(key)
         return None if entry is None else Plan(entry[0], lambda checkpoint: entry[1])
+
+
+def _cache_key(tenant: bytes, file: MediaFile) -> bytes:
+    """A key that covers the tenant, so that timing cannot tell one tenant what another has sent."""
+    key = sha256(repr((tenant, file.kind, file.detail, file.fps)).encode())
+    key.update(file.data)
+    return key.digest()
