@@ -39,5 +39,5 @@ SAMPLING_RANGES = {
     "max_tokens": Range(1),
     "n": Range(1),
     "logprobs": Range(0, MAX_LOGPROBS),
-    "logit_bias": Range(-100, 100),  # of each bias
 }
+BIAS_RANGE = Range(-100, 100)  # of each value of logit_bias

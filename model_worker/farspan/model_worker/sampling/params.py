@@ -1,16 +1,15 @@
 """A request's sampling parameters."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from farspan.common.sampling_ranges import MAX_LOGPROBS, SAMPLING_RANGES
+from farspan.common.sampling_ranges import BIAS_RANGE, MAX_LOGPROBS, SAMPLING_RANGES
 
 MAX_TOP_LOGPROBS = MAX_LOGPROBS
-_RANGES = SAMPLING_RANGES | {"num_logprobs": SAMPLING_RANGES["logprobs"]}
 
 
 class Matcher(Protocol):
@@ -49,15 +48,13 @@ class SamplingParams:
 
     def check(self, vocab_size: int) -> None:
         """Raise `ValueError`, naming the field, for a value outside its range."""
-        values = [("logit_bias", bias) for bias in self.logit_bias.values()]
-        values += [(name, getattr(self, name) or 0) for name in _SCALAR_FIELDS]
-        for name, value in values:
-            if problem := _RANGES[name].problem(value):
+        checks = [(name, getattr(self, name), it) for name, it in SAMPLING_RANGES.items() if hasattr(self, name)]
+        checks.append(("num_logprobs", self.num_logprobs or 0, SAMPLING_RANGES["logprobs"]))
+        checks += [("logit_bias", bias, BIAS_RANGE) for bias in self.logit_bias.values()]
+        for name, value, allowed in checks:
+            if problem := allowed.problem(value):
                 raise ValueError(f"{name} {problem}")
         for name, token_ids in (("logit_bias", self.logit_bias), ("stop_token_ids", self.stop_token_ids)):
             for token_id in token_ids:
                 if not 0 <= token_id < vocab_size:
                     raise ValueError(f"{name} holds token {token_id}, outside the vocabulary of {vocab_size}")
-
-
-_SCALAR_FIELDS = [it.name for it in fields(SamplingParams) if it.name in _RANGES and it.name != "logit_bias"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from farspan.common.sampling_ranges import SAMPLING_RANGES, Range
+from farspan.common.sampling_ranges import BIAS_RANGE, SAMPLING_RANGES, Range
 from farspan.protos.v1.inference_pb2 import SamplingParams
 from farspan.rpc.errors import invalid
 
@@ -18,7 +18,7 @@ class RangeCheck:
 
 # Clients may also turn top_k off with -1, which the gateway passes on as 0.
 RANGES = {name: RangeCheck(allowed) for name, allowed in (SAMPLING_RANGES | {"top_k": Range(-1)}).items()}
-LOGIT_BIAS_RANGE = RANGES.pop("logit_bias")
+LOGIT_BIAS_RANGE = RangeCheck(BIAS_RANGE)
 
 
 def check_ranges(params: SamplingParams) -> None:
