@@ -1,1 +1,1 @@
-"""Where cached keys and values live: the hashes that name blocks, the pool of pages, and the index across workers."""
+"""KV cache bookkeeping: block hashes, the page pool, the offload tiers and the prefix index."""

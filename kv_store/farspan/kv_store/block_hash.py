@@ -1,4 +1,4 @@
-"""Names for cached blocks. A block's hash covers all that its keys and values depend on.
+"""Block hashes for prefix caching. A block's hash covers all that its keys and values depend on.
 
 The chain starts at a root, made from the model's identity and the tenant's salt. Each full block then hashes its
 parent, its tokens and the media that it overlaps. Fields have a fixed size or a length prefix, so two different inputs

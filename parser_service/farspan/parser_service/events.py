@@ -15,7 +15,7 @@ class ContentDelta:
 
 @dataclass(slots=True)
 class ToolCallStart:
-    """A call begins. Calls are numbered from 0, and each one ends before anything else is reported."""
+    """The start of a call. Calls are numbered from 0, and each one ends before anything else is reported."""
 
     index: int
     id: str
@@ -32,7 +32,7 @@ class ToolCallArguments:
 
 @dataclass(slots=True)
 class ToolCallEnd:
-    """`complete` is false if the call was cut off or malformed. Such a call should not be run."""
+    """The end of a call. `complete` is false if it was cut off or malformed; such a call should not be run."""
 
     index: int
     complete: bool

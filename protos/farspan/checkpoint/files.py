@@ -42,7 +42,7 @@ def check_revision(model: str, revision: str | None, setting: str = "--revision"
 
 
 def is_present(path: Path) -> bool:
-    """Whether a checkpoint has this file. A link that leads nowhere must not pass for a file that was left out."""
+    """Whether a checkpoint has this file. A broken symbolic link raises `StartupError`."""
     if not os.path.exists(path) and path.is_symlink():
         raise StartupError(
             f"{path} is a link to {path.readlink()}, which does not exist; "
@@ -52,7 +52,7 @@ def is_present(path: Path) -> bool:
 
 
 def check_not_pointer(start: bytes) -> None:
-    """Raises `OSError` if a file that begins so only stands for another."""
+    """Raises `OSError` if `start` is the beginning of a Git LFS pointer file."""
     if start.startswith(_LFS_POINTER.encode()):
         raise OSError(_LFS_ADVICE)
 
@@ -75,7 +75,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        problem = f"it is cut off or not JSON: {one_line(error)}" if text.strip() else "it is empty"
+        problem = f"it is cut off or not valid JSON: {one_line(error)}" if text.strip() else "it is empty"
         raise StartupError(f"cannot read {path}: {problem}") from None
     if not isinstance(value, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")

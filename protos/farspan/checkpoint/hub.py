@@ -75,7 +75,7 @@ def find_commit(name: str, revision: str | None, weights: bool) -> str:
 
 
 def fetch(name: str, revision: str | None, weights: bool) -> Path:
-    """The folder of a whole snapshot. One that is already whole costs no request. Raises `StartupError`."""
+    """The folder of a complete snapshot. One that is already cached costs no request. Raises `StartupError`."""
     snapshot = _Snapshot(name, find_commit(name, revision, weights))
     if snapshot.missing(weights):
         level = logging.INFO if weights else logging.DEBUG
@@ -85,12 +85,12 @@ def fetch(name: str, revision: str | None, weights: bool) -> Path:
 
 
 class _Snapshot:
-    """What the cache has of one commit, and what it knows that commit not to have."""
+    """One commit's files in the cache, and those that the commit is known to lack."""
 
     def __init__(self, name: str, commit: str) -> None:
         self.name, self.commit = name, commit
         self.folder = _cache_of(name) / "snapshots" / commit
-        self._marks = _cache_of(name) / ".no_exist" / commit
+        self._absent_markers = _cache_of(name) / ".no_exist" / commit
         self._listing = _cached_listing(name, commit)
         self._not_found: set[str] = set()
 
@@ -120,7 +120,7 @@ class _Snapshot:
     def _is_absent(self, file: str) -> bool:
         if self._listing is not None:
             return file not in self._listing
-        return file in self._not_found or os.path.isfile(self._marks / file)
+        return file in self._not_found or os.path.isfile(self._absent_markers / file)
 
     def _shards(self) -> list[str]:
         try:
@@ -146,17 +146,19 @@ class _Snapshot:
                 raise OSError(f"the hub sent it from another commit than {self.commit}")
 
     def _mark_absent(self) -> None:
-        """Writes the marks that huggingface_hub leaves out when a mirror's 404 does not name the commit."""
-        if not (unmarked := sorted(file for file in self._not_found if not os.path.isfile(self._marks / file))):
+        """Writes the .no_exist markers that huggingface_hub omits when a mirror's 404 does not name the commit."""
+        if not (
+            unmarked := sorted(file for file in self._not_found if not os.path.isfile(self._absent_markers / file))
+        ):
             return
         with _downloading(self.name, unmarked[0]):
             if _ask_for_commit(self.name, self.commit) != self.commit:  # or the 404s may have been about the commit
                 raise OSError(f"the hub no longer has commit {self.commit}")
-            self._marks.mkdir(parents=True, exist_ok=True)
+            self._absent_markers.mkdir(parents=True, exist_ok=True)
             for file in unmarked:
                 # A mirror that has no weights at all may get them later.
                 if file in _SMALL_FILES or self._has(_SINGLE_FILE):
-                    (self._marks / file).touch()
+                    (self._absent_markers / file).touch()
 
 
 def _cache_of(name: str) -> Path:
@@ -195,12 +197,12 @@ def _ask_for_commit(name: str, revision: str) -> str | None:
 
 
 def _cause_of(error: BaseException) -> BaseException:
-    """What went wrong, which huggingface_hub may report only as a miss in its cache."""
+    """The underlying error, which huggingface_hub may wrap as a cache miss."""
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
 def _is_no_such_file(error: BaseException) -> bool:
-    """Whether the hub said so when asked about a file. Mirrors send a 404 with no error code."""
+    """Whether the error is the hub's answer that a file does not exist. Mirrors send a 404 with no error code."""
     response: Any = getattr(_cause_of(error), "response", None)
     return (
         response is not None

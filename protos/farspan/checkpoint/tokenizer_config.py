@@ -1,4 +1,4 @@
-"""What a checkpoint says about its tokens outside tokenizer.json."""
+"""A checkpoint's tokenizer_config.json and special_tokens_map.json."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -68,7 +68,7 @@ def _piece_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str]
 
 
 def _byte_level_decoder() -> Callable[[str], bytes]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, as U+0100 and up."""
+    """The decoder of byte-level BPE, which writes visible Latin-1 bytes as themselves and the rest from U+0100."""
     invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     table = {0x100 + rank: byte for rank, byte in enumerate(invisible)}
 

@@ -16,7 +16,7 @@ _PIECE_BYTES = 1 << 20  # other threads run between pieces
 
 
 def read_json_text(text: str, may_be_cut: bool = False) -> Any:
-    """Raises `OverLimit`, or else `ValueError`. An object that `may_be_cut` off keeps what it had."""
+    """Parses JSON, or raises `OverLimit` or `ValueError`. With `may_be_cut`, a truncated object keeps what it has."""
     if count_values(text.encode()) > limits.VALUES.maximum:
         raise OverLimit(limits.VALUES)
     text = without_lone_surrogates(text.removeprefix("\ufeff"))
@@ -34,7 +34,7 @@ def read_json_text(text: str, may_be_cut: bool = False) -> Any:
 
 
 def count_values(data: bytes) -> int:
-    """Commas and opening brackets: at least as many as the values in its containers, and known without parsing."""
+    """An upper bound on the values in JSON text, found without parsing: its commas and opening brackets."""
     pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
     return sum(len(piece.translate(None, _OTHER_BYTES)) for piece in pieces)
 
@@ -49,7 +49,7 @@ def _start_of(text: str) -> Any:
 
 
 def without_lone_surrogates(text: str) -> str:
-    """A client that cuts a UTF-16 string may leave half a character. That becomes U+FFFD."""
+    """JSON text with each unpaired surrogate escape as U+FFFD. Clients that cut a UTF-16 string leave those."""
     if "\\ud" not in text and "\\uD" not in text:
         return text
     return _ESCAPES.sub(lambda match: "\\ufffd" if match[1] else match[0], text)

@@ -16,14 +16,14 @@ HTTP_BODY = Limit(64 << 20, "bytes in an HTTP body")
 # A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
 GRPC_MESSAGE = Limit(256 << 20, "bytes in a gRPC message")
 # A byte or two can stand for an object of a hundred, so bytes alone do not bound what decoding costs.
-VALUES = Limit(1 << 21, "values")
+VALUES = Limit(1 << 21, "JSON or protobuf values")
 JSON_DEPTH = Limit(128, "levels of JSON")
 
 MESSAGES = Limit(65_536, "messages")
 CONTENT_PARTS = Limit(131_072, "content parts")
 TOOL_CALLS = Limit(65_536, "tool calls")
 TOOLS = Limit(4096, "tools")
-PROMPT_CHARS = Limit(64 << 20, "characters once rendered")
+PROMPT_CHARS = Limit(64 << 20, "characters in the rendered prompt")
 TOKENIZED = Limit(1 << 21, "tokens")
 
 CHOICES = Limit(128, "choices")
@@ -34,17 +34,18 @@ LOGIT_BIASES = Limit(16_384, "entries")
 CACHE_SALT = Limit(1024, "characters")
 
 # Of any schema.
-SCHEMA_BRANCHES = Limit(10_000, "$refs and branches for one value")
-SCHEMA_CHAIN = Limit(64, "$refs and branches in a chain")
+SCHEMA_BRANCHES = Limit(10_000, "$refs and anyOf, oneOf or allOf branches for one value")
+SCHEMA_CHAIN = Limit(64, "nested $refs and anyOf, oneOf or allOf branches")
 # Of a schema that is enforced. Past these, xgrammar overflows its stack or takes quadratic time, and cannot be stopped.
 SCHEMA_DEPTH = Limit(32, "levels in an enforced schema")
-DEFINITIONS_DEPTH = Limit(2048, "levels in all that $refs point at")
+DEFINITIONS_DEPTH = Limit(2048, "levels of nesting, summed over all $ref targets")
 SCHEMA_WIDTH = Limit(2048, "properties or prefixItems in an enforced schema")
 LITERAL = Limit(16_384, "characters in a key or a constant")
-SCHEMA_BOUND = Limit(1_000_000, "for a length or a count")
-SPELT_LENGTH = Limit(128, "for a length that is counted out")  # past it, xgrammar tries every token at every step
-PATTERN_LENGTH = Limit(8192, "characters in a pattern, with its counts written out")
-NESTED_COUNTS = Limit(128, "for the product of a pattern's nested counts")
+SCHEMA_BOUND = Limit(1_000_000, "as a maxLength, or a bound on items or properties")
+# For minLength, and maxLength in gemma4 calls. Past it, xgrammar tries every token at every step.
+SPELT_LENGTH = Limit(128, "characters as the bound on a string's length")
+PATTERN_LENGTH = Limit(8192, "characters in a pattern, once its {n,m} repeats are expanded")
+NESTED_COUNTS = Limit(128, "as the product of a pattern's nested {n,m} repeats")
 GRAMMAR = Limit(4 << 20, "bytes of grammar")
 COMPILE_TIME = Limit(60, "seconds to compile")
 
@@ -58,7 +59,7 @@ PARSER_STREAMS = Limit(65_536, "streams in a call")
 
 
 class OverLimit(ValueError):
-    """For code that knows nothing of requests. With no `opening`, the message is worded to follow a field's name."""
+    """The error for an exceeded limit. With no `opening`, the message is worded to follow a field's name."""
 
     def __init__(self, limit: Limit, place: str = "", opening: str = "") -> None:
         super().__init__(f"{opening}is over the limit of {limit}" + (f", at {place}" if place else ""))

@@ -1,4 +1,4 @@
-"""The form of a log line. One that is written for a request ends with its ids."""
+"""The log format. A line that is written for a request ends with its request and trace ids."""
 
 import logging
 

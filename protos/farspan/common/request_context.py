@@ -1,4 +1,4 @@
-"""Which request the running code works for. Logs, spans and calls to other services all take it from here."""
+"""The current request's id and trace context, for logs, spans and calls to other services."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class RequestContext:
 
     @classmethod
     def checked(cls, request_id: str, traceparent: str) -> Self:
-        """From values that came over the network. One that is malformed counts as absent."""
+        """A context from untrusted header values. A malformed one counts as absent."""
         match = _TRACEPARENT.fullmatch(traceparent)
         is_valid = match and not (match[1] == "00" and match[3])  # only later versions may have more fields
         return cls(

@@ -1,4 +1,4 @@
-"""A service's side of its bond with the supervisor. Under no supervisor, none of this does anything."""
+"""How a service reports to its supervisor. Without a supervisor, these functions do nothing."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ HEARTBEAT_INTERVAL_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class Mailbox:
+class StatusFiles:
     """The files through which one service reports to the supervisor."""
 
     path: Path  # the supervisor's folder, and the service's name
@@ -24,7 +24,7 @@ class Mailbox:
 
     @property
     def heartbeat(self) -> Path:
-        """It exists once the service has listened, and its time moves for as long as the service is well."""
+        """A file that is created once the service listens, and touched for as long as it is healthy."""
         return self.path.with_suffix(".alive")
 
     @property
@@ -32,12 +32,12 @@ class Mailbox:
         return self.path.with_suffix(".flags")
 
 
-_mailbox: Mailbox | None = None
+_status: StatusFiles | None = None
 
 
 def attach() -> None:
     """Exit when the supervisor does. It holds the other end of standard input, which closes however it dies."""
-    global _mailbox
+    global _status
 
     def watch(folder: Path) -> None:
         while os.read(0, 1):
@@ -46,29 +46,29 @@ def attach() -> None:
         os._exit(1)
 
     if path := os.environ.pop(VARIABLE, None):  # the service's own children are not the supervisor's
-        _mailbox = Mailbox(Path(path))
-        threading.Thread(target=watch, args=(_mailbox.path.parent,), name="supervisor-watch", daemon=True).start()
+        _status = StatusFiles(Path(path))
+        threading.Thread(target=watch, args=(_status.path.parent,), name="supervisor-watch", daemon=True).start()
 
 
 def own_name() -> str | None:
-    """Such as `worker-1`."""
-    return _mailbox.path.name if _mailbox else None
+    """This service's name under the supervisor, such as `worker-1`."""
+    return _status.path.name if _status else None
 
 
 def leave_error(message: str) -> bool:
-    """Hand a start-up error to the supervisor, which prints one though several services may meet the same."""
-    if _mailbox:
-        _mailbox.error.write_text(message, encoding="utf-8", errors="replace")
-    return _mailbox is not None
+    """Hand a start-up error to the supervisor, which prints only the first. False if there is no supervisor."""
+    if _status:
+        _status.error.write_text(message, encoding="utf-8", errors="replace")
+    return _status is not None
 
 
 def beat() -> None:
-    if _mailbox:
+    if _status:
         with suppress(OSError):
-            _mailbox.heartbeat.touch()
+            _status.heartbeat.touch()
 
 
 def restart_with(flags: Sequence[str]) -> None:
     """Have these flags added if the service is restarted."""
-    if _mailbox:
-        _mailbox.restart_flags.write_text("\n".join(flags))
+    if _status:
+        _status.restart_flags.write_text("\n".join(flags))

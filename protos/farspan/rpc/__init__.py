@@ -1,1 +1,1 @@
-"""What every service shares: serving, channels, errors, and the checkpoint to serve with its vocabulary."""
+"""The gRPC plumbing that every service shares: servers, channels, authentication and errors."""

@@ -13,13 +13,13 @@ _service_secret: str | None = None
 
 
 def set_service_secret(secret: str | None) -> None:
-    """From now on this process's inner servers demand it, and its channels send it."""
+    """Sets the secret that this process's internal servers require and its channels send."""
     global _service_secret
     _service_secret = secret
 
 
 def service_secret(address: str) -> str | None:
-    """A Unix socket needs none: its folder's permissions guard it."""
+    """The secret for an address. A Unix socket has none, since its folder's permissions guard it."""
     return None if address.startswith("unix:") else _service_secret
 
 
@@ -28,14 +28,14 @@ def bearer_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def is_authorized(authorization: str, token: str) -> bool:
-    """Whether an Authorization header carries `token`. The time taken tells neither its content nor its length."""
+    """Whether an Authorization header carries `token`, compared in constant time."""
     scheme, _, offered = authorization.partition(" ")
     digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in (offered.strip(), token)]
     return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
 
 
 class RequireToken(grpc.aio.ServerInterceptor):
-    """Refuses a call before any of its messages is read. `what` names the token in the refusal."""
+    """An interceptor that refuses a call without the token before reading it. `what` names the token in the error."""
 
     def __init__(self, token: str, what: str) -> None:
         async def refuse(requests: object, context: Any) -> None:

@@ -29,7 +29,7 @@ def open_channel(address: str) -> grpc.aio.Channel:
 
 
 class _InnerChannel:
-    """Adds metadata as a call begins. gRPC's interceptors would also put a queue in the path of every message."""
+    """A channel that adds metadata to each call. gRPC's interceptors would add a queue to every message's path."""
 
     def __init__(self, channel: grpc.aio.Channel, credentials: tuple[tuple[str, str], ...]) -> None:
         self._channel = channel

@@ -27,7 +27,7 @@ _STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class RequestError(Exception):
-    """One request failed. `param` names the field at fault; `reason` is a code that programs can match."""
+    """The failure of one request. `param` names the field at fault; `reason` is a code that programs can match."""
 
     def __init__(self, status: grpc.StatusCode, message: str, param: str | None = None, reason: str | None = None):
         self.message = message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
@@ -80,12 +80,12 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RequestErr
         await context.abort(error.status, error.message, tuple((key, value) for key, value in pairs if value))
     except grpc.aio.AbortError as aborted:
         if task := asyncio.current_task():
-            task.add_done_callback(partial(_untie, aborted))
+            task.add_done_callback(partial(_clear_traceback, aborted))
         raise
 
 
-def _untie(aborted: BaseException, task: object) -> None:
-    """gRPC keeps this error in the call, in a cycle with the handler's frames, and so with a request of any size."""
+def _clear_traceback(aborted: BaseException, task: object) -> None:
+    """Breaks a reference cycle: gRPC keeps this error, whose traceback keeps the handler's frames and request."""
     aborted.__traceback__ = aborted.__context__ = None
 
 

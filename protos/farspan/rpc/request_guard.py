@@ -1,4 +1,4 @@
-"""Decodes the messages that clients send. Left to itself, gRPC would decode anything, and call a failure UNKNOWN."""
+"""Size-checks and decodes clients' messages. gRPC alone would decode any size, and report a failure as UNKNOWN."""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ from farspan.rpc.errors import RequestError, abort, invalid, too_large
 
 PUBLIC_SERVICES = ("farspan.v1.Inference", "farspan.v1.Parser")
 
-# With the name that errors give each field.
+# The repeated fields that have a limit, each with its name in errors.
 _COUNTED = {
     "farspan.v1.Conversation.messages": ("messages", limits.MESSAGES),
     "farspan.v1.Conversation.tools": ("tools", limits.TOOLS),
@@ -29,7 +29,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 
 class DecodeRequests(grpc.aio.ServerInterceptor):
-    """Refuses a message that is damaged, or that holds too much to be decoded."""
+    """An interceptor that refuses a message that is damaged, or that has too many fields to decode."""
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -69,8 +69,8 @@ async def _each(messages: AsyncIterator[bytes], message_type: Any) -> AsyncItera
 
 
 async def _decode(data: bytes, message_type: Any) -> Any:
-    is_parsers = message_type.DESCRIPTOR.name == "ParseRequest"  # it has none of the counted fields
-    if len(data) <= (limits.VALUES.maximum if is_parsers else _TOO_SHORT_TO_COUNT):
+    is_parse_request = message_type.DESCRIPTOR.name == "ParseRequest"  # it has none of the counted fields
+    if len(data) <= (limits.VALUES.maximum if is_parse_request else _TOO_SHORT_TO_COUNT):
         return _decode_now(data, message_type, count=False)
     return await asyncio.to_thread(_decode_now, data, message_type, count=True)
 
@@ -78,58 +78,58 @@ async def _decode(data: bytes, message_type: Any) -> Any:
 def _decode_now(data: bytes, message_type: Any, count: bool) -> Any:
     try:
         if count:
-            _Census(data).count(message_type.DESCRIPTOR, 0, len(data))
+            _FieldCounter(data).count(message_type.DESCRIPTOR, 0, len(data))
         return message_type.FromString(data)
     except (DecodeError, IndexError):
         problem = "it is damaged, is of another type, or has a string that is not UTF-8"
         raise invalid("request", f"is not a {message_type.DESCRIPTOR.full_name}: {problem}") from None
 
 
-class _Census:
-    """Walks the wire format, and stops at the first limit. No public request type contains itself."""
+class _FieldCounter:
+    """Counts a serialized message's fields, and raises at the first limit. No public request type is recursive."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._counts: Counter[str] = Counter()
         self._num_values = 0
 
-    def count(self, descriptor: Descriptor, place: int, end: int) -> None:
+    def count(self, descriptor: Descriptor, offset: int, end: int) -> None:
         fields = descriptor.fields_by_number
-        while place < end:
-            tag, place = self._varint(place)
+        while offset < end:
+            tag, offset = self._varint(offset)
             wire_type, field, num_values = tag & 7, fields.get(tag >> 3), 1
             if wire_type == _VARINT:
-                place = self._varint(place)[1]
+                offset = self._varint(offset)[1]
             elif wire_type in (_FIXED32, _FIXED64):
-                place += 4 if wire_type == _FIXED32 else 8
-            elif wire_type != _DELIMITED:  # a group, in which this walk and the decoder could part ways
+                offset += 4 if wire_type == _FIXED32 else 8
+            elif wire_type != _DELIMITED:  # a group, which this walk and the decoder could read differently
                 raise DecodeError
             else:
-                size, start = self._varint(place)
-                if (place := start + size) > end:
+                size, start = self._varint(offset)
+                if (offset := start + size) > end:
                     raise DecodeError
                 if field and field.message_type:
-                    self._note(field.full_name)
-                    self.count(field.message_type, start, place)
+                    self._count_field(field.full_name)
+                    self.count(field.message_type, start, offset)
                 elif field and field.is_packed:
                     most = _MAX_VARINT_BYTES * (limits.VALUES.maximum + 1)
-                    num_values = len(self._data[start : min(place, start + most)].translate(None, _CONTINUATION_BYTES))
+                    num_values = len(self._data[start : min(offset, start + most)].translate(None, _CONTINUATION_BYTES))
             self._num_values += num_values or 1
             if self._num_values > limits.VALUES.maximum:
                 raise too_large("request", limits.VALUES)
 
-    def _note(self, name: str) -> None:
+    def _count_field(self, name: str) -> None:
         if name in _COUNTED:
             self._counts[name] += 1
             param, limit = _COUNTED[name]
             if self._counts[name] > limit.maximum:
                 raise too_large(param, limit)
 
-    def _varint(self, place: int) -> tuple[int, int]:
-        """Its value, and the place after it."""
+    def _varint(self, offset: int) -> tuple[int, int]:
+        """A varint's value, and the offset after it."""
         value = shift = 0
-        while (byte := self._data[place]) >= 0x80:
-            value, shift, place = value | (byte & 0x7F) << shift, shift + 7, place + 1
+        while (byte := self._data[offset]) >= 0x80:
+            value, shift, offset = value | (byte & 0x7F) << shift, shift + 7, offset + 1
             if shift >= 7 * _MAX_VARINT_BYTES:
                 raise DecodeError
-        return value | byte << shift, place + 1
+        return value | byte << shift, offset + 1

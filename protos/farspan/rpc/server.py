@@ -14,8 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from farspan.common import supervised
 from farspan.common.errors import StartupError
-from farspan.rpc import auth
-from farspan.rpc import request_guard as decoding
+from farspan.rpc import auth, request_guard
 from farspan.rpc.addresses import require_free
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
 
@@ -35,7 +34,7 @@ _SERVER_OPTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class PublicAccess:
-    """How clients reach a public port, where the services' shared secret plays no part."""
+    """The API key and TLS credentials of a public port, which does not use the service secret."""
 
     api_key: str | None = field(default=None, repr=False)
     tls: grpc.ServerCredentials | None = None
@@ -48,7 +47,7 @@ class Server:
         self, address: str, name: str, register: Callable[[grpc.aio.Server], None], public: PublicAccess | None = None
     ) -> None:
         require_free(address)
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_disconnect)
         token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
         self._name = name
         self._is_gateway = public is not None
@@ -56,8 +55,8 @@ class Server:
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
         guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
-        if name in decoding.PUBLIC_SERVICES:
-            guards.append(decoding.DecodeRequests())
+        if name in request_guard.PUBLIC_SERVICES:
+            guards.append(request_guard.DecodeRequests())
         self._server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -93,12 +92,12 @@ class Server:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(supervised.HEARTBEAT_INTERVAL_S)
-            if self._is_serving or self._is_gateway:  # whose health is that of the others
+            if self._is_serving or self._is_gateway:  # a gateway's health reflects the other services
                 supervised.beat()
 
 
-def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a send fails just before it learns that the caller has gone."""
+def _is_not_a_disconnect(record: logging.LogRecord) -> bool:
+    """A log filter. gRPC logs a traceback when a send fails just before it learns that the caller has gone."""
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
@@ -111,17 +110,17 @@ def stop_on_signals() -> asyncio.Event:
 
 
 def hurry_on_interrupt(stop: asyncio.Event) -> asyncio.Event:
-    """Like `stop_on_signals`, for a service that drains. The result is set by SIGINT, and by a second SIGTERM."""
-    hurry = asyncio.Event()
+    """An event that ends a graceful shutdown early: SIGINT or a second SIGTERM sets it. Either signal sets `stop`."""
+    force_stop = asyncio.Event()
 
     def handle(number: int) -> None:
         if stop.is_set() or number == signal.SIGINT:
-            hurry.set()
+            force_stop.set()
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, handle, number)
-    return hurry
+    return force_stop
 
 
 async def serve(

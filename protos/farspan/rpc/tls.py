@@ -10,7 +10,7 @@ from farspan.rpc.channels import CHANNEL_OPTIONS
 
 
 def server_tls(certfile: str, keyfile: str | None) -> tuple[ssl.SSLContext, grpc.ServerCredentials]:
-    """For HTTP and for gRPC, from PEM files."""
+    """The HTTP and gRPC servers' credentials, from PEM files."""
     chain = _read(certfile)
     key = _read(keyfile) if keyfile else chain
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -24,7 +24,7 @@ def server_tls(certfile: str, keyfile: str | None) -> tuple[ssl.SSLContext, grpc
 
 
 def client_context(ca_certs: str | Path | None) -> ssl.SSLContext:
-    """Trusts the authorities in the PEM file `ca_certs`, or with None the system's."""
+    """A TLS context that trusts the authorities in the PEM file `ca_certs`, or with None the system's."""
     try:
         return ssl.create_default_context(cafile=ca_certs)
     except OSError as error:

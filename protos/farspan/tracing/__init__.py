@@ -1,4 +1,4 @@
-"""Spans. While tracing is off, or a request is not sampled, each call here costs about a microsecond.
+"""OpenTelemetry spans. With tracing off, or for an unsampled request, each call costs about a microsecond.
 
 A parent is a W3C `traceparent` string, so that it can ride in any message; None means the current request's. Only
 `start_root` begins a trace. Times are `time.time_ns()`. No attribute may hold text of a prompt or a reply.
@@ -20,7 +20,7 @@ _exporter: "Exporter | None" = None
 
 
 class Span:
-    """This base class records nothing. `traceparent` is the parent to give to its children."""
+    """A span that records nothing, and the base of those that do. `traceparent` is its children's parent."""
 
     is_recording = False
 
@@ -34,7 +34,7 @@ class Span:
         pass
 
     def fail(self, error_type: str) -> None:
-        """Mark it as failed. It takes a kind and no message, since a message may quote the prompt."""
+        """Mark the span as failed. There is no message, since one might quote the prompt."""
 
     def end(self, end_ns: int | None = None) -> None:
         pass
@@ -81,7 +81,7 @@ def start(
 
 
 def record(name: str, parent: str | None, start_ns: int, end_ns: int, attributes: Attributes | None = None) -> None:
-    """A span that is already over."""
+    """Record a span that has already ended."""
     start(name, parent, attributes, start_ns).end(end_ns)
 
 

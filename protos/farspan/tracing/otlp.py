@@ -18,19 +18,19 @@ from farspan.tracing import Attributes, Span
 
 _MAX_QUEUED_SPANS = 16_384  # the SDK's 2,048 overflow when a full batch of requests ends at once
 _FLUSH_TIMEOUT_S = 2.0
-_COMPLAINT_INTERVAL_S = 300.0
+_LOG_INTERVAL_S = 300.0
 _EXPORT_LOGGER = "opentelemetry.exporter.otlp.proto.grpc.exporter"
 
 
-class _Seldom(logging.Filter):
-    """While a collector is down, the SDK logs every attempt to reach it."""
+class _RateLimitFilter(logging.Filter):
+    """Passes one log record an interval. While a collector is down, the SDK logs every attempt to reach it."""
 
     _next_at = 0.0
 
     def filter(self, record: logging.LogRecord) -> bool:
         if time.monotonic() < self._next_at:
             return False
-        self._next_at = time.monotonic() + _COMPLAINT_INTERVAL_S
+        self._next_at = time.monotonic() + _LOG_INTERVAL_S
         return True
 
 
@@ -47,8 +47,8 @@ class Exporter:
         except Exception as error:
             raise StartupError(f"the OTEL_* variables cannot be used: {one_line(error)}") from None
         self._tracer = self._provider.get_tracer("farspan")
-        self._seldom = _Seldom()
-        logging.getLogger(_EXPORT_LOGGER).addFilter(self._seldom)
+        self._log_filter = _RateLimitFilter()
+        logging.getLogger(_EXPORT_LOGGER).addFilter(self._log_filter)
 
     def start(
         self,
@@ -75,7 +75,7 @@ class Exporter:
         flusher = threading.Thread(target=self._provider.shutdown, name="span-flush", daemon=True)
         flusher.start()
         flusher.join(_FLUSH_TIMEOUT_S)
-        logging.getLogger(_EXPORT_LOGGER).removeFilter(self._seldom)
+        logging.getLogger(_EXPORT_LOGGER).removeFilter(self._log_filter)
 
 
 class _SdkSpan(Span):

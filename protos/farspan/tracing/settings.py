@@ -1,4 +1,4 @@
-"""Where spans go. This is apart from the exporter, so that a process that does not trace never loads the SDK."""
+"""Finds the OTLP endpoint, without importing the SDK, which a process that does not trace never loads."""
 
 import logging
 import os

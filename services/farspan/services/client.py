@@ -18,7 +18,7 @@ from farspan.protos.v1.inference_pb2_grpc import InferenceStub
 from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.errors import RequestError
 from farspan.rpc.tls import async_channel, blocking_channel
-from farspan.services.api import openai_json as json_requests
+from farspan.services.api import openai_json
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.api.json_fields import Fields, typed
 
@@ -168,21 +168,21 @@ def _fields(options: dict[str, Any], allowed: frozenset[str], **more: Any) -> Fi
 
 
 def _chat_request(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
-    return json_requests.chat_request(
+    return openai_json.chat_request(
         _fields(options, _OPTIONS | _TEMPLATE_OPTIONS | {"parallel_tool_calls"}, messages=messages)
     )
 
 
 def _generate_request(prompt: str | Sequence[int], options: dict[str, Any]) -> pb.GenerateRequest:
     prompt = prompt if isinstance(prompt, str) else list(prompt)
-    return json_requests.generate_request(_fields(options, _OPTIONS, prompt=prompt))
+    return openai_json.generate_request(_fields(options, _OPTIONS, prompt=prompt))
 
 
 def _tokenize_request(prompt: str | Messages, options: dict[str, Any]) -> pb.TokenizeRequest:
     if isinstance(prompt, str):
         _fields(options, frozenset())
         return pb.TokenizeRequest(text=typed(prompt, str, "prompt"))
-    conversation = json_requests.conversation(_fields(options, _TEMPLATE_OPTIONS, messages=prompt))
+    conversation = openai_json.conversation(_fields(options, _TEMPLATE_OPTIONS, messages=prompt))
     return pb.TokenizeRequest(conversation=conversation)
 
 

@@ -10,8 +10,7 @@ import pytest
 from farspan.common.errors import StartupError
 from farspan.kv_store.block_hash import BLOCK_SIZE, hash_blocks, root_hash
 from farspan.kv_store.block_pool import BlockPool
-from farspan.kv_store.index import events as block_ledger
-from farspan.kv_store.index import redis as redis_index
+from farspan.kv_store.index import events, redis
 from farspan.kv_store.index.events import BlockLedger
 from farspan.kv_store.index.memory import Match, MemoryIndex
 from farspan.kv_store.index.redis import RedisIndex, RedisPublisher
@@ -85,7 +84,7 @@ class Shared:
 
 @pytest.fixture
 async def shared(redis_server, monkeypatch):
-    monkeypatch.setattr(redis_index, "RENEWAL_S", 0.05)
+    monkeypatch.setattr(redis, "RENEWAL_S", 0.05)
     async with AsyncExitStack() as exits:
         yield Shared(redis_server, exits)
 
@@ -96,7 +95,7 @@ def random_prompts(count):
 
 
 async def test_the_index_foretells_what_the_pool_has(monkeypatch):
-    monkeypatch.setattr(block_ledger, "MAX_KEYS_PER_MESSAGE", 3)
+    monkeypatch.setattr(events, "MAX_KEYS_PER_MESSAGE", 3)
     cache, index, seen, evicted = Cache(40, 10_000), MemoryIndex(), set(), 0
     with cache.ledger.follow(lambda: None) as feed:
         for hashes in random_prompts(400):
@@ -109,7 +108,7 @@ async def test_the_index_foretells_what_the_pool_has(monkeypatch):
 
 
 async def test_a_reader_that_falls_far_behind_starts_over(monkeypatch):
-    monkeypatch.setattr(block_ledger, "MAX_KEYS_PER_MESSAGE", 8)
+    monkeypatch.setattr(events, "MAX_KEYS_PER_MESSAGE", 8)
     cache, index = Cache(4, 4), MemoryIndex()
     with cache.ledger.follow(lambda: None) as feed:
         cache.serve(chain(0, 0))
@@ -124,7 +123,7 @@ async def test_a_reader_that_falls_far_behind_starts_over(monkeypatch):
 
 
 async def test_redis_agrees_with_memory_and_stays_bounded(shared, monkeypatch):
-    monkeypatch.setattr(block_ledger, "MAX_KEYS_PER_MESSAGE", 5)
+    monkeypatch.setattr(events, "MAX_KEYS_PER_MESSAGE", 5)
     cache, memory, prompts = Cache(30, 20), MemoryIndex(), random_prompts(120)
     shared.join("a", cache)
     with cache.ledger.follow(lambda: None) as feed:
@@ -191,7 +190,7 @@ async def test_a_slow_redis_is_not_sent_everything_again(shared, monkeypatch, ca
     cache.serve(chain(1))
     await shared.shows(chain(1), a=Match(1, 1))
     shared.server.client.hset("farspan:v1:blocks:a", "witness", 1)
-    monkeypatch.setattr(redis_index, "_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(redis, "_TIMEOUT_S", 0.2)
     shared.server.process.send_signal(signal.SIGSTOP)
     cache.serve(chain(1, 2))
     await until(lambda: "Redis is unavailable" in caplog.text)
@@ -208,10 +207,10 @@ async def test_a_worker_that_leaves_or_goes_silent_leaves_nothing_behind(shared,
     await shared.leave(leaving)
     assert shared.server.client.dbsize() == 0
 
-    monkeypatch.setattr(redis_index, "LEASE_S", 0.3)
+    monkeypatch.setattr(redis, "LEASE_S", 0.3)
     shared.join("b", cache)
     await shared.shows(chain(1), a=Match(), b=Match(1, 1))
-    monkeypatch.setattr(redis_index, "RENEWAL_S", 3600)
+    monkeypatch.setattr(redis, "RENEWAL_S", 3600)
     await eventually(shared.index.addresses, set())
     await shared.shows(chain(1), b=Match())
     assert shared.server.client.keys() == []

@@ -32,8 +32,8 @@ def chain(length, link):
         (tools({"$ref": 3}), "must be local"),
         (tools({"$ref": "#"}), "cycle"),
         (tools({}, a=ref("b"), b={"allOf": [ref("a")]}), "cycle"),
-        (tools(ref("d0"), **chain(25, lambda to: {"anyOf": [to, dict(to)]})), "limit of 10,000 .refs and branches"),
-        (tools(ref("d0"), **chain(5000, dict)), "limit of 64 .refs and branches in a chain"),
+        (tools(ref("d0"), **chain(25, lambda to: {"anyOf": [to, dict(to)]})), "limit of 10,000 .refs and .* branches"),
+        (tools(ref("d0"), **chain(5000, dict)), "limit of 64 nested .refs"),
         ([{"function": {"name": "f", "parameters": "{}"}}], "# must be a schema, not str"),
     ],
 )

@@ -14,8 +14,10 @@ from farspan.model_worker.sampling.grammars.compiler import Compiler
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.parser_service import ContentDelta, StreamParser, ToolCallArguments, ToolCallEnd, ToolCallStart
 from farspan.parser_service.engine.dialects import DIALECTS
+from farspan.protos.v1.preprocessor_pb2 import PrepareRequest
 from farspan.rpc.errors import RequestError
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
+from farspan.services.preprocessor.output_rules import text_rules
 
 ENDERS = ["</parameter>", "\n</parameter>", "]<]minimax[>[</", "</arg_value>", '<|"|>', '"', "}", "]", ">", ","]
 ENDERS += ["</think>", "</mm:think>", "<channel|>"]
@@ -178,8 +180,6 @@ def nested(depth):
     ("schema", "cause"),
     [
         ({"properties": {"a": {"type": "text"}}}, "unknown type 'text' at #/properties/a"),
-        ({"$ref": "#/nowhere"}, "#/nowhere"),
-        ({"$ref": "other.json"}, "outside the schema"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"allOf": [{"type": "string"}, {"minLength": 1}]}, "allOf"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "minLength above"),
@@ -188,13 +188,19 @@ def nested(depth):
         ({"properties": []}, "bad properties"),
         (nested(40), "limit of 32 levels"),
         ({"type": "string", "pattern": "("}, "parenthesis"),
-        ({"pattern": "a^b"}, "mid-branch"),
+        ({"pattern": "a^b"}, "in the middle of an alternative"),
         ({"$ref": "#"}, "Circular"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, cause):
     with pytest.raises((RequestError, GrammarError), match=f"^response_format .*{cause}"):
         compiled(json_reply(schema))
+
+
+@pytest.mark.parametrize(("target", "cause"), [("#/nowhere", "points at nothing"), ("other.json", "must be local")])
+def test_a_reference_outside_the_schema_is_refused_by_name(target, cause):
+    with pytest.raises(RequestError, match=f"^response_format .*{cause}"):
+        text_rules(PrepareRequest(response_format={"json_schema": json.dumps({"items": {"$ref": target}})}))
 
 
 def test_the_longest_chain_of_references_that_is_allowed_fits_on_the_stack():

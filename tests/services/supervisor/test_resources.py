@@ -4,14 +4,14 @@ from farspan.common.errors import StartupError
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.commands.serve import services_of
 from farspan.services.cli.flags import parse_command_line
-from farspan.services.supervisor.resources import share_cores, share_gpus, usable_cores
+from farspan.services.supervisor.resources import split_cores, split_gpus, usable_cores
 
 
 @pytest.mark.parametrize("num_cores", [1, 2, 7, 64])
 @pytest.mark.parametrize("num_workers", [2, 3, 8])
 def test_every_core_is_used_and_shared_only_when_there_are_too_few(num_cores, num_workers):
     cores = list(range(10, 10 + num_cores))
-    shares = share_cores(cores, num_workers)
+    shares = split_cores(cores, num_workers)
     taken, sizes = [core for share in shares for core in share], [len(share) for share in shares]
     assert set(taken) == set(cores) and len(taken) == max(num_cores, num_workers)
     assert len(shares) == num_workers and 1 <= min(sizes) >= max(sizes) - 1
@@ -23,14 +23,14 @@ def test_the_two_threads_of_a_core_go_to_one_worker(tmp_path, monkeypatch):
         (topology / "physical_package_id").write_text("0\n")
         (topology / "core_id").write_text(f"{cpu % 2}\n")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})
-    assert share_cores(usable_cores(tmp_path), 2) == [(0, 2), (1, 3)]
+    assert split_cores(usable_cores(tmp_path), 2) == [(0, 2), (1, 3)]
 
 
 def test_gpus_go_out_in_groups():
-    assert share_gpus("abcde", 3, 2) == [("a", "b"), ("c", "d"), ("a", "b")]
-    assert share_gpus([], 2, 4) == [(), ()]
+    assert split_gpus("abcde", 3, 2) == [("a", "b"), ("c", "d"), ("a", "b")]
+    assert split_gpus([], 2, 4) == [(), ()]
     with pytest.raises(StartupError, match="--tensor-parallel-size 4"):
-        share_gpus("ab", 2, 4)
+        split_gpus("ab", 2, 4)
 
 
 def workers(*flags):

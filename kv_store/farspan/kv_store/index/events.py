@@ -1,4 +1,4 @@
-"""A worker's own copy of its entries in the prefix index, and what each reader has yet to be told."""
+"""A worker's copy of its entries in the prefix index, and the changes not yet sent to each reader."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,10 @@ MAX_KEYS_PER_MESSAGE = 2048  # Redis serves nobody else while it applies one, an
 
 
 class BlockLedger:
-    """The last `max_evicted` blocks to be evicted keep an entry with no tier, so that a miss can be explained."""
+    """The tiers that hold each of a worker's blocks.
+
+    The last `max_evicted` evicted blocks keep an entry with no tier, so that a miss can be explained.
+    """
 
     def __init__(self, max_evicted: int) -> None:
         self._max_evicted = max_evicted
@@ -20,7 +23,7 @@ class BlockLedger:
         self._feeds: list[BlockFeed] = []
 
     def record(self, changes: Mapping[bytes, int]) -> None:
-        """Take in the tiers that now hold some blocks, by hash."""
+        """Update the tiers of some blocks, by hash."""
         keys = []
         for block_hash, tiers in changes.items():
             keys.append(key := block_hash[:KEY_BYTES])
@@ -47,7 +50,10 @@ class BlockLedger:
 
 
 class BlockFeed:
-    """Changes to a block are merged, and a reader that falls far behind starts over, so the backlog is bounded."""
+    """The changes not yet sent to one reader.
+
+    Changes to a block are merged, and a reader that falls far behind gets a new snapshot, so the backlog is bounded.
+    """
 
     def __init__(self, tiers: Mapping[bytes, int], wake: Callable[[], None]) -> None:
         self._tiers = tiers
@@ -67,7 +73,7 @@ class BlockFeed:
         self._wake()
 
     def start_over(self) -> None:
-        """For a reader that has lost what it was told."""
+        """Send every entry again, for a reader that has lost its copy."""
         self._starts_over = True
         self._unsent.clear()
 

@@ -1,6 +1,6 @@
-"""Which worker holds a prompt's prefix. The index holds hints: a wrong entry costs time, never a wrong answer.
+"""The prefix index in a gateway's memory. Entries are hints: a wrong one costs time, never a wrong answer.
 
-Each incarnation of a worker has a table from a block's key to the tiers that hold it. A worker evicts a sequence from
+Each worker process has a table from a block's key to the tiers that hold it. A worker evicts a sequence from
 its tail, so what it holds of a prompt is a prefix, and a binary search finds the length.
 """
 
@@ -28,7 +28,7 @@ class Match:
 
 class PrefixIndex(Protocol):
     async def lookup(self, block_hashes: bytes, incarnations: Sequence[str]) -> list[Match]:
-        """A match for each worker, given a prompt's hashes, concatenated. An index that is away matches nothing."""
+        """A match for each worker, given a prompt's hashes, concatenated. An unreachable index matches nothing."""
 
 
 class MemoryIndex:

@@ -95,7 +95,7 @@ return counts
 
 
 def connection_pool(url: str) -> BlockingConnectionPool:
-    """It connects when first used. Raises `StartupError` for a bad URL."""
+    """A pool that connects on first use. Raises `StartupError` for a bad URL."""
     try:
         pool = BlockingConnectionPool.from_url(
             url,
@@ -111,18 +111,18 @@ def connection_pool(url: str) -> BlockingConnectionPool:
 
 
 class _Connection:
-    """Logs the loss of Redis once, and its return."""
+    """A Redis client that logs once when Redis is lost, and once when it is back."""
 
     def __init__(self, url: str) -> None:
         self._redis = Redis.from_pool(connection_pool(url))
         self._is_lost = False
 
-    def _note_failure(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         if not self._is_lost:
             logger.warning("Redis is unavailable, so requests are routed by load alone: %s", one_line(error))
         self._is_lost = True
 
-    def _note_success(self) -> None:
+    def _log_recovery(self) -> None:
         if self._is_lost:
             logger.info("Redis is back")
         self._is_lost = False
@@ -133,7 +133,7 @@ class _Connection:
 
 
 class RedisIndex(_Connection):
-    """A gateway's side. After a failure, lookups do not wait for Redis until `addresses` has reached it again."""
+    """A gateway's reader of the index. After a failure, lookups skip Redis until `addresses` reaches it again."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -142,10 +142,10 @@ class RedisIndex(_Connection):
         self._unsent: dict[tuple[str, ...], tuple[list[bytes], asyncio.Task[_Counts | None]]] = {}
 
     async def lookup(self, block_hashes: bytes, incarnations: Sequence[str]) -> list[Match]:
-        """One round trip, in which Redis searches each worker's table.
+        """A match for each worker, in one round trip.
 
-        The lookups of one turn of the event loop share it. A burst would otherwise queue for connections until its
-        time ran out, and be routed blind.
+        Lookups in one event loop iteration share the trip. A burst would otherwise time out waiting for
+        connections, and be routed without the index.
         """
         if block_hashes and not self._is_lost:
             if (names := tuple(incarnations)) not in self._unsent:
@@ -163,23 +163,23 @@ class RedisIndex(_Connection):
             async with asyncio.timeout(LOOKUP_TIMEOUT_S):
                 return cast(_Counts, await self._lookup([_BLOCKS + name for name in incarnations], prompts))
         except _FAILURES as error:
-            self._note_failure(error)
+            self._log_failure(error)
             return None
 
     async def addresses(self) -> set[str] | None:
-        """Those of the workers that hold a lease, or None if Redis does not answer."""
+        """The addresses of the workers that hold a lease, or None if Redis does not answer."""
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 members = await self._list([_WORKERS])
         except _FAILURES as error:
-            self._note_failure(error)
+            self._log_failure(error)
             return None
-        self._note_success()
+        self._log_recovery()
         return {member.decode(errors="replace").partition(" ")[2] for member in members} - {""}
 
 
 class RedisPublisher(_Connection):
-    """A worker's side."""
+    """A worker's writer of its lease and its index entries."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -188,17 +188,17 @@ class RedisPublisher(_Connection):
 
     async def run(self, incarnation: str, address: str, ledger: BlockLedger) -> None:
         """Hold a lease and keep the worker's entries current. Cancelling it withdraws both."""
-        member, blocks, has_news = f"{incarnation} {address}", _BLOCKS + incarnation, asyncio.Event()
+        member, blocks, has_updates = f"{incarnation} {address}", _BLOCKS + incarnation, asyncio.Event()
         try:
-            with ledger.follow(has_news.set) as feed:
+            with ledger.follow(has_updates.set) as feed:
                 while True:
-                    has_news.clear()
+                    has_updates.clear()
                     if not await self._send(member, blocks, feed.take()):
                         feed.start_over()
                     if not feed.has_news:
                         with suppress(TimeoutError):
                             async with asyncio.timeout(RENEWAL_S):
-                                await has_news.wait()
+                                await has_updates.wait()
         finally:
             with suppress(*_FAILURES):  # or else the lease runs out
                 async with asyncio.timeout(LOOKUP_TIMEOUT_S):
@@ -207,8 +207,9 @@ class RedisPublisher(_Connection):
             await self.close()
 
     async def _send(self, member: str, blocks: str, changes: BlockChanges) -> bool:
-        """False if Redis has lost the earlier writes. It tries until Redis answers, as starting over would add to the
-        load of a Redis that is only slow.
+        """Write one batch of changes, and return False if Redis has lost the earlier ones.
+
+        It retries until Redis answers, since a new snapshot would add to the load of a Redis that is only slow.
         """
         version = 0 if changes.reset else self._version
         arguments = (member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys)
@@ -217,9 +218,9 @@ class RedisPublisher(_Connection):
                 async with asyncio.timeout(_TIMEOUT_S):
                     is_applied = await self._publish([_WORKERS, blocks], arguments)
             except _FAILURES as error:
-                self._note_failure(error)
+                self._log_failure(error)
                 await asyncio.sleep(RENEWAL_S)
             else:
-                self._note_success()
+                self._log_recovery()
                 self._version = version + 1
                 return bool(is_applied)

@@ -24,7 +24,7 @@ _CHECKSUM_BYTES = 16
 
 
 class BlockFormat:
-    """`description` names all that decides a block's bytes, beside its hash."""
+    """The layout of a block file. `description` names all that decides a block's bytes, beside its hash."""
 
     def __init__(self, description: str, section_bytes: Sequence[int]) -> None:
         self.section_bytes = tuple(section_bytes)
@@ -35,7 +35,7 @@ class BlockFormat:
         self._starts = [0, *accumulate(section_bytes)]
 
     def section(self, block: Bytes, number: int) -> Bytes:
-        """`block` is the sections end to end, as host memory holds them."""
+        """One section of `block`, which is the sections concatenated, as host memory holds them."""
         return block[self._starts[number] : self._starts[number + 1]]
 
     def encode(self, block_hash: bytes, block: Bytes) -> list[bytes | memoryview]:

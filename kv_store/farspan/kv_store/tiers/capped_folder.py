@@ -24,7 +24,7 @@ _LOCK_RETRY_S = 0.001
 
 
 class CappedFolder:
-    """A sweep removes the files with the oldest modification times, except those that `is_needed` names.
+    """A size-capped folder. A sweep removes the oldest files, except those that `is_needed` names.
 
     It then gives `on_count` the paths that are left. Methods raise `OSError`.
     """
@@ -52,7 +52,7 @@ class CappedFolder:
             self._record(usage, self._sweep(0, self.max_bytes))
 
     def write(self, path: str, pieces: Iterable[bytes | memoryview], size: int) -> None:
-        """The file appears whole or not at all. `path` lies two folders below the root."""
+        """Write a file atomically. `path` lies two folders below the root."""
         partial = f"{path}.{secrets.token_hex(8)}{_PARTIAL}"
         try:
             with open(partial, "xb", opener=lambda name, flags: self._create(name, flags, size)) as file:
@@ -92,10 +92,10 @@ class CappedFolder:
         used, kept, abandoned_ns = sum(size for _, size, _ in files), [], time.time_ns() - _ABANDONED_AFTER_S * 10**9
         for modified_ns, size, path in files:
             if path.endswith(_PARTIAL):
-                goes = modified_ns < abandoned_ns
+                is_removed = modified_ns < abandoned_ns
             else:
-                goes = used + wanted_bytes > limit_bytes and not self._is_needed(path)
-            if goes:
+                is_removed = used + wanted_bytes > limit_bytes and not self._is_needed(path)
+            if is_removed:
                 with suppress(FileNotFoundError):
                     os.unlink(path)
                 used -= size

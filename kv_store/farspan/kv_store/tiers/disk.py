@@ -1,4 +1,4 @@
-"""Blocks as files, by hash. Whatever goes wrong with one is a miss, and is logged now and then."""
+"""The disk tier: one file for each block. Any error counts as a cache miss, and is logged at a limited rate."""
 
 import errno
 import logging
@@ -21,11 +21,11 @@ Read = tuple[bytes, Sequence[Bytes]]
 
 _LOG_EVERY_S = 60.0
 _OPEN_AT_ONCE = 32
-_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # they say nothing about the file
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # they say nothing about the file
 
 
 class DiskTier:
-    """Methods wait for the disk, and any thread may call them. Only the constructor raises `OSError`.
+    """Blocks as files, by hash. Methods block and are thread-safe. Only the constructor raises `OSError`.
 
     This worker's sweeps spare the blocks in `needed`.
     """
@@ -57,7 +57,7 @@ class DiskTier:
         return changed
 
     def survey(self) -> None:
-        """Learn what the folder holds."""
+        """List the folder, to learn which blocks it holds."""
         try:
             self.folder.count()
         except OSError as error:
@@ -69,7 +69,7 @@ class DiskTier:
             is_there = self._is_plausible(os.lstat(self.path(block_hash)))
         except OSError:
             is_there = False
-        self._note(block_hash, is_there)
+        self._record_change(block_hash, is_there)
         return is_there
 
     def write(self, block_hash: bytes, block: Bytes) -> None:
@@ -80,7 +80,7 @@ class DiskTier:
                 self._report("cannot store a block", error)
                 return
             self.num_written += 1
-            self._note(block_hash, True)
+            self._record_change(block_hash, True)
         if len(self._known) * self.form.file_bytes > 2 * self.folder.max_bytes:
             self.survey()  # other workers have done the sweeping
 
@@ -103,7 +103,7 @@ class DiskTier:
             os.close(descriptor)
 
     def read_sections(self, number: int, reads: Sequence[Read]) -> list[bool]:
-        """One section of many blocks. The kernel is told of several reads ahead, so that the disk overlaps them."""
+        """Read one section of many blocks. Several reads are announced ahead, so that the disk overlaps them."""
         results, span = [], self.form.span(number)
         for first in range(0, len(reads), _OPEN_AT_ONCE):
             group = reads[first : first + _OPEN_AT_ONCE]
@@ -123,7 +123,7 @@ class DiskTier:
                 return descriptor
             self._discard(block_hash, OSError(errno.EINVAL, "it has the wrong size or owner"))
         except FileNotFoundError:
-            self._note(block_hash, False)
+            self._record_change(block_hash, False)
         except OSError as error:
             self._discard(block_hash, error)
         if descriptor is not None:
@@ -143,10 +143,10 @@ class DiskTier:
         return status.st_size == self.form.file_bytes and status.st_uid == self._user
 
     def _discard(self, block_hash: bytes, error: OSError) -> None:
-        """Make way for a good copy."""
+        """Remove an unreadable block's file, so that it can be written again."""
         self._report("cannot read a block, which will be computed again", error)
-        self._note(block_hash, False)
-        if error.errno not in _PASSING_ERRORS:
+        self._record_change(block_hash, False)
+        if error.errno not in _TRANSIENT_ERRORS:
             with suppress(OSError):
                 os.unlink(self.path(block_hash))
 
@@ -159,7 +159,7 @@ class DiskTier:
         reason = error.strerror or error
         logger.warning("The disk tier in %s %s: %s (error %d)", self.folder.root, what, reason, self.num_errors)
 
-    def _note(self, block_hash: bytes, is_there: bool) -> None:
+    def _record_change(self, block_hash: bytes, is_there: bool) -> None:
         if is_there != (block_hash in self._known):
             with self._lock:
                 (self._known.add if is_there else self._known.discard)(block_hash)
@@ -174,7 +174,7 @@ class DiskTier:
             self._known = found
 
     def _hash_at(self, path: str) -> bytes:
-        """Empty for a file that is not one of this layout's blocks."""
+        """The hash of the block at `path`, or empty for a file that is not one of this layout's blocks."""
         with suppress(ValueError):
             if self.path(block_hash := bytes.fromhex(path[-2 * HASH_BYTES :])) == path:
                 return block_hash

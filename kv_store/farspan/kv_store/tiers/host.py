@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class HostTier:
-    """A block stays while it is pinned, and then until its buffer is needed.
+    """An LRU cache of host buffers. A block stays while it is pinned, and then until its buffer is needed.
 
     Without `retains`, the buffers only carry blocks to the disk, and one is emptied as soon as it is unpinned.
     """
@@ -30,12 +30,12 @@ class HostTier:
         elif self._evictable:
             victim, _ = self._evictable.popitem(last=False)
             buffer = self.buffer_of.pop(victim)
-            self._note(victim)
+            self._record_change(victim)
         else:
             return None
         self.buffer_of[block_hash] = buffer
         self._pins[block_hash] = 1
-        self._note(block_hash)
+        self._record_change(block_hash)
         return buffer
 
     def pin(self, block_hash: bytes) -> int | None:
@@ -66,6 +66,6 @@ class HostTier:
         changed, self._changed = set(self.buffer_of) if self._changed is None else self._changed, set()
         return changed
 
-    def _note(self, block_hash: bytes) -> None:
+    def _record_change(self, block_hash: bytes) -> None:
         if self.retains and self._changed is not None:
             self._changed.add(block_hash)

@@ -15,7 +15,10 @@ class Holdings(Protocol):
 
 
 class TieredPool(BlockPool):
-    """`on_reuse` is given each page that is handed out, still intact, and the hash of the block that this evicts."""
+    """A block pool that reports evictions to the lower tiers.
+
+    `on_reuse` gets each allocated page, before it is overwritten, and the hash of the block that this evicts.
+    """
 
     def __init__(self, num_pages: int, below: Holdings, on_reuse: Callable[[int, bytes | None], None]) -> None:
         super().__init__(num_pages)
@@ -33,11 +36,11 @@ class TieredPool(BlockPool):
         return page
 
     def forget(self, page: int) -> None:
-        """The page no longer contains its block."""
+        """Record that a page's contents are not a valid block."""
         if (block_hash := self._hash_of.pop(page, None)) is None:
             return
         del self._page_of[block_hash]
-        self._note(block_hash, 0)
+        self._record_change(block_hash, 0)
         if page in self._evictable:
             del self._evictable[page]
             self._empty.append(page)

@@ -1,4 +1,4 @@
-"""The places below the device where a block may be held, and what a worker reports about them."""
+"""The offload tiers' bits, and the statistics that a worker reports about them."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ DISK_TIER = 4
 
 @dataclass(frozen=True, slots=True)
 class TierStats:
-    """As the message of that name in worker.proto."""
+    """The fields of the `TierStats` message in worker.proto."""
 
     num_host_blocks: int
     num_used_host_blocks: int

@@ -74,7 +74,7 @@ class Dialect:
             reply.set_reasoning(False)
 
     def _read_lead(self, reply: Reply) -> Reader[None]:
-        """A think opener counts only at the start of the output."""
+        """Reads the think opener, which counts only at the start of the output."""
         if not self.think_opener:
             return
         blank: list[str] = []

@@ -1,4 +1,4 @@
-"""The dialects, their other names, and which one a checkpoint speaks."""
+"""The dialects, their aliases, and detection of a checkpoint's dialect."""
 
 from farspan.parser_service.engine.dialect import Dialect
 from farspan.parser_service.engine.syntax.braces import Braces
@@ -62,7 +62,7 @@ def get_dialect(name: str) -> Dialect:
 
 
 def detect_dialect(model_type: str | None, chat_template: str | None) -> Dialect | None:
-    """The dialect that a checkpoint speaks, if it is known. The template decides, since fine-tunes change it."""
+    """A checkpoint's dialect, if it is known. The template decides, since fine-tunes change it."""
     by_template = next((name for name, signs in _TEMPLATE_SIGNS if all(s in (chat_template or "") for s in signs)), "")
     by_type = next((name for name, starts in _MODEL_TYPES if (model_type or "").startswith(starts)), "")
     if (by_template, by_type) == ("qwen3_xml", "mimo"):  # the same tags, and a template may assemble its layout

@@ -6,7 +6,7 @@ MAX_DEPTH = 256  # containers open at once in a call's arguments, the outermost 
 
 
 class MalformedCallError(Exception):
-    """A call is beyond repair, or past a limit. It ends incomplete, and reading resumes after it."""
+    """Raised for a call that is beyond repair or past a limit. It ends incomplete, and reading resumes after it."""
 
 
 class Held:

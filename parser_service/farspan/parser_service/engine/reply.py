@@ -13,7 +13,7 @@ from farspan.parser_service.events import (
 
 
 class Reply:
-    """`write` adds to the open call's arguments, else to reasoning while that lasts, else to content."""
+    """The events of one reply. `write` adds to the open call's arguments, else to reasoning, else to content."""
 
     def __init__(self, in_reasoning: bool) -> None:
         self.in_reasoning = in_reasoning

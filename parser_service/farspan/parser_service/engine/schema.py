@@ -181,7 +181,7 @@ class Shape:
 
 
 def check_schema(schema: object) -> None:
-    """Raises `ValueError`, which names the place."""
+    """Raises `ValueError`, naming the place, for a malformed or oversized schema."""
     _Document(schema)
 
 

@@ -8,7 +8,7 @@ from farspan.parser_service.server.stop_strings import StopMatcher
 
 
 class TokenStream:
-    """Reads tokens one at a time, so that the text and the stopping point do not depend on how they are batched."""
+    """An incremental detokenizer with stop strings. Its results do not depend on how tokens are batched."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class TokenStream:
         return "".join(pieces)
 
     def feed_text(self, text: str) -> str:
-        """`feed` for text. It goes by characters, so that the cuts cannot decide which stop string ends it."""
+        """`feed` for text. It reads one character at a time, so that chunking cannot change the stop string."""
         if self._matcher is None:
             return text
         pieces = []

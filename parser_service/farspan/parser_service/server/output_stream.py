@@ -1,4 +1,4 @@
-"""One stream of the service: its unread input, and the way from there to a delta."""
+"""One stream of a Parse call: its unread input, its detokenizer and its parser."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -71,7 +71,7 @@ class OutputStream:
         _write(events, delta)
 
     def _read_tokens(self, token_ids: list[int], events: list[Event]) -> int:
-        """How many of the tokens were reasoning: those that begin or end inside it."""
+        """Parses tokens into `events`. Returns how many begin or end inside reasoning."""
         if self.parser is None:
             events.append(ContentDelta(self._text.feed(token_ids)))
             return 0

@@ -12,7 +12,7 @@ from farspan.parser_service.server.session import ParseSession, marker_ids
 from farspan.parser_service.server.toolboxes import Toolboxes
 from farspan.protos.v1 import parser_pb2_grpc
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse
-from farspan.rpc import server as serving
+from farspan.rpc import server
 from farspan.rpc.errors import report_errors
 
 SERVICE_NAME = "farspan.v1.Parser"
@@ -44,7 +44,7 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
                 async for request in request_iterator:
                     session.accept(request)
                     has_input.set()
-                    while session.is_over(MAX_BACKLOG_CHARS):
+                    while session.is_backlogged(MAX_BACKLOG_CHARS):
                         has_room.clear()
                         await has_room.wait()
             finally:
@@ -71,4 +71,4 @@ def run_parser(model: str | None, listen_address: str, revision: str | None = No
     folder = resolve_checkpoint(model, weights=False, revision=revision) if model else None
     servicer = ParserServicer(Vocabulary.load(folder) if folder else None)
     register = partial(parser_pb2_grpc.add_ParserServicer_to_server, servicer)
-    serving.run(serving.serve(listen_address, SERVICE_NAME, register))
+    server.run(server.serve(listen_address, SERVICE_NAME, register))

@@ -1,4 +1,4 @@
-"""The streams of one Parse call, which take turns."""
+"""The streams of one Parse call, served round-robin."""
 
 import logging
 from collections.abc import Callable
@@ -60,7 +60,7 @@ class ParseSession:
     def has_work(self) -> bool:
         return bool(self._turns or self._refusals.deltas)
 
-    def is_over(self, max_backlog_chars: int) -> bool:
+    def is_backlogged(self, max_backlog_chars: int) -> bool:
         """Whether so much waits to be parsed or sent that no more should be accepted."""
         return self.backlog_chars > max_backlog_chars or len(self._refusals.deltas) > limits.PARSER_STREAMS.maximum
 
@@ -84,7 +84,7 @@ class ParseSession:
             end += count
             if self._takes_tokens:
                 self._add(stream_id, token_ids[end - count : end])
-            elif self._forget(stream_id):
+            elif self._remove(stream_id):
                 problem = "need a tokenizer: start the parser with a model, or send text"
                 self._refuse(stream_id, invalid("token_ids", problem))
         for piece in request.texts:
@@ -92,12 +92,12 @@ class ParseSession:
         for stream_id in request.finish:
             if stream := self._streams.get(stream_id):
                 stream.has_all_input = True
-                self._give_turn(stream_id)
+                self._schedule(stream_id)
         for stream_id in request.cancel:
-            self._forget(stream_id)
+            self._remove(stream_id)
 
     def next_response(self) -> ParseResponse:
-        """A turn for each stream with work, or for as many as a bounded amount of work allows."""
+        """The next delta of each stream with work, or of as many as a bounded amount of work allows."""
         response, self._refusals = self._refusals, ParseResponse()
         enough = self.backlog_chars - _CHARS_PER_RESPONSE
         for stream_id in list(self._turns):
@@ -110,7 +110,7 @@ class ParseSession:
                 self._fail(delta)
             self.backlog_chars += stream.backlog_chars
             if delta.finished:
-                self._forget(stream_id)
+                self._remove(stream_id)
             elif stream.has_work:
                 self._turns[stream_id] = None
             if self.backlog_chars <= enough:
@@ -119,7 +119,7 @@ class ParseSession:
 
     def close(self) -> None:
         for stream_id in list(self._streams):
-            self._forget(stream_id)
+            self._remove(stream_id)
 
     def _fail(self, delta: ParseDelta) -> None:
         span = self._spans.get(delta.stream_id)
@@ -164,26 +164,26 @@ class ParseSession:
     def _begin(self, stream_id: int, parsing: ParseSettings) -> None:
         stream, tools = self._streams[stream_id], self._tools[stream_id]
         if isinstance(error := tools.exception(), RequestError):
-            self._forget(stream_id)
+            self._remove(stream_id)
             self._refuse(stream_id, error)
             return
         calls = not parsing.reasoning_only
         stream.parser = StreamParser(parsing.dialect, tools.result(), parsing.starts_in_reasoning, calls=calls)
         if stream.has_work:
-            self._give_turn(stream_id)
+            self._schedule(stream_id)
 
     def _add(self, stream_id: int, piece: str | list[int]) -> None:
         if (stream := self._streams.get(stream_id)) and not stream.has_all_input:
             self.backlog_chars -= stream.backlog_chars
             stream.add(piece)
             self.backlog_chars += stream.backlog_chars
-            self._give_turn(stream_id)
+            self._schedule(stream_id)
 
-    def _give_turn(self, stream_id: int) -> None:
+    def _schedule(self, stream_id: int) -> None:
         if stream_id not in self._waiting:
             self._turns[stream_id] = None
 
-    def _forget(self, stream_id: int) -> bool:
+    def _remove(self, stream_id: int) -> bool:
         if (stream := self._streams.pop(stream_id, None)) is None:
             return False
         self._turns.pop(stream_id, None)

@@ -7,7 +7,7 @@ from farspan.common import limits
 
 
 def check_stops(stops: Sequence[str]) -> None:
-    """Raises `ValueError`, worded to follow the field's name."""
+    """Raises `ValueError` for too many, too long or empty stop strings, worded to follow the field's name."""
     if len(stops) > limits.STOP_STRINGS.maximum:
         raise limits.OverLimit(limits.STOP_STRINGS)
     if any(len(stop) > limits.STOP_CHARS.maximum for stop in stops):

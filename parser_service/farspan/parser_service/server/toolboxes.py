@@ -1,4 +1,4 @@
-"""Reads streams' tools: once for all the open streams that have the same, and on a thread if they are many."""
+"""Parses tool schemas once for all the open streams that share them, on a thread if they are large."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
@@ -16,15 +16,15 @@ _LONG_SETTINGS_BYTES = 32 << 10  # reading this much holds up the other streams 
 class Toolboxes:
     def __init__(self) -> None:
         self._in_use: WeakValueDictionary[bytes, Future[Toolbox]] = WeakValueDictionary()
-        self._lane = ThreadPoolExecutor(1, "tools")
+        self._executor = ThreadPoolExecutor(1, "tools")
 
     def read(self, settings: ParseSettings) -> Future[Toolbox]:
-        """It fails with `RequestError`."""
+        """The parsed tools of `settings`. The future fails with `RequestError` for a bad schema."""
         data = settings.SerializeToString()
         if (found := self._in_use.get(key := sha256(data).digest())) is not None:
             return found
         if len(data) > _LONG_SETTINGS_BYTES:
-            found = self._lane.submit(_toolbox, settings)
+            found = self._executor.submit(_toolbox, settings)
         else:
             found = Future()
             try:

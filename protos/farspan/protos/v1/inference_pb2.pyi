@@ -566,7 +566,7 @@ class SamplingParams(_message.Message):
     top_k: _builtins.int
     """Keep the k likeliest tokens. 0 or -1 keeps all. Default 0."""
     top_p: _builtins.float
-    """Then keep the fewest tokens whose share of the rest reaches this. In (0, 1]. Default 1."""
+    """Then keep the fewest tokens whose renormalized probabilities add up to this. In (0, 1]. Default 1."""
     min_p: _builtins.float
     """Then drop tokens less likely than this fraction of the likeliest. In [0, 1]. Default 0."""
     repetition_penalty: _builtins.float
@@ -686,7 +686,7 @@ class Reply(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """First message: unique to this reply."""
+    """First message: the request's id. It is the client's "x-request-id" if that is valid, and otherwise a new unique one."""
     model: _builtins.str
     """First message: the served model's name."""
     seed: _builtins.int
@@ -953,7 +953,7 @@ class ModelInfo(_message.Message):
     dtype: _builtins.str
     """"bfloat16" or "float32"."""
     backend: _builtins.str
-    """The kernels in use, such as "cpu" or "triton"."""
+    """A description of the kernels in use, for people to read, such as "cpu (avx2-int16, 2 threads)"."""
     dialect: _builtins.str
     """How it writes reasoning and tool calls, such as "minimax_m3". Empty: replies are not parsed."""
     @_builtins.property

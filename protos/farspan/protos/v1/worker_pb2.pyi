@@ -88,7 +88,7 @@ class WorkerInfo(_message.Message):
     max_model_len: _builtins.int
     """The most tokens, prompt and output together, that one request can hold, given the model, flags and cache size."""
     backend: _builtins.str
-    """The kernels in use, such as "cpu" or "triton"."""
+    """As ModelInfo.backend."""
     dtype: _builtins.str
     """"bfloat16" or "float32"."""
     architecture: _builtins.str
@@ -96,9 +96,13 @@ class WorkerInfo(_message.Message):
     accepts_media: _builtins.bool
     """Whether it has a vision tower, and so takes WorkerRequest.media."""
     incarnation: _builtins.str
-    """Random, and new at each start. It names the worker's blocks in the prefix index."""
+    """The instance id: random, and new at each start. It names the worker's blocks in the prefix index.
+    The field keeps its released name.
+    """
     arithmetic: _builtins.str
-    """The kernels, with their instruction set or chip. Workers alike in this and model_identity give the same bits."""
+    """The numerics id: the kernels, with their instruction set or chip. Workers with equal values here and in
+    model_identity give the same bits. The field keeps its released name.
+    """
     def __init__(
         self,
         *,
@@ -275,7 +279,7 @@ Global___WatchWorkerRequest: _TypeAlias = WatchWorkerRequest  # noqa: Y015
 
 @_typing.final
 class WorkerNews(_message.Message):
-    """One heartbeat."""
+    """One heartbeat. The message keeps its released name."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -345,7 +349,7 @@ Global___BlockChanges: _TypeAlias = BlockChanges  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):
-    """What a request's whole output must match. Stop tokens can be drawn only where it may end."""
+    """What a request's whole output must match. Stop tokens can be sampled only where it may end."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,7 +359,7 @@ class Grammar(_message.Message):
     """The "format" of an xgrammar structural tag, as JSON. Any part may have "source": the request field it came from."""
     @_builtins.property
     def marker_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Special tokens that count as their text. No other special token can be drawn."""
+        """Special tokens that count as their text. No other special token can be sampled."""
 
     def __init__(
         self,
@@ -488,7 +492,7 @@ Global___WorkerRequest: _TypeAlias = WorkerRequest  # noqa: Y015
 
 @_typing.final
 class WorkerSampling(_message.Message):
-    """Sampling settings with nothing left unsaid: a zero is a zero, never "the default"."""
+    """Sampling parameters with every default filled in: a zero is a zero, never "the default"."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -542,7 +546,7 @@ class WorkerSampling(_message.Message):
     seed: _builtins.int
     """All 64 bits count."""
     min_tokens: _builtins.int
-    """stop_token_ids cannot be drawn until this many tokens have been generated."""
+    """stop_token_ids cannot be sampled until this many tokens have been generated."""
     max_tokens: _builtins.int
     """At least 1. The prompt's length plus this is at most max_model_len."""
     num_logprobs: _builtins.int
@@ -644,7 +648,7 @@ Global___WorkerOutput: _TypeAlias = WorkerOutput  # noqa: Y015
 
 @_typing.final
 class RequestStart(_message.Message):
-    """Told once a request, with its first token."""
+    """Sent once for each request, with its first token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -97,7 +97,7 @@ class WorkerServicer:
 
     def Run(self, request_iterator, context):
         """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
-        with nothing to tell. When the call ends, the worker cancels every request that came in on it.
+        with no output. When the call ends, the worker cancels every request that came in on it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

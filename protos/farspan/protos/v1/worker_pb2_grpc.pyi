@@ -45,7 +45,7 @@ class WorkerStub:
     """
     Run: _grpc.StreamStreamMultiCallable[_worker_pb2.WorkerInput, _worker_pb2.WorkerOutput]
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
-    with nothing to tell. When the call ends, the worker cancels every request that came in on it.
+    with no output. When the call ends, the worker cancels every request that came in on it.
     """
 
 @_typing.type_check_only
@@ -65,7 +65,7 @@ class WorkerAsyncStub(WorkerStub):
     """
     Run: _aio.StreamStreamMultiCallable[_worker_pb2.WorkerInput, _worker_pb2.WorkerOutput]  # type: ignore[assignment]
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
-    with nothing to tell. When the call ends, the worker cancels every request that came in on it.
+    with no output. When the call ends, the worker cancels every request that came in on it.
     """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
@@ -112,7 +112,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.WorkerOutput], _abc.AsyncIterator[_worker_pb2.WorkerOutput]]:
         """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
-        with nothing to tell. When the call ends, the worker cancels every request that came in on it.
+        with no output. When the call ends, the worker cancels every request that came in on it.
         """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -29,14 +29,14 @@ class ReplyJoiner:
         self._deltas: defaultdict[int, list[ChoiceDelta]] = defaultdict(list)
 
     def add(self, message: Reply) -> None:
-        """Takes `message` apart."""
+        """Adds one message of the stream, and clears its `choices`."""
         for delta in message.choices:
             self._deltas[delta.index].append(delta)
         message.ClearField("choices")
         self._rest.MergeFrom(message)
 
     def whole(self) -> Reply:
-        """A reply with one entry for each choice, in order."""
+        """The joined reply, with one entry for each choice, in order."""
         reply = Reply()
         reply.CopyFrom(self._rest)
         for index, deltas in sorted(self._deltas.items()):

@@ -26,7 +26,7 @@ _TYPE_NAMES = {
 
 def typed(value: Any, kind: type[T], param: str) -> T:
     if kind is str and type(value) is str and not value.isascii():
-        value = _whole_characters(value)
+        value = _replace_lone_surrogates(value)
     if (kind, type(value)) == (int, float) and value.is_integer():
         value = int(value)
     if type(value) is int and kind in (int, float):
@@ -39,7 +39,7 @@ def typed(value: Any, kind: type[T], param: str) -> T:
 
 
 def token_ids(value: Any, param: str) -> list[int]:
-    """Checked without a Python step for each id, as there may be a million."""
+    """`value` as a list of token ids, checked without a Python loop, as there may be a million."""
     ids = typed(value, list, param)
     if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= 2**32):
         raise invalid(param, "must have only token ids: integers from 0 to below the vocabulary's size")
@@ -100,8 +100,8 @@ class Fields:
             raise invalid(self.param(name), f"can only be {allowed} on this server" if harmless else "is not supported")
 
 
-def _whole_characters(text: str) -> str:
-    """A client that cuts a UTF-16 string may leave half a character. That becomes U+FFFD."""
+def _replace_lone_surrogates(text: str) -> str:
+    """`text` with each unpaired surrogate as U+FFFD. Clients that cut a UTF-16 string leave those."""
     try:
         text.encode()
     except UnicodeEncodeError:

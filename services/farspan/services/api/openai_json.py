@@ -40,7 +40,7 @@ _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required":
 
 
 def chat_request(body: Fields) -> pb.ChatRequest:
-    """`logprobs` is a count here, as in SamplingParams."""
+    """The request for a chat body, in which `logprobs` is a count, as in SamplingParams."""
     parallel = body.get("parallel_tool_calls", bool)
     return pb.ChatRequest(conversation=conversation(body), parallel_tool_calls=parallel, **_shared_fields(body))
 

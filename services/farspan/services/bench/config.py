@@ -21,7 +21,7 @@ _POSITIVE = (
 
 @dataclass(frozen=True, slots=True)
 class BenchConfig:
-    """Fields are named for the flags of `farspan bench`, whose help says what they mean."""
+    """The settings of a run. Fields are named for the flags of `farspan bench`, whose help explains them."""
 
     base_url: str
     served_model_name: str | None = None
@@ -58,7 +58,7 @@ class BenchConfig:
 
     @property
     def sample_size(self) -> int:
-        """For the workloads that do not go through a whole file."""
+        """The number of prompts, for the workloads that do not go through a whole file."""
         return self.num_prompts or _DEFAULT_NUM_PROMPTS
 
     def required_path(self) -> Path:

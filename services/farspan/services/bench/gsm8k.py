@@ -14,7 +14,7 @@ from typing import Any
 from farspan.common.errors import StartupError
 from farspan.services.bench.config import BenchConfig
 from farspan.services.bench.data_files import parse_records
-from farspan.services.bench.results import Answer, Reply, Score
+from farspan.services.bench.results import Answer, RequestResult, Score
 from farspan.services.bench.targets import Prompt, ServedModel, Target
 from farspan.services.bench.workload import Plan, Request, fresh_salt, text_warmups
 
@@ -93,7 +93,7 @@ class Gsm8k:
             options["stop"] = ["Question:"]
         requests = [Request(self._prompt(it), options, f"{self._path}, line {it.line}") for it in self._problems]
 
-        def score(replies: Mapping[Request, Reply]) -> Score:
+        def score(replies: Mapping[Request, RequestResult]) -> Score:
             return self._score([replies.get(request) for request in requests])
 
         warmups = text_warmups(config.num_warmups, config.use_chat_completions)
@@ -105,7 +105,7 @@ class Gsm8k:
         turns = [turn for shot in self._shots for turn in (("user", shot.prompt), ("assistant", shot.solution))]
         return [{"role": role, "content": text} for role, text in (*turns, ("user", problem.prompt))]
 
-    def _score(self, replies: Sequence[Reply | None]) -> Score:
+    def _score(self, replies: Sequence[RequestResult | None]) -> Score:
         answers = []
         for problem, reply in zip(self._problems, replies, strict=True):
             text = reply.text if reply else ""

@@ -12,7 +12,7 @@ import uvloop
 from farspan.common.errors import StartupError
 from farspan.services.bench.config import BenchConfig
 from farspan.services.bench.gsm8k import Gsm8k
-from farspan.services.bench.results import BenchResult, Reply, summarize
+from farspan.services.bench.results import BenchResult, RequestResult, summarize
 from farspan.services.bench.sharegpt import ShareGpt
 from farspan.services.bench.targets import BenchError, open_target
 from farspan.services.bench.workload import RandomIds, Request, Workload
@@ -42,12 +42,12 @@ async def _run(config: BenchConfig, workload: Workload, on_progress: OnProgress)
         for request in plan.warmups:
             await target.send(request.prompt, {**options, **request.options})
 
-        replies: dict[Request, Reply] = {}
+        replies: dict[Request, RequestResult] = {}
         errors: list[str] = []
         total = sum(map(len, plan.sessions))
         slots = asyncio.Semaphore(config.max_concurrency)
 
-        async def play(session: Sequence[Request]) -> None:
+        async def send_session(session: Sequence[Request]) -> None:
             async with slots:
                 for request in session:
                     try:
@@ -62,6 +62,6 @@ async def _run(config: BenchConfig, workload: Workload, on_progress: OnProgress)
             for index, session in enumerate(plan.sessions):
                 if config.request_rate and index:
                     await asyncio.sleep(arrivals.expovariate(config.request_rate))
-                tasks.create_task(play(session))
+                tasks.create_task(send_session(session))
         result = summarize(model.name, list(replies.values()), errors, perf_counter() - start)
         return replace(result, left_out=plan.left_out, score=plan.score(replies) if plan.score else None)

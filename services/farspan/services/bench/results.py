@@ -7,8 +7,8 @@ import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
-    """To one request. Times are from when that was sent."""
+class RequestResult:
+    """The reply to one request, with its token counts. Times are from when the request was sent."""
 
     text: str  # without the reasoning
     is_cut_off: bool  # by max_tokens or the context window
@@ -40,7 +40,7 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """The matches are shares of all the questions asked, so a request that failed counts as wrong."""
+    """GSM8K accuracy. The matches are fractions of all questions asked, so a failed request counts as wrong."""
 
     questions: int
     shots: int
@@ -52,7 +52,7 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class BenchResult:
-    """Counts and rates cover the completed requests. Rates are over the whole run's wall time."""
+    """The result of a run. Counts cover the completed requests, and rates are over the run's wall time."""
 
     model: str
     completed: int
@@ -73,7 +73,7 @@ class BenchResult:
     score: Score | None = None
 
 
-def summarize(model: str, replies: Sequence[Reply], errors: list[str], duration_s: float) -> BenchResult:
+def summarize(model: str, replies: Sequence[RequestResult], errors: list[str], duration_s: float) -> BenchResult:
     input_tokens = sum(reply.input_tokens for reply in replies)
     output_tokens = sum(reply.output_tokens for reply in replies)
     per_token_s = [(r.last_token_s - r.first_token_s) / (r.output_tokens - 1) for r in replies if r.output_tokens > 1]

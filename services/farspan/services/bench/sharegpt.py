@@ -26,13 +26,13 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_OTHER = "other"  # a tool, or anything else that is not plain talk
+_OTHER = "other"  # a tool, or anything else that is not plain text
 
 # Only the server knows its chat template, so this much of the window is set aside for it.
-_TEMPLATE_TOKENS, _TEMPLATE_TOKENS_A_MESSAGE = 128, 8
+_TEMPLATE_TOKENS, _TEMPLATE_TOKENS_PER_MESSAGE = 128, 8
 
 _NO_EXCHANGE = "conversations with no question that has a reply"
-_NOT_TALK = "turns that have or follow a tool call, a file or an unknown speaker"
+_NOT_TEXT = "turns that have or follow a tool call, a file or an unknown speaker"
 _TOO_LONG = "turns that would pass the context window"
 
 
@@ -62,7 +62,7 @@ class ShareGpt:
             if len(session) < min(len(conversation.exchanges), config.max_turns):
                 left_out[_TOO_LONG].append(conversation.line)
             elif conversation.is_cut and len(session) < config.max_turns:
-                left_out[_NOT_TALK].append(conversation.line)
+                left_out[_NOT_TEXT].append(conversation.line)
             elif not session:
                 left_out[_NO_EXCHANGE].append(conversation.line)
             if session:
@@ -83,9 +83,9 @@ class ShareGpt:
         history, num_tokens, requests = [], _TEMPLATE_TOKENS, []
         if conversation.system:
             history.append({"role": "system", "content": conversation.system})
-            num_tokens += _TEMPLATE_TOKENS_A_MESSAGE + await count_tokens(conversation.system)
+            num_tokens += _TEMPLATE_TOKENS_PER_MESSAGE + await count_tokens(conversation.system)
         for turn, (question, answer) in enumerate(conversation.exchanges[: self._config.max_turns], 1):
-            num_tokens += 2 * _TEMPLATE_TOKENS_A_MESSAGE + await count_tokens(question)
+            num_tokens += 2 * _TEMPLATE_TOKENS_PER_MESSAGE + await count_tokens(question)
             num_recorded = await count_tokens(answer)
             max_tokens = self._config.sharegpt_output_len or max(num_recorded, 1)
             if window and num_tokens + max_tokens > window:
@@ -105,24 +105,24 @@ def _conversation(line: int, record: Any) -> _Conversation:
     if not isinstance(turns, list):
         raise ValueError("the conversation must be an array of turns")
     instructions = [system] if isinstance(system := record.get("system"), str) and system.strip() else []
-    talk: list[tuple[str, str]] = []
+    dialogue: list[tuple[str, str]] = []
     is_cut = bool(_first_of(record, ("image", "images", "video", "videos")))
     for role, text in () if is_cut else _turns(turns):
         if is_cut := role == _OTHER:
             break
         if role == "system":
-            if not talk:  # a later one is a note from the chat site, such as "regenerated"
+            if not dialogue:  # a later one is a note from the chat site, such as "regenerated"
                 instructions.append(text)
-        elif talk or role == "user":  # a long conversation that was split in parts may start with a reply
-            talk.append((role, text))
-    # Many templates demand that the two take turns.
-    texts = ["\n\n".join(text for _, text in run) for _, run in groupby(talk, key=lambda turn: turn[0])]
+        elif dialogue or role == "user":  # a long conversation that was split in parts may start with a reply
+            dialogue.append((role, text))
+    # Many templates require user and assistant to alternate.
+    texts = ["\n\n".join(text for _, text in run) for _, run in groupby(dialogue, key=lambda turn: turn[0])]
     exchanges = list(zip(texts[::2], texts[1::2], strict=False))
     return _Conversation(line, "\n\n".join(instructions), exchanges, is_cut)
 
 
 def _turns(turns: list[Any]) -> Iterator[tuple[str, str]]:
-    """The role and the text of each that is not empty."""
+    """The role and text of each turn that is not empty."""
     for number, turn in enumerate(turns, 1):
         speaker = _first_of(turn, ("from", "role")) if isinstance(turn, dict) else None
         if not isinstance(speaker, str) or not turn.keys() & {"value", "content", "text", "tool_calls"}:
@@ -135,7 +135,7 @@ def _turns(turns: list[Any]) -> Iterator[tuple[str, str]]:
 
 
 def _text(content: Any) -> str | None:
-    """None if it is more than text."""
+    """A turn's content as text, or None if it holds anything else."""
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         return "\n".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else None
@@ -152,7 +152,7 @@ async def _token_counter(name: str | None, target: Target, model: ServedModel) -
     from tokenizers import Tokenizer
 
     if name is None and "/" not in model.name:
-        raise StartupError(f"give --tokenizer, to count tokens with: {model.name!r} is no hub name or path")
+        raise StartupError(f"give --tokenizer, to count tokens with: {model.name!r} is not a hub name or a path")
     try:
         tokenizer = Tokenizer.from_file(str(resolve_checkpoint(name or model.name, weights=False) / "tokenizer.json"))
     except Exception as error:  # the library raises nothing narrower

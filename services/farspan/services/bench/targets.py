@@ -1,4 +1,4 @@
-"""The servers that a load can be aimed at."""
+"""Clients for the servers to benchmark: Farspan's gRPC API, and any OpenAI-compatible one."""
 
 from dataclasses import dataclass
 from time import perf_counter
@@ -12,7 +12,7 @@ from farspan.common.errors import one_line
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
 from farspan.rpc.auth import bearer_metadata
 from farspan.rpc.tls import client_context
-from farspan.services.bench.results import Reply
+from farspan.services.bench.results import RequestResult
 from farspan.services.client import AsyncClient, RequestError
 
 Prompt = str | list[int] | list[dict[str, str]]  # text, token ids or messages
@@ -21,7 +21,7 @@ _SAFE_VOCAB_SIZE = 30_000  # for a server that does not tell its own
 
 
 class BenchError(Exception):
-    """A run or one of its requests failed. The message is one line."""
+    """The failure of a run or of one of its requests. The message is one line."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class ServedModel:
 class Target(Protocol):
     async def find_model(self, name: str | None) -> ServedModel: ...
 
-    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply: ...
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> RequestResult: ...
 
     async def aclose(self) -> None: ...
 
@@ -64,7 +64,7 @@ class GrpcTarget:
         return ServedModel(name or info.name, info.vocab_size, info.max_model_len)
 
     async def count_tokens(self, text: str) -> int:
-        """Without those that the tokenizer puts around every text."""
+        """The tokens in `text`, without those that the tokenizer adds to every text."""
         try:
             if self._num_added_tokens is None:
                 self._num_added_tokens = len(await self._client.tokenize("a")) - 1
@@ -72,7 +72,7 @@ class GrpcTarget:
         except RequestError as error:
             raise BenchError(f"the server did not count a text's tokens, so give --tokenizer: {error}") from None
 
-    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> RequestResult:
         stream: Any = self._client.chat_stream if _is_chat(prompt) else self._client.generate_stream
         start, arrivals, pieces, is_cut_off = perf_counter(), [], [], False
         try:
@@ -86,7 +86,7 @@ class GrpcTarget:
         usage = message.usage
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
         drafts = usage.draft_tokens, usage.accepted_draft_tokens
-        return Reply("".join(pieces), is_cut_off, arrivals[0], arrivals[-1], *counts, *drafts)
+        return RequestResult("".join(pieces), is_cut_off, arrivals[0], arrivals[-1], *counts, *drafts)
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -116,7 +116,7 @@ class OpenAITarget:
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise BenchError(f"no model list at {self._base_url}/models: {one_line(error)}") from None
 
-    async def send(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+    async def send(self, prompt: Prompt, options: dict[str, Any]) -> RequestResult:
         route, key = ("chat/completions", "messages") if _is_chat(prompt) else ("completions", "prompt")
         body = orjson.dumps({key: prompt, "stream": True, "stream_options": {"include_usage": True}, **options})
         start = perf_counter()
@@ -137,7 +137,7 @@ def _is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt[0], dict)
 
 
-async def _read_events(response: aiohttp.ClientResponse, start: float) -> Reply:
+async def _read_events(response: aiohttp.ClientResponse, start: float) -> RequestResult:
     arrivals, pieces, usage, finish_reason = [], [], None, None
     async for line in response.content:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
@@ -159,7 +159,7 @@ async def _read_events(response: aiohttp.ClientResponse, start: float) -> Reply:
     details = usage.get("completion_tokens_details") or {}
     accepted, rejected = (details.get(f"{fate}_prediction_tokens") or 0 for fate in ("accepted", "rejected"))
     counts = usage["prompt_tokens"], cached, usage["completion_tokens"], accepted + rejected, accepted
-    return Reply("".join(pieces), finish_reason == "length", arrivals[0], arrivals[-1], *counts)
+    return RequestResult("".join(pieces), finish_reason == "length", arrivals[0], arrivals[-1], *counts)
 
 
 async def _require_success(response: aiohttp.ClientResponse) -> None:

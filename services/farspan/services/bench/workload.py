@@ -1,4 +1,4 @@
-"""What a run sends, and the plainest kind of it: random token ids."""
+"""The requests that a run sends, and the workload of random token ids."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from farspan.services.bench.config import BenchConfig
-from farspan.services.bench.results import Reply, Score
+from farspan.services.bench.results import RequestResult, Score
 from farspan.services.bench.targets import Prompt, ServedModel, Target
 
 WARMUP_OUTPUT_TOKENS = 4
@@ -27,11 +27,11 @@ class Plan:
     warmups: Sequence[Request]
     sessions: Sequence[Sequence[Request]]  # each request of a session waits for the one before it
     left_out: dict[str, list[int]] = field(default_factory=dict)  # a reason, and the lines that it applied to
-    score: Callable[[Mapping[Request, Reply]], Score] | None = None  # given the requests that completed
+    score: Callable[[Mapping[Request, RequestResult]], Score] | None = None  # given the requests that completed
 
 
 class Workload(Protocol):
-    """Made from a `BenchConfig`. It reads its files at once, so that a bad one is reported before anything is sent."""
+    """A source of requests. Its constructor reads its files, so a bad one is reported before anything is sent."""
 
     async def plan(self, target: Target, model: ServedModel) -> Plan: ...
 
@@ -59,7 +59,7 @@ class RandomIds:
         return Plan(warmups, [[Request(prompt, options)] for prompt in prompts[config.num_warmups :]])
 
     def _prompts(self, count: int, vocab_size: int) -> list[list[int]]:
-        """They differ from their first token on, as far as the tokens go round, and with no seed from run to run."""
+        """Random prompts whose first tokens differ, while the vocabulary allows, so that none shares a prefix."""
         rng = np.random.default_rng(None if self._config.seed is None else self._config.seed % 2**64)
         low, high = vocab_size // 50, vocab_size * 9 // 10 + 1  # special tokens sit at either end
         prompts = rng.integers(low, high, size=(count, self._config.random_input_len))

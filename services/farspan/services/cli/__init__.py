@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _hide_secrets(command: Command, args: Namespace) -> None:
-    """Anyone can read a command line, so one with secrets is run again in place, with those in the environment."""
+    """Re-executes the command with its secrets in the environment, since any user can read a command line."""
     own = sys.argv[1:]
     public = without_secrets(command.flags, own)
     if public != own and sys.orig_argv[-len(own) :] == own:

@@ -41,8 +41,8 @@ def _report(result: BenchResult) -> str:
             *(f"left out: {what} ({_lines(lines)})" for what, lines in result.left_out.items()),
             f"tokens: {result.input_tokens} in ({result.cached_tokens} cached), {result.output_tokens} out",
             *drafts,
-            f"a second: {result.requests_per_s:.2f} requests, {result.output_tokens_per_s:.1f} output tokens, "
-            f"{result.total_tokens_per_s:.1f} tokens in all",
+            f"throughput: {result.requests_per_s:.2f} requests/s, {result.output_tokens_per_s:.1f} output tokens/s, "
+            f"{result.total_tokens_per_s:.1f} total tokens/s",
             f"{'ms':<12}" + "".join(f"{name:>11}" for name in ("mean", "p50", "p90", "p99")),
             row("TTFT", result.ttft_ms),
             row("TPOT", result.tpot_ms),
@@ -58,11 +58,11 @@ def _lines(lines: list[int]) -> str:
 
 
 def _score_report(score: Score) -> list[str]:
-    def row(name: str, share: float) -> str:
-        error = math.sqrt(share * (1 - share) / max(score.questions - 1, 1))
-        return f"{name} match: {share:.1%} ({round(share * score.questions)} right, standard error {error:.1%})"
+    def row(name: str, accuracy: float) -> str:
+        error = math.sqrt(accuracy * (1 - accuracy) / max(score.questions - 1, 1))
+        return f"{name} match: {accuracy:.1%} ({round(accuracy * score.questions)} right, standard error {error:.1%})"
 
-    cut_off = f"; {score.cut_off} replies were cut off, which a higher --max-tokens may mend" if score.cut_off else ""
+    cut_off = f"; {score.cut_off} replies were cut off (try a higher --max-tokens)" if score.cut_off else ""
     return [
         f"{score.questions} questions, {score.shots}-shot{cut_off}",
         row("strict", score.strict_match),

@@ -26,7 +26,7 @@ class _BadAttachment(Exception):
 def run_chat(
     address: str, access: Json, system_prompt: str | None, quick: str | None, paths: Sequence[str], options: Json
 ) -> None:
-    """`access` has the client's settings, and `options` each request's."""
+    """Runs a chat, or sends one message. `access` has the client's settings, and `options` each request's."""
     history = [_turn("system", system_prompt)] if system_prompt else []
     with Client(address, **access) as client:
         try:
@@ -73,7 +73,7 @@ def _converse(client: Client, opening: list[Json], attached: list[Json], options
 
 
 def _typed_paths(text: str) -> list[str]:
-    """One path as it is, or several as a shell has them, which is how a terminal writes files dropped on it."""
+    """The paths after /attach: one as typed, or several quoted as a terminal writes dropped files."""
     if not text:
         raise _BadAttachment("/attach needs the name of a file")
     with suppress(OSError, ValueError, RuntimeError):
@@ -102,7 +102,7 @@ def _attachment(path: str) -> Json:
 
 
 def _print_reply(client: Client, messages: list[Json], options: Json) -> Json:
-    """The assistant's turn. Reasoning goes to stderr, so that a pipe gets only the answer."""
+    """Streams a reply, and returns it as a turn. Reasoning goes to stderr, so that a pipe gets only the answer."""
     pieces: list[str] = []
     thoughts, was_cut = [], False
     dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"

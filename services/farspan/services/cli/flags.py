@@ -95,7 +95,7 @@ def size(text: str) -> int:
 def parse_command_line(
     commands: Sequence[Command], argv: Sequence[str] | None, environ: Mapping[str, str]
 ) -> tuple[Command, argparse.Namespace]:
-    """A flag wins over its variable, and that over the default."""
+    """The command and its settings. A flag wins over its environment variable, and that over the default."""
     parser = _OneLineParser(
         prog="farspan",
         description="An inference server for long-context agent models.",
@@ -137,12 +137,12 @@ def to_argv(flags: Iterable[Flag], values: Mapping[str, Any]) -> list[str]:
 
 
 def to_environ(flags: Iterable[Flag], values: Mapping[str, Any]) -> dict[str, str]:
-    """The secrets among `values`."""
+    """The environment variables that carry the secrets among `values`."""
     return {flag.variable: values[flag.dest] for flag in flags if flag.is_secret and values.get(flag.dest)}
 
 
 def without_secrets(flags: Iterable[Flag], argv: Sequence[str]) -> list[str]:
-    """`argv`, which parses, less its secret flags and their values."""
+    """A valid `argv` without its secret flags and their values."""
     names = {flag.name for flag in flags if flag.is_secret}
     public, words = [], iter(argv)
     for word in words:
@@ -222,7 +222,7 @@ class _OneLineParser(argparse.ArgumentParser):
 
 
 class _VersionAction(argparse.Action):
-    """Looks the version up only when asked, since that scans every installed package."""
+    """`--version`. It looks the version up only when asked, since that scans every installed package."""
 
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> NoReturn:
         print("farspan", metadata.version("farspan"))

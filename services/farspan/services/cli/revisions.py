@@ -25,7 +25,7 @@ def settle_revisions(args: Namespace) -> None:
 
 
 def pin_revisions(args: Namespace, *, weights: bool) -> None:
-    """Replaces both revisions with commits, so that all who are given them read the same files, however late."""
+    """Resolves both revisions to commits, so that every service reads the same files, even after a restart."""
     settle_revisions(args)
     args.revision = resolve_commit(args.model, weights=weights, revision=args.revision)
     if args.tokenizer:

@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class ByteCache(Generic[Value]):
-    """Evicts the least recently used. A value that is larger than the whole cache is not kept."""
+    """An LRU cache. A value that is larger than the whole cache is not kept."""
 
     def __init__(self, capacity_bytes: int, size_of: Callable[[Value], int]) -> None:
         self._values: LRUCache[bytes, Value] = LRUCache(capacity_bytes, size_of)

@@ -32,7 +32,7 @@ def read_defaults(folder: Path) -> SamplingParams:
 
 
 def read_eos_ids(folder: Path) -> set[int]:
-    """From generation_config.json, or failing that from config.json, where they are more often out of date."""
+    """The end-of-sequence ids of generation_config.json, or else of config.json, where they are more often stale."""
     config = read_json(folder / "config.json")
     for source in (read_json(folder / "generation_config.json"), config, config.get("text_config")):
         value = source.get("eos_token_id") if isinstance(source, dict) else None

@@ -1,4 +1,4 @@
-"""What a request demands of its output: how to parse it, and the grammar to hold it to."""
+"""How a request's output is parsed, and the grammar that constrains it."""
 
 import json
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ _CALLING = {
 
 
 def text_rules(request: PrepareRequest) -> PreparedPrompt:
-    """For output that is not parsed. Only the rules are set."""
+    """The rules for output that is not parsed: a `PreparedPrompt` with at most its grammar set."""
     content = _content(request)
     return PreparedPrompt(grammar=_grammar(content, (), "response_format") if content else None)
 
@@ -45,7 +45,9 @@ def chat_rules(
     if dialect is None:
         if limits_calls:
             param = "tool_choice" if calling is Calling.REQUIRED else "parallel_tool_calls" if single_call else "tools"
-            raise invalid(param, "cannot be enforced, since this model's dialect is unknown (see --tool-call-parser)")
+            raise invalid(
+                param, "cannot be enforced, since this model's tool call format is unknown (see --tool-call-parser)"
+            )
         return text_rules(request)
 
     rules = PreparedPrompt()

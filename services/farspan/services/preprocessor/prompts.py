@@ -20,10 +20,10 @@ from farspan.services.preprocessor.chat.render import render_conversation, shows
 from farspan.services.preprocessor.chat.template import ChatTemplate, read_template_sources
 from farspan.services.preprocessor.chat.template_traits import TemplateTraits, probe_template
 from farspan.services.preprocessor.grammars.reply import Reasoning
-from farspan.services.preprocessor.media import placement
+from farspan.services.preprocessor.media import placeholders
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import MediaPart, find_media
-from farspan.services.preprocessor.media.processor import Checkpoint, Item, MediaProcessor
+from farspan.services.preprocessor.media.processor import CancelCheck, Item, MediaProcessor
 from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
 from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
@@ -56,13 +56,13 @@ class PromptBuilder:
             folder / "tokenizer.json", config, self.eos_ids, self._media_tokens
         )
         self._pieces = PieceCache(tokenizer)
-        enders = [config.named_tokens.get("eos_token")]
+        end_tokens = [config.named_tokens.get("eos_token")]
         for name, source in read_template_sources(folder, config, chat_template_path).items():
             template = ChatTemplate(source, tokenizer, config.named_tokens)
             traits = probe_template(template, tokenizer)
             self._templates[name] = template, traits
-            enders.append(traits.end_of_turn)
-        self.eos_ids |= {tokenizer.special_ids[text] for text in enders if text in tokenizer.special_ids}
+            end_tokens.append(traits.end_of_turn)
+        self.eos_ids |= {tokenizer.special_ids[text] for text in end_tokens if text in tokenizer.special_ids}
         sources = "".join(template.source for template, _ in self._templates.values())
         self.dialect = dialect = dialect or detect_dialect(
             str(read_json(folder / "config.json").get("model_type")), sources
@@ -84,8 +84,8 @@ class PromptBuilder:
                 raise invalid(part.param, f"cannot be used: the checkpoint's tokenizer has no {missing[0]} token")
         return parts
 
-    def prepare(self, request: PrepareRequest, checkpoint: Checkpoint = lambda: None) -> PreparedPrompt:
-        """Web URLs among `media_parts` must have been fetched."""
+    def prepare(self, request: PrepareRequest, check_cancelled: CancelCheck = lambda: None) -> PreparedPrompt:
+        """Renders, tokenizes and hashes a prompt. Web URLs among `media_parts` must have been fetched."""
         param = "messages" if request.HasField("conversation") else "prompt"
         target = request.target if request.HasField("target") else None
         root = root_hash(target.model_identity, target.cache_salt) if target else b""
@@ -98,18 +98,18 @@ class PromptBuilder:
             text, prepared = self._text_and_rules(request, marks, param)
             items: list[Item] = []
             if marks.shown:
-                text, items = self._with_media(text, marks.shown, target, root, checkpoint)
+                text, items = self._with_media(text, marks.shown, target, root, check_cancelled)
             token_ids = self._tokenize(text, target, root, param).view("<u4")
             if items:
-                token_ids, run_starts = placement.repeat_placeholders(token_ids, self._placeholder_ids(), items)
+                token_ids, run_starts = placeholders.repeat_placeholders(token_ids, self._placeholder_ids(), items)
                 if target:
-                    placement.attach_items(prepared, items, run_starts, root)
+                    placeholders.attach_items(prepared, items, run_starts, root)
         if target is None:
             return PreparedPrompt(token_ids=token_ids.tobytes())
         _check_length(len(token_ids), target, param)
         if (largest := int(token_ids.max())) >= target.vocab_size:
             raise invalid(param, f"has token id {largest}, but the model's ids are below {target.vocab_size}")
-        hashes = hash_blocks(root, token_ids.data, placement.media_spans(prepared.media))
+        hashes = hash_blocks(root, token_ids.data, placeholders.media_spans(prepared.media))
         prepared.token_ids, prepared.block_hashes = token_ids.tobytes(), b"".join(hashes)
         return prepared
 
@@ -126,20 +126,25 @@ class PromptBuilder:
             return text, chat_rules(request, self.dialect, self._reasoning_after(text, template), self._marker_ids)
 
     def _with_media(
-        self, text: str, parts: Sequence[MediaPart], target: PromptTarget | None, root: bytes, checkpoint: Checkpoint
+        self,
+        text: str,
+        parts: Sequence[MediaPart],
+        target: PromptTarget | None,
+        root: bytes,
+        check_cancelled: CancelCheck,
     ) -> tuple[str, list[Item]]:
         """`text` with each part's markup in place of its placeholder, and the items that the markup stands for."""
         assert self._media is not None and self.tokenizer is not None
         trust = self.tokenizer.trust
         stand_ins = {kind: trust(token) for kind, token in self._placeholders.items()}
-        first, *after = placement.split_at_placeholders(text, parts, stand_ins)
+        first, *after = placeholders.split_at_placeholders(text, parts, stand_ins)
         with tracing.span("media", {"farspan.media.files": len(parts)}) as span:
-            planned = self._media.plan(parts, root if target else None, checkpoint)
+            planned = self._media.plan(parts, root if target else None, check_cancelled)
             num_tokens = sum(each.plan.cost.num_tokens for each in planned)
             span.set({"farspan.media.tokens": num_tokens, "farspan.media.cached": sum(p.is_cached for p in planned)})
             if target and num_tokens >= target.max_model_len:
                 raise _overflow(target.max_model_len, f"more than {num_tokens}", "messages")
-            expansions = [self._media.expand(each, checkpoint) for each in planned]
+            expansions = [self._media.expand(each, check_cancelled) for each in planned]
         rest = (trust(expansion.markup) + piece for expansion, piece in zip(expansions, after, strict=True))
         return first + "".join(rest), [item for expansion in expansions for item in expansion.items]
 

@@ -59,12 +59,12 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             has_tokenizer=self._builder.tokenizer is not None,
             dialect=self._builder.dialect.name if self._builder.dialect else "",
         )
-        # Costly prompts take turns, which bounds their memory and keeps cheaper ones from waiting behind them.
-        self._short_lane = ThreadPoolExecutor(2, "short-prompts")
-        self._long_lane = ThreadPoolExecutor(1, "long-prompts")
-        self._huge_lane = ThreadPoolExecutor(1, "huge-prompts")
-        self._image_lane = ThreadPoolExecutor(2, "images")
-        self._video_lane = ThreadPoolExecutor(1, "videos")
+        # One executor for each size of prompt bounds the memory of large ones, and small ones never wait behind them.
+        self._short_executor = ThreadPoolExecutor(2, "short-prompts")
+        self._long_executor = ThreadPoolExecutor(1, "long-prompts")
+        self._huge_executor = ThreadPoolExecutor(1, "huge-prompts")
+        self._image_executor = ThreadPoolExecutor(2, "images")
+        self._video_executor = ThreadPoolExecutor(1, "videos")
 
     async def GetInfo(self, request: pb.GetPreprocessorInfoRequest, context: Context) -> pb.PreprocessorInfo:
         return self._info
@@ -76,28 +76,28 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return pb.Vocabulary(data=b"".join(token_bytes), offsets=offsets.tobytes())
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PreparedPrompt:
-        is_over = threading.Event()
+        is_cancelled = threading.Event()
 
-        def checkpoint() -> None:
-            if is_over.is_set():
-                raise RequestError(grpc.StatusCode.CANCELLED, "the caller has gone")
+        def check_cancelled() -> None:
+            if is_cancelled.is_set():
+                raise RequestError(grpc.StatusCode.CANCELLED, "the caller cancelled the request")
 
         async with report_errors(context):
             has_parts = request.HasField("conversation")
             parts = await asyncio.to_thread(self._builder.media_parts, request) if has_parts else []
-            work = partial(contextvars.copy_context().run, self._builder.prepare, request, checkpoint)
+            work = partial(contextvars.copy_context().run, self._builder.prepare, request, check_cancelled)
             try:
                 async with self._fetcher.fetched(parts):
-                    return await asyncio.get_running_loop().run_in_executor(self._lane_for(request, parts), work)
+                    return await asyncio.get_running_loop().run_in_executor(self._executor_for(request, parts), work)
             finally:
-                is_over.set()
+                is_cancelled.set()
 
-    def _lane_for(self, request: pb.PrepareRequest, parts: Sequence[MediaPart]) -> ThreadPoolExecutor:
+    def _executor_for(self, request: pb.PrepareRequest, parts: Sequence[MediaPart]) -> ThreadPoolExecutor:
         if parts:
-            return self._video_lane if any(part.kind == "video" for part in parts) else self._image_lane
+            return self._video_executor if any(part.kind == "video" for part in parts) else self._image_executor
         if (num_bytes := request.ByteSize()) > _HUGE_REQUEST_BYTES:
-            return self._huge_lane
-        return self._long_lane if num_bytes > _LONG_REQUEST_BYTES else self._short_lane
+            return self._huge_executor
+        return self._long_executor if num_bytes > _LONG_REQUEST_BYTES else self._short_executor
 
 
 def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:

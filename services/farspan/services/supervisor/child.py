@@ -36,9 +36,9 @@ class Child:
         self.service = service
         self.restart_at: float | None = None  # set while it waits to be restarted
         self.num_restarts = 0
-        self._mailbox = supervised.Mailbox(folder / service.name)
+        self._status = supervised.StatusFiles(folder / service.name)
         self._process: subprocess.Popen[bytes] | None = None
-        self._served_before = self._was_given_up = False
+        self._served_before = self._was_hung = False
         self._delay_s = 0.0
         self._last_beat_ns = 0
         self._looked_at = self._uptime_s = self._silence_s = 0.0
@@ -49,29 +49,29 @@ class Child:
 
     @property
     def has_served(self) -> bool:
-        return self._served_before or self._mailbox.heartbeat.exists()
+        return self._served_before or self._status.heartbeat.exists()
 
     @property
     def has_startup_error(self) -> bool:
-        return self._mailbox.error.exists()
+        return self._status.error.exists()
 
     def start(self) -> None:
-        self._served_before, self._was_given_up = self.has_served, False
-        self._mailbox.path.parent.mkdir(mode=0o700, exist_ok=True)
-        self._mailbox.error.unlink(missing_ok=True)
-        self._mailbox.heartbeat.unlink(missing_ok=True)
+        self._served_before, self._was_hung = self.has_served, False
+        self._status.path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._status.error.unlink(missing_ok=True)
+        self._status.heartbeat.unlink(missing_ok=True)
         self._looked_at, self._uptime_s, self._silence_s, self.restart_at = time.monotonic(), 0.0, 0.0, None
-        flags = self._mailbox.restart_flags.read_text().split() if self._mailbox.restart_flags.exists() else []
+        flags = self._status.restart_flags.read_text().split() if self._status.restart_flags.exists() else []
         with _running_on(self.service.cores):
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "farspan", self.service.command, *self.service.argv, *flags],
                 stdin=subprocess.PIPE,
-                env={**os.environ, **self.service.environ, supervised.VARIABLE: str(self._mailbox.path)},
+                env={**os.environ, **self.service.environ, supervised.VARIABLE: str(self._status.path)},
                 start_new_session=True,  # Ctrl-C comes to us alone
             )
 
     def plan_restart(self) -> float:
-        """Returns the delay."""
+        """Schedules a restart with exponential back-off, and returns the delay."""
         self.reap(0)
         self._process = None
         self._delay_s = next_delay_s(self._delay_s, self._uptime_s)
@@ -80,11 +80,11 @@ class Child:
         return self._delay_s
 
     def silence_s(self) -> float:
-        """How long its heartbeat has stood still. Loading a model takes any time, so that does not count."""
+        """The seconds since the last heartbeat. Time before the first, spent loading, does not count."""
         now = time.monotonic()
         gap_s, self._looked_at = min(now - self._looked_at, _MAX_COUNTED_GAP_S), now
         try:
-            beat_ns = self._mailbox.heartbeat.stat().st_mtime_ns
+            beat_ns = self._status.heartbeat.stat().st_mtime_ns
         except OSError:
             return 0.0
         if beat_ns == self._last_beat_ns:
@@ -96,12 +96,12 @@ class Child:
 
     def cause_of_exit(self) -> str:
         if self.has_startup_error:
-            return self._mailbox.error.read_text(encoding="utf-8")
+            return self._status.error.read_text(encoding="utf-8")
         assert self._process is not None
         name, status = self.service.name, self._process.returncode
         who = f"the {name}" if name == self.service.command else name
         if status == -signal.SIGKILL:
-            return f"{who} was killed (SIGKILL)" + ("" if self._was_given_up else ", perhaps for lack of memory")
+            return f"{who} was killed (SIGKILL)" + ("" if self._was_hung else ", perhaps for lack of memory")
         return f"{who} ended: " + (f"exit status {status}" if status >= 0 else str(signal.strsignal(-status)))
 
     def send_signal(self, number: int) -> None:
@@ -109,15 +109,15 @@ class Child:
             self._process.send_signal(number)
 
     def stop_now(self) -> None:
-        """SIGTERM would let a running service drain, and SIGINT would make one that is starting print a traceback."""
-        self.send_signal(signal.SIGINT if self._mailbox.heartbeat.exists() else signal.SIGTERM)
+        """Stop without draining: SIGINT, or SIGTERM for a starting service, where SIGINT would print a traceback."""
+        self.send_signal(signal.SIGINT if self._status.heartbeat.exists() else signal.SIGTERM)
 
-    def give_up(self) -> None:
-        self._was_given_up = True
+    def kill_as_hung(self) -> None:
+        self._was_hung = True
         self.reap(0)
 
     def reap(self, timeout_s: float) -> None:
-        """Wait for it to end, then kill what is left of it and of the processes that it started."""
+        """Wait for the process to end, then kill its process group."""
         if self._process is None or self._process.stdin is None or self._process.stdin.closed:
             return
         with suppress(subprocess.TimeoutExpired):
@@ -130,7 +130,7 @@ class Child:
 
 @contextmanager
 def _running_on(cores: Collection[int]) -> Iterator[None]:
-    """A child inherits our cores, and so has them before it starts a thread."""
+    """Sets this process's CPU affinity for the block, so that a child inherits it before it starts a thread."""
     if not cores:
         yield
         return

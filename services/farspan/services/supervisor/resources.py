@@ -1,4 +1,4 @@
-"""Shares one machine's cores and GPUs between the workers of `farspan serve`."""
+"""Divides one machine's cores and GPUs among the workers of `farspan serve`."""
 
 import os
 import subprocess
@@ -10,30 +10,33 @@ from farspan.common.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class WorkerResources:
     cores: tuple[int, ...] = ()  # none: as the supervisor has them
     gpus: tuple[str, ...] = ()  # likewise; entries of CUDA_VISIBLE_DEVICES
-    gpu_share: float = 1.0  # below 1 when other workers have the same GPUs
+    gpu_fraction: float = 1.0  # below 1 when other workers have the same GPUs
 
 
-def place_workers(num_workers: int, device: str, gpus_each: int) -> list[Place]:
+def assign_resources(num_workers: int, device: str, gpus_each: int) -> list[WorkerResources]:
     if num_workers == 1:
-        return [Place()]
-    cores = share_cores(usable_cores(), num_workers)
+        return [WorkerResources()]
+    cores = split_cores(usable_cores(), num_workers)
     if device.startswith("cuda:"):
-        return [Place(own, (), 1 / num_workers) for own in cores]
-    gpus = share_gpus([] if device == "cpu" else visible_gpus(), num_workers, gpus_each)
-    return [Place(own, group, 1 / gpus.count(group) if group else 1.0) for own, group in zip(cores, gpus, strict=True)]
+        return [WorkerResources(own, (), 1 / num_workers) for own in cores]
+    gpus = split_gpus([] if device == "cpu" else visible_gpus(), num_workers, gpus_each)
+    return [
+        WorkerResources(own, group, 1 / gpus.count(group) if group else 1.0)
+        for own, group in zip(cores, gpus, strict=True)
+    ]
 
 
-def share_cores(cores: Sequence[int], num_workers: int) -> list[tuple[int, ...]]:
-    """Runs of neighbours, as even as can be. Workers share a core only if there are too few."""
+def split_cores(cores: Sequence[int], num_workers: int) -> list[tuple[int, ...]]:
+    """A run of neighbouring cores for each worker, evenly sized. Workers share a core only if there are too few."""
     starts = [index * len(cores) // num_workers for index in range(num_workers + 1)]
     return [tuple(cores[starts[index] : max(starts[index + 1], starts[index] + 1)]) for index in range(num_workers)]
 
 
-def share_gpus(gpus: Sequence[str], num_workers: int, gpus_each: int) -> list[tuple[str, ...]]:
-    """A group for each worker, going round again if there are too few."""
+def split_gpus(gpus: Sequence[str], num_workers: int, gpus_each: int) -> list[tuple[str, ...]]:
+    """A group of GPUs for each worker, reused round-robin if there are too few."""
     if not gpus:
         return [()] * num_workers
     if not (num_groups := len(gpus) // gpus_each):
@@ -43,7 +46,7 @@ def share_gpus(gpus: Sequence[str], num_workers: int, gpus_each: int) -> list[tu
 
 
 def usable_cores(root: Path = Path("/sys/devices/system/cpu")) -> list[int]:
-    """Ordered by socket and then physical core, so that a run of them shares caches and splits no core in two."""
+    """The allowed CPUs, by socket and physical core, so that a run of them shares caches and splits no core."""
 
     def position(core: int) -> tuple[int, ...]:
         try:
@@ -56,7 +59,7 @@ def usable_cores(root: Path = Path("/sys/devices/system/cpu")) -> list[int]:
 
 
 def visible_gpus() -> list[str]:
-    """Found without torch, which only workers load."""
+    """The visible GPUs' ids, found without torch, which only workers load."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in chosen.replace(" ", "").split(",") if name not in ("", "-1")]
     try:

@@ -19,14 +19,17 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOP_TIMEOUT_S = 5.0
-# A gateway gives these up after 10 s of silence and waits 15 s more, so one that is replaced by then loses no request.
+# A gateway drops these after 10 s of silence and waits 15 s more, so one that is replaced by then loses no request.
 _MAX_SILENCE_S = {"parser": 15.0, "preprocessor": 15.0}
 _TICK_S = 1.0
 _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in about 100
 
 
 class Supervisor:
-    """Use it in a `with`, on the main thread. `drain_s` is how long the gateway may take over open requests."""
+    """The parent of the services: a context manager for the main thread.
+
+    `drain_s` is how long the gateway may take to finish open requests.
+    """
 
     def __init__(self, drain_s: float, max_silence_s: float = 60.0) -> None:
         self._drain_s = drain_s
@@ -66,19 +69,19 @@ class Supervisor:
     def run(self) -> None:
         """Return when told to stop, after draining if that was by SIGTERM. Raise if a service cannot start."""
         while (number := self._next_signal()) not in _STOP_SIGNALS:
-            self._tend(self._children)
+            self._check_children(self._children)
         if number == signal.SIGTERM:
             self._drain()
 
     def _drain(self) -> None:
-        """The open requests still need the other services. Another signal ends the wait."""
+        """Stop the gateway gracefully, keeping the other services alive for it. Another signal ends the wait."""
         gateways, deadline = self._gateways(), time.monotonic() + self._drain_s + _STOP_TIMEOUT_S
         for gateway in gateways:
             gateway.send_signal(signal.SIGTERM)
         while any(gateway.is_running for gateway in gateways) and time.monotonic() < deadline:
             if self._next_signal() in _STOP_SIGNALS:
                 return
-            self._tend([child for child in self._children if child not in gateways and child.has_served])
+            self._check_children([child for child in self._children if child not in gateways and child.has_served])
 
     def _gateways(self) -> list[Child]:
         return [child for child in self._children if child.service.command == "gateway"]
@@ -89,7 +92,7 @@ class Supervisor:
         is_readable = select.select([self._signals], [], [], max(0.01, min([_TICK_S, *waits])))[0]
         return self._signals.recv(1)[0] if is_readable else None
 
-    def _tend(self, children: list[Child]) -> None:
+    def _check_children(self, children: list[Child]) -> None:
         for child in children:
             name = child.service.name
             if child.restart_at is not None:
@@ -102,13 +105,13 @@ class Supervisor:
                 logger.warning("%s; restarting %s in %g s", cause, name, child.plan_restart())
             elif child.silence_s() > (limit_s := self._silence_limit_s(child)):
                 logger.warning("%s has been unhealthy for %d s; killing it", name, limit_s)
-                child.give_up()
+                child.kill_as_hung()
 
     def _silence_limit_s(self, child: Child) -> float:
         return min(self._max_silence_s, _MAX_SILENCE_S.get(child.service.command, math.inf))
 
     def _may_restart(self, child: Child) -> bool:
-        """Only what is known to be able to start: this service, or its twin unless this one says why it cannot."""
+        """Whether a restart can succeed: the service has run before, or a replica has and this one left no error."""
         if child.has_startup_error:
             return child.num_restarts > 0
         return any(other.has_served for other in self._children if other.service.command == child.service.command)

@@ -244,7 +244,7 @@ def test_only_the_frames_that_the_sample_needs_are_decoded(m3, monkeypatch):
 def test_decoding_stops_when_the_caller_has_gone(m3):
     calls = []
 
-    def checkpoint():
+    def check_cancelled():
         calls.append(None)
         if len(calls) == 10:
             raise InterruptedByCaller
@@ -253,7 +253,7 @@ def test_decoding_stops_when_the_caller_has_gone(m3):
         pass
 
     with pytest.raises(InterruptedByCaller):
-        m3.prepare(request_for([video_part(encoded(numbered_frames(50)))]), checkpoint)
+        m3.prepare(request_for([video_part(encoded(numbered_frames(50)))]), check_cancelled)
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])

@@ -5,7 +5,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
-from farspan.services.preprocessor.tokenizing import turn_cache as piece_cache
+from farspan.services.preprocessor.tokenizing import turn_cache
 from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
 from farspan.services.preprocessor.tokenizing.turn_cache import PieceCache
 from tests.support.server import SMOL
@@ -49,7 +49,7 @@ def smol():
 
 
 def check_random_conversations(tokenizer, monkeypatch):
-    monkeypatch.setattr(piece_cache, "MIN_PIECE_CHARS", 5)
+    monkeypatch.setattr(turn_cache, "MIN_PIECE_CHARS", 5)
     rng, cache = random.Random(0), PieceCache(tokenizer, 20_000)
     marks = [tokenizer.trust(text) for text in tokenizer.special_ids]
     for _ in range(30):

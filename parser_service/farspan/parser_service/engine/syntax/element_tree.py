@@ -96,8 +96,8 @@ def _empty(types: frozenset[str], blank: str) -> str:
     return quote(blank) if blank else "null"
 
 
-class Tape:
-    """Stands before a tree, and delays an element whose opener is missing until its closer gives the key."""
+class BufferedTree:
+    """A tree that buffers an element whose opener is missing, until its closer gives the key."""
 
     def __init__(self, tree: ElementTree) -> None:
         self._tree = tree
@@ -109,7 +109,7 @@ class Tape:
         if key is None:
             self._unnamed.append(len(self._steps))
             self._steps.append(None)
-            self._charge(1)
+            self._reserve(1)
         else:
             self._do(self._tree.open, key, 1)
 
@@ -122,26 +122,26 @@ class Tape:
     def close_unnamed(self, key: str, blank: str) -> None:
         self.close(blank)
         self._steps[self._unnamed.pop()] = (self._tree.open, key)
-        self._play()
+        self._flush()
 
     def abandon_unnamed(self, keep_children: bool) -> None:
-        """No key came: its children go to its parent, and its text is dropped."""
+        """Ends an element that never got a key: its children go to its parent, and its text is dropped."""
         start = self._unnamed.pop()
         if not keep_children:
             del self._steps[start:]
-        self._play()
+        self._flush()
 
-    def _charge(self, size: int) -> bool:
+    def _reserve(self, size: int) -> bool:
         self._size += size
         return self._size <= MAX_HELD_CHARS
 
     def _do(self, action: Callable[[str], None], text: str, tags: int) -> None:
         if not self._unnamed:
             action(text)
-        elif self._charge(len(text) + tags):
+        elif self._reserve(len(text) + tags):
             self._steps.append((action, text))
 
-    def _play(self) -> None:
+    def _flush(self) -> None:
         if self._size > MAX_HELD_CHARS:
             raise MalformedCallError
         if not self._unnamed:

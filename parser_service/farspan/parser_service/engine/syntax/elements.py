@@ -8,7 +8,7 @@ from farspan.parser_service.engine.reply import Reply
 from farspan.parser_service.engine.scanner import Markers, Reader, discard, hold, hold_blank, match, scan
 from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.engine.syntax.base import Call, Syntax, raw_text, read_until, start_call, unquote
-from farspan.parser_service.engine.syntax.element_tree import ITEM, ElementTree, Tape
+from farspan.parser_service.engine.syntax.element_tree import ITEM, BufferedTree, ElementTree
 
 NAMESPACE = "]<]minimax[>["
 _OPEN, _CLOSE = f"{NAMESPACE}<", f"{NAMESPACE}</"
@@ -26,7 +26,7 @@ class Elements(Syntax):
     def read_call(self, reply: Reply, tools: Toolbox) -> Reader[None]:
         name = unquote((yield from read_until(">", _TAG_END)))
         start_call(reply, name)
-        yield from _Invoke(Tape(ElementTree(tools.shape(name), reply.write))).read()
+        yield from _Invoke(BufferedTree(ElementTree(tools.shape(name), reply.write))).read()
         reply.end_call(complete=True)
 
     def write_calls(self, calls: Sequence[Call]) -> str:
@@ -54,8 +54,8 @@ class _Element:
 class _Invoke:
     """Follows the nesting of one call's tags, and repairs it."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tree: BufferedTree) -> None:
+        self._tree = tree
         self._open = [_Element("invoke", has_children=True)]
 
     def read(self) -> Reader[None]:
@@ -65,7 +65,7 @@ class _Invoke:
             if element.has_children:
                 tag = yield scan(_TAGS, discard)
             elif element.has_text:
-                tag = yield scan(_TAGS, self._tape.text_sink())
+                tag = yield scan(_TAGS, self._tree.text_sink())
             else:
                 held: list[str] = []
                 yield hold_blank(held)
@@ -93,7 +93,7 @@ class _Invoke:
 
     def _write(self, text: str) -> None:
         self._open[-1].has_text = True
-        self._tape.text_sink()(text)
+        self._tree.text_sink()(text)
 
     def _open_child(self, key: str | None) -> None:
         if self._open[-1].has_text:  # text has no children, so its closer is missing
@@ -102,7 +102,7 @@ class _Invoke:
             raise MalformedCallError
         self._open[-1].has_children = True
         self._open.append(_Element(key))
-        self._tape.open(key)
+        self._tree.open(key)
 
     def _close_tag(self, key: str, blank: str) -> None:
         element = self._open[-1]
@@ -120,8 +120,8 @@ class _Invoke:
     def _close(self, key: str | None, blank: str = "") -> None:
         element = self._open.pop()
         if element.key is not None:
-            self._tape.close(blank)
+            self._tree.close(blank)
         elif key is not None:
-            self._tape.close_unnamed(key, blank)
+            self._tree.close_unnamed(key, blank)
         else:
-            self._tape.abandon_unnamed(keep_children=element.has_children)
+            self._tree.abandon_unnamed(keep_children=element.has_children)

@@ -147,7 +147,7 @@ class JsonList(_JsonCalls):
         return Markers("["), Markers("{", self.closer)
 
     def skip_call(self, error: MalformedCallError) -> Reader[None]:
-        """No marker ends an element, so brackets are counted."""
+        """Skips to the end of the element by counting brackets, since no marker ends it."""
         depth, in_string = (error.depth, error.in_string) if isinstance(error, BrokenJsonError) else (1, False)
         while depth > 0 and (token := (yield scan(self._STRUCTURE, discard))) not in self.openers:
             if token == '"':

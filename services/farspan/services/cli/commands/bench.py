@@ -19,7 +19,7 @@ _FLAGS = (
     Flag("--dataset-path", "the JSON or JSON Lines file for sharegpt or gsm8k", Path),
     Flag("--num-prompts", "the prompts, conversations or questions to send; unset is 16, or all for gsm8k", size),
     Flag("--max-concurrency", "the most requests open at once", size, 1),
-    Flag("--request-rate", "mean prompts a second, at Poisson times; unset sends each as soon as it may", float),
+    Flag("--request-rate", "mean requests/s, with Poisson arrivals; unset sends each as soon as possible", float),
     Flag("--num-warmups", "short requests to send first and not measure", size, 1),
     Flag("--temperature", "0 is greedy", float, 0.0),
     Flag("--seed", "fixes the prompts, the choice of conversations, the arrival times and the sampling", int),

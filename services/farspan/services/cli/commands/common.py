@@ -14,7 +14,7 @@ _JOBS = {
     "worker": "the model, from token ids to token ids",
     "preprocessor": "messages and media to token ids",
     "parser": "token ids to text, reasoning and tool calls",
-    "gateway": "the HTTP and gRPC API, before the other three",
+    "gateway": "the HTTP and gRPC API, in front of the other three",
 }
 
 MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MODEL)
@@ -31,7 +31,9 @@ SSL = Flag("--ssl", "connect with TLS, as --ssl-ca-certs implies", switch, False
 SSL_CA_CERTS = Flag("--ssl-ca-certs", "a PEM file of the authorities to trust in place of the system's")
 SHUTDOWN_TIMEOUT = Flag("--shutdown-timeout", "the seconds that open requests get to end after SIGTERM", seconds, 30.0)
 OTLP_TRACES_ENDPOINT = Flag("--otlp-traces-endpoint", "an OpenTelemetry collector's gRPC endpoint, to send traces to")
-SERVICE_SECRET = Flag("--service-secret", "what services on TCP demand of each other", token, is_secret=True)
+SERVICE_SECRET = Flag(
+    "--service-secret", "the token that services require of each other over TCP", token, is_secret=True
+)
 
 
 def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:

@@ -31,7 +31,7 @@ FLAGS = (
     Flag("--routing-policy", "prefix or round-robin", default=_DEFAULTS["routing_policy"]),
     Flag(
         "--worker-timeout",
-        "give up on a worker, parser or preprocessor that is silent for so many seconds",
+        "treat a worker, parser or preprocessor as lost after this many seconds of silence",
         seconds,
         _DEFAULTS["worker_timeout_s"],
     ),
@@ -43,7 +43,7 @@ FLAGS = (
     ),
     Flag(
         "--max-num-queued-reqs",
-        "refuse a request when so many are waiting or running; each of n choices counts",
+        "refuse a request when this many are waiting or running; each of n choices counts",
         size,
         _DEFAULTS["max_queued_requests"],
     ),

@@ -23,7 +23,7 @@ def _run(args: Namespace) -> None:
 
 COMMAND = Command(
     "plan",
-    "Tell what a model needs of each device, from its config.",
+    "Estimate a model's memory on each device, from its config.",
     (MODEL, REVISION, _DEVICE_MEMORY, *MEMORY_FLAGS),
     _run,
 )

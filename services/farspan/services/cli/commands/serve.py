@@ -19,7 +19,7 @@ from farspan.services.cli.commands.common import (
 from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
 from farspan.services.cli.revisions import pin_revisions
 from farspan.services.supervisor.child import Service
-from farspan.services.supervisor.resources import place_workers
+from farspan.services.supervisor.resources import assign_resources
 from farspan.services.supervisor.supervisor import Supervisor
 
 _MAX_WORKERS = 256
@@ -43,12 +43,12 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
         return Service(name, command.name, to_argv(command.flags, values), to_environ(command.flags, values))
 
     names = ["worker"] if args.workers == 1 else [f"worker-{index}" for index in range(args.workers)]
-    places = place_workers(args.workers, args.device, args.tensor_parallel_size)
-    for name, place in zip(names, places, strict=True):
-        utilization = args.gpu_memory_utilization * place.gpu_share
+    assigned = assign_resources(args.workers, args.device, args.tensor_parallel_size)
+    for name, resources in zip(names, assigned, strict=True):
+        utilization = args.gpu_memory_utilization * resources.gpu_fraction
         plain = service(worker.COMMAND, name, memory_share=1 / args.workers, gpu_memory_utilization=utilization)
-        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus)} if place.gpus else {}
-        yield replace(plain, environ={**plain.environ, **gpus}, cores=place.cores)
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(resources.gpus)} if resources.gpus else {}
+        yield replace(plain, environ={**plain.environ, **gpus}, cores=resources.cores)
     yield service(preprocessor.COMMAND, "preprocessor")
     yield service(parser.COMMAND, "parser")
     yield service(

@@ -22,7 +22,7 @@ _FLAGS = (
     Flag("--max-replies", "stop answering after this many replies", size),
     Flag("--max-epochs", "stop training after this many passes over the replies", size, _DEFAULTS.max_epochs),
     Flag("--max-tokens", "the most tokens in a reply", size, _DEFAULTS.max_tokens),
-    Flag("--draft-vocab-size", "the tokens that the draft can guess; unset is a sixth, and at most 32,768", size),
+    Flag("--draft-vocab-size", "the tokens that the draft can propose; unset is a sixth, and at most 32,768", size),
     Flag("--seed", "for the replies and the starting weights", int, _DEFAULTS.seed),
 )
 _FOR_SERVING = ("--spec", "--kv-offload", "--kv-resident")
@@ -43,9 +43,9 @@ def _run(args: Namespace) -> None:
     )
     from farspan.model_worker.tools.train_draft.distil import train_draft
 
-    survivals = train_draft(replace(target, revision=args.revision), config, prompts, stop_token_ids)
-    shares = ", ".join(f"{share:.0%}" for share in survivals)
-    print(f"On held-out replies, the first 1 to {len(survivals)} guesses are right at {shares} of positions.")
+    cumulative_acceptance = train_draft(replace(target, revision=args.revision), config, prompts, stop_token_ids)
+    rates = ", ".join(f"{rate:.0%}" for rate in cumulative_acceptance)
+    print(f"Acceptance of the first 1 to {len(cumulative_acceptance)} draft tokens, on held-out replies: {rates}.")
     print(f"Serve with: --speculative-config '{json.dumps({'method': 'eagle3', 'model': str(config.output)})}'")
 
 

@@ -25,18 +25,22 @@ from farspan.services.cli.revisions import settle_revisions
 
 _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
 
-# Those that decide which kernels run, and at what shapes. `farspan check` has them too.
+# The flags that decide which kernels run, and at what shapes. `farspan check` has them too.
 KERNEL_FLAGS = (
-    Flag("--cpu-instruction-set", "that of the CPU kernels, such as avx2; unset is the fastest that runs here"),
+    Flag(
+        "--cpu-instruction-set", "the CPU kernels' instruction set, such as avx2; unset is the fastest that runs here"
+    ),
     Flag("--dtype", " or ".join(DTYPES), default=_DEFAULTS.dtype),
     Flag("--quantization", "mxfp8 quantizes the weights as they are loaded"),
     Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
-    Flag("--tensor-parallel-size", "the ranks to divide the model among", size, _DEFAULTS.tensor_parallel_size),
-    Flag("--enable-expert-parallel", "give each rank some experts whole", switch, _DEFAULTS.enable_expert_parallel),
+    Flag("--tensor-parallel-size", "the ranks to shard the model across", size, _DEFAULTS.tensor_parallel_size),
+    Flag(
+        "--enable-expert-parallel", "shard by expert, not within each expert", switch, _DEFAULTS.enable_expert_parallel
+    ),
     Flag("--language-model-only", "leave out the vision tower", switch, _DEFAULTS.language_model_only),
     Flag("--speculative-config", "JSON with a method (eagle3 or ngram), or off; unset is ngram on a CPU"),
 )
-# Those that decide what fits. `farspan plan` has them too.
+# The flags that decide what fits. `farspan plan` has them too.
 MEMORY_FLAGS = (
     Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
     *KERNEL_FLAGS,
@@ -45,15 +49,15 @@ MEMORY_FLAGS = (
     Flag("--kv-offloading-size", "GiB of host memory for evicted KV blocks, over all ranks", float),
     Flag("--kv-offload-dir", "a folder that keeps KV blocks across restarts, and that workers may share"),
     Flag("--kv-offload-dir-size", "the most GiB to keep there", float, _DEFAULTS.kv_offload_dir_size),
-    Flag("--kv-resident-share", "the share of sparse layers' KV on the device", float, _DEFAULTS.kv_resident_share),
-    Flag("--gpu-memory-utilization", "the share of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
+    Flag("--kv-resident-share", "the fraction of sparse layers' KV on the device", float, _DEFAULTS.kv_resident_share),
+    Flag("--gpu-memory-utilization", "the fraction of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
 )
 _ENGINE_FLAGS = (
     *MEMORY_FLAGS,
     Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
-    Flag("--enforce-eager", "do not replay recorded steps, such as CUDA graphs", switch, _DEFAULTS.enforce_eager),
+    Flag("--enforce-eager", "do not capture CUDA graphs or CPU graphs", switch, _DEFAULTS.enforce_eager),
     Flag("--enable-prefix-caching", "reuse the KV of earlier prompts", switch, _DEFAULTS.enable_prefix_caching),
 )
 # `farspan serve` has these too, and passes them on.
@@ -64,13 +68,13 @@ FLAGS = (
     Flag("--step-timeout", "turn unhealthy when a step takes more seconds", seconds, ServingConfig().step_timeout_s),
 )
 _OWN_FLAGS = (
-    Flag("--advertise-address", "what gateways find in Redis; unset is --listen, with this host's address for 0.0.0.0"),
-    Flag("--memory-share", "the share of the machine that a CPU's default KV cache is sized from", float, 1.0),
+    Flag("--advertise-address", "the address to register in Redis; unset is --listen, with this host for 0.0.0.0"),
+    Flag("--memory-share", "the fraction of host memory that a CPU's default KV cache is sized from", float, 1.0),
 )
 
 
 def config_of(args: Namespace) -> WorkerConfig:
-    """Raises StartupError for settings that cannot work, without loading anything."""
+    """The worker's config. Raises `StartupError` for settings that cannot work, without loading anything."""
     _serving_config(args)
     memory_share = getattr(args, "memory_share", _DEFAULTS.memory_share)
     flags = (MODEL, REVISION, *_ENGINE_FLAGS, TOKENIZER, TOKENIZER_REVISION)

@@ -55,7 +55,11 @@ def render_conversation(
 
 
 def shows_tools(conversation: Conversation) -> bool:
-    """Tools that may not be called only mislead, but taking them out of a running tool loop would spoil its cache."""
+    """Whether the prompt lists the tools.
+
+    With `tool_choice` none they only mislead, but removing them from a running tool loop would invalidate its cached
+    prefix.
+    """
     if conversation.tool_choice.mode == TOOL_MODE_NONE and not any(turn.tool_calls for turn in conversation.messages):
         return False
     return bool(conversation.tools)
@@ -130,7 +134,7 @@ def _tool(tool: Tool, param: str) -> JsonObject:
 
 
 def json_object(text: str, param: str, may_be_cut: bool = False) -> JsonObject:
-    """Blank text and `null` are the empty object."""
+    """Parses a field that holds a JSON object. Blank text and `null` are the empty object."""
     try:
         value = read_json_text(text, may_be_cut) if text.strip() else None
     except OverLimit as error:
@@ -147,7 +151,7 @@ def json_object(text: str, param: str, may_be_cut: bool = False) -> JsonObject:
 def _place_tool_history(
     messages: list[JsonObject], traits: TemplateTraits, as_text: Callable[[list[JsonObject]], str]
 ) -> list[JsonObject]:
-    """Calls and results that the template would skip become ordinary text."""
+    """Rewrites as ordinary text the tool calls and results that the template would skip."""
     if not traits.shows_call_ids:
         messages = _results_in_call_order(messages)
     for message in messages:
@@ -160,7 +164,7 @@ def _place_tool_history(
 
 
 def _results_in_call_order(messages: list[JsonObject]) -> list[JsonObject]:
-    """Without ids, the model can pair a result with its call only by position."""
+    """Sorts tool results by their calls. Without ids, the model can pair the two only by position."""
     ordered: list[JsonObject] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)

@@ -24,11 +24,11 @@ JsonObject = dict[str, Any]
 
 
 class TemplateRefusal(Exception):
-    """The template raised an error on this conversation."""
+    """An error that the template raised on a conversation."""
 
 
 class ChatTemplate:
-    """Renders to text in which only the template's own special tokens are stand-ins (see `tokenizer`)."""
+    """A compiled chat template. In its output, only its own special tokens are stand-ins (see `tokenizer`)."""
 
     def __init__(self, source: str, tokenizer: PromptTokenizer, named_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -105,7 +105,7 @@ def read_template_sources(folder: Path, config: TokenizerConfig, override: str |
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it is just its body."""
+    """The `{% generation %}` tag, which marks the assistant's text for training. Here it renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -134,10 +134,10 @@ def _environment() -> jinja2.Environment:
 
 
 def _joined(pieces: Iterable[str]) -> str:
-    """Indentation can make a prompt hundreds of times as long as its request."""
-    kept, room = [], limits.PROMPT_CHARS.maximum
+    """Joins pieces within the prompt size limit. Indentation can make a prompt hundreds of times its request."""
+    kept, remaining = [], limits.PROMPT_CHARS.maximum
     for piece in pieces:
-        if (room := room - len(piece)) < 0:
+        if (remaining := remaining - len(piece)) < 0:
             raise OverLimit(limits.PROMPT_CHARS)
         kept.append(piece)
     return "".join(kept)

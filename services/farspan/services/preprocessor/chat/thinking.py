@@ -1,4 +1,4 @@
-"""One thinking mode a request, told to the template in whichever words it reads."""
+"""Passes a request's thinking mode to the template, under both variable names that templates use."""
 
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.rpc.errors import invalid

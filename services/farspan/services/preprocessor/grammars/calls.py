@@ -1,4 +1,4 @@
-"""The one way of writing tool calls that a grammar allows in each dialect: that of the models' templates."""
+"""The grammar of tool calls in each dialect, which allows only the form that the models' templates write."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -43,11 +43,11 @@ def _gemma_arguments(schema: Schema) -> Format:
 
 
 def _gemma_length(at_least: int, at_most: int | None) -> Schema:
-    """xgrammar's style for Gemma passes over lengths. A pattern in their place must not match the delimiter."""
+    """A pattern for a string's length, which xgrammar's Gemma style ignores. It must not match the delimiter."""
     if at_most is None:
         return {"pattern": f"^([^<]|<+[^<|]){{{at_least}}}([^<]|<+[^<|])*$"}
     if at_most > SPELT_LENGTH.maximum:
-        raise OverLimit(SPELT_LENGTH, "a maxLength, in this model's dialect")
+        raise OverLimit(SPELT_LENGTH, "a maxLength in a gemma4 tool call")
     return {"pattern": f"^[^<]{{{at_least},{at_most}}}$"}
 
 

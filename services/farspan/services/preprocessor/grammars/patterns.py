@@ -18,7 +18,7 @@ class _Group:
 
 
 def without_inner_anchors(pattern: str) -> str | None:
-    """xgrammar matches whole strings, and warns of anchors inside a pattern. None if one is in mid-branch."""
+    """`pattern` without inner anchors, which xgrammar warns of and does not need. None if one is in mid-branch."""
     items = [item[0] for item in _ITEMS.finditer(pattern)]
     kept = []
     for before, item, after in zip(["", *items], items, [*items[1:], ""], strict=False):
@@ -30,7 +30,7 @@ def without_inner_anchors(pattern: str) -> str | None:
 
 
 def check_pattern(pattern: str, path: str) -> None:
-    """Raises `OverLimit`. Whether the pattern is well formed is for the compiler to say."""
+    """Raises `OverLimit` for a pattern too costly to compile. The compiler checks its syntax."""
     if len(pattern) > limits.PATTERN_LENGTH.maximum:
         raise OverLimit(limits.PATTERN_LENGTH, path)
     groups, last = [_Group()], _Group()

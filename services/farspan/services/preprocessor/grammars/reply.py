@@ -46,7 +46,7 @@ def chat_reply(
     single_call: bool,
     content: Format | None,
 ) -> Format:
-    """`content` is what a reply without calls must be, if it is not free."""
+    """The grammar of a chat reply. `content` constrains a reply without calls, if it is not free."""
     syntax, openers = CALL_SYNTAX[dialect.name], list(dialect.block_openers)
     call_starts = sorted({*openers, *syntax.strays})
     if calling is Calling.FORBIDDEN:
@@ -67,7 +67,7 @@ def chat_reply(
 
 
 def _arguments(function: Function, calling: Calling, syntax: CallSyntax, budget: Budget) -> Format:
-    """A schema that is not strict binds only a call that is forced, where the model is likeliest to stray."""
+    """The grammar of a call's arguments. A schema that is not strict applies only to a forced call."""
     schema = function.parameters if function.strict or calling is Calling.REQUIRED else {}
     if schema.get("type") not in ("object", None):
         raise invalid(function.param, "must describe an object")

@@ -1,6 +1,6 @@
 """Checks a JSON Schema, and rewrites it as the part that a grammar enforces.
 
-xgrammar passes over keywords that it does not know, and takes an object or array that says nothing of its members to
+xgrammar ignores keywords that it does not know, and takes an object or array that says nothing of its members to
 have none. Neither may happen silently.
 """
 
@@ -37,7 +37,7 @@ _NODE_BYTES = 8
 
 
 class SchemaError(ValueError):
-    """The message is worded to follow the field's name."""
+    """The error for a schema that cannot be enforced, worded to follow the field's name."""
 
 
 class Budget:
@@ -157,14 +157,14 @@ class _Rewriter:
             check_pattern(result["pattern"], f"{path}/pattern")
             result["pattern"] = without_inner_anchors(result["pattern"])
             if result["pattern"] is None:
-                self._cannot_enforce("a pattern with ^ or $ in mid-branch", path)
+                self._cannot_enforce("a pattern with ^ or $ in the middle of an alternative", path)
         if result.keys() & _STRING_RULES:
             result.pop("format", None)  # xgrammar would follow it in their place
         for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
             if high in result and result.get(low, 0) > result[high]:
                 raise SchemaError(f"has a {low} above its {high} at {path}")
         if "pattern" in result and result.keys() & {"minLength", "maxLength"}:
-            self._cannot_enforce("pattern beside a length", path)
+            self._cannot_enforce("pattern beside minLength or maxLength", path)
         return result
 
     def _members(self, node: Schema, path: str, depth: int) -> Schema:

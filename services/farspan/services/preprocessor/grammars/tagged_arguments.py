@@ -136,7 +136,7 @@ class _Writer:
         return "".join(opener.replace("KEY", k) + self._literal(v) + closer.replace("KEY", k) for k, v in pairs)
 
     def _with_definitions(self, schema: Schema) -> Schema:
-        """Only those that it reaches, or a tool's grammar would grow as its values times its definitions."""
+        """`schema` with only the `$defs` that it reaches, or a grammar would grow as values times definitions."""
         definitions: Schema = {}
         pending = [schema]
         while pending:

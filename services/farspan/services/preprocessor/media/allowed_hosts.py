@@ -8,14 +8,14 @@ from yarl import URL
 class AllowedHosts:
     def __init__(self, entries: Iterable[str] = ()) -> None:
         """Each entry is HOST or HOST:PORT. Raises ValueError for anything else."""
-        self._places = {_place(entry) for entry in entries}
+        self._hosts = {_host_and_port(entry) for entry in entries}
 
     def allows(self, url: URL) -> bool:
-        """A host is matched whole: listing a domain does not list those below it."""
-        return not self._places.isdisjoint({(url.raw_host, None), (url.raw_host, url.port)})
+        """Whether the URL's host is listed. Listing a domain does not list its subdomains."""
+        return not self._hosts.isdisjoint({(url.raw_host, None), (url.raw_host, url.port)})
 
 
-def _place(entry: str) -> tuple[str, int | None]:
+def _host_and_port(entry: str) -> tuple[str, int | None]:
     problem = f"{entry!r} is not HOST or HOST:PORT"
     try:
         url = URL(f"http://{entry}")

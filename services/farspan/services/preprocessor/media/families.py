@@ -15,6 +15,6 @@ _BY_MODEL_TYPE: dict[str, Callable[[Path], MediaProcessor]] = {
 
 
 def load_processor(folder: Path) -> MediaProcessor | None:
-    """None for a text model."""
+    """The checkpoint's media processor, or None for a text model."""
     family = _BY_MODEL_TYPE.get(str(read_json(folder / "config.json").get("model_type")))
     return family(folder) if family else None

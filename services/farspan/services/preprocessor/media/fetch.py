@@ -26,27 +26,27 @@ class MediaFetcher:
         """`timeout_s` is for all of a request's downloads together."""
         self._allowed = allowed
         self._timeout_s = timeout_s
-        self._turns = asyncio.Semaphore(_MAX_REQUESTS)
+        self._download_slots = asyncio.Semaphore(_MAX_REQUESTS)
 
     @asynccontextmanager
     async def fetched(self, parts: Iterable[MediaPart]) -> AsyncIterator[None]:
-        """Inside the block, each web URL has become its file. Nothing is requested unless every URL is allowed."""
+        """Replaces each web URL in `parts` with its file. Nothing is requested unless every URL is allowed."""
         wanted = []
         for part in parts:
             if part.source.HasField("url") and not is_data_url(text := part.source.url):
-                with part.blamed():
+                with part.as_request_error():
                     wanted.append((part, self._checked(text)))
         if not wanted:
             yield
             return
-        async with self._turns:
+        async with self._download_slots:
             with tracing.span("fetch", {"farspan.media.files": len(wanted)}):
                 await self._download_all(wanted)
             yield
 
     async def _download_all(self, wanted: Sequence[tuple[MediaPart, URL]]) -> None:
         deadline = asyncio.get_running_loop().time() + self._timeout_s
-        room = _Room(MAX_MESSAGE_BYTES)
+        budget = _Budget(MAX_MESSAGE_BYTES)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -55,10 +55,10 @@ class MediaFetcher:
         ) as session:
 
             async def fill(part: MediaPart, url: URL) -> None:
-                with part.blamed():
+                with part.as_request_error():
                     try:
                         async with asyncio.timeout_at(deadline):
-                            part.source.data = await self._download(session, part, url, room)
+                            part.source.data = await self._download(session, part, url, budget)
                     except TimeoutError:
                         raise BadMedia(f"could not be fetched within {self._timeout_s:g} s") from None
                     except (aiohttp.ClientError, ValueError) as error:
@@ -71,7 +71,7 @@ class MediaFetcher:
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
-    async def _download(self, session: aiohttp.ClientSession, part: MediaPart, url: URL, room: "_Room") -> bytes:
+    async def _download(self, session: aiohttp.ClientSession, part: MediaPart, url: URL, budget: "_Budget") -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
             async with session.get(url, allow_redirects=False) as response:
                 if response.status in _REDIRECTS and "Location" in response.headers:
@@ -82,14 +82,14 @@ class MediaFetcher:
                 check_file_bytes(part.kind, response.content_length or 0)
                 body = bytearray()
                 async for chunk in response.content.iter_any():
-                    room.take(len(chunk))
+                    budget.take(len(chunk))
                     body += chunk
                     check_file_bytes(part.kind, len(body))
                 return bytes(body)
         raise BadMedia(f"could not be fetched: it is redirected more than {_MAX_REDIRECTS} times")
 
     def _checked(self, text: str, redirected_from: URL | None = None) -> URL:
-        """The object that is checked is the one that is requested, so the two cannot read a URL differently."""
+        """Parses a URL and checks its host. The same object is then requested, so it cannot be read two ways."""
         subject = "has a URL" if redirected_from is None else "is redirected to a URL"
         try:
             url = URL(text.strip()) if redirected_from is None else redirected_from.join(URL(text))
@@ -105,7 +105,7 @@ class MediaFetcher:
         return url
 
 
-class _Room:
+class _Budget:
     """The bytes that one request may still download."""
 
     def __init__(self, num_bytes: int) -> None:

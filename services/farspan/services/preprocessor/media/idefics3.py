@@ -11,7 +11,7 @@ from farspan.protos.v1.inference_pb2 import DETAIL_LOW
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import Kind
 from farspan.services.preprocessor.media.processor import (
-    Checkpoint,
+    CancelCheck,
     Cost,
     Expansion,
     Item,
@@ -44,7 +44,7 @@ class Idefics3Processor:
         num_views = num_tiles + (num_tiles > 1)
         cost = Cost(num_views * self._tile_tokens, num_views * 3 * self._tile**2, width * height)
 
-        def expand(checkpoint: Checkpoint) -> Expansion:
+        def expand(check_cancelled: CancelCheck) -> Expansion:
             return self._expand(images.decode(file.data), splits)
 
         return Plan(cost, expand)
@@ -67,7 +67,7 @@ class Idefics3Processor:
         return Expansion(f"{markup}{_FENCE}{_GLOBAL}{_IMAGE}{_FENCE}", items)
 
     def _fitted(self, width: int, height: int) -> tuple[int, int]:
-        """The long side is set, whether that shrinks or enlarges, and the short one is even."""
+        """The resized size: the long side is fixed, whether that shrinks or enlarges, and the short one is even."""
         short = _short_side(self._long_side, width, height)
         short = max(1, short + short % 2)
         return (self._long_side, short) if width >= height else (short, self._long_side)
@@ -80,5 +80,5 @@ class Idefics3Processor:
 
 
 def _short_side(long_side: int, width: int, height: int) -> int:
-    """In floating point, whose rounding can decide the number of tiles."""
+    """The short side at the same aspect ratio, in floating point, whose rounding can decide the number of tiles."""
     return int(long_side / (width / height) if width >= height else long_side * (width / height))

@@ -72,7 +72,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def _from_16_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns nearly everything white."""
+    """A 16-bit grey image as 8-bit. Pillow's own conversion clips at 255, which turns nearly everything white."""
     values = np.asarray(image)
     grey = (values >> 8).astype(np.uint8)
     if "transparency" in image.info:

@@ -28,11 +28,11 @@ MAX_REQUEST_PIXEL_BYTES = MAX_MESSAGE_BYTES - (32 << 20)
 
 
 class BadMedia(Exception):
-    """A file cannot be used. The text continues a sentence that begins with the part's name."""
+    """The error for a file that cannot be used, worded to follow the part's name."""
 
 
 class MediaTooLarge(BadMedia):
-    """It is past a limit."""
+    """The error for a file that is past a limit."""
 
 
 def check_file_bytes(kind: Kind, num_bytes: int) -> None:

@@ -9,7 +9,7 @@ from farspan.services.preprocessor.media.parts import MediaPart
 
 
 class MediaMarks:
-    """For one rendering. A mark is a string that no request can guess."""
+    """The markers of one rendering's media parts. A marker is a string that no request can guess."""
 
     def __init__(self, parts: Sequence[MediaPart]) -> None:
         self._parts = {part.param: part for part in parts}

@@ -13,7 +13,7 @@ from farspan.protos.v1.inference_pb2 import DETAIL_HIGH, DETAIL_LOW, Detail
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import BadMedia, Kind
 from farspan.services.preprocessor.media.processor import (
-    Checkpoint,
+    CancelCheck,
     Cost,
     Expansion,
     Item,
@@ -66,7 +66,7 @@ class MiniMaxM3Processor:
         area = math.prod(fit(stored))
         num_tokens = area // self._unit**2
 
-        def expand(checkpoint: Checkpoint) -> Expansion:
+        def expand(check_cancelled: CancelCheck) -> Expansion:
             image = images.decode(file.data)
             image = image.resize(fit(image.size), Image.Resampling.BICUBIC)
             return Expansion(_START + _IMAGE + _END, [Item.of([image], 1, num_tokens)])
@@ -84,8 +84,8 @@ class MiniMaxM3Processor:
         area = math.prod(fit(video.size))
         run_length = area // self._unit**2
 
-        def expand(checkpoint: Checkpoint) -> Expansion:
-            frames = video.frames(sample, checkpoint)
+        def expand(check_cancelled: CancelCheck) -> Expansion:
+            frames = video.frames(sample, check_cancelled)
             resized = (frame.resize(fit(frame.size), Image.Resampling.BICUBIC) for frame in frames)
             times = sample.seconds[:: self._run_frames]
             markup = "".join(f"]<]{seconds:.1f} seconds[>[{_START}{_VIDEO}{_END}" for seconds in times)

@@ -41,7 +41,7 @@ class MediaPart:
         return data
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def as_request_error(self) -> Iterator[None]:
         """Turns BadMedia into the request's error."""
         try:
             yield
@@ -81,7 +81,7 @@ def is_data_url(url: str) -> bool:
 
 
 def _decode_data_url(url: str) -> bytes:
-    """The media type is not read, since clients often get it wrong."""
+    """The bytes of a base64 data URL. Its media type is ignored, since clients often get it wrong."""
     header, comma, payload = url.partition(",")
     if not (is_data_url(url) and comma and header.rstrip().lower().endswith("base64")):
         raise BadMedia("must have a URL of the form data:TYPE;base64,DATA")

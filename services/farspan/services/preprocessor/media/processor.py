@@ -14,8 +14,8 @@ from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2 import Detail
 from farspan.services.preprocessor.media.limits import Kind
 
-Checkpoint = Callable[[], None]
-"""Called between pieces of long work. It raises if the request has been given up."""
+CancelCheck = Callable[[], None]
+"""Called between pieces of long work. It raises if the request has been cancelled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class Plan:
     """The cost of a file, known from its header, and the work that incurs it."""
 
     cost: Cost
-    expand: Callable[[Checkpoint], Expansion]
+    expand: Callable[[CancelCheck], Expansion]
 
 
 class MediaProcessor(Protocol):
@@ -78,7 +78,7 @@ class MediaProcessor(Protocol):
         """The other tokens in the markup."""
 
     def plan(self, file: MediaFile) -> Plan:
-        """Decodes nothing. This and the plan's work raise BadMedia."""
+        """Plans a file from its header, without decoding it. This and `Plan.expand` raise `BadMedia`."""
 
 
 def read_settings(folder: Path, kind: Kind) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads a request's media in two rounds: every header first, so that nothing is decoded for one that is refused."""
+"""Reads a request's media in two passes: headers first, so that nothing is decoded for a refused request."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from hashlib import sha256
 from farspan.services.preprocessor.byte_cache import ByteCache
 from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL_BYTES, Kind, MediaTooLarge
 from farspan.services.preprocessor.media.parts import MediaPart
-from farspan.services.preprocessor.media.processor import Checkpoint, Cost, Expansion, MediaFile, MediaProcessor, Plan
+from farspan.services.preprocessor.media.processor import CancelCheck, Cost, Expansion, MediaFile, MediaProcessor, Plan
 
 _CACHE_BYTES = 512 << 20  # over twice what a request may hold, so a long conversation does not evict itself
 _ENTRY_BYTES = 1024
@@ -29,13 +29,13 @@ class MediaReader:
         self._processor = processor
         self._cache = ByteCache[tuple[Cost, Expansion]](_CACHE_BYTES, lambda it: it[0].pixel_bytes + _ENTRY_BYTES)
 
-    def plan(self, parts: Sequence[MediaPart], tenant: bytes | None, checkpoint: Checkpoint) -> list[PlannedPart]:
-        """Checks the limits. With no tenant, the cache is left alone."""
+    def plan(self, parts: Sequence[MediaPart], tenant: bytes | None, check_cancelled: CancelCheck) -> list[PlannedPart]:
+        """Reads each part's header and checks the limits. With no tenant, the cache is not used."""
         planned, pixel_bytes = [], 0
         decoded_pixels: Counter[Kind] = Counter()
         for part in parts:
-            checkpoint()
-            with part.blamed():
+            check_cancelled()
+            with part.as_request_error():
                 file = MediaFile(part.kind, part.read(), part.source.detail, part.fps)
                 key = None if tenant is None else _cache_key(tenant, file)
                 cached = self._cached_plan(key)
@@ -54,17 +54,17 @@ class MediaReader:
             planned.append(PlannedPart(part, plan, key, cached is not None))
         return planned
 
-    def expand(self, planned: PlannedPart, checkpoint: Checkpoint) -> Expansion:
-        checkpoint()
-        with planned.part.blamed():
-            expansion = (self._cached_plan(planned.key) or planned.plan).expand(checkpoint)
+    def expand(self, planned: PlannedPart, check_cancelled: CancelCheck) -> Expansion:
+        check_cancelled()
+        with planned.part.as_request_error():
+            expansion = (self._cached_plan(planned.key) or planned.plan).expand(check_cancelled)
         if planned.key is not None:
             self._cache.put(planned.key, (planned.plan.cost, expansion))
         return expansion
 
     def _cached_plan(self, key: bytes | None) -> Plan | None:
         entry = None if key is None else self._cache.get(key)
-        return None if entry is None else Plan(entry[0], lambda checkpoint: entry[1])
+        return None if entry is None else Plan(entry[0], lambda check_cancelled: entry[1])
 
 
 def _cache_key(tenant: bytes, file: MediaFile) -> bytes:

@@ -23,7 +23,7 @@ from farspan.services.preprocessor.media.images import flatten
 from farspan.services.preprocessor.media.limits import BadMedia, check_picture_size
 
 # By the signs of the display matrix's upper left 2x2.
-_TURNS = {
+_TRANSPOSES = {
     (0, 1, -1, 0): Image.Transpose.ROTATE_270,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -97,25 +97,25 @@ class Video:
         seconds = [self._seconds(pick) for pick in picks]
         return Sample(shown[picks].tolist(), seconds, needed, int(needed.sum()) * self._stored_pixels)
 
-    def frames(self, sample: Sample, checkpoint: Callable[[], None]) -> Iterator[Image.Image]:
-        """The sampled frames, upright and in RGB. `checkpoint` is called often, and may raise to stop the work."""
-        turn = None
-        for index, frame in enumerate(self._sampled(sample, checkpoint)):
+    def frames(self, sample: Sample, check_cancelled: Callable[[], None]) -> Iterator[Image.Image]:
+        """The sampled frames, upright and in RGB. `check_cancelled` is called often, and may raise to stop the work."""
+        transpose = None
+        for index, frame in enumerate(self._sampled(sample, check_cancelled)):
             if index == 0:  # reading side data ties a frame into a cycle, which only the collector frees
-                turn = _turn(frame)
+                transpose = _transpose_for(frame)
             image = _to_image(frame, self.size)
-            yield image if turn is None else image.transpose(turn)
+            yield image if transpose is None else image.transpose(transpose)
 
-    def _sampled(self, sample: Sample, checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
+    def _sampled(self, sample: Sample, check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
         done = 0
-        for frame in self._decode(sample.needed, checkpoint):
+        for frame in self._decode(sample.needed, check_cancelled):
             if frame.pts == sample.ticks[done]:
                 yield frame
                 if (done := done + 1) == len(sample.ticks):
                     return
         # A packet gave no picture, as when it is hidden or its key frame is not whole. Take what is on screen then.
         showing = None
-        for frame in self._decode(np.ones_like(sample.needed), checkpoint):
+        for frame in self._decode(np.ones_like(sample.needed), check_cancelled):
             while frame.pts is not None and frame.pts > sample.ticks[done]:
                 yield showing or frame
                 if (done := done + 1) == len(sample.ticks):
@@ -125,25 +125,25 @@ class Video:
             raise BadMedia(f"is a damaged video: nothing can be decoded from {sample.seconds[done]:.1f} s on")
         yield showing
 
-    def _decode(self, needed: NDArray[np.bool_], checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
-        room = limits.LIMITS["video"].decoded_pixels
-        for frame in self._decode_packets(needed, checkpoint):
+    def _decode(self, needed: NDArray[np.bool_], check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
+        remaining = limits.LIMITS["video"].decoded_pixels
+        for frame in self._decode_packets(needed, check_cancelled):
             if frame.is_corrupt:
                 raise BadMedia("is a damaged video: a frame cannot be decoded whole")
-            if (room := room - frame.width * frame.height) < 0:  # frames can be larger than the header says
+            if (remaining := remaining - frame.width * frame.height) < 0:  # frames can be larger than the header says
                 raise limits.MediaTooLarge(
                     f"is over the limit of {limits.LIMITS['video'].decoded_pixels:,} pixels to decode"
                 )
             yield frame
 
-    def _decode_packets(self, needed: NDArray[np.bool_], checkpoint: Callable[[], None]) -> Iterator[VideoFrame]:
+    def _decode_packets(self, needed: NDArray[np.bool_], check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
         with open_video(self._data) as (container, stream):
             decoder = stream.codec_context
             decoder.options = dict(DECODER_OPTIONS)
             decoder.thread_count = 1  # the worker has the cores, and each thread would hold frames of its own
             is_running = False
             for is_needed, packet in zip(needed, (p for p in container.demux(stream) if p.size), strict=False):
-                checkpoint()
+                check_cancelled()
                 if is_needed:
                     yield from decoder.decode(packet)
                 elif is_running:
@@ -154,7 +154,7 @@ class Video:
                 yield from decoder.decode(None)
 
     def _key_before(self, packet: int) -> int:
-        """A frame that is stored after a key frame but shown before it depends on the group before."""
+        """The key frame to decode a packet from. One shown before its key frame depends on the group before."""
         count = int(np.searchsorted(self._keys, packet, side="right"))
         if count and self._ticks[self._keys[count - 1]] > self._ticks[packet]:
             count -= 1
@@ -173,17 +173,17 @@ def _check_length(seconds: float, num_frames: int) -> None:
         raise limits.MediaTooLarge(f"is over the limit of {limits.MAX_VIDEO_FRAMES:,} frames")
 
 
-def _turn(frame: VideoFrame) -> Image.Transpose | None:
+def _transpose_for(frame: VideoFrame) -> Image.Transpose | None:
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return None
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
     largest = max(map(abs, (a, b, c, d))) or 1
-    return _TURNS.get((round(a / largest), round(b / largest), round(c / largest), round(d / largest)))
+    return _TRANSPOSES.get((round(a / largest), round(b / largest), round(c / largest), round(d / largest)))
 
 
 def _to_image(frame: VideoFrame, size: tuple[int, int]) -> Image.Image:
-    """Stretches pixels that are not square, and frames that differ in size from the first."""
+    """A frame as an RGB image of `size`, which corrects non-square pixels and frames of another size."""
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     is_hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
     is_untagged_hd = frame.colorspace == _UNTAGGED and not frame.format.is_rgb and min(size) >= 720

@@ -55,8 +55,8 @@ class PromptTokenizer:
         self._special_pattern = any_of(self._stand_ins)
         self._stand_in_pattern = re.compile(nonce + "[0-9]{8}")
 
-        tokenizer.add_special_tokens([_respelt(token, token.content, special=True) for token in special.values()])
-        tokenizer.add_tokens([_respelt(token, self._stand_ins[token.content]) for token in special.values()])
+        tokenizer.add_special_tokens([_with_content(token, token.content, special=True) for token in special.values()])
+        tokenizer.add_tokens([_with_content(token, self._stand_ins[token.content]) for token in special.values()])
         tokenizer.encode_special_tokens = True
         added_ids = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
         stand_in_ids = [added_ids[stand_in] for stand_in in self._stand_ins.values()]
@@ -111,7 +111,7 @@ class PromptTokenizer:
 
 
 def _follow_tokenizer_class(tokenizer: Tokenizer, name: str) -> None:
-    """transformers 5 leaves out a Digits step before GPT-2's split, as SmolLM2 has. Its ids are the ones to match.
+    """Drops a Digits step before GPT-2's split (SmolLM2 has one), as transformers 5 does, to give the same ids.
 
     The two differ only where several white-space characters come before a digit, or at numerals outside ASCII.
     """
@@ -121,6 +121,6 @@ def _follow_tokenizer_class(tokenizer: Tokenizer, name: str) -> None:
             tokenizer.pre_tokenizer = steps[1]
 
 
-def _respelt(token: AddedToken, content: str, special: bool = False) -> AddedToken:
+def _with_content(token: AddedToken, content: str, special: bool = False) -> AddedToken:
     rules = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
     return AddedToken(content, special=special, **rules)

@@ -25,23 +25,23 @@ class PieceCache:
         self._ids = ByteCache[NDArray[np.int32]](max_bytes, lambda ids: ids.nbytes + _ENTRY_BYTES)
 
     def encode(self, text: str, tenant: bytes, max_tokens: int) -> NDArray[np.int32] | None:
-        """None if the text is so far over `max_tokens` that it was not worth finishing."""
+        """The ids of `text`, or None if it is far over `max_tokens`."""
         pieces = self._pieces(text)
         keys = [sha256(tenant + piece.encode()).digest() for piece in pieces]
         found = {key: ids for key in keys if (ids := self._ids.get(key)) is not None}
         new = {key: piece for key, piece in zip(keys, pieces, strict=True) if key not in found}
-        room = max_tokens - sum(len(found[key]) for key in keys if key in found)
-        if room < 0 or self._tokenizer.surely_exceeds("".join(new.values()), room):
+        remaining = max_tokens - sum(len(found[key]) for key in keys if key in found)
+        if remaining < 0 or self._tokenizer.surely_exceeds("".join(new.values()), remaining):
             return None
         found.update(zip(new, self._tokenizer.encode_each(list(new.values())), strict=True))
         if sum(len(found[key]) for key in keys) > 2 * max_tokens:  # one piece, many times over
             return None
-        for key in reversed(keys):  # so that a conversation's beginning is the last of it to go
+        for key in reversed(keys):  # so that a conversation's beginning is evicted last
             self._ids.put(key, found[key])
         return np.concatenate([found[key] for key in keys])
 
     def _pieces(self, text: str) -> list[str]:
-        """Each cut depends only on the text before it, so a longer conversation has the same pieces up to its last."""
+        """Splits `text`. A cut depends only on the text before it, so a longer conversation repeats the pieces."""
         pieces, start = [], 0
         while (cut := self._tokenizer.next_cut(text, start + MIN_PIECE_CHARS)) is not None:
             pieces.append(text[start:cut])

@@ -1,4 +1,4 @@
-"""Puts media into a prompt. The text has one placeholder for each run, which is repeated once it is a token."""
+"""Expands a prompt's media placeholders. The text has one for each run, which is repeated after tokenizing."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import sha256
@@ -37,7 +37,7 @@ def repeat_placeholders(
 
 
 def attach_items(prepared: PreparedPrompt, items: Sequence[Item], run_starts: Sequence[int], tenant: bytes) -> None:
-    """The digests cover the tenant, which keeps tenants apart in the worker's cache of the tower's output too."""
+    """Adds `items` to `prepared`. Digests cover the tenant, which separates tenants in the encoder cache too."""
     starts = iter(run_starts)
     for item in items:
         prepared.media.add(
