@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := kernels:kv_store:model_worker:parser_service:protos:services
 
-.PHONY: setup serve test lint triton-check gpu-check protos
+.PHONY: setup serve test test-quick lint triton-check gpu-check protos
 
 setup: .venv/.ready
 
@@ -17,6 +17,10 @@ serve: setup
 
 test: setup
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Leaves out the slow tests, and every one that needs a model from the hub.
+test-quick: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not (slow or hub or triton or alone)' $(ARGS)
 
 # The part of `make test` that interprets the Triton kernels and compiles them for each chip. It needs no GPU.
 triton-check: setup
