@@ -1,9 +1,9 @@
-"""How a service reports to its supervisor. Without a supervisor, these functions do nothing."""
+"""How a service reports to its supervisor. Without a supervisor, the reports go nowhere."""
 
 import os
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,18 +36,23 @@ _status: StatusFiles | None = None
 
 
 def attach() -> None:
-    """Exit when the supervisor does. It holds the other end of standard input, which closes however it dies."""
+    """Exit when the supervisor does."""
     global _status
-
-    def watch(folder: Path) -> None:
-        while os.read(0, 1):
-            pass
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
-
     if path := os.environ.pop(VARIABLE, None):  # the service's own children are not the supervisor's
         _status = StatusFiles(Path(path))
-        threading.Thread(target=watch, args=(_status.path.parent,), name="supervisor-watch", daemon=True).start()
+        exit_with_parent(lambda: shutil.rmtree(Path(path).parent, ignore_errors=True))
+
+
+def exit_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
+    """Exit when standard input closes. The parent holds its other end, which closes however the parent dies."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        clean_up()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
 def own_name() -> str | None:

@@ -41,7 +41,7 @@ class Cache:
 
 
 def catch_up(index, name, feed):
-    while feed.has_news:
+    while feed.has_updates:
         index.apply(name, feed.take())
 
 
@@ -117,7 +117,7 @@ async def test_a_reader_that_falls_far_behind_starts_over(monkeypatch):
             cache.serve(chain(token, 0))
         changes = feed.take()
         index.apply("a", changes)
-        assert changes.reset and len(changes.tiers) == 8 and not feed.has_news
+        assert changes.reset and len(changes.tiers) == 8 and not feed.has_updates
     found = [(await index.lookup(b"".join(chain(token, 0)), ["a"]))[0] for token in (0, 495, 496, 499)]
     assert found == [Match(), Match(), Match(0, 2), Match(2, 2)]
 

@@ -120,7 +120,7 @@ def tile_that_ignores_a_row(e, halves):
 
     def with_a_row_less(*kinds):
         a, a_stride, rows, *others = parameters(*kinds)
-        return [a, a_stride, rows.unless(rows.compare(">", 17), rows - 1), *others]
+        return [a, a_stride, rows.masked_fill(rows.compare(">", 17), rows - 1), *others]
 
     e.parameters = with_a_row_less
     amx._tile(e, halves)

@@ -62,7 +62,7 @@ class BlockFeed:
         self._starts_over = True
 
     @property
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return self._starts_over or bool(self._unsent)
 
     def mark(self, keys: list[bytes]) -> None:

@@ -195,7 +195,7 @@ class RedisPublisher(_Connection):
                     has_updates.clear()
                     if not await self._send(member, blocks, feed.take()):
                         feed.start_over()
-                    if not feed.has_news:
+                    if not feed.has_updates:
                         with suppress(TimeoutError):
                             async with asyncio.timeout(RENEWAL_S):
                                 await has_updates.wait()

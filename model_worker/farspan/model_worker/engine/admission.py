@@ -14,8 +14,6 @@ from farspan.model_worker.scheduling.sequence import Sequence
 def new_sequence(request: Request, info: EngineInfo, media: MediaEmbedder | None) -> Sequence:
     """Raises `ValueError`, naming what is wrong with the request."""
     request.params.check(info.vocab_size)
-    if request.params.max_tokens < 1:
-        raise ValueError(f"max_tokens must be at least 1, got {request.params.max_tokens}")
     token_ids = _checked_token_ids("prompt_token_ids", request.prompt_ids, info.vocab_size)
     num_prompt_tokens = len(token_ids)
     if num_prompt_tokens == 0:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.specs import cdiv
 
 
 class IndivisibleError(Exception):
@@ -41,7 +42,7 @@ class Shard:
 
     def split_padded(self, length: int) -> Split:
         """Every rank gets as many indices, so the last ranks' may reach past the end."""
-        count = -(-length // self.size)
+        count = cdiv(length, self.size)
         return Split(length, range(self.rank * count, (self.rank + 1) * count))
 
     def split_width(self, width: int, whose: str) -> Split:

@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, LayerCache, cdiv
 from farspan.model_worker.layers.attention import Attention, SparseAttention
 from farspan.model_worker.layers.batch import AttentionMetadata
 from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -149,6 +149,6 @@ def _moe(config: ConfigFile) -> MoeSpec:
         top_k_routing(config, num_experts),
         scoring="sigmoid",
         scale=config.number("routed_scaling_factor", 2.0),
-        num_shared=-(-shared_width // width),
+        num_shared=cdiv(shared_width, width),
     )
     return MoeSpec(width, num_experts, routing, shared_width, config.flag("use_routing_bias", True))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from farspan.common.errors import one_line
+from farspan.kernels.specs import cdiv
 from farspan.kernels.transfer import Download, upload
 from farspan.model_worker.sampling.params import Matcher
 
@@ -33,7 +34,7 @@ class Constraint:
 
     def __init__(self, matcher: Matcher, output_ids: Iterable[int], vocab_size: int, threads: Executor) -> None:
         self._matcher = matcher
-        self._num_words = -(-vocab_size // 32)
+        self._num_words = cdiv(vocab_size, 32)
         self._threads = threads
         self._can_go_on = all(map(matcher.accept, output_ids))
         self._sampled: tuple[Download, int] | None = None

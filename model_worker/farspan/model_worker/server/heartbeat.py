@@ -53,11 +53,11 @@ class Heartbeat:
             feed = exits.enter_context(self._ledger.follow(wake.set)) if with_blocks else None
             while True:
                 wake.clear()
-                was_closed, blocks = self._is_closed, feed.take() if feed and feed.has_news else None
+                was_closed, blocks = self._is_closed, feed.take() if feed and feed.has_updates else None
                 await write(WorkerNews(state=self.state, stats=self.stats(), blocks=blocks))
                 if was_closed:
                     return
-                if not (feed and feed.has_news):
+                if not (feed and feed.has_updates):
                     with suppress(TimeoutError):
                         async with asyncio.timeout(HEARTBEAT_S):
                             await wake.wait()

@@ -5,15 +5,15 @@ import logging
 import os
 import signal
 import sys
-import threading
 
 from farspan.common.errors import StartupError
+from farspan.common.supervised import exit_with_parent
 from farspan.model_worker.config.worker import WorkerConfig
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the leader, which then stops its followers
-    threading.Thread(target=_exit_with_leader, name="leader-watch", daemon=True).start()
+    exit_with_parent()
     logging.basicConfig(format=f"%(asctime)s rank {os.environ['RANK']}: %(message)s", datefmt="%H:%M:%S")
     from farspan.model_worker.startup.follower import run_follower
 
@@ -22,12 +22,6 @@ def main() -> None:
     except StartupError as error:
         logging.error("%s", error)
         os._exit(1)
-
-
-def _exit_with_leader() -> None:
-    while os.read(0, 1):
-        pass
-    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def softmax_update_int16(e: Emitter) -> None:
             for offset in ((turn * 4 + part) * e.vector_bytes for part in range(4)):
                 below = e.load(start + offset) - largest
                 weights = e.exp2(below, coarse=True)
-                scaled = (weights * e.load(scales + offset)).unless(below.compare("<", EXP2_FLOOR), 0.0)
+                scaled = (weights * e.load(scales + offset)).masked_fill(below.compare("<", EXP2_FLOOR), 0.0)
                 e.store(start + offset, scaled)
                 total.value += weights
                 scaled_total.value += scaled

@@ -48,7 +48,7 @@ def quantize_row(e: Emitter) -> None:
         norm = e.call("llvm.sqrt.f64", F64, e.first_lane(e.across_lanes(squares.value, operator.add)))
         unit = (peak_bits.bits_as(F32).converted(F64) / LARGEST_LEVEL).at_least(norm / _ROW_NORM)
         unit = unit.at_least(SMALLEST_SCALE)
-        e.store(header, (unit * scale).converted(F32).unless(peak_bits.compare(">=", _INFINITY_BITS), math.nan))
+        e.store(header, (unit * scale).converted(F32).masked_fill(peak_bits.compare(">=", _INFINITY_BITS), math.nan))
         factor = e.broadcast((unit.like(1.0) / unit).converted(F32))
         for index, values in e.vectors(start, count):
             levels = (values * factor + ROUNDER).bits_as(e.words).converted(ir.VectorType(I16, e.isa.lanes))
@@ -64,7 +64,7 @@ def power_scales(e: Emitter, exponent: Value, bits: int, peak_exponent: Value) -
     """The factor that brings numbers with up to this biased exponent below `2 ** bits`, and its inverse, the scale."""
     biased = (exponent - (bits - 1)).at_least(1)
     factor, scale = ((power << 23).bits_as(e.floats) for power in (biased.like(254) - biased, biased))
-    return factor, scale.unless(peak_exponent.compare("==", 255), math.nan)
+    return factor, scale.masked_fill(peak_exponent.compare("==", 255), math.nan)
 
 
 def pair_levels(e: Emitter, pairs: Value, low_factor: Value, high_factor: Value) -> Value:
@@ -107,7 +107,7 @@ def _quantize_block(e: Emitter, target: Value, source: Value, steps: Value, pref
         unsafe = peak_exponent.compare("<", 127 - _SAFE_BINADES) | peak_exponent.compare(">", 127 + _SAFE_BINADES)
         most = peak_exponent + math.ceil(math.log2(FIXED_BLOCK) / 2)
         factor, scale = power_scales(
-            e, (norm.bits_as(e.words) >> 23).unless(unsafe, most), _COLUMN_NORM_BITS, peak_exponent
+            e, (norm.bits_as(e.words) >> 23).masked_fill(unsafe, most), _COLUMN_NORM_BITS, peak_exponent
         )
         e.store(target + offset, scale)
         factors.append(factor)

@@ -36,7 +36,9 @@ def widen(e: Emitter, place: Value, columns: int, second: bool, with_nan: bool =
         return [part.bits_as(kind).converted(e.floats) for part in parts]
     words = [Value(e.builder, e.builder.sext(part.raw, e.words)) for part in parts]
     return [
-        (((word << 13) & ~0x78000000).bits_as(e.floats) * 2.0**112).unless((word & 0x4000).compare("!=", 0), math.nan)
+        (((word << 13) & ~0x78000000).bits_as(e.floats) * 2.0**112).masked_fill(
+            (word & 0x4000).compare("!=", 0), math.nan
+        )
         for word in words
     ]
 
@@ -54,7 +56,7 @@ def scale_factors(e: Emitter, scales: Value) -> list[Value]:
     """Two powers of two that turn widened codes into weights. Their product may overflow float32."""
     half = (scales >> 1) + 64
     first, second = ((exponent << 23).bits_as(e.floats) for exponent in (half, scales - half + (127 + WIDENED_SHIFT)))
-    return [first, second.unless(scales.compare("==", NAN_SCALE), math.nan)]
+    return [first, second.masked_fill(scales.compare("==", NAN_SCALE), math.nan)]
 
 
 @native

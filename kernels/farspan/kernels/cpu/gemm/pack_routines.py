@@ -20,7 +20,9 @@ def pack_a_row(e: Emitter, bfloat16: bool = False, factor: float = 1.0) -> None:
     for index, values in e.vectors(source, k):
         if bfloat16:
             scaled = values * scales
-            e.store_bfloat16(target + index * 2, scaled.like(math.nan).unless(scaled.compare("==", scaled), scaled))
+            e.store_bfloat16(
+                target + index * 2, scaled.like(math.nan).masked_fill(scaled.compare("==", scaled), scaled)
+            )
         else:
             e.store(target + index * 4, values * scales)
 
@@ -37,7 +39,7 @@ def widen_panels(e: Emitter, scaled: bool) -> None:
     for block in e.loop((steps + (block_steps - 1)) / block_steps):
         ahead = block * (block_steps * step_bytes) + _AHEAD
         # Past its end, prefetching continues in the panel that the next call reads in this one's place.
-        ahead = ahead.unless(ahead.compare(">=", source_stride), ahead + source_stride * (panels - 1))
+        ahead = ahead.masked_fill(ahead.compare(">=", source_stride), ahead + source_stride * (panels - 1))
         for panel in e.loop(panels):
             offset, factors = panel * source_stride, [e.constant(2.0**fp8.WIDENED_SHIFT)]
             for line in range(0, block_steps * step_bytes, CACHE_LINE):

@@ -70,12 +70,14 @@ def _quantize_blocks(e: Emitter, value_bytes: int) -> None:
         sizes = [vector & 0x7FFFFFFF for vector in vectors]
         largest = e.across_lanes(functools.reduce(Value.at_least, sizes), Value.at_least).at_most(_INFINITY)
         exponent = (((largest + 0x1FFFFF) >> 23) - 8).at_least(0)
-        e.store(scales + block, e.first_lane(as_bytes(exponent.unless(largest.compare("==", _INFINITY), NAN_SCALE))))
+        e.store(
+            scales + block, e.first_lane(as_bytes(exponent.masked_fill(largest.compare("==", _INFINITY), NAN_SCALE)))
+        )
         factor = ((exponent.like(254) - exponent) << 23).bits_as(e.floats)
         for place, vector, size in zip(places, vectors, sizes, strict=True):
             scaled = size.bits_as(e.floats) * factor
             bits = scaled.bits_as(e.words)
             normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
             subnormal = (scaled + 2.0**14).bits_as(e.words) & 0xF  # the sum is rounded to a multiple of 2 ** -9
-            code = normal.unless(scaled.compare("<", 2.0**-6), subnormal).at_most(0x7F)
+            code = normal.masked_fill(scaled.compare("<", 2.0**-6), subnormal).at_most(0x7F)
             e.store(codes + place, as_bytes(code | ((vector >> 24) & 0x80)))

@@ -116,7 +116,7 @@ class _Emulated:
 
     def _flushed(self, x: Value) -> Value:
         """`x` with subnormal values flushed to zero, as the hardware treats inputs and results."""
-        return x.unless((x.bits_as(self._e.words) & 0x7F800000).compare("==", 0), 0.0)
+        return x.masked_fill((x.bits_as(self._e.words) & 0x7F800000).compare("==", 0), 0.0)
 
     def _byte_products(self, left: Value, right: Value) -> Value:
         products = [(left << shift).signed_shift(24) * (right << shift >> 24) for shift in range(0, 32, 8)]

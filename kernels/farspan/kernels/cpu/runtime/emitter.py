@@ -89,16 +89,16 @@ class Value:
         comparison = self.builder.icmp_signed if is_integer else self.builder.fcmp_ordered
         return Value(self.builder, comparison(operator, self.raw, self.like(other).raw))
 
-    def unless(self, condition: "Value", other: "Value | float") -> "Value":
+    def masked_fill(self, condition: "Value", other: "Value | float") -> "Value":
         """LLVM's select: `other` where `condition` holds, and `self` elsewhere."""
         return Value(self.builder, self.builder.select(condition.raw, self.like(other).raw, self.raw))
 
     def at_least(self, other: "Value | float") -> "Value":
         """The larger of the two, or `self` if either is NaN."""
-        return self.unless(self.compare("<", other), other)
+        return self.masked_fill(self.compare("<", other), other)
 
     def at_most(self, other: "Value | float") -> "Value":
-        return self.unless(self.compare(">", other), other)
+        return self.masked_fill(self.compare(">", other), other)
 
     def bits_as(self, kind: Any) -> "Value":
         return Value(self.builder, self.builder.bitcast(self.raw, kind))
@@ -252,7 +252,7 @@ class Emitter:
         for coefficient in others:
             power = self.fma(power, fraction, coefficient)
         scaled = (power.bits_as(self.words) + (rounded.bits_as(self.words) << 23)).bits_as(self.floats)
-        return scaled.unless(x.compare("<", EXP2_FLOOR), 0.0)
+        return scaled.masked_fill(x.compare("<", EXP2_FLOOR), 0.0)
 
     def low_halves(self, pairs: Value) -> Value:
         """The first BF16 value of each 32-bit lane, as float32."""

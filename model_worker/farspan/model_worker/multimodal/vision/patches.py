@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from farspan.kernels.specs import cdiv
 from farspan.model_worker.layers.rotary import cos_sin_of, powers
 from farspan.model_worker.multimodal.vision.spec import TowerSpec
 
@@ -41,7 +42,7 @@ def patch_grid(spec: TowerSpec, shape: tuple[int, ...]) -> Grid:
             raise ValueError(f"the vision tower takes tiles of {spec.tile_size} pixels a side, not {width} x {height}")
     elif height % unit or width % unit or not height * width:
         raise ValueError(f"the vision tower takes sides that are multiples of {unit} pixels, not {width} x {height}")
-    grid = Grid(-(-frames // (spec.patch_frames or 1)), height // spec.patch_size, width // spec.patch_size)
+    grid = Grid(cdiv(frames, spec.patch_frames or 1), height // spec.patch_size, width // spec.patch_size)
     if grid.patches > spec.max_patches:
         raise ValueError(f"the vision tower takes up to {spec.max_patches:,} patches at a time, not {grid.patches:,}")
     return grid

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
+from farspan.kernels.specs import cdiv
 from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, DraftSpec
@@ -132,7 +133,7 @@ def _starting_weights(spec: DraftSpec) -> dict[str, Tensor]:
     heads = spec.attention
     queries = weights[f"{LAYER}self_attn.q_proj.weight"].view(heads.num_kv_heads, heads.group_size, heads.head_dim, -1)
     keys = weights[f"{LAYER}self_attn.k_proj.weight"].view(heads.num_kv_heads, heads.head_dim, -1)
-    count = -(-2 * heads.num_kv_heads // 3)
+    count = cdiv(2 * heads.num_kv_heads, 3)
     keys[:count] *= 2.4
     queries[:count, 0] = keys[:count]
     return weights

@@ -65,7 +65,7 @@ def _tile(e: Emitter, halves: int) -> None:
     unit.configure([*(height for height in heights for _ in range(at_once)), heights[0], heights[-1], full, full])
 
     steps, tail = k / _STEP_K, k & (_STEP_K - 1)
-    has_tail, ahead = tail.compare("!=", 0), ahead.unless(ahead.compare("==", 0), _AHEAD)
+    has_tail, ahead = tail.compare("!=", 0), ahead.masked_fill(ahead.compare("==", 0), _AHEAD)
     a_tail, b_tail, products = e.stack(halves * TILE_BYTES), e.stack(at_once * TILE_BYTES), e.stack(_SUMS * TILE_BYTES)
     with e.when(has_tail):
         _copy_row_tails(e, a_tail, a + steps * ROW_BYTES, a_stride, rows, tail)
@@ -131,7 +131,7 @@ def _copy_row_tails(e: Emitter, target: Value, source: Value, stride: Value, row
     k_indices = Value(e.builder, kind(list(range(_STEP_K))))
     past_end = k_indices.compare(">=", e.broadcast(tail.converted(I16), _STEP_K))
     for row in e.loop(rows):
-        e.store(target + row * ROW_BYTES, e.load(source + row * stride, kind).unless(past_end, 0))
+        e.store(target + row * ROW_BYTES, e.load(source + row * stride, kind).masked_fill(past_end, 0))
 
 
 def _copy_panel_tail(e: Emitter, target: Value, source: Value, tail: Value) -> None:

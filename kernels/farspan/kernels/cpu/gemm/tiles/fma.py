@@ -76,7 +76,7 @@ def _tile(e: Emitter, form: _Format, rows: int) -> None:
     )
     a_rows = [e.opaque(a + a_stride * row) for row in range(rows)]
     vectors, lines = form.width // e.isa.lanes, cdiv(form.step_bytes, CACHE_LINE)  # in a step of one panel
-    steps, ahead = k / form.step_k, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
+    steps, ahead = k / form.step_k, ahead.masked_fill(ahead.compare("==", 0), NEAR_AHEAD)
     if form.value_bytes == 1 and form.step_bytes < CACHE_LINE:
         prefetch_stride = prefetch_stride / (CACHE_LINE // form.step_bytes)
 

@@ -48,7 +48,7 @@ def _tile(e: Emitter, rows: int) -> None:
     a, a_stride, _, b, panel_stride, panels, k, out, out_stride, mode, factors, ahead, prefetch_stride = e.parameters(
         *TILE_PARAMETERS
     )
-    vectors, ahead = FIXED_WIDTH // e.isa.lanes, ahead.unless(ahead.compare("==", 0), NEAR_AHEAD)
+    vectors, ahead = FIXED_WIDTH // e.isa.lanes, ahead.masked_fill(ahead.compare("==", 0), NEAR_AHEAD)
     blocks, turns = (k + (FIXED_BLOCK - 1)) / FIXED_BLOCK, (k + 3) >> 2
     block_turns = BLOCK_STEPS // _STEPS_AT_ONCE
 
@@ -88,7 +88,7 @@ def _tile(e: Emitter, rows: int) -> None:
                     else:
                         e.store(place, e.fma(product, scale, e.load(place)))
 
-        kind = mode.unless(block.compare(">", 0), RESUME)
+        kind = mode.masked_fill(block.compare(">", 0), RESUME)
         with e.builder.if_else(kind.compare("==", RESUME).raw) as (resuming, otherwise):
             with resuming:
                 finish(RESUME)

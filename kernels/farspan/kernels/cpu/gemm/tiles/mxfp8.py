@@ -78,8 +78,8 @@ def _tile(e: Emitter, decoding: Decoding, rows: int) -> None:
         for block in e.loop(k / BLOCK):
             # Past a panel's end, prefetching continues in the panel that the next pass reads in its place.
             ahead = block * block_bytes + _AHEAD
-            ahead = ahead.unless(ahead.compare(">=", k * width), ahead - k * width + panel_stride * count)
-            cursor = (shared + block * (block_bytes // CACHE_LINE) * prefetch_stride).unless(own_panels, ahead)
+            ahead = ahead.masked_fill(ahead.compare(">=", k * width), ahead - k * width + panel_stride * count)
+            cursor = (shared + block * (block_bytes // CACHE_LINE) * prefetch_stride).masked_fill(own_panels, ahead)
             cursors = [b + offset + cursor for offset in offsets]
             cursor_step = prefetch_stride * step_bytes / CACHE_LINE
             for offset in offsets:
