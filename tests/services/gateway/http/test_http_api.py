@@ -4,9 +4,13 @@ import json
 import openai
 import pytest
 
+from farspan import tracing
 from farspan.services.bench import BenchConfig, run_benchmark
+from farspan.services.gateway.http.openai.replies import TextFormat
+from farspan.services.gateway.requests.generation import Generation
+from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
 from tests.support.byte_tokenizer import END
-from tests.support.scripted import FAIL, until
+from tests.support.scripted import FAIL, HANG, until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -118,8 +122,61 @@ async def test_a_late_failure_is_an_error_event_or_a_500(stack):
     stack.worker.script = [65, FAIL]
     status, text = await post(stack, TEXT, {"prompt": "q", "stream": True})
     *_, error, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
-    assert (status, json.loads(error)["error"]["message"], done) == (200, "the logits were NaN", "[DONE]")
+    assert (status, done) == (200, "[DONE]") and "NaN" in json.loads(error)["error"]["message"]
     assert (await post(stack, TEXT, {"prompt": "q"}))[0] == 500
+
+
+def raising(kind):
+    def fail(*args, **kwargs):
+        raise kind("a secret of the server's")
+
+    return fail
+
+
+async def raw_stream(stack):
+    """Every byte that the server sends in answer to a streamed request."""
+    body = json.dumps({"prompt": "q", "stream": True, "stream_options": {"include_usage": True}})
+    reader, writer = await asyncio.open_connection(*stack.gateway.http_url.removeprefix("http://").split(":"))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    writer.write((head + body).encode())
+    answer = await reader.read()
+    writer.close()
+    return answer.decode()
+
+
+@pytest.mark.parametrize("kind", [KeyError, ConnectionResetError])
+@pytest.mark.parametrize(
+    ("owner", "method", "script"),
+    [
+        (Generation, "read", [65, HANG]),
+        (TextFormat, "chunk", [65, HANG]),
+        (TextFormat, "usage_chunk", [65]),
+        (RequestMetrics, "finished", [65]),
+    ],
+)
+async def test_a_bug_in_mid_stream_ends_it_with_an_error_event(stack, monkeypatch, caplog, owner, method, script, kind):
+    monkeypatch.setattr(owner, method, raising(kind))
+    stack.worker.script = script
+    answer = await raw_stream(stack)
+    assert answer.startswith("HTTP/1.1 200") and answer.count("HTTP/1.1") == 1 and answer.endswith("\r\n0\r\n\r\n")
+    *_, error, done = (line.removeprefix("data: ") for line in answer.splitlines() if line.startswith("data: "))
+    assert (json.loads(error)["error"]["type"], done) == ("server_error", "[DONE]")
+    assert "secret" not in answer and "secret" in caplog.text
+    await until(lambda: not stack.worker.running)
+
+
+async def test_a_bug_before_a_stream_is_a_500(stack, monkeypatch):
+    monkeypatch.setattr(TextFormat, "opening_chunks", raising(ConnectionResetError))
+    answer = await raw_stream(stack)
+    assert answer.startswith("HTTP/1.1 500") and "server_error" in answer and "secret" not in answer
+
+
+async def test_a_bug_after_a_stream_sends_no_second_response(stack, monkeypatch, caplog):
+    span = type("BrokenSpan", (tracing.Span,), {"end": raising(KeyError)})("")
+    monkeypatch.setattr(tracing, "start_root", lambda *args: span)
+    stack.worker.script = [65]
+    answer = await raw_stream(stack)
+    assert answer.count("HTTP/1.1") == 1 and "[DONE]" in answer and "secret" in caplog.text
 
 
 async def test_leaving_a_whole_reply_cancels_it(stack):

@@ -18,7 +18,8 @@ from farspan.rpc import auth
 from farspan.rpc.errors import RequestError, check_limit, invalid
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.gateway.core.pipeline import Pipeline
-from farspan.services.gateway.http.openai.errors import error_body, error_response, json_response, wrong_method
+from farspan.services.gateway.http.openai import errors
+from farspan.services.gateway.http.openai.errors import json_response
 from farspan.services.gateway.http.openai.replies import ChatFormat, Json, ReplyFormat, TextFormat
 from farspan.services.gateway.http.openai.requests import Completion, read_chat, read_text
 from farspan.services.gateway.keep_alive import KeptAlive
@@ -63,7 +64,11 @@ class HttpApi:
             try:
                 response = await self._route(http)
             except Exception as error:
-                response = error_response(error)
+                if _client_left(http, error):
+                    return web.Response(status=400)  # it is never sent
+                if http.writer.output_size:  # a response has begun: aiohttp logs the error and closes the connection
+                    raise
+                response = errors.error_response(errors.public_error(error))
         if not response.prepared:
             response.headers[_REQUEST_ID] = caller.request_id
         return response
@@ -77,7 +82,7 @@ class HttpApi:
         if route not in self._routes:
             raise RequestError(grpc.StatusCode.NOT_FOUND, f"there is no route {route[:200]!r}; the API is under /v1")
         methods, handler = self._routes[route]
-        return await handler(http) if http.method in methods else wrong_method(methods)
+        return await handler(http) if http.method in methods else errors.wrong_method(methods)
 
     async def _health(self, http: web.BaseRequest) -> web.Response:
         self._pipeline.require_ready()
@@ -130,15 +135,15 @@ class HttpApi:
                 await response.prepare(http)
             await response.write(events)
 
-        with suppress(ConnectionError):  # the client left
-            try:
-                async with KeptAlive(write, b": keep-alive\n\n", self._keep_alive_s) as stream:
-                    ending = await self._follow(stream, span, completion, style)
-            except RequestError as error:
-                if not response.prepared:
-                    raise
-                span.fail(error)
-                ending = _events([error_body(error)])
+        try:
+            async with KeptAlive(write, b": keep-alive\n\n", self._keep_alive_s) as stream:
+                ending = await self._follow(stream, span, completion, style)
+        except Exception as error:
+            if not response.prepared or _client_left(http, error):
+                raise
+            span.fail(error)
+            ending = _events([errors.error_body(errors.public_error(error))])
+        with suppress(ConnectionError):  # the client has left
             await response.write_eof(ending + _DONE)
         return response
 
@@ -170,6 +175,10 @@ async def _body(http: web.BaseRequest) -> bytes:
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("body", "does not match its Content-Length, Content-Encoding or Transfer-Encoding") from None
     return b"".join(pieces)
+
+
+def _client_left(http: web.BaseRequest, error: Exception) -> bool:
+    return isinstance(error, ConnectionError) and (http.transport is None or http.transport.is_closing())
 
 
 def _events(bodies: Iterable[Json]) -> bytes:

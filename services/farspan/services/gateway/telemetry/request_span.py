@@ -12,7 +12,6 @@ from farspan import tracing
 from farspan.common import request_context
 from farspan.common.request_context import RequestContext
 from farspan.protos.v1.common_pb2 import FinishReason
-from farspan.rpc.errors import RequestError
 from farspan.services.gateway.requests.generation import Generation
 
 CHAT, TEXT_COMPLETION, TOKENIZE = "chat", "text_completion", "tokenize_request"
@@ -29,9 +28,9 @@ class RootSpan:
         self._operation = operation
         self._span = span
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: Exception) -> None:
         """For an error that is reported without being raised."""
-        self._span.fail(error.status.name)
+        self._span.fail(tracing.error_type(error))
 
     @contextmanager
     def following(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:

@@ -22,13 +22,16 @@ _HTTP_STATUS = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-def error_response(error: Exception) -> web.Response:
+def public_error(error: Exception) -> RequestError:
+    """The error that the client is shown. An unexpected exception is logged, and its text is not passed on."""
     if isinstance(error, RequestError):
-        return json_response(error_body(error), _status(error), _HEADERS.get(_status(error)))
-    if isinstance(error, ConnectionError):
-        return web.Response(status=400)  # the client left while sending
+        return error
     logger.error("a request failed", exc_info=error)
-    return json_response(_body(500, "internal error; the server's log has the details"), 500)
+    return RequestError(grpc.StatusCode.INTERNAL, "internal error; the server's log has the details")
+
+
+def error_response(error: RequestError) -> web.Response:
+    return json_response(error_body(error), _status(error), _HEADERS.get(_status(error)))
 
 
 def wrong_method(allowed: Sequence[str]) -> web.Response:
