@@ -1,25 +1,37 @@
-"""The real gateway, preprocessor and parser around a worker that follows a script, all over real gRPC."""
+"""The four real services over real gRPC, in one process. Only the worker's engine is fake: it follows a script."""
 
 import asyncio
-import secrets
+import math
 import tempfile
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 
 import aiohttp
-import grpc
 
 from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.kv_store.block_pool import BlockPool
+from farspan.kv_store.cache_spec import CacheSpec
+from farspan.model_worker.engine.admission import new_sequence
+from farspan.model_worker.engine.core import _finish_reason
+from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
+from farspan.model_worker.runner.outputs import TokenLogprobs
+from farspan.model_worker.scheduling.budget import StepBudget
+from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
+from farspan.model_worker.scheduling.scheduler import Scheduler
+from farspan.model_worker.scheduling.sequence import Sequence
+from farspan.model_worker.server.service import WorkerServicer
 from farspan.parser_service.server.service import ParserServicer
-from farspan.protos.v1 import common_pb2, parser_pb2_grpc, preprocessor_pb2_grpc, worker_pb2, worker_pb2_grpc
-from farspan.rpc.errors import failure
+from farspan.protos.v1 import parser_pb2_grpc, preprocessor_pb2_grpc, worker_pb2, worker_pb2_grpc
 from farspan.rpc.server import Server
 from farspan.services.client import AsyncClient
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.service import Gateway
 from farspan.services.preprocessor.service import PreprocessorServicer
 
-FAIL = "fail"  # in a script: the request fails here
+FAIL = "fail"  # in a script: sampling fails here, as with NaN logits
 HANG = "hang"  # in a script: the request makes no more progress
 PAUSE = "pause"  # in a script: the request waits here while its worker is paused
 
@@ -30,121 +42,157 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
-class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
-    """Answers every request with `script`. Token t has logprob -t, and its k-th rival is token k at minus infinity.
+class ScriptedWorker:
+    """A test's controls for one worker, and the record of what it was sent. Both outlast the worker's restarts.
 
-    `script` may be a function of the request. A resumed request goes on after the tokens that it already has.
+    Every request is answered with `script`, which may be a function of the `WorkerRequest`. The script's end counts as
+    a length limit. Token t has logprob -t, and its k-th alternative is token k at minus infinity.
     """
 
     def __init__(self, vocab_size, max_model_len):
+        # Read at each start.
         self.info = worker_pb2.WorkerInfo(model_identity="script", vocab_size=vocab_size, max_model_len=max_model_len)
-        self.info.incarnation = secrets.token_hex(8)
-        self.state = worker_pb2.WORKER_STATE_SERVING
-        self.is_silent = False  # it sends no heartbeats
-        self.is_paused = False
-        self.compiles_grammars = True  # or else it hangs
-        self.has_crashed = False  # it makes no steps
-        self._news = asyncio.Event()
-        self.num_drafts_per_step = 0
         self.script = [HANG]
         self.tokens_per_step = 1
+        self.num_drafts_per_step = 0
         self.num_cached_tokens = 0
+        self.state = worker_pb2.WORKER_STATE_SERVING  # what its heartbeats say
+        self.is_silent = False  # it sends no heartbeats
+        self.is_paused = False
+        self.has_crashed = False  # it makes no steps
+        self.compiles_grammars = True  # or else compiling hangs
         self.requests = []
         self.grammars = []
         self.running = {}
-        self.num_steps = 0
+        self.num_steps = 0  # those with output
+        self._thread = None
+
+    def register(self, server):
+        """Start a new service and engine, as a restarted process has."""
+        servicer = _RecordingServicer(self)
+        worker_pb2_grpc.add_WorkerServicer_to_server(servicer, server)
+        self._thread = servicer.thread
+        self._thread.start()
+
+    async def stop(self):
+        await asyncio.to_thread(self._thread.stop, 60)
+        self.running = {}
 
     def resume(self):
         self.is_paused = False
-        self._news.set()
+        self._thread.send([])  # wakes an idle engine
 
-    async def GetInfo(self, request, context):
-        return self.info
 
-    async def GetStats(self, request, context):
-        return worker_pb2.WorkerStats(num_running=len(self.running))
+class _RecordingServicer(WorkerServicer):
+    """The worker's service, with a record of its calls, and with heartbeats and grammars under the test's control."""
 
-    async def Watch(self, request, context):
-        while True:
-            if not self.is_silent:
-                await context.write(worker_pb2.WorkerNews(state=self.state, stats=await self.GetStats(None, None)))
-            await asyncio.sleep(0.1)
+    def __init__(self, worker):
+        self._worker, self._scripted_engine = worker, _ScriptedEngine(worker)
+        grammars = SimpleNamespace(get=lambda *source: until(lambda: worker.compiles_grammars))
+        super().__init__(self._scripted_engine, grammars, asyncio.Event())
 
     async def CompileGrammar(self, request, context):
-        self.grammars.append(request)
-        await until(lambda: self.compiles_grammars)
-        return worker_pb2.CompileGrammarResponse()
+        self._worker.grammars.append(request)
+        return await super().CompileGrammar(request, context)
 
-    async def Run(self, inputs, context):
-        stepper = asyncio.create_task(self._step_forever(context))
-        try:
-            async for message in inputs:
-                for request in message.add:
-                    self.requests.append(request)
-                    script = self.script(request) if callable(self.script) else self.script
-                    self.running[request.id] = (request, self._play(request, list(script)))
-                for request_id in message.cancel:
-                    self.running.pop(request_id, None)
-                self._news.set()
-        finally:
-            stepper.cancel()
-            self.running.clear()
+    async def Watch(self, request, context):
+        async def write(heartbeat):
+            if not self._worker.is_silent:
+                heartbeat.state = self._worker.state
+                await context.write(heartbeat)
 
-    async def _step_forever(self, context):
-        while True:
-            output = worker_pb2.WorkerOutput()
-            for request, player in list(self.running.values()):
-                output.MergeFrom(next(player))
-                if output.ends and output.ends[-1].request_id == request.id:
-                    del self.running[request.id]
-            if output.ByteSize() and not self.has_crashed:
-                self.num_steps += 1
-                await context.write(output)
-            else:
-                self._news.clear()
-                await self._news.wait()
+        await super().Watch(request, SimpleNamespace(write=write))
 
-    def _play(self, request, script):
-        sampling, ids = request.sampling, {"request_id": request.id}
-        output, tokens = worker_pb2.WorkerOutput(), []
+    async def Run(self, request_iterator, context):
+        await super().Run(self._recorded(request_iterator), context)
 
-        def step():
-            nonlocal output, tokens
-            done, new = output, tokens
-            output, tokens = worker_pb2.WorkerOutput(), []
-            if new:
-                done.MergeFrom(
-                    worker_pb2.WorkerOutput(request_ids=[request.id], token_counts=[len(new)], token_ids=new)
-                )
-            if new and self.num_drafts_per_step:
-                done.drafts.add(**ids, num_draft_tokens=self.num_drafts_per_step, num_accepted_tokens=len(new) - 1)
-            if new and sampling.HasField("num_logprobs"):
-                rivals = list(range(sampling.num_logprobs)) * len(new)
-                low = [-float("inf")] * len(rivals)
-                done.logprobs.add(**ids, logprobs=[-token for token in new], top_token_ids=rivals, top_logprobs=low)
-            return done
+    async def _recorded(self, messages):
+        async for message in messages:
+            for request in message.add:
+                self._worker.requests.append(request)
+                script = self._worker.script(request) if callable(self._worker.script) else self._worker.script
+                self._scripted_engine.scripts[request.prompt_token_ids, request.sampling.seed] = list(script)
+            yield message
 
-        num_resumed = len(request.generated_token_ids) // 4
-        pause = script.index(PAUSE) + 1 if PAUSE in script else None
+
+@dataclass
+class _RunningRequest:
+    request: Request
+    sequence: Sequence
+    script: list  # without its PAUSE
+    pause_at: int | None
+    timings: Timings
+    speculation: SpeculationCounts
+
+    @property
+    def num_generated(self):
+        return len(self.sequence.token_ids) - self.sequence.num_prompt_tokens
+
+
+class _ScriptedEngine:
+    """An engine that takes tokens from scripts. The real engine's code checks a request, and decides when it ends."""
+
+    def __init__(self, worker):
+        info = worker.info
+        self.info = EngineInfo(info.model_identity, "", "", "", info.vocab_size, info.max_model_len)
+        self.info = replace(self.info, accepts_media=info.accepts_media, arithmetic=info.arithmetic)
+        self.scheduler = Scheduler(KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1)  # only for its load
+        self.speculation_counts = SpeculationCounts()
+        self.scripts = {}  # by packed prompt and seed, which decide a model's reply too
+        self._worker = worker
+        self._running = worker.running = {}
+
+    @property
+    def has_work(self):
+        return any(map(self._can_advance, self._running.values()))
+
+    def add(self, request):
+        script = self.scripts[request.prompt_ids.tobytes(), request.params.seed]
+        pause_at = script.index(PAUSE) if PAUSE in script else None
         script = [token for token in script if token != PAUSE]
-        for count, token in enumerate(script[num_resumed:], num_resumed + 1):
-            while token == HANG or (count == pause and self.is_paused):
-                yield step()
-            if token == FAIL:
-                output.ends.add(**ids, failure=failure(grpc.StatusCode.INTERNAL, "the logits were NaN"))
-                break
-            if count == num_resumed + 1:
-                output.starts.add(**ids, num_cached_tokens=self.num_cached_tokens)
-            tokens.append(token)
-            if token in sampling.stop_token_ids:
-                output.ends.add(**ids, finish_reason=common_pb2.FINISH_REASON_STOP)
-                break
-            if count == min(sampling.max_tokens, len(script)):
-                output.ends.add(**ids, finish_reason=common_pb2.FINISH_REASON_LENGTH)
-                break
-            if len(tokens) == self.tokens_per_step:
-                yield step()
-        yield step()
+        sequence = new_sequence(replace(request, media=()), self.info, None)
+        sequence.max_len = min(sequence.max_len, sequence.num_prompt_tokens + len(script))
+        timings = Timings(*[time.time_ns()] * 3)
+        self._running[request.id] = _RunningRequest(request, sequence, script, pause_at, timings, SpeculationCounts())
+
+    def cancel(self, request_id):
+        self._running.pop(request_id, None)
+
+    def step(self):
+        outputs = [self._advance(running) for running in list(self._running.values()) if self._can_advance(running)]
+        self.scheduler.running = [running.sequence for running in self._running.values()]
+        self._worker.num_steps += bool(outputs)
+        return outputs
+
+    def _can_advance(self, running):
+        is_paused = self._worker.is_paused and running.num_generated == running.pause_at
+        return not (self._worker.has_crashed or is_paused or running.script[running.num_generated] == HANG)
+
+    def _advance(self, running):
+        worker, params, token_ids, reason = self._worker, running.request.params, [], None
+        while not reason and len(token_ids) < worker.tokens_per_step and self._can_advance(running):
+            if (token := running.script[running.num_generated]) == FAIL:
+                reason = FinishReason.SAMPLING_FAILED
+            else:
+                reason = _finish_reason(running.sequence, params, [token])
+                running.sequence.token_ids.append(token)
+                token_ids.append(token)
+        if reason:
+            del self._running[running.request.id]
+        if token_ids and worker.num_drafts_per_step:
+            running.speculation.add(worker.num_drafts_per_step, len(token_ids) - 1)
+        top_ids = list(range(params.num_logprobs or 0))
+        logprobs = [TokenLogprobs(-token, top_ids, [-math.inf] * len(top_ids)) for token in token_ids]
+        return Output(
+            running.request.id,
+            token_ids,
+            logprobs=[] if params.num_logprobs is None else logprobs,
+            finish_reason=reason,
+            num_cached_tokens=worker.num_cached_tokens,
+            num_draft_tokens=running.speculation.num_draft_tokens,
+            num_accepted_tokens=running.speculation.num_accepted_tokens,
+            timings=running.timings,
+        )
 
 
 class Stack:
@@ -156,7 +204,7 @@ class Stack:
         self._sockets = sockets
         self._servers = {}
         self._registers = {
-            **{name: partial(worker_pb2_grpc.add_WorkerServicer_to_server, it) for name, it in self.workers.items()},
+            **{name: worker.register for name, worker in self.workers.items()},
             "parser": partial(parser_pb2_grpc.add_ParserServicer_to_server, ParserServicer(Vocabulary.load(folder))),
             "preprocessor": partial(
                 preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, PreprocessorServicer(str(folder))
@@ -184,7 +232,10 @@ class Stack:
         await self._servers[name].start()
 
     async def stop(self, name):
+        """Stop a service at once, with no drain, as if it had been killed."""
         await self._servers[name].stop()
+        if name in self.workers:
+            await self.workers[name].stop()
 
     async def ready(self, num_workers=1):
         await until(lambda: self.gateway.pipeline.is_ready and len(self.gateway.pipeline.workers) >= num_workers)

@@ -10,7 +10,7 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from farspan.services.client import Client, RequestError
 from tests.support.byte_tokenizer import END
-from tests.support.scripted import FAIL, HANG, scripted_stack, until
+from tests.support.scripted import FAIL, HANG, PAUSE, scripted_stack, until
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -137,9 +137,11 @@ async def test_a_reader_that_falls_behind_gets_merged_deltas_and_holds_nobody_up
 
 
 async def test_many_streams_share_each_step(stack):
-    stack.worker.script = [*b"0123456789" * 10]
-    replies = await asyncio.gather(*(stack.client.generate([1] * (i + 1), max_tokens=i + 1) for i in range(100)))
-    for size, reply in enumerate(replies, 1):
+    stack.worker.script, stack.worker.is_paused = [PAUSE, *b"0123456789" * 10], True
+    replies = asyncio.gather(*(stack.client.generate([1] * (i + 1), max_tokens=i + 1) for i in range(100)))
+    await until(lambda: len(stack.worker.running) == 100)
+    stack.worker.resume()
+    for size, reply in enumerate(await replies, 1):
         assert (reply.choices[0].content, reply.usage.prompt_tokens) == (("0123456789" * 10)[:size], size)
     assert stack.worker.num_steps < sum(range(101)) / 4
 
