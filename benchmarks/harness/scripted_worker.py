@@ -22,7 +22,7 @@ from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.server.service import serve_engine
-from farspan.rpc import server as serving
+from farspan.rpc import server
 
 VOCAB_SIZE = 49_152
 
@@ -36,9 +36,7 @@ class _Stream:
 class ScriptedEngine:
     def __init__(self, step_s: float) -> None:
         self.info = EngineInfo("scripted", "scripted", "none", "float32", VOCAB_SIZE, 1 << 20)
-        self.scheduler = Scheduler(
-            KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1
-        )  # the service reads its load
+        self.scheduler = Scheduler(KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1)  # only for its load
         self.speculation_counts = SpeculationCounts()
         self._tokens = cycle(random.Random(0).choices(range(1000, VOCAB_SIZE), k=100_003))
         self._streams: dict[Hashable, _Stream] = {}
@@ -82,7 +80,7 @@ def main() -> None:
     model, listen_address, step_ms, *endpoint = sys.argv[1:]
     gc.freeze()  # as the real worker does
     with tracing.exporting("worker", endpoint[0] if endpoint else None):
-        serving.run(serve(model, listen_address, float(step_ms) / 1000))
+        server.run(serve(model, listen_address, float(step_ms) / 1000))
 
 
 if __name__ == "__main__":

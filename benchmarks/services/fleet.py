@@ -32,7 +32,7 @@ from farspan.kv_store.block_hash import BLOCK_SIZE, HASH_BYTES, hash_blocks, roo
 from farspan.kv_store.block_pool import DEVICE_TIER
 from farspan.kv_store.index.events import BlockLedger
 from farspan.kv_store.index.redis import RedisIndex, RedisPublisher
-from farspan.rpc import server as serving
+from farspan.rpc import server
 from farspan.services.client import AsyncClient
 
 TARGET_SHARE = 0.95
@@ -113,9 +113,9 @@ def agents(num_workers: int, num_agents: int, num_turns: int) -> None:
             flags = [f"--workers={num_workers}", f"--redis-url={url}", f"--routing-policy={policy}"]
             flags += ["--load-format=dummy", f"--kv-cache-memory-bytes={CACHE_BYTES}", "--max-model-len=65536"]
             with running(farspan_command(str(MODEL), *flags, grpc_port=port)):
-                serving.run(wait_for_workers(url, num_workers))
+                server.run(wait_for_workers(url, num_workers))
                 note(f"running the agents with {policy}")
-                turns = serving.run(run_agents(f"{HOST}:{port}", num_agents, num_turns))
+                turns = server.run(run_agents(f"{HOST}:{port}", num_agents, num_turns))
         # A turn may also have gained from one that was still running. That does not make up for another's miss.
         share = sum(min(it.cached_tokens, it.possible_tokens) for it in turns) / sum(it.possible_tokens for it in turns)
         computed, ms = (
@@ -166,7 +166,7 @@ def lookups() -> None:
     print("| Workers | Median, ms | p99 | Round trips | Redis memory, MB |\n" + "|---" * 5 + "|")
     for num_workers in (2, 8, 64):
         with redis_url() as url:
-            print(serving.run(time_lookups(url, num_workers)), flush=True)
+            print(server.run(time_lookups(url, num_workers)), flush=True)
     print()
 
 

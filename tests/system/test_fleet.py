@@ -13,10 +13,11 @@ from farspan.kv_store.index import redis as redis_index
 from farspan.model_worker.config.serving import ServingConfig
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
 from farspan.model_worker.server.service import serve_engine
+from farspan.protos.v1.worker_pb2 import WorkerInput
+from farspan.protos.v1.worker_pb2_grpc import WorkerStub
 from farspan.rpc.channels import open_channel
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.client import AsyncClient
-from farspan.services.gateway.routing import workers as fleet_module
 from farspan.services.gateway.service import Gateway
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.checkpoints import CONFIGS, write_config
@@ -36,7 +37,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quick_redis(monkeypatch):
     monkeypatch.setattr(redis_index, "RENEWAL_S", 0.05)
-    monkeypatch.setattr(fleet_module, "DISCOVERY_S", 0.05)
+    monkeypatch.setattr("farspan.services.gateway.routing.workers.DISCOVERY_S", 0.05)
 
 
 class Worker:
@@ -70,9 +71,9 @@ class Worker:
             answer = await check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=60)
         return answer.status == health_pb2.HealthCheckResponse.SERVING
 
-    async def until_healthy(self):
+    async def until_healthy(self, expected=True):
         async with asyncio.timeout(60):
-            while not await self.is_healthy():
+            while await self.is_healthy() != expected:
                 await asyncio.sleep(0.02)
 
 
@@ -183,7 +184,13 @@ async def test_an_engine_that_is_busy_or_idle_stays_healthy(folder):
     async with real_fleet(folder, "a", step_timeout_s=1) as fleet:
         gateway, worker = await fleet.add_gateway(failover_timeout_s=0), fleet.workers["a"]
         await gateway.client.generate("q", **SEEDED)
-        await asyncio.sleep(1.5)
+        frozen = fleet.add_worker("b", step_timeout_s=1)  # the clock: once it is unhealthy, the timeout has passed
+        frozen.num_steps_left = 0
+        await frozen.until_healthy()
+        async with open_channel(frozen.address) as channel:
+            call = WorkerStub(channel).Run()
+            await call.write(WorkerInput())  # any message starts a step
+            await frozen.until_healthy(False)
         assert await worker.is_healthy()
         step, worker.engine.step = worker.engine.step, lambda: worker.release.wait(0.15) or step()
         assert (await gateway.client.generate("q", **SEEDED)).usage.completion_tokens == 12

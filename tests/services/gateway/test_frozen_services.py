@@ -1,6 +1,5 @@
 """A parser or a preprocessor that keeps its connections open, and answers nothing."""
 
-import asyncio
 import signal
 import subprocess
 import tempfile
@@ -13,7 +12,7 @@ from farspan.services.client import RequestError
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.supervisor.child import Child, Service
 from farspan.services.supervisor.supervisor import Supervisor
-from tests.support.scripted import scripted_stack
+from tests.support.scripted import scripted_stack, until
 from tests.support.server import FARSPAN, clean_env
 
 
@@ -27,8 +26,6 @@ async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(fold
         try:
             async with scripted_stack(folder, **settings) as stack:
                 stack.worker.script = [*b"ok"]
-                await asyncio.sleep(3.5)
-                assert f"lost the {name}" not in caplog.text  # an idle one is not a silent one
                 process.send_signal(signal.SIGSTOP)
                 with pytest.raises(RequestError, match=name) as caught:
                     await stack.client.generate("q")
@@ -38,6 +35,18 @@ async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(fold
                 assert (await stack.client.generate("q")).choices[0].content == "ok"
         finally:
             process.kill()
+
+
+async def test_idle_ones_are_not_taken_for_frozen(folder, caplog):
+    """A silent worker is the clock: by the time that it is given up, they have been idle for longer than the timeout."""
+    async with scripted_stack(folder, worker_timeout_s=2) as stack:
+        await stack.stop("worker")
+        await until(lambda: not stack.gateway.pipeline.workers)
+        await stack.start("worker")
+        await stack.ready()
+        stack.worker.is_silent = True
+        await until(lambda: "silent for 2 s" in caplog.text)
+        assert "lost the parser" not in caplog.text and "lost the preprocessor" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["parser", "preprocessor"])

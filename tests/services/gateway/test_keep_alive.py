@@ -76,7 +76,8 @@ async def test_leaving_a_silent_stream_cancels_it(stack):
 async def test_grpc_has_empty_replies_between_the_first_and_the_last(stack):
     async with grpc.aio.insecure_channel(stack.gateway.grpc_address) as channel:
         call = InferenceStub(channel).Generate(pb.GenerateRequest(text="q"))
-        await asyncio.sleep(0.1)
+        async with stack.http.post(TEXT, json=REQUEST) as beside:  # it shows that keep-alives have fallen due
+            await hear_keep_alives(beside)
         stack.may_prepare.set()
         assert (await call.read()).id
         assert [await call.read() for _ in range(3)] == [pb.Reply()] * 3

@@ -1,14 +1,17 @@
+import psutil
+
 from farspan.protos.v1.inference_pb2 import Reply
 from farspan.protos.v1.parser_pb2 import ParseResponse
 from farspan.protos.v1.worker_pb2 import WorkerSampling
 from farspan.services.gateway.requests.generation import Generation
 
 
-async def test_a_stalled_reader_keeps_few_of_the_parsers_messages_alive():
+async def test_a_stalled_reader_does_not_keep_the_other_streams_output_in_memory():
     generation = Generation(Reply(), 1, WorkerSampling(), [1], 0.0, False, None, lambda: None, False)
-    responses = [ParseResponse(deltas=[{"num_tokens": 1, "content": "a"}]) for _ in range(100)]
-    for response in responses:
-        generation.accept(generation.choices[0], response.deltas[0])
-    for response in responses:
-        response.deltas[0].content = "b"  # shows through wherever the message itself was kept
-    assert (await generation.read()).choices[0].content == "b" * 8 + "a" * 92
+    deltas = [{"num_tokens": 1, "content": "a"}, {"stream_id": 2, "content": "b" * (1 << 20)}]
+    message, process = ParseResponse(deltas=deltas).SerializeToString(), psutil.Process()
+    before = process.memory_info().rss
+    for _ in range(300):
+        generation.accept(generation.choices[0], ParseResponse.FromString(message).deltas[0])
+    assert process.memory_info().rss - before < 100 * len(message)
+    assert (await generation.read()).choices[0].content == "a" * 300

@@ -16,7 +16,7 @@ from farspan.protos.v1.media_pb2 import MediaItem
 from farspan.rpc.channels import open_channel
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.client import RequestError
-from farspan.services.gateway.routing import crash_guard as crashes
+from farspan.services.gateway.routing import crash_guard
 from farspan.services.preprocessor.service import PreprocessorServicer
 from tests.support.byte_tokenizer import END, THINK, UNTHINK, write_byte_tokenizer
 from tests.support.scripted import HANG, PAUSE, scripted_stack, until
@@ -184,9 +184,9 @@ async def test_a_request_that_kills_workers_fails_and_its_neighbours_do_not(fold
 
 
 def test_only_crashes_with_no_token_between_them_prove_guilt():
-    crowded, unlucky = crashes.CrashRecord(), crashes.CrashRecord()
+    crowded, unlucky = crash_guard.CrashRecord(), crash_guard.CrashRecord()
     assert [bool(crowded.add_crash(was_alone=False)) for _ in range(4)] == [False, False, False, True]
-    for _ in range(crashes.MAX_CRASHES - 1):
+    for _ in range(crash_guard.MAX_CRASHES - 1):
         assert unlucky.add_crash(was_alone=True) is None
         unlucky.num_strikes = 0
     assert unlucky.add_crash(was_alone=True).status == grpc.StatusCode.UNAVAILABLE
@@ -344,7 +344,7 @@ async def test_a_crowd_of_suspects_goes_in_groups(folder):
 
 
 def test_a_suspect_whom_the_next_strike_would_convict_has_no_company():
-    quarantine, records = crashes.Quarantine(), [crashes.CrashRecord(strikes) for strikes in (3, *[2] * 11, 1)]
+    quarantine, records = crash_guard.Quarantine(), [crash_guard.CrashRecord(strikes) for strikes in (3, *[2] * 11, 1)]
     worst, *suspects, bystander = records
     quarantine.form_groups(records)
     quarantine.enter("a", worst)
