@@ -127,7 +127,7 @@ def agents(num_workers: int, num_agents: int, num_turns: int) -> None:
 
 
 async def time_lookups(url: str, num_workers: int) -> str:
-    rng, index, server = random.Random(0), RedisIndex(url), redis.Redis.from_url(url)
+    rng, index, client = random.Random(0), RedisIndex(url), redis.Redis.from_url(url)
     prompt, names = rng.randbytes(MILLION_BLOCKS * HASH_BYTES), [f"{number:016x}" for number in range(num_workers)]
     held = [MILLION_BLOCKS] + [rng.randrange(MILLION_BLOCKS) * (number % 4 == 1) for number in range(1, num_workers)]
     publishers = []
@@ -142,7 +142,7 @@ async def time_lookups(url: str, num_workers: int) -> str:
     await wait_for_workers(url, num_workers)
 
     def info(section: str) -> Any:
-        return server.info(section)
+        return client.info(section)
 
     ms, num_scripts = [], info("commandstats")["cmdstat_evalsha"]["calls"]
     for _ in range(LOOKUPS):

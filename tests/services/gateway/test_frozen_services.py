@@ -38,7 +38,7 @@ async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(fold
 
 
 async def test_idle_ones_are_not_taken_for_frozen(folder, caplog):
-    """A silent worker is the clock: by the time that it is given up, they have been idle for longer than the timeout."""
+    """By the time that a silent worker is given up, the other two have been idle for longer than the timeout."""
     async with scripted_stack(folder, worker_timeout_s=2) as stack:
         await stack.stop("worker")
         await until(lambda: not stack.gateway.pipeline.workers)

@@ -179,12 +179,13 @@ async def test_the_number_of_values(stack):
     def over_grpc(count):  # the field that holds the ids is a value too
         return call(stack.channel, "Generate", field(3, field(1, b"\1" * (count - 1))))
 
-    def over_http(count):
-        return post(stack.http, TEXT, b'{"prompt": [' + b"1," * (count - 2) + b"1]}")
+    def over_http(count, encoding="utf-8"):
+        return post(stack.http, TEXT, ('{"prompt": [' + "1," * (count - 2) + "1]}").encode(encoding))
 
     most = limits.VALUES.maximum
     assert ((await over_http(most)).status, (await over_grpc(most))[0].status) == (200, "OK")
-    assert_refused(await over_http(most + 1), limits.VALUES, "body")
+    for encoding in ("utf-8", "utf-16", "utf-32-be"):
+        assert_refused(await over_http(most + 1, encoding), limits.VALUES, "body")
     assert_refused((await over_grpc(most + 1))[0], limits.VALUES, "request")
     halves = chat_request(Fields(calling(*['{"a": [' + "1," * (most // 2) + "1]}"] * 2)))
     assert_refused((await call(stack.channel, "Chat", halves))[0], limits.VALUES, "messages")

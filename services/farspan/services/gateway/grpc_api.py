@@ -10,16 +10,10 @@ from farspan.protos.v1 import inference_pb2_grpc
 from farspan.rpc.errors import report_errors
 from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.keep_alive import KeptAlive
-from farspan.services.gateway.telemetry.request_span import (
-    CHAT,
-    TEXT_COMPLETION,
-    TOKENIZE,
-    RootSpan,
-    identify,
-    root_span,
-)
+from farspan.services.gateway.telemetry.request_span import RootSpan, identify, root_span
 
 SERVICE_NAME = "farspan.v1.Inference"
+_OPERATIONS = {"Chat": "chat", "Generate": "text_completion", "Tokenize": "tokenize_request"}  # as traces name them
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -33,26 +27,24 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
         self._keep_alive_s = keep_alive_s
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(request, context, CHAT, "Chat")
+        await self._stream(request, context, "Chat")
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(request, context, TEXT_COMPLETION, "Generate")
+        await self._stream(request, context, "Generate")
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with report_errors(context):
-            with _root_span(context, TOKENIZE, "Tokenize"):
+            with _root_span(context, "Tokenize"):
                 return await self._pipeline.tokenize(request)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         async with report_errors(context):
             return self._pipeline.model_info()
 
-    async def _stream(
-        self, request: pb.ChatRequest | pb.GenerateRequest, context: Context, operation: str, method: str
-    ) -> None:
+    async def _stream(self, request: pb.ChatRequest | pb.GenerateRequest, context: Context, method: str) -> None:
         async with report_errors(context):
             with (
-                _root_span(context, operation, method) as span,
+                _root_span(context, method) as span,
                 span.following(await self._pipeline.start(request), is_stream=True) as generation,
             ):
                 await context.write(generation.header)
@@ -64,7 +56,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
                 await context.write(reply)  # nothing follows the usage
 
 
-def _root_span(context: Context, operation: str, method: str) -> AbstractContextManager[RootSpan]:
+def _root_span(context: Context, method: str) -> AbstractContextManager[RootSpan]:
     headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
     transport = {"rpc.system.name": "grpc", "rpc.method": f"{SERVICE_NAME}/{method}"}
-    return root_span(operation, identify(headers), headers, transport)
+    return root_span(_OPERATIONS[method], identify(headers), headers, transport)

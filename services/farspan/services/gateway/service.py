@@ -9,18 +9,20 @@ from typing import Self
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
+from prometheus_client.metrics_core import Metric
 
 from farspan.common import supervised
 from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from farspan.rpc import server as serving
+from farspan.rpc import server
 from farspan.rpc.addresses import is_local, join_address, require_free
 from farspan.rpc.tls import server_tls
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
 from farspan.services.gateway.http.server import HttpApi
-from farspan.services.gateway.telemetry import metrics
+from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
+from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +38,13 @@ class Gateway:
         credentials = None
         if config.ssl_certfile is not None:
             self._ssl, credentials = server_tls(config.ssl_certfile, config.ssl_keyfile)
-        self._request_metrics = metrics.RequestMetrics()
-        self.pipeline = Pipeline(config, self._request_metrics)
+        self._request_metrics = RequestMetrics()
+        self.pipeline = Pipeline(config, self._request_metrics.stepped, self._request_metrics.finished)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline, config.keep_alive_s))
-        access = serving.PublicAccess(config.api_key, credentials)
-        self._grpc = serving.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
+        access = server.PublicAccess(config.api_key, credentials)
+        self._grpc = server.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         server_logger.addFilter(_is_our_fault)
-        api = HttpApi(self.pipeline, config.keep_alive_s, config.api_key, self._render_metrics)
+        api = HttpApi(self.pipeline, config.keep_alive_s, config.api_key, collector=self)
         self._http = web.ServerRunner(
             web.Server(api.handle, handler_cancellation=True, access_log=None),  # a disconnect stops the generation
             shutdown_timeout=_SHUTDOWN_GRACE_S,
@@ -83,17 +85,18 @@ class Gateway:
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new requests, and wait until the open ones end, the time is up or `hurry` is set."""
         waits = [asyncio.create_task(self.pipeline.drain()), asyncio.create_task(hurry.wait())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waits, timeout=self._config.shutdown_timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
 
-    def _render_metrics(self) -> bytes:
-        static = self._config.worker_addresses
+    def collect(self) -> list[Metric]:
+        """The Prometheus metrics, with vLLM's names under the prefix `farspan:`."""
+        static, model_name = self._config.worker_addresses, self.pipeline.model_name
         workers = [
             (str(static.index(link.address)) if link.address in static else link.address, link.stats)
             for link in self.pipeline.workers
         ]
-        return metrics.render(self.pipeline.model_name, self._request_metrics, workers)
+        return [*self._request_metrics.collect(model_name), *worker_metrics(model_name, workers)]
 
     async def _publish_readiness(self) -> None:
         was_ready = False
@@ -120,9 +123,9 @@ def run_gateway(config: GatewayConfig) -> None:
 
     async def serve() -> None:
         stop = asyncio.Event()
-        hurry = serving.hurry_on_interrupt(stop)
+        hurry = server.hurry_on_interrupt(stop)
         async with Gateway(config) as gateway:
             await stop.wait()
             await gateway.drain(hurry)
 
-    serving.run(serve())
+    server.run(serve())

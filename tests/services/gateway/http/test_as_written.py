@@ -35,7 +35,7 @@ async def work_for(stack, body, path=CHAT):
     return request.prompt_token_ids, request.sampling, request.grammar, request.cache_salt
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 async def test_a_body_from_a_file_that_windows_saved(stack, encoding):
     text = "\n\n" + json.dumps(conversation(), indent="\t", ensure_ascii=False) + "\n\n"
     assert await work_for(stack, text.replace("\n", "\r\n").encode(encoding)) == await work_for(stack, conversation())

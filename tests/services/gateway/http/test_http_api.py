@@ -8,7 +8,6 @@ from farspan import tracing
 from farspan.services.bench import BenchConfig, run_benchmark
 from farspan.services.gateway.http.openai.replies import TextFormat
 from farspan.services.gateway.requests.generation import Generation
-from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
 from tests.support.byte_tokenizer import END
 from tests.support.scripted import FAIL, HANG, until
 
@@ -151,7 +150,7 @@ async def raw_stream(stack):
         (Generation, "read", [65, HANG]),
         (TextFormat, "chunk", [65, HANG]),
         (TextFormat, "usage_chunk", [65]),
-        (RequestMetrics, "finished", [65]),
+        (Generation, "usage", [65]),
     ],
 )
 async def test_a_bug_in_mid_stream_ends_it_with_an_error_event(stack, monkeypatch, caplog, owner, method, script, kind):

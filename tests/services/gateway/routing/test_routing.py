@@ -4,7 +4,6 @@ from farspan.kv_store.block_hash import BLOCK_SIZE, hash_blocks, root_hash
 from farspan.kv_store.index.memory import Match
 from farspan.services.gateway.routing.policy import (
     Candidate,
-    Misses,
     PrefixPolicy,
     RoundRobin,
     explain_misses,
@@ -85,8 +84,12 @@ def test_round_robin_ignores_the_cache():
     assert [policy.choose(chain(1), 200, [Candidate("a", 1), Candidate("b")]) for _ in range(4)] == [0, 1, 0, 1]
 
 
+def misses(held_elsewhere, evicted, new):
+    return {"held_elsewhere": held_elsewhere, "evicted": evicted, "new": new}
+
+
 def test_every_missed_token_has_one_cause():
-    assert explain_misses(1000, 128, Match(1, 5), [Match(3, 3), Match()]) == Misses(256, 256, 360)
-    assert explain_misses(1000, 128, Match(4, 4), []) == Misses(0, 384, 488)  # evicted while it was queued
-    assert explain_misses(1000, 896, Match(), [Match(2, 2)]) == Misses(0, 0, 104)  # the index was behind
-    assert explain_misses(256, 128, Match(2, 2), [Match(2, 2)]) == Misses(0, 0, 128)
+    assert explain_misses(1000, 128, Match(1, 5), [Match(3, 3), Match()]) == misses(256, 256, 360)
+    assert explain_misses(1000, 128, Match(4, 4), []) == misses(0, 384, 488)  # evicted while it was queued
+    assert explain_misses(1000, 896, Match(), [Match(2, 2)]) == misses(0, 0, 104)  # the index was behind
+    assert explain_misses(256, 128, Match(2, 2), [Match(2, 2)]) == misses(0, 0, 128)

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
+from prometheus_client import generate_latest
 
 from farspan.protos.v1.worker_pb2 import TierStats, WorkerStats
 from farspan.services.client import RequestError
-from farspan.services.gateway.telemetry import metrics
+from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
+from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
 from tests.support.byte_tokenizer import END
 from tests.support.metrics import Samples
 from tests.support.scripted import FAIL, HANG, until
@@ -12,6 +16,10 @@ async def scrape(stack):
     async with stack.http.get("/metrics") as response:
         assert (response.status, response.content_type) == (200, "text/plain")
         return Samples(await response.text())
+
+
+def rendered(*metrics):
+    return Samples(generate_latest(SimpleNamespace(collect=lambda: metrics)).decode())
 
 
 async def test_counts_follow_the_requests(stack):
@@ -54,7 +62,7 @@ async def test_metrics_outlive_the_workers(stack):
 def test_only_a_worker_that_offloads_has_series_for_its_tiers():
     tiers = TierStats(**{field.name: field.number for field in TierStats.DESCRIPTOR.fields} | {"num_host_blocks": 8})
     workers = [("0", WorkerStats()), ("1", WorkerStats(tiers=tiers))]
-    samples = Samples(metrics.render("m", metrics.RequestMetrics(), workers).decode())
+    samples = rendered(*worker_metrics("m", workers))
     for metric, value in {
         "offload_host_usage_perc": 0.25,
         "offload_disk_bytes": tiers.used_disk_bytes,
@@ -70,12 +78,12 @@ def test_only_a_worker_that_offloads_has_series_for_its_tiers():
 
 
 def test_each_worker_has_its_series_and_a_bucket_includes_its_bound():
-    requests = metrics.RequestMetrics()
+    requests = RequestMetrics()
     requests.stepped(3, [0.001, 0.0011, 99])
     busy = WorkerStats(num_running=2, num_waiting=3, num_blocks=8, num_free_blocks=6, num_preemptions=4)
     busy.MergeFrom(WorkerStats(num_drafts=5, num_draft_tokens=15, num_accepted_tokens=9))
     name = 'odd "name"\n'
-    samples = Samples(metrics.render(name, requests, [("0", busy), ("1", WorkerStats())]).decode())
+    samples = rendered(*requests.collect(name), *worker_metrics(name, [("0", busy), ("1", WorkerStats())]))
     for metric, value in {
         "num_requests_running": 2,
         "num_requests_waiting": 3,

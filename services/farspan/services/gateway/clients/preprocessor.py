@@ -1,10 +1,10 @@
 """The connection to the preprocessor: a call for each request."""
 
 import asyncio
+from array import array
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from itertools import pairwise
-from struct import unpack
 from typing import Any
 
 import grpc
@@ -37,7 +37,7 @@ class PreprocessorLink(Link):
         async with self._fetching:
             if self._token_bytes is None:
                 vocabulary = await self._call(lambda: self._stub.GetVocabulary(pb.GetVocabularyRequest()))
-                data, offsets = vocabulary.data, unpack(f"<{len(vocabulary.offsets) // 4}i", vocabulary.offsets)
+                data, offsets = vocabulary.data, array("i", vocabulary.offsets)
                 self._token_bytes = [data[start:end] for start, end in pairwise(offsets)]
             return self._token_bytes
 

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from contextlib import AbstractContextManager, ExitStack, suppress
+from array import array
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count, islice
-from struct import unpack
 
 import grpc
 
@@ -14,28 +15,28 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
 from farspan.protos.v1.worker_pb2 import WorkerInfo
 from farspan.rpc.errors import RequestError, check_limit, invalid
-from farspan.services.gateway.clients.base import Link, unavailable
+from farspan.services.gateway.clients.base import unavailable
 from farspan.services.gateway.clients.preprocessor import PreprocessorLink
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.admission import Quota
-from farspan.services.gateway.core.relay import Relay
-from farspan.services.gateway.requests.generation import Generation, Observer
+from farspan.services.gateway.core.relay import OnStep, Relay
+from farspan.services.gateway.requests.generation import Generation
 from farspan.services.gateway.requests.job import Job, media_bytes
-from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, pick_seed, resolve_sampling
+from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, resolve_sampling
 from farspan.services.gateway.routing.dispatcher import NO_WORKER
 
 _SHUTTING_DOWN = "the server is shutting down"
 
 
 class Pipeline:
-    def __init__(self, config: GatewayConfig, observer: Observer | None = None) -> None:
+    def __init__(self, config: GatewayConfig, on_step: OnStep, on_finish: Callable[[Generation], None]) -> None:
         self._config = config
-        self._observer = observer
-        self._preprocessor = PreprocessorLink(config, self._on_link_change)
-        self._relay = Relay(config, self._on_link_change, observer)
-        self._helpers = (self._preprocessor, self._relay.parser)
+        self._on_finish = on_finish
         self.readiness_changed = asyncio.Event()
+        self._preprocessor = PreprocessorLink(config, lambda link: self.readiness_changed.set())
+        self._relay = Relay(config, self.readiness_changed.set, on_step)
+        self._helpers = (self._preprocessor, self._relay.parser)
         self._is_draining = self._is_closed = False
         self._choice_ids = count(1)
         self._open_choices = Quota(limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)"))
@@ -75,12 +76,10 @@ class Pipeline:
         return self._open_bytes.hold(num_bytes)
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait until the open ones have been read, or the time for that is up."""
+        """Refuse new requests, and wait until the open ones have been read."""
         self._is_draining = True
         self.readiness_changed.set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._config.shutdown_timeout_s):
-                await self._open_choices.is_unused.wait()
+        await self._open_choices.is_unused.wait()
 
     def close(self) -> None:
         self._is_draining = self._is_closed = True
@@ -105,7 +104,7 @@ class Pipeline:
         self.model_info(request.model)
         with self._open_choices.hold(1), self.preparing(request.ByteSize()):
             prepared = await self._preprocessor.prepare(_prompt_of(request))
-        return pb.TokenizeResponse(token_ids=_unpacked(prepared.token_ids))
+        return pb.TokenizeResponse(token_ids=array("I", prepared.token_ids))
 
     async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
         """Accept `request` or raise. Use the result in a `with`: leaving that cancels whatever is unfinished."""
@@ -125,8 +124,7 @@ class Pipeline:
         except BaseException:
             holds.close()
             raise
-        if self._observer:
-            holds.callback(self._observer.finished, job.generation)
+        holds.callback(self._on_finish, job.generation)
         return job.generation
 
     async def _prepare(self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack) -> Job:
@@ -148,10 +146,10 @@ class Pipeline:
         holds.enter_context(self._open_tokens.hold(num_tokens * num_choices))
         holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices))
         header = pb.Reply(
-            id=context.request_id or secrets.token_hex(16),
+            id=context.request_id,
             model=self.model_name,
-            seed=params.seed if params.HasField("seed") else pick_seed(),
-            prompt_token_ids=_unpacked(token_ids) if request.return_token_ids else (),
+            seed=params.seed if params.HasField("seed") else secrets.randbits(53),  # exact as a JSON double
+            prompt_token_ids=array("I", token_ids) if request.return_token_ids else (),
         )
         generation = Generation(
             header,
@@ -165,9 +163,6 @@ class Pipeline:
             names_its_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
         )
         return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
-
-    def _on_link_change(self, link: Link) -> None:
-        self.readiness_changed.set()
 
     def _served_worker(self, patience_s: float) -> WorkerInfo:
         """Raises unless there is a worker, and the other services are up or were within the last `patience_s`."""
@@ -198,7 +193,3 @@ def _prompt_of(
     if kind is None:
         raise invalid("prompt" if isinstance(request, pb.GenerateRequest) else "input", "is required")
     return PrepareRequest(target=target, response_format=form, **{kind: getattr(request, kind)})
-
-
-def _unpacked(token_ids: bytes) -> tuple[int, ...]:
-    return unpack(f"<{len(token_ids) // 4}I", token_ids)

@@ -14,7 +14,7 @@ from farspan.services.gateway.clients.parser import ParserLink
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.pacer import Pacer
-from farspan.services.gateway.requests.generation import Choice, Generation, Observer
+from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.job import Job
 from farspan.services.gateway.routing.dispatcher import Dispatcher
 from farspan.services.gateway.routing.workers import Fleet
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 MAX_FRUITLESS_REPLAYS = 5
 
+OnStep = Callable[[int, list[float]], None]  # takes a worker step's token count and inter-token latencies
+
 
 class Relay:
     """A choice has one id at every service, so a step's packed arrays pass to the parser as they are.
@@ -30,12 +32,12 @@ class Relay:
     Tokens gather in their choices whether the parser is there or not, and a new parser is sent them all again.
     """
 
-    def __init__(self, config: GatewayConfig, on_change: Callable[[Link], None], observer: Observer | None) -> None:
+    def __init__(self, config: GatewayConfig, on_change: Callable[[], None], on_step: OnStep) -> None:
         self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
         self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
         self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
         self._on_change = on_change
-        self._observer = observer
+        self._on_step = on_step
         self._pacer = Pacer()
         self._failover_timeout_s = config.failover_timeout_s
         self._parser_deadline: asyncio.TimerHandle | None = None
@@ -72,7 +74,7 @@ class Relay:
 
     def _on_worker_change(self, worker: WorkerLink) -> None:
         self._dispatcher.worker_changed(worker)
-        self._on_change(worker)
+        self._on_change()
 
     def _on_parser_change(self, parser: Link) -> None:
         if parser.is_up:
@@ -81,7 +83,7 @@ class Relay:
             error = unavailable("the parser became unavailable during the request, and did not come back in time")
             loop = asyncio.get_running_loop()
             self._parser_deadline = loop.call_later(self._failover_timeout_s, self.fail_all, error)
-        self._on_change(parser)
+        self._on_change()
 
     def _replay(self) -> None:
         if self._parser_deadline:
@@ -142,8 +144,8 @@ class Relay:
             request.token_counts.extend(counts)
             request.token_ids.extend(token_ids)
             request.finish.extend(ended)
-        if self._observer and token_ids:
-            self._observer.stepped(len(token_ids), gaps_s)
+        if token_ids:
+            self._on_step(len(token_ids), gaps_s)
 
     def _on_parse_response(self, response: ParseResponse) -> None:
         for delta in response.deltas:

@@ -11,6 +11,8 @@ import grpc
 import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpVersion11
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.registry import Collector
 
 from farspan.common import limits, request_context
 from farspan.protos.v1.inference_pb2 import ModelInfo
@@ -23,8 +25,7 @@ from farspan.services.gateway.http.openai.errors import json_response
 from farspan.services.gateway.http.openai.replies import ChatFormat, Json, ReplyFormat, TextFormat
 from farspan.services.gateway.http.openai.requests import Completion, read_chat, read_text
 from farspan.services.gateway.keep_alive import KeptAlive
-from farspan.services.gateway.telemetry import metrics
-from farspan.services.gateway.telemetry.request_span import CHAT, TEXT_COMPLETION, RootSpan, identify, root_span
+from farspan.services.gateway.telemetry.request_span import RootSpan, identify, root_span
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _DONE = b"data: [DONE]\n\n"
@@ -38,13 +39,11 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class HttpApi:
-    def __init__(
-        self, pipeline: Pipeline, keep_alive_s: float, api_key: str | None, render_metrics: Callable[[], bytes]
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, keep_alive_s: float, api_key: str | None, collector: Collector) -> None:
         self._pipeline = pipeline
         self._keep_alive_s = keep_alive_s
         self._api_key = api_key
-        self._render_metrics = render_metrics
+        self._collector = collector
         self._started_at = int(time.time())
         # Bodies take turns, which bounds their memory, and the huge ones keep to themselves.
         self._long_lane = ThreadPoolExecutor(1, "long-bodies")
@@ -54,8 +53,8 @@ class HttpApi:
             "/metrics": (_GET, self._metrics),
             "/v1/models": (_GET, self._models),
             _MODEL_PREFIX: (_GET, self._model),
-            "/v1/chat/completions": (("POST",), partial(self._complete, CHAT, read_chat, ChatFormat)),
-            "/v1/completions": (("POST",), partial(self._complete, TEXT_COMPLETION, read_text, TextFormat)),
+            "/v1/chat/completions": (("POST",), partial(self._complete, "chat", read_chat, ChatFormat)),
+            "/v1/completions": (("POST",), partial(self._complete, "text_completion", read_text, TextFormat)),
         }
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -89,7 +88,7 @@ class HttpApi:
         return json_response({"status": "ok"})
 
     async def _metrics(self, http: web.BaseRequest) -> web.Response:
-        return web.Response(body=self._render_metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
+        return web.Response(body=generate_latest(self._collector), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _models(self, http: web.BaseRequest) -> web.Response:
         return json_response({"object": "list", "data": [self._model_card(self._pipeline.model_info())]})

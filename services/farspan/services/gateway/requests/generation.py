@@ -4,8 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import InitVar, dataclass, field
 
 from farspan.protos.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
@@ -14,27 +13,17 @@ from farspan.protos.v1.common_pb2 import (
     FINISH_REASON_UNSPECIFIED,
     FinishReason,
 )
-from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, Usage
+from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, TokenLogprob, Usage
 from farspan.protos.v1.parser_pb2 import ParseDelta
 from farspan.protos.v1.worker_pb2 import RequestLogprobs, RequestStart, WorkerSampling
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import join_output
 
-MIN_LOGPROB = -9999.0
+MIN_LOGPROB = -9999.0  # reported in place of anything lower, and of NaN
 # With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
 _MAX_TOKENS_PER_REPLY = 1024
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
 _MAX_BORROWED_DELTAS = 8
-
-
-class Observer(Protocol):
-    """Told of the pipeline's work, on its event loop."""
-
-    def stepped(self, num_tokens: int, gaps_s: list[float]) -> None:
-        """A worker has sent a step's tokens. `gaps_s` has, for each choice that had tokens before, the time since."""
-
-    def finished(self, generation: "Generation") -> None:
-        """An accepted request is over: read to its end, failed or cancelled."""
 
 
 @dataclass(eq=False, slots=True)
@@ -68,38 +57,31 @@ class Choice:
             self.logprobs.append((logprob, top_ids[span], top_logprobs[span]))
 
 
+@dataclass(eq=False, repr=False)
 class Generation:
     """The worker never waits for a client. Output gathers here, at most max_tokens a choice, until it is read.
 
     Moments are as `time.monotonic()` gives them.
     """
 
-    def __init__(
-        self,
-        header: Reply,
-        num_prompt_tokens: int,
-        sampling: WorkerSampling,
-        choice_ids: Iterable[int],
-        arrived_at: float,
-        return_token_ids: bool,
-        token_bytes: list[bytes] | None,
-        on_close: Callable[[], None],
-        names_its_tool: bool,
-    ) -> None:
-        self.header = header  # the first message: id, model and seed
-        self.num_prompt_tokens = num_prompt_tokens
-        self.sampling = sampling  # all but the seeds
+    header: Reply  # the first message: id, model and seed
+    num_prompt_tokens: int
+    sampling: WorkerSampling  # all but the seeds
+    choice_ids: InitVar[Iterable[int]]
+    arrived_at: float
+    return_token_ids: bool
+    token_bytes: list[bytes] | None  # by token id; None unless logprobs were asked for
+    on_close: Callable[[], None]
+    names_its_tool: bool
+
+    def __post_init__(self, choice_ids: Iterable[int]) -> None:
         self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
         self.error: RequestError | None = None
-        self.arrived_at = arrived_at
         self.first_token_at: float | None = None
         self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
         self.num_failovers = 0
         self.is_over = False  # the last message has been read
-        self._return_token_ids = return_token_ids
-        self._token_bytes = token_bytes
-        self._on_close = on_close
-        self._reason_after_calls = FINISH_REASON_STOP if names_its_tool else FINISH_REASON_TOOL_CALLS
+        self._reason_after_calls = FINISH_REASON_STOP if self.names_its_tool else FINISH_REASON_TOOL_CALLS
         self._num_open = len(self.choices)
         self._with_news: dict[Choice, None] = {}
         self._changed = asyncio.Event()
@@ -109,7 +91,7 @@ class Generation:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._on_close()
+        self.on_close()
         self._with_news.clear()  # the choices point back here, and their unread output would wait for the collector
 
     @property
@@ -193,18 +175,19 @@ class Generation:
         choice = self.choices[delta.index]
         token_ids = choice.token_ids[choice.num_sent_tokens : choice.num_sent_tokens + count]
         choice.num_sent_tokens += count
-        if self._return_token_ids:
+        if self.return_token_ids:
             delta.token_ids.extend(token_ids)
-        if self._token_bytes is None:
+        if self.token_bytes is None:
             return
         for token in token_ids:
             logprob, top_ids, top_logprobs = choice.logprobs.popleft()
-            entry = delta.logprobs.add(token_id=token, token_bytes=self._bytes_of(token), logprob=_floored(logprob))
+            entry = self._add_logprob(delta.logprobs.add, token, logprob)
             for other, logprob in zip(top_ids, top_logprobs, strict=True):
-                entry.top.add(token_id=other, token_bytes=self._bytes_of(other), logprob=_floored(logprob))
+                self._add_logprob(entry.top.add, other, logprob)
 
-    def _bytes_of(self, token: int) -> bytes:
-        return self._token_bytes[token] if self._token_bytes and token < len(self._token_bytes) else b""
+    def _add_logprob(self, add: Callable[..., TokenLogprob], token: int, logprob: float) -> TokenLogprob:
+        data = self.token_bytes[token] if self.token_bytes and token < len(self.token_bytes) else b""
+        return add(token_id=token, token_bytes=data, logprob=logprob if logprob > MIN_LOGPROB else MIN_LOGPROB)
 
     def usage(self) -> Usage:
         return Usage(
@@ -215,7 +198,3 @@ class Generation:
             draft_tokens=sum(choice.num_draft_tokens for choice in self.choices),
             accepted_draft_tokens=sum(choice.num_accepted_tokens for choice in self.choices),
         )
-
-
-def _floored(logprob: float) -> float:
-    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB  # NaN too

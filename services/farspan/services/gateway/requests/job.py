@@ -1,6 +1,5 @@
 """All that is needed to run a request on any worker and any parser, from wherever it has got to."""
 
-import sys
 from array import array
 from dataclasses import dataclass, field
 
@@ -40,7 +39,7 @@ class Job:
             request = outbox.next_message(shared_bytes + 4 * len(choice.token_ids)).add.add(
                 id=choice.id,
                 prompt_token_ids=token_ids,
-                generated_token_ids=_packed(choice.token_ids),
+                generated_token_ids=array("I", choice.token_ids).tobytes(),
                 block_hashes=self.block_hashes,
                 cache_salt=self.cache_salt,
                 sampling=generation.sampling,
@@ -77,10 +76,3 @@ class Job:
 
 def media_bytes(prompt: PreparedPrompt) -> int:
     return sum(item.num_frames * item.height * item.width * 3 for item in prompt.media)
-
-
-def _packed(token_ids: list[int]) -> bytes:
-    packed = array("I", token_ids)
-    if sys.byteorder == "big":
-        packed.byteswap()
-    return packed.tobytes()

@@ -1,7 +1,6 @@
 """Checks a request's sampling settings and fills in what it left unsaid."""
 
 import hashlib
-import secrets
 from collections.abc import Collection
 
 from farspan.common import limits
@@ -65,11 +64,6 @@ def resolve_sampling(
         stop_token_ids=sorted({*merged.stop_token_ids, *eos_ids}),
         num_logprobs=min(merged.logprobs, vocab_size) if merged.HasField("logprobs") else None,
     )
-
-
-def pick_seed() -> int:
-    """Below 2**53, so that it survives a JSON reader that has only doubles."""
-    return secrets.randbits(53)
 
 
 def choice_seed(seed: int, index: int) -> int:

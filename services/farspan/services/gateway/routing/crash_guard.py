@@ -6,12 +6,13 @@ worker takes one suspect at a time, so that only the guilty one gets a third. Ea
 so a crowd of suspects, as when all workers die together, first goes in a few groups.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
 import grpc
+from cachetools import TTLCache
 
 from farspan.rpc.errors import RequestError
 from farspan.services.gateway.clients.base import unavailable
@@ -80,17 +81,13 @@ class Bans:
     """Clients retry a failed request, and each retry of a guilty one would cost as many workers again."""
 
     def __init__(self) -> None:
-        self._ends: OrderedDict[bytes, float] = OrderedDict()
+        self._fingerprints: TTLCache[bytes, None] = TTLCache(_MAX_BANS, BAN_S)
 
-    def add(self, job: Job, now: float) -> None:
-        key = _fingerprint(job)
-        self._ends.pop(key, None)
-        self._ends[key] = now + BAN_S
+    def add(self, job: Job) -> None:
+        self._fingerprints[_fingerprint(job)] = None
 
-    def check(self, job: Job, now: float) -> None:
-        while self._ends and (len(self._ends) > _MAX_BANS or next(iter(self._ends.values())) <= now):
-            self._ends.popitem(last=False)
-        if self._ends and _fingerprint(job) in self._ends:
+    def check(self, job: Job) -> None:
+        if self._fingerprints and _fingerprint(job) in self._fingerprints:
             raise _guilty(f"this request is refused, as workers died or hung on the same one in the last {BAN_S:g} s")
 
 

@@ -60,7 +60,7 @@ class Dispatcher:
 
     async def start(self, job: Job) -> None:
         """Send the job to a worker, or raise. Either way, `stop` must follow."""
-        self._bans.check(job, time.monotonic())
+        self._bans.check(job)
         placement = self._placements[job.generation] = _Placement(job)
         for _ in range(MAX_TRIES):
             if not self._able_workers(placement):
@@ -115,7 +115,7 @@ class Dispatcher:
                 self._displaced[placement] = time.monotonic()
                 continue
             if error.status == grpc.StatusCode.INTERNAL:
-                self._bans.add(placement.job, time.monotonic())
+                self._bans.add(placement.job)
             self._give_up(placement.job, error)
         del self._prefills[worker]
         self._quarantine.form_groups([placement.crashes for placement in self._displaced])
@@ -130,6 +130,7 @@ class Dispatcher:
             await self._resume_all()
 
     async def _resume_all(self) -> None:
+        """Apart from `run`, whose loop variable would keep the last request in memory."""
         for placement in list(self._displaced):
             if placement in self._displaced:
                 await self._resume(placement)

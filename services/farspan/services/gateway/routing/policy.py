@@ -1,11 +1,12 @@
 """Chooses a worker for a prompt, and explains afterwards what its cache missed."""
 
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
+
+from cachetools import LRUCache
 
 from farspan.kv_store.block_hash import BLOCK_SIZE, HASH_BYTES
 from farspan.kv_store.index.memory import Match
@@ -56,12 +57,15 @@ class PrefixPolicy:
     reads_index = True
 
     def __init__(self) -> None:
-        self._heat: OrderedDict[bytes, int] = OrderedDict()
+        self._heat: LRUCache[bytes, int] = LRUCache(_MAX_HOT_PREFIXES)
         self._fill: dict[str, float] = {}  # tokens lately added to each worker's cache
 
     def choose(self, block_hashes: bytes, num_tokens: int, candidates: Sequence[Candidate]) -> int:
         best = max(candidate.num_held_blocks for candidate in candidates)
-        heat = self._warm(block_hashes[(best - 1) * HASH_BYTES : best * HASH_BYTES]) if best else 0
+        last_block = block_hashes[(best - 1) * HASH_BYTES : best * HASH_BYTES]
+        heat = self._heat.get(last_block, 0)
+        if best:
+            self._heat[last_block] = heat + 1
         num_new_tokens = (num_tokens // BLOCK_SIZE - best) * BLOCK_SIZE
         total_fill = sum(self._fill.get(candidate.name, 0.0) for candidate in candidates) or 1.0
 
@@ -79,28 +83,12 @@ class PrefixPolicy:
         self._fill[chosen.name] = self._fill.get(chosen.name, 0.0) + num_tokens - chosen.num_held_blocks * BLOCK_SIZE
         return place
 
-    def _warm(self, block_hash: bytes) -> int:
-        heat = self._heat.pop(block_hash, 0)
-        self._heat[block_hash] = heat + 1
-        if len(self._heat) > _MAX_HOT_PREFIXES:
-            self._heat.popitem(last=False)
-        return heat
-
 
 POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, "round-robin": RoundRobin}
 
 
-@dataclass(frozen=True, slots=True)
-class Misses:
-    """The prompt tokens that the cache did not supply, by cause."""
-
-    held_elsewhere: int
-    evicted: int
-    new: int
-
-
-def explain_misses(num_tokens: int, num_cached: int, chosen: Match, others: Sequence[Match]) -> Misses:
-    """The matches are the index's at the time of routing; `num_cached` is what the chosen worker then found."""
+def explain_misses(num_tokens: int, num_cached: int, chosen: Match, others: Sequence[Match]) -> dict[str, int]:
+    """The uncached prompt tokens, by cause. The matches date from routing; `num_cached` is what the worker found."""
     num_reusable = (num_tokens - 1) // BLOCK_SIZE  # the last token is always computed
 
     def reach(start: int, num_blocks: int) -> int:
@@ -108,7 +96,7 @@ def explain_misses(num_tokens: int, num_cached: int, chosen: Match, others: Sequ
 
     held = reach(num_cached, max((match.num_held for match in others), default=0))
     known = reach(held, max(match.num_known for match in (chosen, *others)))
-    return Misses(held - num_cached, known - held, num_tokens - known)
+    return {"held_elsewhere": held - num_cached, "evicted": known - held, "new": num_tokens - known}
 
 
 def num_shared_blocks(block_hashes: bytes, other_hashes: bytes) -> int:

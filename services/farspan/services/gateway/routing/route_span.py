@@ -36,14 +36,8 @@ class RouteSpan:
     def explain(self, num_prompt_tokens: int, num_cached_tokens: int) -> None:
         if self.is_recording:
             misses = explain_misses(num_prompt_tokens, num_cached_tokens, self._chosen, self._others)
-            self._span.set(
-                {
-                    "farspan.cache.hit_tokens": num_cached_tokens,
-                    "farspan.cache.miss.held_elsewhere_tokens": misses.held_elsewhere,
-                    "farspan.cache.miss.evicted_tokens": misses.evicted,
-                    "farspan.cache.miss.new_tokens": misses.new,
-                }
-            )
+            self._span.set({"farspan.cache.hit_tokens": num_cached_tokens})
+            self._span.set({f"farspan.cache.miss.{cause}_tokens": count for cause, count in misses.items()})
 
     def end(self) -> None:
         self._span.end(self._end_ns)

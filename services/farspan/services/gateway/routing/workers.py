@@ -30,9 +30,7 @@ class Fleet:
             address, config.worker_timeout_s, self._link_changed, receive, None if self._redis else memory
         )
         self._on_change = on_change
-        self._static = set(config.worker_addresses)
-        self._links = {address: self._new_link(address) for address in sorted(self._static)}
-        self._unusable: set[str] = set()
+        self._links = {address: self._new_link(address) for address in sorted(set(config.worker_addresses))}
         self._identity = ""
         self.up: list[WorkerLink] = []
         self.available: list[WorkerLink] = []  # those that take requests
@@ -40,21 +38,32 @@ class Fleet:
 
     async def run(self) -> None:
         """Keep a link to each worker until cancelled."""
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = {address: group.create_task(link.maintain()) for address, link in self._links.items()}
-                while self._redis:
-                    if (listed := await self._redis.addresses()) is not None:
-                        for address in self._links.keys() - listed - self._static:
-                            if not self._links[address].is_up:
-                                del self._links[address]
-                                tasks.pop(address).cancel()
-                        for link in self._add_links(listed):
-                            tasks[link.address] = group.create_task(link.maintain())
-                    await asyncio.sleep(DISCOVERY_S)
-        finally:
+        async with asyncio.TaskGroup() as group:
+            for link in self._links.values():
+                group.create_task(link.maintain())
             if self._redis:
-                await self._redis.close()
+                try:
+                    await self._discover(self._redis, group)
+                finally:
+                    await self._redis.close()
+
+    async def _discover(self, redis: RedisIndex, group: asyncio.TaskGroup) -> None:
+        tasks: dict[str, asyncio.Task[None]] = {}
+        listed: set[str] = set()
+        while True:
+            if (latest := await redis.addresses()) is not None:
+                for address in tasks.keys() - latest:
+                    if not self._links[address].is_up:
+                        del self._links[address]
+                        tasks.pop(address).cancel()
+                for address in sorted(latest - listed - self._links.keys()):  # so a bad address is logged once
+                    try:
+                        self._links[address] = self._new_link(address)
+                        tasks[address] = group.create_task(self._links[address].maintain())
+                    except StartupError as error:
+                        logger.warning("cannot use the worker at %r: %s", address, error)
+                listed = latest
+            await asyncio.sleep(DISCOVERY_S)
 
     def _link_changed(self, link: WorkerLink) -> None:
         self._refresh()
@@ -78,15 +87,3 @@ class Fleet:
         self.info = WorkerInfo()
         self.info.CopyFrom(min(infos, key=lambda info: info.max_model_len))
         self.info.accepts_media = all(info.accepts_media for info in infos)
-
-    def _add_links(self, listed: set[str]) -> list[WorkerLink]:
-        self._unusable &= listed
-        added = []
-        for address in sorted(listed - self._links.keys() - self._unusable):
-            try:
-                self._links[address] = self._new_link(address)
-                added.append(self._links[address])
-            except StartupError as error:
-                logger.warning("cannot use the worker at %r: %s", address, error)
-                self._unusable.add(address)
-        return added

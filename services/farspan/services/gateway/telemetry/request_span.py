@@ -14,8 +14,6 @@ from farspan.common.request_context import RequestContext
 from farspan.protos.v1.common_pb2 import FinishReason
 from farspan.services.gateway.requests.generation import Generation
 
-CHAT, TEXT_COMPLETION, TOKENIZE = "chat", "text_completion", "tokenize_request"
-
 
 def identify(headers: Mapping[str, str]) -> RequestContext:
     """The caller's ids, from HTTP headers or gRPC metadata. A request that comes without an id gets one."""

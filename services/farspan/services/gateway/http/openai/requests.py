@@ -4,14 +4,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from farspan.common import limits
 from farspan.common.errors import one_line
 from farspan.common.json_text import count_values
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.rpc.errors import check_limit, invalid, too_large
-from farspan.services.api import openai_json as json_requests
+from farspan.services.api import openai_json
 from farspan.services.api.json_fields import Fields
 from farspan.services.api.sampling_ranges import RANGES
 
@@ -72,14 +70,14 @@ def read_chat(data: bytes) -> Completion:
         changes["logprobs"] = top_logprobs
     elif top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    return _completion(body, json_requests.chat_request(Fields({**body.values, **changes})))
+    return _completion(body, openai_json.chat_request(Fields({**body.values, **changes})))
 
 
 def read_text(data: bytes) -> Completion:
     body = _parse(data)
     _refuse_unserved(body, _UNSERVED_IN_TEXT)
     _check_counts(body)
-    request = json_requests.generate_request(body)
+    request = openai_json.generate_request(body)
     if "max_tokens" not in body.values:  # an explicit null asks for no limit
         request.sampling.max_tokens = max(_DEFAULT_COMPLETION_TOKENS, request.sampling.min_tokens)
     return _completion(body, request)
@@ -93,15 +91,11 @@ def _completion(body: Fields, request: pb.ChatRequest | pb.GenerateRequest) -> C
 def _parse(data: bytes) -> Fields:
     check_limit("body", count_values(data), limits.VALUES)
     try:
-        return Fields(orjson.loads(data))
-    except orjson.JSONDecodeError:
-        pass
-    try:  # The slower reader takes a BOM, UTF-16, NaN (to be refused by field) and lone surrogates.
         return Fields(json.loads(data))
     except RecursionError:
         raise too_large("body", limits.JSON_DEPTH) from None
     except UnicodeDecodeError as error:
-        raise invalid("body", f"is not UTF-8: see byte {error.start}") from None
+        raise invalid("body", f"is not {error.encoding.upper()}: see byte {error.start}") from None
     except ValueError as error:
         raise invalid("body", f"is not valid JSON: {one_line(error)}") from None
 
