@@ -1,1 +1,1 @@
-"""The front door: one request pipeline, reached over gRPC and HTTP."""
+"""The gateway service: one request pipeline behind the public gRPC and HTTP APIs."""

@@ -18,17 +18,17 @@ class GatewayConfig:
     port: int = 0  # HTTP; 0 takes a free one
     grpc_port: int = 0
     served_model_name: str | None = None
-    worker_addresses: tuple[str, ...] = ()  # beside those that Redis lists
+    worker_addresses: tuple[str, ...] = ()  # in addition to those that Redis lists
     redis_url: str | None = field(default=None, repr=False)
     routing_policy: str = "prefix"
-    worker_timeout_s: float = 10.0  # a service that is silent for this long is given up
+    worker_timeout_s: float = 10.0  # a service that is silent for this long counts as down
     failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
     shutdown_timeout_s: float = 30.0
     max_queued_requests: int = DEFAULT_QUEUE_LENGTH  # waiting or running; each choice counts
     api_key: str | None = field(default=None, repr=False)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in ssl_certfile
-    keep_alive_s: float = 10.0  # the longest that a stream is silent
+    keep_alive_s: float = 10.0  # a stream that is idle for this long gets a keep-alive
 
     def __post_init__(self) -> None:
         if self.routing_policy not in ROUTING_POLICIES:

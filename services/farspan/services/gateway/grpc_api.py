@@ -1,4 +1,4 @@
-"""The public Inference service."""
+"""The gRPC front end: the public Inference service."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,8 +9,8 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1 import inference_pb2_grpc
 from farspan.rpc.errors import report_errors
 from farspan.services.gateway.core.pipeline import Pipeline
-from farspan.services.gateway.keep_alive import KeptAlive
-from farspan.services.gateway.telemetry.request_span import RootSpan, identify, root_span
+from farspan.services.gateway.keep_alive import KeepAliveWriter
+from farspan.services.gateway.telemetry.request_span import RootSpan, caller_context, root_span
 
 SERVICE_NAME = "farspan.v1.Inference"
 _OPERATIONS = {"Chat": "chat", "Generate": "text_completion", "Tokenize": "tokenize_request"}  # as traces name them
@@ -19,8 +19,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class InferenceServicer(inference_pb2_grpc.InferenceServicer):
-    # The streaming handlers write instead of yielding, which the stubs do not know of: gRPC may close a generator long
-    # after its call was cancelled.
+    # The streaming handlers write instead of yielding, since gRPC may close a generator long after its call was
+    # cancelled. The type stubs allow only generators.
 
     def __init__(self, pipeline: Pipeline, keep_alive_s: float) -> None:
         self._pipeline = pipeline
@@ -45,10 +45,10 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
         async with report_errors(context):
             with (
                 _root_span(context, method) as span,
-                span.following(await self._pipeline.start(request), is_stream=True) as generation,
+                span.track(await self._pipeline.start(request), is_stream=True) as generation,
             ):
                 await context.write(generation.header)
-                async with KeptAlive(context.write, pb.Reply(), self._keep_alive_s) as stream:
+                async with KeepAliveWriter(context.write, pb.Reply(), self._keep_alive_s) as stream:
                     reply = await generation.read()
                     while not generation.is_over:
                         await stream.write(reply)
@@ -59,4 +59,4 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
 def _root_span(context: Context, method: str) -> AbstractContextManager[RootSpan]:
     headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
     transport = {"rpc.system.name": "grpc", "rpc.method": f"{SERVICE_NAME}/{method}"}
-    return root_span(_OPERATIONS[method], identify(headers), headers, transport)
+    return root_span(_OPERATIONS[method], caller_context(headers), headers, transport)

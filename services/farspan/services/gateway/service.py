@@ -30,7 +30,7 @@ _SHUTDOWN_GRACE_S = 1.0  # for open streams to deliver their error
 
 
 class Gateway:
-    """Listens at once, and reports healthy whenever all the inner services answer. Use it in `async with`."""
+    """The gateway's servers, as an async context manager. It listens at once, and is healthy while its links are up."""
 
     def __init__(self, config: GatewayConfig) -> None:
         self._config = config
@@ -39,11 +39,11 @@ class Gateway:
         if config.ssl_certfile is not None:
             self._ssl, credentials = server_tls(config.ssl_certfile, config.ssl_keyfile)
         self._request_metrics = RequestMetrics()
-        self.pipeline = Pipeline(config, self._request_metrics.stepped, self._request_metrics.finished)
+        self.pipeline = Pipeline(config, self._request_metrics.record_step, self._request_metrics.record_request)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline, config.keep_alive_s))
         access = server.PublicAccess(config.api_key, credentials)
         self._grpc = server.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
-        server_logger.addFilter(_is_our_fault)
+        server_logger.addFilter(_is_server_error)
         api = HttpApi(self.pipeline, config.keep_alive_s, config.api_key, collector=self)
         self._http = web.ServerRunner(
             web.Server(api.handle, handler_cancellation=True, access_log=None),  # a disconnect stops the generation
@@ -82,9 +82,9 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def drain(self, hurry: asyncio.Event) -> None:
-        """Refuse new requests, and wait until the open ones end, the time is up or `hurry` is set."""
-        waits = [asyncio.create_task(self.pipeline.drain()), asyncio.create_task(hurry.wait())]
+    async def drain(self, force_stop: asyncio.Event) -> None:
+        """Refuse new requests, and wait until the open ones end, the timeout passes or `force_stop` is set."""
+        waits = [asyncio.create_task(self.pipeline.drain()), asyncio.create_task(force_stop.wait())]
         await asyncio.wait(waits, timeout=self._config.shutdown_timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
@@ -111,8 +111,8 @@ class Gateway:
             await self._grpc.set_serving(was_ready)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with the line at fault, which may hold the API key. The client has its 400."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """A log filter that drops aiohttp's reports of malformed requests, which may quote the API key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
@@ -123,9 +123,9 @@ def run_gateway(config: GatewayConfig) -> None:
 
     async def serve() -> None:
         stop = asyncio.Event()
-        hurry = server.hurry_on_interrupt(stop)
+        force_stop = server.hurry_on_interrupt(stop)
         async with Gateway(config) as gateway:
             await stop.wait()
-            await gateway.drain(hurry)
+            await gateway.drain(force_stop)
 
     server.run(serve())

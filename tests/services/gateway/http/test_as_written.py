@@ -93,6 +93,14 @@ async def test_null_keywords_in_a_schema_are_absent(stack):
     await work_for(stack, conversation() | {"tools": [{"function": {"name": "f", "parameters": dumped}}]})
 
 
+async def test_a_schema_may_have_an_integer_bound_of_over_64_bits(stack):
+    """JavaScript writes 1e20 in digits."""
+    schema = {"type": "object", "properties": {"a": {"type": "number", "maximum": 10**20}}}
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    grammar = (await work_for(stack, {"prompt": "q", "stop_token_ids": [1], "response_format": form}, TEXT))[2]
+    assert "maximum" in grammar.format_json
+
+
 async def test_content_as_a_string_or_as_parts_and_arguments_in_any_form(stack):
     def history(content, arguments):
         calls = [{"function": {"name": "f", "arguments": arguments}}]

@@ -183,12 +183,12 @@ async def test_a_request_that_kills_workers_fails_and_its_neighbours_do_not(fold
         assert len(await asyncio.gather(*restarts)) == 3
 
 
-def test_only_crashes_with_no_token_between_them_prove_guilt():
+def test_only_consecutive_crashes_are_blamed_on_a_request():
     crowded, unlucky = crash_guard.CrashRecord(), crash_guard.CrashRecord()
     assert [bool(crowded.add_crash(was_alone=False)) for _ in range(4)] == [False, False, False, True]
     for _ in range(crash_guard.MAX_CRASHES - 1):
         assert unlucky.add_crash(was_alone=True) is None
-        unlucky.num_strikes = 0
+        unlucky.num_consecutive_crashes = 0
     assert unlucky.add_crash(was_alone=True).status == grpc.StatusCode.UNAVAILABLE
 
 
@@ -328,7 +328,7 @@ async def test_a_burst_with_one_new_prefix_shares_its_prefill(folder):
             await stream.aclose()
 
 
-async def test_a_crowd_of_suspects_goes_in_groups(folder):
+async def test_many_quarantined_requests_run_in_groups(folder):
     """One at a time, each would wait out a busy worker's whole queue."""
     async with fleet(folder, [PAUSE, 65], num_workers=1) as stack:
         stack.worker.is_paused = True
@@ -343,8 +343,8 @@ async def test_a_crowd_of_suspects_goes_in_groups(folder):
         assert [(await reader.task).choices[0].content for reader in readers] == ["A"] * 24
 
 
-def test_a_suspect_whom_the_next_strike_would_convict_has_no_company():
-    quarantine, records = crash_guard.Quarantine(), [crash_guard.CrashRecord(strikes) for strikes in (3, *[2] * 11, 1)]
+def test_a_request_that_the_next_crash_would_fail_runs_alone():
+    quarantine, records = crash_guard.Quarantine(), [crash_guard.CrashRecord(count) for count in (3, *[2] * 11, 1)]
     worst, *suspects, bystander = records
     quarantine.form_groups(records)
     quarantine.enter("a", worst)
@@ -356,13 +356,13 @@ def test_a_suspect_whom_the_next_strike_would_convict_has_no_company():
     assert [quarantine.leave("b", record) for record in (bystander, *suspects[:3])] == [False, False, False, True]
 
 
-async def test_a_stream_moves_to_a_worker_that_rounds_alike_or_says_that_none_does(folder, caplog):
+async def test_a_stream_moves_to_a_worker_with_the_same_numerics_or_warns(folder, caplog):
     async with fleet(folder, [65, PAUSE, 66], num_workers=3, routing_policy="round-robin") as stack:
         for name, arithmetic in zip(stack.workers, ("avx2", "avx512", "avx2"), strict=True):
             stack.workers[name].info.arithmetic, stack.workers[name].is_paused = arithmetic, True
             await restart(stack, name)
         await until(lambda: sum(bool(link.info.arithmetic) for link in stack.gateway.pipeline.workers) == 3)
-        assert "the workers round differently" in caplog.text
+        assert "the workers' numerics differ" in caplog.text
         readers = [Reader(stack.client.generate_stream("q", return_token_ids=True)) for _ in range(12)]
         await until(lambda: all(reader.num_tokens for reader in readers))
         await stack.stop("worker")

@@ -79,7 +79,7 @@ def test_only_a_worker_that_offloads_has_series_for_its_tiers():
 
 def test_each_worker_has_its_series_and_a_bucket_includes_its_bound():
     requests = RequestMetrics()
-    requests.stepped(3, [0.001, 0.0011, 99])
+    requests.record_step(3, [0.001, 0.0011, 99])
     busy = WorkerStats(num_running=2, num_waiting=3, num_blocks=8, num_free_blocks=6, num_preemptions=4)
     busy.MergeFrom(WorkerStats(num_drafts=5, num_draft_tokens=15, num_accepted_tokens=9))
     name = 'odd "name"\n'

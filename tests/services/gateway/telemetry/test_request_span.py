@@ -6,7 +6,7 @@ import pytest
 from farspan import tracing
 from farspan.protos.v1 import inference_pb2, inference_pb2_grpc
 from farspan.services.client import RequestError
-from farspan.services.gateway.telemetry.request_span import identify, root_span
+from farspan.services.gateway.telemetry.request_span import caller_context, root_span
 from tests.support.byte_tokenizer import END
 from tests.support.collector import collecting
 from tests.support.scripted import FAIL, HANG, scripted_stack, until
@@ -120,7 +120,11 @@ async def test_refusals_failures_and_cancellations_are_told_apart(folder, collec
 
 @pytest.mark.parametrize("sign", [ConnectionResetError, grpc.aio.InternalError])
 def test_a_write_that_finds_the_client_gone_is_a_cancellation(collector, sign):
-    with tracing.exporting("test", collector.endpoint), pytest.raises(sign), root_span("chat", identify({}), {}, {}):
+    with (
+        tracing.exporting("test", collector.endpoint),
+        pytest.raises(sign),
+        root_span("chat", caller_context({}), {}, {}),
+    ):
         raise sign
     (root,) = roots(collector)
     assert not root.failed and root.attributes["farspan.cancelled"]

@@ -1,4 +1,4 @@
-"""A connection from the gateway to an inner service. It notices when its peer goes away, and finds it again."""
+"""What the gateway's connections to the other services share: reconnection, failure detection and batching."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ MAX_TRIES = 3
 STOPPED = "it has stopped"
 _SILENCE_CHECK_S = 0.25
 _POLL_S = 0.5
-_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_FULL_MESSAGE_BYTES = 1 << 20
+_DISCONNECTED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_MAX_BATCH_BYTES = 1 << 20
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -35,20 +35,20 @@ def unavailable(message: str) -> RequestError:
 
 
 class LinkError(Exception):
-    """The peer is there, but of no use. The message says why."""
+    """The service is reachable but unusable. The message says why."""
 
 
-class PeerLost(Exception):
-    """The peer went away during a call, which may be made again."""
+class ServiceLost(Exception):
+    """The service went down during a call, which may be retried."""
 
 
 class Link(ABC):
-    """It goes down when its session ends, or when the peer has given no sign of life for `timeout_s`."""
+    """A reconnecting gRPC client of one service. It is down once its session ends or is silent for `timeout_s`."""
 
     name: str
 
     def __init__(self, address: str, timeout_s: float, on_change: Callable[[Any], None]) -> None:
-        """`on_change` is called with the link."""
+        """`on_change` is called with the link whenever its state changes."""
         self.is_up = False
         self.address = address
         self._channel = open_channel(address)
@@ -64,7 +64,7 @@ class Link(ABC):
         last_reason = ""
         while True:
             async with self._channel:
-                reason = await self._attend()
+                reason = await self._run_session()
                 if self.is_up:
                     logger.warning("lost the %s at %s: %s", self.name, self.address, reason)
                     self._set_up(False)
@@ -72,37 +72,36 @@ class Link(ABC):
                     logger.warning("cannot use the %s at %s: %s", self.name, self.address, reason)
                 last_reason = reason
             await asyncio.sleep(RETRY_DELAY_S)
-            self._channel = open_channel(self.address)  # the old connection may lead to a frozen one of several peers
+            self._channel = open_channel(self.address)  # the old one may be pinned to a frozen replica
 
-    def require_hope(self, timeout_s: float) -> None:
-        """Raise unless the peer is there, or was within the last `timeout_s`."""
-        if not self.is_up and time.monotonic() >= self._lost_at + timeout_s:
+    def raise_if_down_for(self, grace_s: float) -> None:
+        if not self.is_up and time.monotonic() >= self._lost_at + grace_s:
             raise unavailable(f"the {self.name} is unavailable: it is still starting, or has stopped")
 
     async def wait_until_up(self, timeout_s: float) -> None:
-        """Raises once the peer has been gone for `timeout_s`, however late the wait began."""
+        """Wait for the service, or raise once it has been down for `timeout_s`, however late the wait began."""
         while not self.is_up:
-            self.require_hope(timeout_s)
+            self.raise_if_down_for(timeout_s)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._lost_at + timeout_s - time.monotonic()):
                     await self._came_up.wait()
 
     @abstractmethod
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
-        """Call `_set_up(True)` once the peer answers, and return or raise when it is gone. `tasks` end with it."""
+        """Call `_set_up(True)` once the service answers, and return or raise when it is gone. `tasks` end with it."""
 
-    async def _attend(self) -> str:
-        """Wait for the peer and hold a session with it. Returns why that ended."""
+    async def _run_session(self) -> str:
+        """Connect, run one session, and return why it ended."""
         reason = STOPPED
         try:
             await self._channel.channel_ready()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._expect_signs_of_life())
+                tasks.create_task(self._watch_for_silence())
                 await self._session(tasks)
                 raise LinkError(STOPPED)
         except* grpc.RpcError as errors:
             error = RequestError.from_rpc(cast(grpc.RpcError, errors.exceptions[0]))
-            reason = STOPPED if error.status in _GONE else error.message
+            reason = STOPPED if error.status in _DISCONNECTED else error.message
         except* LinkError as errors:
             reason = str(errors.exceptions[0])
         except* Exception:
@@ -112,8 +111,8 @@ class Link(ABC):
                 call.cancel()
         return reason
 
-    async def _expect_signs_of_life(self) -> None:
-        """It counts its own checks and reads no clock, so a pause of the gateway is not held against the peer."""
+    async def _watch_for_silence(self) -> None:
+        """End a silent session. Counting checks, not clock time, keeps a paused gateway from blaming the service."""
         self._silent_s = 0.0
         while self._silent_s < self._timeout_s:
             await asyncio.sleep(_SILENCE_CHECK_S)
@@ -121,28 +120,28 @@ class Link(ABC):
         raise LinkError(f"it was silent for {self._timeout_s:g} s")
 
     async def _poll_health(self) -> None:
-        """Signs of life from a peer that sends no heartbeats. A ping would be answered even by one that hangs."""
+        """Poll a service that sends no heartbeats. An HTTP/2 ping would be answered even by one that hangs."""
         check = health_pb2_grpc.HealthStub(self._channel).Check
         while True:
             await asyncio.sleep(_POLL_S)
             await check(health_pb2.HealthCheckRequest())
             self._silent_s = 0.0
 
-    async def _answer(self, call: "grpc.aio.UnaryUnaryCall[Any, Received]") -> Received:
-        """The result of a call made for a request. Raises `PeerLost` if the link goes down first."""
+    async def _await_call(self, call: "grpc.aio.UnaryUnaryCall[Any, Received]") -> Received:
+        """The result of a call made for a request. Raises `ServiceLost` if the link goes down first."""
         self._calls.add(call)
         try:
             return await call
         except grpc.RpcError as error:
-            if (failure := RequestError.from_rpc(error)).status not in _GONE:
+            if (failure := RequestError.from_rpc(error)).status not in _DISCONNECTED:
                 raise failure from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
         finally:
             self._calls.remove(call)
-        await asyncio.sleep(RETRY_DELAY_S)  # for the link to notice too
-        raise PeerLost
+        await asyncio.sleep(RETRY_DELAY_S)  # so that the link is marked down before a retry
+        raise ServiceLost
 
     def _set_up(self, is_up: bool) -> None:
         if is_up == self.is_up:
@@ -157,7 +156,7 @@ class Link(ABC):
 
 
 class Outbox(Generic[Sent]):
-    """Whatever is added while a write is under way leaves together in the next message.
+    """The send queue of a streaming call. All that is added during a write is batched into the next message.
 
     It holds only what belongs to admitted requests, so the limits on those bound it.
     """
@@ -170,7 +169,7 @@ class Outbox(Generic[Sent]):
 
     def next_message(self, adding_bytes: int = 0) -> Sent:
         """The message to add to."""
-        if not self._messages or self._last_bytes + adding_bytes > _FULL_MESSAGE_BYTES:
+        if not self._messages or self._last_bytes + adding_bytes > _MAX_BATCH_BYTES:
             self._messages.append(self._new_message())
             self._last_bytes = 0
             self._has_messages.set()
@@ -180,7 +179,7 @@ class Outbox(Generic[Sent]):
     async def exchange(
         self, call: "grpc.aio.StreamStreamCall[Sent, Received]", receive: Callable[[Received], None]
     ) -> None:
-        """Send messages and hand over the peer's, until the call ends."""
+        """Send the queued messages and pass each response to `receive`, until the call ends."""
         writer = asyncio.create_task(self._write(call))
         try:
             async for message in call:

@@ -21,7 +21,7 @@ class ParserLink(Link):
 
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         stub = ParserStub(self._channel)
-        async for _ in stub.Parse(iter(())):  # an empty call shows that the parser is there, and takes our secret
+        async for _ in stub.Parse(iter(())):  # an empty call shows that the parser is there, and accepts the secret
             pass
         tasks.create_task(self._poll_health())
         self.outbox.clear()

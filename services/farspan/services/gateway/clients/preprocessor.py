@@ -12,12 +12,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1.preprocessor_pb2_grpc import PreprocessorStub
-from farspan.services.gateway.clients.base import MAX_TRIES, Link, PeerLost, Received, unavailable
+from farspan.services.gateway.clients.base import MAX_TRIES, Link, Received, ServiceLost, unavailable
 from farspan.services.gateway.config import GatewayConfig
 
 
 class PreprocessorLink(Link):
-    """A call waits for a preprocessor that is restarting, and is made again if the preprocessor is lost under it."""
+    """The preprocessor's client. A call waits out a restart, and is retried if the service goes down during it."""
 
     name = "preprocessor"
 
@@ -42,12 +42,12 @@ class PreprocessorLink(Link):
             return self._token_bytes
 
     async def _call(self, begin: "Callable[[], grpc.aio.UnaryUnaryCall[Any, Received]]") -> Received:
-        """Last tries take turns, so that a request that kills the preprocessor takes no other with it."""
+        """Call with retries. Last tries run one at a time, so a request that crashes the service fails no other."""
         for tries_left in reversed(range(MAX_TRIES)):
             async with nullcontext() if tries_left else self._last_try:
                 await self.wait_until_up(self._failover_timeout_s)
-                with suppress(PeerLost):
-                    return await self._answer(begin())
+                with suppress(ServiceLost):
+                    return await self._await_call(begin())
         raise unavailable(f"the preprocessor stopped {MAX_TRIES} times during the request")
 
     async def _session(self, tasks: asyncio.TaskGroup) -> None:

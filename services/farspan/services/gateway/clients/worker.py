@@ -13,7 +13,7 @@ from farspan.services.gateway.clients.base import STOPPED, Link, LinkError, Outb
 
 
 class WorkerLink(Link):
-    """It goes down when the worker's calls end, its heartbeats stop, or it says that its engine has stalled."""
+    """A worker's client. It is down once the calls end, the heartbeats stop, or the engine reports a stall."""
 
     name = "worker"
 
@@ -25,55 +25,55 @@ class WorkerLink(Link):
         receive: Callable[[pb.WorkerOutput], None],
         index: MemoryIndex | None,
     ) -> None:
-        """With an `index`, the worker's blocks are kept in it."""
+        """If there is an `index`, the worker's cached blocks are recorded in it."""
         super().__init__(address, timeout_s, on_change)
         self.info = pb.WorkerInfo()
         self.stats = pb.WorkerStats()
         self.is_draining = False
         self.outbox = Outbox(pb.WorkerInput)
-        self.choice_ids: set[int] = set()  # this gateway's, kept by the dispatcher
+        self.choice_ids: set[int] = set()  # this gateway's choices on the worker, kept by the dispatcher
         self._num_foreign_requests = 0
         self._receive = receive
         self._index = index
 
     @property
     def num_requests(self) -> int:
-        """This gateway's as they are now, and those of other gateways as of the last heartbeat."""
+        """The worker's load: this gateway's current requests, plus other gateways' as of the last heartbeat."""
         return len(self.choice_ids) + self._num_foreign_requests
 
     async def compile_grammar(self, grammar: pb.Grammar) -> None:
-        await self._answer(self._stub.CompileGrammar(grammar))
+        await self._await_call(self._stub.CompileGrammar(grammar))
 
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         self._stub = WorkerStub(self._channel)
         self.info = await self._stub.GetInfo(pb.GetWorkerInfoRequest())
         self.is_draining = False
-        news = self._stub.Watch(pb.WatchWorkerRequest(blocks=self._index is not None))
+        heartbeats = self._stub.Watch(pb.WatchWorkerRequest(blocks=self._index is not None))
         try:
-            self._note(await news.read())
-            tasks.create_task(self._follow(news))
+            self._on_heartbeat(await heartbeats.read())
+            tasks.create_task(self._read_heartbeats(heartbeats))
             self.outbox.clear()
             self._set_up(True)
             await self.outbox.exchange(self._stub.Run(), self._receive)
         finally:
-            news.cancel()
+            heartbeats.cancel()
             self.outbox.clear()
             if self._index:
                 self._index.drop(self.info.incarnation)
 
-    async def _follow(self, news: "grpc.aio.UnaryStreamCall[Any, pb.WorkerNews]") -> None:
-        while (item := await news.read()) is not grpc.aio.EOF:
-            self._note(item)
+    async def _read_heartbeats(self, heartbeats: "grpc.aio.UnaryStreamCall[Any, pb.WorkerNews]") -> None:
+        while (heartbeat := await heartbeats.read()) is not grpc.aio.EOF:
+            self._on_heartbeat(heartbeat)
 
-    def _note(self, news: Any) -> None:
-        if not isinstance(news, pb.WorkerNews):
+    def _on_heartbeat(self, heartbeat: Any) -> None:
+        if not isinstance(heartbeat, pb.WorkerNews):
             raise LinkError(STOPPED)
-        if news.state == pb.WORKER_STATE_STALLED:
-            raise LinkError("its engine has stopped stepping")
-        self._silent_s, self.stats = 0.0, news.stats
-        self._num_foreign_requests = max(0, news.stats.num_running + news.stats.num_waiting - len(self.choice_ids))
-        if self._index and news.HasField("blocks"):
-            self._index.apply(self.info.incarnation, news.blocks)
-        if news.state == pb.WORKER_STATE_DRAINING and not self.is_draining:
+        if heartbeat.state == pb.WORKER_STATE_STALLED:
+            raise LinkError("its engine is stuck in a step")
+        self._silent_s, self.stats = 0.0, heartbeat.stats
+        self._num_foreign_requests = max(0, self.stats.num_running + self.stats.num_waiting - len(self.choice_ids))
+        if self._index and heartbeat.HasField("blocks"):
+            self._index.apply(self.info.incarnation, heartbeat.blocks)
+        if heartbeat.state == pb.WORKER_STATE_DRAINING and not self.is_draining:
             self.is_draining = True
             self._on_change(self)

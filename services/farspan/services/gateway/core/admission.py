@@ -1,4 +1,4 @@
-"""What all the requests in a gateway may hold together."""
+"""Admission control: limits on what all of a gateway's open requests may hold together."""
 
 import asyncio
 from collections.abc import Iterator

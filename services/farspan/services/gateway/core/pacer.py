@@ -8,10 +8,10 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 
-_SLICE = 8
-_CROWD = 64  # with more readers waiting than this, the loop rests between slices, and their deltas merge meanwhile
-_REST_S = 0.002
-_MAX_SLICES = 32  # for all who wait, so that the rests add up to little
+_MIN_BATCH_SIZE = 8
+_BUSY_READERS = 64  # with more waiting than this, there is a delay between batches, during which deltas merge
+_DELAY_S = 0.002
+_MAX_BATCHES = 32  # batches grow with the queue, so that the delays add up to little
 
 
 class Pacer:
@@ -20,19 +20,19 @@ class Pacer:
         self._is_scheduled = False
 
     def add(self, wake: Callable[[], None]) -> None:
-        """One that is already waiting keeps its place. `release` must follow."""
+        """Queue a reader, which keeps its place if it is already queued. `release` must follow."""
         self._waiting[wake] = None
 
     def release(self) -> None:
         if not self._is_scheduled:
-            self._wake_some()
+            self._wake_batch()
 
-    def _wake_some(self) -> None:
-        for _ in range(min(len(self._waiting), max(_SLICE, len(self._waiting) // _MAX_SLICES))):
+    def _wake_batch(self) -> None:
+        for _ in range(min(len(self._waiting), max(_MIN_BATCH_SIZE, len(self._waiting) // _MAX_BATCHES))):
             wake = self._waiting.popitem(last=False)[0]
             wake()
         self._is_scheduled = bool(self._waiting)
-        if len(self._waiting) > _CROWD:
-            asyncio.get_running_loop().call_later(_REST_S, self._wake_some)
+        if len(self._waiting) > _BUSY_READERS:
+            asyncio.get_running_loop().call_later(_DELAY_S, self._wake_batch)
         elif self._waiting:
-            asyncio.get_running_loop().call_soon(self._wake_some)
+            asyncio.get_running_loop().call_soon(self._wake_batch)

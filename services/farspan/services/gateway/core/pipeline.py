@@ -36,7 +36,7 @@ class Pipeline:
         self.readiness_changed = asyncio.Event()
         self._preprocessor = PreprocessorLink(config, lambda link: self.readiness_changed.set())
         self._relay = Relay(config, self.readiness_changed.set, on_step)
-        self._helpers = (self._preprocessor, self._relay.parser)
+        self._text_services = (self._preprocessor, self._relay.parser)
         self._is_draining = self._is_closed = False
         self._choice_ids = count(1)
         self._open_choices = Quota(limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)"))
@@ -45,34 +45,34 @@ class Pipeline:
         self._open_media = Quota(limits.QUEUED_PIXELS)
 
     async def run(self) -> None:
-        """Keep in touch with the other services until cancelled."""
+        """Maintain the links to the other services until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._preprocessor.maintain())
             group.create_task(self._relay.run())
 
     @property
     def model_name(self) -> str:
-        """Empty until it is known."""
+        """The served model's name, or "" until it is known."""
         return self._config.served_model_name or self._preprocessor.info.model
 
     @property
     def workers(self) -> list[WorkerLink]:
-        """Those that answer."""
+        """The workers that are up."""
         return self._relay.fleet.up
 
     @property
     def is_ready(self) -> bool:
         has_worker = self._relay.fleet.info is not None
-        return has_worker and not self._is_draining and all(link.is_up for link in self._helpers)
+        return has_worker and not self._is_draining and all(link.is_up for link in self._text_services)
 
     def require_ready(self) -> None:
-        self._served_worker(patience_s=0)
+        self._worker_info(grace_s=0)
 
-    def require_room(self) -> None:
+    def require_queue_slot(self) -> None:
         self._open_choices.require(1)
 
-    def preparing(self, num_bytes: int) -> AbstractContextManager[None]:
-        """Counts a request while it waits to be read or preprocessed."""
+    def hold_bytes(self, num_bytes: int) -> AbstractContextManager[None]:
+        """Count a request's bytes against the queue's limit while it is parsed or preprocessed."""
         return self._open_bytes.hold(num_bytes)
 
     async def drain(self) -> None:
@@ -86,8 +86,8 @@ class Pipeline:
         self._relay.fail_all(unavailable(_SHUTTING_DOWN))
 
     def model_info(self, name: str = "") -> pb.ModelInfo:
-        """Describes the served model, provided that `name` is its name or empty."""
-        worker, checkpoint = self._served_worker(self._config.failover_timeout_s), self._preprocessor.info
+        """Describe the served model. Raises unless `name` is its name or empty."""
+        worker, checkpoint = self._worker_info(self._config.failover_timeout_s), self._preprocessor.info
         self._check_name(name)
         return pb.ModelInfo(
             name=self.model_name,
@@ -102,13 +102,13 @@ class Pipeline:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self.model_info(request.model)
-        with self._open_choices.hold(1), self.preparing(request.ByteSize()):
-            prepared = await self._preprocessor.prepare(_prompt_of(request))
+        with self._open_choices.hold(1), self.hold_bytes(request.ByteSize()):
+            prepared = await self._preprocessor.prepare(_prepare_request(request))
         return pb.TokenizeResponse(token_ids=array("I", prepared.token_ids))
 
     async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
         """Accept `request` or raise. Use the result in a `with`: leaving that cancels whatever is unfinished."""
-        worker = self._served_worker(self._config.failover_timeout_s)
+        worker = self._worker_info(self._config.failover_timeout_s)
         self._check_name(request.model)
         check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
         check_limit("cache_salt", len(request.cache_salt), limits.CACHE_SALT)
@@ -116,7 +116,7 @@ class Pipeline:
         try:
             holds.enter_context(self._open_choices.hold(request.sampling.n or 1))
             job = await self._prepare(request, worker, holds)
-            holds.callback(job.generation.choices.clear)  # they point back at it, and would wait for the collector
+            holds.callback(job.generation.choices.clear)  # breaks a reference cycle, to free them at once
             holds.callback(self._relay.stop, job.generation)
             await self._relay.start(job)
             if self._is_closed:
@@ -137,8 +137,8 @@ class Pipeline:
             cache_salt=request.cache_salt,
             accepts_media=worker.accepts_media,
         )
-        with self.preparing(request.ByteSize()):
-            prompt = await self._preprocessor.prepare(_prompt_of(request, target))
+        with self.hold_bytes(request.ByteSize()):
+            prompt = await self._preprocessor.prepare(_prepare_request(request, target))
         if prompt.HasField("grammar"):
             check_can_stop(params, checkpoint)
         token_ids, num_choices = prompt.token_ids, params.n or 1
@@ -160,36 +160,36 @@ class Pipeline:
             request.return_token_ids,
             token_bytes=await self._preprocessor.token_bytes() if params.HasField("logprobs") else None,
             on_close=holds.close,
-            names_its_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
+            forces_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
         )
         return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
 
-    def _served_worker(self, patience_s: float) -> WorkerInfo:
-        """Raises unless there is a worker, and the other services are up or were within the last `patience_s`."""
+    def _worker_info(self, grace_s: float) -> WorkerInfo:
+        """The workers' common info. Raises if there is no worker, or another service has been down for `grace_s`."""
         if self._is_draining:
             raise unavailable(_SHUTTING_DOWN)
         if (info := self._relay.fleet.info) is None:
             raise unavailable(NO_WORKER)
-        for link in self._helpers:
-            link.require_hope(patience_s)
+        for link in self._text_services:
+            link.raise_if_down_for(grace_s)
         return info
 
-    def _check_name(self, asked: str) -> None:
-        if asked and asked != self.model_name:
-            message = f"model {asked[:200]!r} does not exist; this server has {self.model_name!r}"
+    def _check_name(self, name: str) -> None:
+        if name and name != self.model_name:
+            message = f"model {name[:200]!r} does not exist; this server has {self.model_name!r}"
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
 
 
-def _prompt_of(
+def _prepare_request(
     request: pb.ChatRequest | pb.GenerateRequest | pb.TokenizeRequest, target: PromptTarget | None = None
 ) -> PrepareRequest:
-    form = None if isinstance(request, pb.TokenizeRequest) else request.response_format
+    response_format = None if isinstance(request, pb.TokenizeRequest) else request.response_format
     if isinstance(request, pb.ChatRequest):
         single = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
         return PrepareRequest(
-            conversation=request.conversation, target=target, response_format=form, single_tool_call=single
+            conversation=request.conversation, target=target, response_format=response_format, single_tool_call=single
         )
     kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")
     if kind is None:
         raise invalid("prompt" if isinstance(request, pb.GenerateRequest) else "input", "is required")
-    return PrepareRequest(target=target, response_format=form, **{kind: getattr(request, kind)})
+    return PrepareRequest(target=target, response_format=response_format, **{kind: getattr(request, kind)})

@@ -1,4 +1,4 @@
-"""Carries every running choice between its worker and the parser, one message each way an engine step."""
+"""The token path: from the workers through the parser to each request, in one message per engine step."""
 
 import asyncio
 import logging
@@ -21,15 +21,16 @@ from farspan.services.gateway.routing.workers import Fleet
 
 logger = logging.getLogger(__name__)
 
-MAX_FRUITLESS_REPLAYS = 5
+MAX_RETRIES_WITHOUT_PROGRESS = 5
 
 OnStep = Callable[[int, list[float]], None]  # takes a worker step's token count and inter-token latencies
 
 
 class Relay:
-    """A choice has one id at every service, so a step's packed arrays pass to the parser as they are.
+    """Forwards the workers' tokens to the parser, and the parser's deltas to their requests.
 
-    Tokens gather in their choices whether the parser is there or not, and a new parser is sent them all again.
+    A choice has one id at every service, so a step's packed arrays pass to the parser as they are. Each choice keeps
+    its tokens, so that a restarted parser can be sent them all again.
     """
 
     def __init__(self, config: GatewayConfig, on_change: Callable[[], None], on_step: OnStep) -> None:
@@ -45,16 +46,16 @@ class Relay:
         self._jobs: dict[Generation, Job] = {}
 
     async def run(self) -> None:
-        """Keep in touch with the workers and the parser until cancelled."""
+        """Maintain the links to the workers and the parser until cancelled."""
         async with asyncio.TaskGroup() as group:
             for work in (self.parser.maintain, self.fleet.run, self._dispatcher.run):
                 group.create_task(work())
 
     async def start(self, job: Job) -> None:
-        """Whether it returns or raises, `stop` must follow."""
+        """Send a job to a worker and the parser. Whether it returns or raises, `stop` must follow."""
         await self.parser.wait_until_up(self._failover_timeout_s)
         await self._dispatcher.start(job)
-        self.parser.require_hope(self._failover_timeout_s)
+        self.parser.raise_if_down_for(self._failover_timeout_s)
         self._jobs[job.generation] = job
         self._choices.update((choice.id, choice) for choice in job.generation.choices)
         if self.parser.is_up:
@@ -89,14 +90,14 @@ class Relay:
         if self._parser_deadline:
             self._parser_deadline.cancel()
         for choice in list(self._choices.values()):
-            choice.num_fruitless_replays += choice.num_parsed_tokens < len(choice.token_ids)
-            if choice.num_fruitless_replays > MAX_FRUITLESS_REPLAYS:
-                self._fail(choice.generation, unavailable("the parser keeps stopping during the request"))
+            choice.num_retries_without_progress += choice.num_parsed_tokens < len(choice.token_ids)
+            if choice.num_retries_without_progress > MAX_RETRIES_WITHOUT_PROGRESS:
+                self._fail(choice.generation, unavailable("the parser stopped repeatedly during the request"))
         for job in self._jobs.values():
             job.send_to_parser(self.parser.outbox)
 
     def _give_up(self, job: Job, error: RequestError) -> None:
-        """End the choices as a worker's failure would, so that the tokens that are here still reach the client."""
+        """End the choices as a worker's failure would, so that the tokens received so far still reach the client."""
         with request_context.bound(job.context):
             logger.warning("%s", error.message)
         for choice in job.unfinished:
@@ -112,7 +113,7 @@ class Relay:
         now, choices = time.monotonic(), self._choices
         for start in output.starts:
             if choice := choices.get(start.request_id):
-                choice.generation.note_start(choice, start, now)
+                choice.generation.record_start(choice, start, now)
                 self._dispatcher.choice_started(choice, start.num_cached_tokens)
         choice_ids, counts, token_ids = output.request_ids[:], output.token_counts[:], output.token_ids[:]
         end, gaps_s = 0, []
@@ -131,10 +132,10 @@ class Relay:
                 choice.num_draft_tokens += drafts.num_draft_tokens
                 choice.num_accepted_tokens += drafts.num_accepted_tokens
         ended = []
-        for ending in output.ends:
-            if choice := choices.get(ending.request_id):
+        for request_end in output.ends:
+            if choice := choices.get(request_end.request_id):
                 # Even a failure waits for the parser: it does not count if a stop string came first.
-                choice.worker_outcome = ending.finish_reason or RequestError.from_failure(ending.failure)
+                choice.worker_outcome = request_end.finish_reason or RequestError.from_failure(request_end.failure)
                 self._dispatcher.choice_ended(choice)
                 ended.append(choice.id)
 

@@ -1,4 +1,4 @@
-"""The OpenAI-compatible routes: a translation onto the pipeline."""
+"""The HTTP routes: OpenAI's completions and models, health and metrics."""
 
 import asyncio
 import time
@@ -24,13 +24,13 @@ from farspan.services.gateway.http.openai import errors
 from farspan.services.gateway.http.openai.errors import json_response
 from farspan.services.gateway.http.openai.replies import ChatFormat, Json, ReplyFormat, TextFormat
 from farspan.services.gateway.http.openai.requests import Completion, read_chat, read_text
-from farspan.services.gateway.keep_alive import KeptAlive
-from farspan.services.gateway.telemetry.request_span import RootSpan, identify, root_span
+from farspan.services.gateway.keep_alive import KeepAliveWriter
+from farspan.services.gateway.telemetry.request_span import RootSpan, caller_context, root_span
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _DONE = b"data: [DONE]\n\n"
 _REQUEST_ID = "X-Request-Id"
-_LONG_BODY_BYTES = 32 << 10  # reading this much can hold the event loop for some milliseconds
+_LARGE_BODY_BYTES = 32 << 10  # parsing this much can block the event loop for some milliseconds
 _HUGE_BODY_BYTES = 1 << 20
 _GET = ("GET", "HEAD")
 _MODEL_PREFIX = "/v1/models/"
@@ -45,9 +45,9 @@ class HttpApi:
         self._api_key = api_key
         self._collector = collector
         self._started_at = int(time.time())
-        # Bodies take turns, which bounds their memory, and the huge ones keep to themselves.
-        self._long_lane = ThreadPoolExecutor(1, "long-bodies")
-        self._huge_lane = ThreadPoolExecutor(1, "huge-bodies")
+        # Large bodies are parsed one at a time, which bounds their memory. Those over 1 MiB get their own thread.
+        self._large_body_thread = ThreadPoolExecutor(1, "large-bodies")
+        self._huge_body_thread = ThreadPoolExecutor(1, "huge-bodies")
         self._routes: dict[str, tuple[tuple[str, ...], Handler]] = {
             "/health": (_GET, self._health),
             "/metrics": (_GET, self._metrics),
@@ -58,7 +58,7 @@ class HttpApi:
         }
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        caller = identify(http.headers)
+        caller = caller_context(http.headers)
         with request_context.bound(caller):
             try:
                 response = await self._route(http)
@@ -101,32 +101,36 @@ class HttpApi:
         return card | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
 
     async def _complete(
-        self, operation: str, read: Callable[[bytes], Completion], style: type[ReplyFormat], http: web.BaseRequest
+        self,
+        operation: str,
+        read: Callable[[bytes], Completion],
+        format_type: type[ReplyFormat],
+        http: web.BaseRequest,
     ) -> web.StreamResponse:
         transport = {"http.request.method": http.method, "http.route": http.path}
         with root_span(operation, request_context.current(), http.headers, transport) as span:
-            self._pipeline.require_room()  # before the body is read
-            completion = await self._read(http, read)
+            self._pipeline.require_queue_slot()  # before the body is read
+            completion = await self._parse(http, read)
             if completion.is_stream:
-                return await self._stream(http, span, completion, style)
-            with span.following(await self._pipeline.start(completion.request), is_stream=False) as generation:
+                return await self._stream(http, span, completion, format_type)
+            with span.track(await self._pipeline.start(completion.request), is_stream=False) as generation:
                 joiner = ReplyJoiner()
                 while not generation.is_over:
                     joiner.add(await generation.read())
-                return json_response(style(generation.header, completion.request.sampling).whole(joiner.whole()))
+                return json_response(format_type(generation.header, completion.request.sampling).whole(joiner.whole()))
 
-    async def _read(self, http: web.BaseRequest, read: Callable[[bytes], Completion]) -> Completion:
-        body = await _body(http)
-        if len(body) <= _LONG_BODY_BYTES:
+    async def _parse(self, http: web.BaseRequest, read: Callable[[bytes], Completion]) -> Completion:
+        body = await _read_body(http)
+        if len(body) <= _LARGE_BODY_BYTES:
             return read(body)
-        lane = self._long_lane if len(body) <= _HUGE_BODY_BYTES else self._huge_lane
-        with self._pipeline.preparing(len(body)):
-            return await asyncio.get_running_loop().run_in_executor(lane, read, body)
+        thread = self._large_body_thread if len(body) <= _HUGE_BODY_BYTES else self._huge_body_thread
+        with self._pipeline.hold_bytes(len(body)):
+            return await asyncio.get_running_loop().run_in_executor(thread, read, body)
 
     async def _stream(
-        self, http: web.BaseRequest, span: RootSpan, completion: Completion, style: type[ReplyFormat]
+        self, http: web.BaseRequest, span: RootSpan, completion: Completion, format_type: type[ReplyFormat]
     ) -> web.StreamResponse:
-        """The status is sent once the request is accepted, or with the first keep-alive if that is due sooner."""
+        """Answer with server-sent events. The status is sent on acceptance, or with an earlier keep-alive."""
         response = web.StreamResponse(headers={_REQUEST_ID: request_context.current().request_id} | _STREAM_HEADERS)
 
         async def write(events: bytes) -> None:
@@ -135,23 +139,23 @@ class HttpApi:
             await response.write(events)
 
         try:
-            async with KeptAlive(write, b": keep-alive\n\n", self._keep_alive_s) as stream:
-                ending = await self._follow(stream, span, completion, style)
+            async with KeepAliveWriter(write, b": keep-alive\n\n", self._keep_alive_s) as stream:
+                last_events = await self._write_events(stream, span, completion, format_type)
         except Exception as error:
             if not response.prepared or _client_left(http, error):
                 raise
             span.fail(error)
-            ending = _events([errors.error_body(errors.public_error(error))])
+            last_events = _events([errors.error_body(errors.public_error(error))])
         with suppress(ConnectionError):  # the client has left
-            await response.write_eof(ending + _DONE)
+            await response.write_eof(last_events + _DONE)
         return response
 
-    async def _follow(
-        self, stream: KeptAlive[bytes], span: RootSpan, completion: Completion, style: type[ReplyFormat]
+    async def _write_events(
+        self, stream: KeepAliveWriter[bytes], span: RootSpan, completion: Completion, format_type: type[ReplyFormat]
     ) -> bytes:
-        """Returns the last events, which leave together with the stream's end."""
-        with span.following(await self._pipeline.start(completion.request), is_stream=True) as generation:
-            formatter = style(generation.header, completion.request.sampling)
+        """Run the request and write its events. The last ones are returned, to be sent with the stream's end."""
+        with span.track(await self._pipeline.start(completion.request), is_stream=True) as generation:
+            formatter = format_type(generation.header, completion.request.sampling)
             events = _events(formatter.opening_chunks())
             while not generation.is_over:
                 await stream.write(events)
@@ -160,8 +164,8 @@ class HttpApi:
             return events + _events([formatter.usage_chunk(reply.usage)] if completion.with_usage else [])
 
 
-async def _body(http: web.BaseRequest) -> bytes:
-    """The limit holds for what a compressed body expands to as well."""
+async def _read_body(http: web.BaseRequest) -> bytes:
+    """Read the body. The size limit applies both before and after decompression."""
     check_limit("body", http.content_length or 0, limits.HTTP_BODY)
     if http.headers.get("Expect", "").lower() == "100-continue" and http.version >= HttpVersion11 and http.transport:
         http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # only now, so that a refusal spares the upload

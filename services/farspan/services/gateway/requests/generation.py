@@ -23,12 +23,12 @@ MIN_LOGPROB = -9999.0  # reported in place of anything lower, and of NaN
 # With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
 _MAX_TOKENS_PER_REPLY = 1024
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
-_MAX_BORROWED_DELTAS = 8
+_MAX_UNCOPIED_DELTAS = 8
 
 
 @dataclass(eq=False, slots=True)
 class Choice:
-    """The worker's tokens count only once the parser has read them, since a stop string may cut them off."""
+    """One of a request's `n` outputs. Its tokens count only once parsed, since a stop string may cut them off."""
 
     generation: "Generation"
     index: int
@@ -42,9 +42,9 @@ class Choice:
     num_reasoning_tokens: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
-    num_fruitless_replays: int = 0  # to a new parser, since the last token was parsed
+    num_retries_without_progress: int = 0  # parser restarts since its last token was parsed
     last_token_at: float = 0.0
-    is_parsed: bool = False  # to its end
+    is_parsed: bool = False  # the parser has finished it
     last_call_is_complete: bool | None = None  # None until there is a call
     worker_outcome: FinishReason.ValueType | RequestError | None = None
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
@@ -59,9 +59,9 @@ class Choice:
 
 @dataclass(eq=False, repr=False)
 class Generation:
-    """The worker never waits for a client. Output gathers here, at most max_tokens a choice, until it is read.
+    """A request's output buffer, which a front end reads. Leaving its `with` block cancels what is unfinished.
 
-    Moments are as `time.monotonic()` gives them.
+    The worker never waits for a client, so up to max_tokens a choice may gather here. Times are `time.monotonic()`.
     """
 
     header: Reply  # the first message: id, model and seed
@@ -72,7 +72,7 @@ class Generation:
     return_token_ids: bool
     token_bytes: list[bytes] | None  # by token id; None unless logprobs were asked for
     on_close: Callable[[], None]
-    names_its_tool: bool
+    forces_tool: bool  # its tool_choice names a function
 
     def __post_init__(self, choice_ids: Iterable[int]) -> None:
         self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
@@ -81,9 +81,9 @@ class Generation:
         self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
         self.num_failovers = 0
         self.is_over = False  # the last message has been read
-        self._reason_after_calls = FINISH_REASON_STOP if self.names_its_tool else FINISH_REASON_TOOL_CALLS
+        self._reason_after_calls = FINISH_REASON_STOP if self.forces_tool else FINISH_REASON_TOOL_CALLS
         self._num_open = len(self.choices)
-        self._with_news: dict[Choice, None] = {}
+        self._unread_choices: dict[Choice, None] = {}
         self._changed = asyncio.Event()
         self.wake = self._changed.set
 
@@ -92,31 +92,31 @@ class Generation:
 
     def __exit__(self, *exc_info: object) -> None:
         self.on_close()
-        self._with_news.clear()  # the choices point back here, and their unread output would wait for the collector
+        self._unread_choices.clear()  # breaks a reference cycle, to free unread output at once
 
     @property
     def last_token_at(self) -> float | None:
         return max((choice.last_token_at for choice in self.choices if choice.token_ids), default=None)
 
-    def note_start(self, choice: Choice, start: RequestStart, now: float) -> None:
-        """A worker that resumes a choice changes nothing here, so the usage is that of an undisturbed reply."""
+    def record_start(self, choice: Choice, start: RequestStart, now: float) -> None:
+        """Record a choice's first token. A resumption is ignored, so that a failover does not change the usage."""
         if not choice.token_ids:
             choice.num_cached_tokens = start.num_cached_tokens
         if self.first_token_at is None:
             self.first_token_at, self.queue_s, self.prefill_s = now, start.queue_s, start.prefill_s
 
     def accept(self, choice: Choice, delta: ParseDelta) -> None:
-        """A choice's first and last deltas wake the reader. For the others, `wake` must follow."""
+        """Buffer a parsed delta. A choice's first and last wake the reader; after the others, `wake` must follow."""
         if not choice.num_parsed_tokens:
             self.wake()
-        choice.unsent.append(delta if len(choice.unsent) < _MAX_BORROWED_DELTAS else deepcopy(delta))
+        choice.unsent.append(delta if len(choice.unsent) < _MAX_UNCOPIED_DELTAS else deepcopy(delta))
         if num_tokens := delta.num_tokens:
             choice.num_parsed_tokens += num_tokens
-            choice.num_fruitless_replays = 0
+            choice.num_retries_without_progress = 0
         choice.num_reasoning_tokens += delta.num_reasoning_tokens
         if delta.tool_calls:
             choice.last_call_is_complete = delta.tool_calls[-1].complete
-        self._with_news[choice] = None
+        self._unread_choices[choice] = None
         if not delta.finished:
             return
         self.wake()
@@ -136,36 +136,36 @@ class Generation:
         self.wake()
 
     async def read(self) -> Reply:
-        """All that is new, as one message. Raises once the output before a failure is read. Safe to cancel."""
+        """Wait for new output, and return it merged. A failure is raised after the output before it. Safe to cancel."""
         while True:
-            await self._changed.wait()  # even with news at hand, so that a busy gateway can pace its readers
-            if (error := self.error) and not self._with_news:
-                # Raising our own would tie it, its traceback and the whole request in a cycle.
+            await self._changed.wait()  # even with output buffered, so that a busy gateway can pace its readers
+            if (error := self.error) and not self._unread_choices:
+                # A copy: the stored error's traceback would hold the whole request in a reference cycle.
                 raise RequestError(error.status, error.message, error.param, error.reason)
-            reply = self._drain()
-            if not self._with_news and not self.error:
+            reply = self._take_reply()
+            if not self._unread_choices and not self.error:
                 self._changed.clear()
             if reply.choices:
                 return reply
 
-    def _drain(self) -> Reply:
+    def _take_reply(self) -> Reply:
         reply, budget = Reply(), _MAX_TOKENS_PER_REPLY
-        while self._with_news and budget > 0:
-            choice = next(iter(self._with_news))
-            del self._with_news[choice]
+        while self._unread_choices and budget > 0:
+            choice = next(iter(self._unread_choices))
+            del self._unread_choices[choice]
             count, deltas = 0, []
             while choice.unsent and count < budget:
                 deltas.append(choice.unsent.popleft())
                 count += deltas[-1].num_tokens
             budget -= count
-            ending = FINISH_REASON_UNSPECIFIED if choice.unsent else choice.finish_reason
-            if count or ending or deltas[-1].finished:
-                joined = reply.choices.add(index=choice.index, finish_reason=ending)
+            finish_reason = FINISH_REASON_UNSPECIFIED if choice.unsent else choice.finish_reason
+            if count or finish_reason or deltas[-1].finished:
+                joined = reply.choices.add(index=choice.index, finish_reason=finish_reason)
                 join_output(deltas, joined)
                 self._add_tokens(joined, count)
             if choice.unsent:
-                self._with_news[choice] = None
-            self._num_open -= bool(ending)
+                self._unread_choices[choice] = None
+            self._num_open -= bool(finish_reason)
         if not self._num_open:
             self.is_over = True
             reply.usage.CopyFrom(self.usage())

@@ -1,4 +1,4 @@
-"""All that is needed to run a request on any worker and any parser, from wherever it has got to."""
+"""A preprocessed request, with all that any worker or parser needs to start or resume it."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Job:
     cache_salt: str
     model_identity: str
     context: RequestContext
-    block_hashes: bytes = field(init=False)  # each read of the message's would copy them
+    block_hashes: bytes = field(init=False)  # kept here, since each read of the prompt's field copies it
 
     def __post_init__(self) -> None:
         self.block_hashes = self.prompt.block_hashes

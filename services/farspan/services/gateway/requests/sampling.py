@@ -1,4 +1,4 @@
-"""Checks a request's sampling settings and fills in what it left unsaid."""
+"""Checks a request's sampling settings and fills in the defaults."""
 
 import hashlib
 from collections.abc import Collection
@@ -15,7 +15,7 @@ _NEUTRAL = SamplingParams(temperature=1, top_p=1, repetition_penalty=1)
 
 
 def check_sampling(params: SamplingParams, vocab_size: int, checkpoint: PreprocessorInfo) -> None:
-    """Everything that can be refused before the prompt's length is known."""
+    """Refuse the settings that are invalid whatever the prompt's length."""
     check_ranges(params)
     check_limit("n", params.n, limits.CHOICES)
     if params.HasField("max_tokens") and params.min_tokens > params.max_tokens:
@@ -33,22 +33,22 @@ def check_sampling(params: SamplingParams, vocab_size: int, checkpoint: Preproce
 
 
 def check_can_stop(params: SamplingParams, checkpoint: PreprocessorInfo) -> None:
-    """Where a grammar ends, a stop token is all that can be drawn."""
+    """Refuse settings that forbid a stop token, which is all that can be sampled at a grammar's end."""
     for name in ("ignore_eos", "min_tokens"):
         if getattr(params, name):
-            raise invalid(name, "cannot be used when response_format or a rule for tool calls is enforced")
+            raise invalid(name, "cannot be used with structured output (response_format or constrained tool calls)")
     if not checkpoint.eos_token_ids and not params.stop_token_ids:
-        raise invalid("stop_token_ids", "are needed to end enforced output, as the model has no end-of-sequence token")
+        raise invalid("stop_token_ids", "are required for structured output, as the model has no EOS token")
 
 
 def resolve_sampling(
-    params: SamplingParams, vocab_size: int, checkpoint: PreprocessorInfo, room: int
+    params: SamplingParams, vocab_size: int, checkpoint: PreprocessorInfo, context_left: int
 ) -> WorkerSampling:
-    """The worker's settings, but for the seed. `room` is how many tokens fit after the prompt."""
+    """The worker's settings, without the seed. `context_left` is how many fit in the context after the prompt."""
     merged = SamplingParams()
     for layer in (_NEUTRAL, checkpoint.defaults, params):
         merged.MergeFrom(layer)
-    max_tokens = min(room, max(merged.max_tokens, merged.min_tokens)) if merged.max_tokens else room
+    max_tokens = min(context_left, max(merged.max_tokens, merged.min_tokens)) if merged.max_tokens else context_left
     eos_ids = () if merged.ignore_eos else (index for index in checkpoint.eos_token_ids if index < vocab_size)
     return WorkerSampling(
         temperature=merged.temperature,
@@ -67,7 +67,7 @@ def resolve_sampling(
 
 
 def choice_seed(seed: int, index: int) -> int:
-    """Choice 0 is the reply that n=1 gives. The others are hashed, so that neighbouring seeds share no choices."""
+    """A choice's seed. Choice 0 has the request's; the others are hashed, so that nearby seeds share no choices."""
     if index == 0:
         return seed % 2**64
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest(), "little")

@@ -1,9 +1,9 @@
-"""Tells a request that kills workers from those that were only beside it.
+"""Finds the request that crashes workers, among those that only shared a worker with it.
 
-A request gets a strike when its worker dies, and loses its strikes with its next token. Replies are deterministic, so
-the guilty one brings down its next worker before it has a new token. With two strikes a request is a suspect, and a
-worker takes one suspect at a time, so that only the guilty one gets a third. Each turn waits out the worker's queue,
-so a crowd of suspects, as when all workers die together, first goes in a few groups.
+Each request counts the worker crashes since its last token. Replies are deterministic, so a request that causes one
+also crashes its next worker before it has a new token. After two in a row a request is quarantined: a worker takes one
+such request at a time, so that only the cause sees a third. Each has to wait out the worker's queue, so when many are
+quarantined together, as when all workers die at once, they first run in a few groups.
 """
 
 from collections import defaultdict
@@ -18,8 +18,8 @@ from farspan.rpc.errors import RequestError
 from farspan.services.gateway.clients.base import unavailable
 from farspan.services.gateway.requests.job import Job
 
-SUSPECT_STRIKES = 2
-MAX_CRASHES = 8  # in all, for one that yields a token each time before it kills
+QUARANTINE_CRASHES = 2
+MAX_CRASHES = 8  # in all, for a request that yields a token before each crash
 BAN_S = 60.0
 _MAX_BANS = 1024
 _NUM_GROUPS = 4
@@ -27,58 +27,58 @@ _NUM_GROUPS = 4
 
 @dataclass(eq=False, slots=True)
 class CrashRecord:
-    num_strikes: int = 0
+    num_consecutive_crashes: int = 0
     num_crashes: int = 0
-    group_size: int = 1  # how many suspects a worker may have while it has this one
+    group_size: int = 1  # how many quarantined requests a worker may have while it has this one
 
     @property
-    def is_suspect(self) -> bool:
-        return self.num_strikes >= SUSPECT_STRIKES
+    def may_crash_workers(self) -> bool:
+        return self.num_consecutive_crashes >= QUARANTINE_CRASHES
 
     def add_crash(self, was_alone: bool) -> RequestError | None:
-        """The error to end the request with, if any. `was_alone`: every other request there had yielded a token."""
-        self.num_strikes += 1
+        """Count a crash, and return any error that ends the request. `was_alone`: no other awaited its first token."""
+        self.num_consecutive_crashes += 1
         self.num_crashes += 1
-        if self.num_strikes > SUSPECT_STRIKES + (not was_alone):
-            return _guilty(f"this request was stopped, as {self.num_strikes} workers in a row died or hung on it")
+        if self.num_consecutive_crashes > QUARANTINE_CRASHES + (not was_alone):
+            return _crash_error(f"{self.num_consecutive_crashes} workers in a row died or hung on this request")
         if self.num_crashes >= MAX_CRASHES:
             return unavailable(f"{self.num_crashes} workers died or hung during the request")
         return None
 
 
 class Quarantine:
-    """The suspects that each worker has, until their next token."""
+    """Each worker's requests that may crash workers. A request leaves with its next token."""
 
     def __init__(self) -> None:
-        self._held: defaultdict[Hashable, dict[CrashRecord, None]] = defaultdict(dict)
+        self._by_worker: defaultdict[Hashable, dict[CrashRecord, None]] = defaultdict(dict)
 
-    def form_groups(self, displaced: Sequence[CrashRecord]) -> None:
-        """One more strike convicts a request that has three, so that one goes alone."""
-        group_size = max(1, sum(record.is_suspect for record in displaced) // _NUM_GROUPS)
-        for record in displaced:
-            record.group_size = group_size if record.num_strikes <= SUSPECT_STRIKES else 1
+    def form_groups(self, records: Sequence[CrashRecord]) -> None:
+        """Set the group sizes. A request that the next crash would fail regardless runs alone."""
+        group_size = max(1, sum(record.may_crash_workers for record in records) // _NUM_GROUPS)
+        for record in records:
+            record.group_size = group_size if record.num_consecutive_crashes <= QUARANTINE_CRASHES else 1
 
     def admits(self, worker: Hashable, record: CrashRecord) -> bool:
-        if not record.is_suspect or not (held := self._held.get(worker)):
+        if not record.may_crash_workers or not (quarantined := self._by_worker.get(worker)):
             return True
-        return len(held) < min(record.group_size, next(iter(held)).group_size)
+        return len(quarantined) < min(record.group_size, next(iter(quarantined)).group_size)
 
     def enter(self, worker: Hashable, record: CrashRecord) -> None:
-        if record.is_suspect:
-            self._held[worker][record] = None
+        if record.may_crash_workers:
+            self._by_worker[worker][record] = None
 
     def leave(self, worker: Hashable, record: CrashRecord) -> bool:
-        """Whether it was the worker's last suspect."""
-        if record not in (held := self._held.get(worker, {})):
+        """Remove a request, and return whether it was the worker's last in quarantine."""
+        if record not in (quarantined := self._by_worker.get(worker, {})):
             return False
-        del held[record]
-        if not held:
-            del self._held[worker]
-        return not held
+        del quarantined[record]
+        if not quarantined:
+            del self._by_worker[worker]
+        return not quarantined
 
 
 class Bans:
-    """Clients retry a failed request, and each retry of a guilty one would cost as many workers again."""
+    """Requests that crashed workers recently. Clients retry, and each retry would crash as many workers again."""
 
     def __init__(self) -> None:
         self._fingerprints: TTLCache[bytes, None] = TTLCache(_MAX_BANS, BAN_S)
@@ -88,15 +88,15 @@ class Bans:
 
     def check(self, job: Job) -> None:
         if self._fingerprints and _fingerprint(job) in self._fingerprints:
-            raise _guilty(f"this request is refused, as workers died or hung on the same one in the last {BAN_S:g} s")
+            raise _crash_error(f"refused: workers died or hung on an identical request in the last {BAN_S:g} s")
 
 
-def _guilty(message: str) -> RequestError:
+def _crash_error(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.INTERNAL, message, reason="worker_crashed")
 
 
 def _fingerprint(job: Job) -> bytes:
-    """All but the seed, which the gateway picks afresh for a retry."""
+    """A hash of the request without its seed, which the gateway picks again for a retry."""
     prompt, sampling = job.prompt, job.generation.sampling.SerializeToString(deterministic=True)
     parts = [prompt.token_ids, sampling, prompt.grammar.format_json.encode(), job.cache_salt.encode()]
     parts += (item.digest for item in prompt.media)

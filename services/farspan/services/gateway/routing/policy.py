@@ -1,4 +1,4 @@
-"""Chooses a worker for a prompt, and explains afterwards what its cache missed."""
+"""Chooses a worker for a prompt, and attributes its cache misses to their causes."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _FILL_DECAY = 0.99  # with each request
 @dataclass(frozen=True, slots=True)
 class Candidate:
     name: str
-    num_held_blocks: int = 0  # of this prompt; those that it is computing for another request count
+    num_held_blocks: int = 0  # of this prompt, including those that it is computing for another request
     num_requests: int = 0
     num_queued_tokens: int = 0  # that it has yet to prefill
     num_offloaded_blocks: int = 0  # those of num_held_blocks that it must fetch from a lower tier
@@ -46,12 +46,12 @@ class RoundRobin:
 
 
 class PrefixPolicy:
-    """Weighs the tokens that a worker would compute again against its load.
+    """Prefix-aware routing: weighs the tokens that a worker would have to recompute against its load.
 
     A prefix's heat is the number of earlier requests whose best match ended at the same block. A conversation's match
-    grows with each turn, so it stays cold, and moves only away from a load that costs more than its whole history. A
-    shared system prompt grows hot, and a second copy of it would serve as many requests again: its price is divided
-    among them. They also look for room, as each may begin a conversation that stays where it lands.
+    grows with each turn, so its heat is 0, and it moves only if the load costs more than recomputing its history. A
+    shared system prompt gets hot. A second copy would serve as many requests again, so its cost is divided by the heat.
+    Hot requests also prefer the caches that grew least lately, as each may begin a conversation that stays there.
     """
 
     reads_index = True
@@ -70,18 +70,18 @@ class PrefixPolicy:
         total_fill = sum(self._fill.get(candidate.name, 0.0) for candidate in candidates) or 1.0
 
         def rank(candidate: Candidate) -> tuple[float, float, float]:
-            num_lost = BLOCK_SIZE * (
+            num_recomputed = BLOCK_SIZE * (
                 best - candidate.num_held_blocks + _COST_PER_OFFLOADED_TOKEN * candidate.num_offloaded_blocks
             )
             load = _COST_PER_REQUEST * candidate.num_requests + _COST_PER_QUEUED_TOKEN * candidate.num_queued_tokens
             fill = self._fill.get(candidate.name, 0.0) / total_fill
-            return (num_lost + heat * num_new_tokens * fill) / (1 + heat) + load, num_lost, fill
+            return (num_recomputed + heat * num_new_tokens * fill) / (1 + heat) + load, num_recomputed, fill
 
-        place = min(range(len(candidates)), key=lambda place: rank(candidates[place]))
-        chosen = candidates[place]
+        index = min(range(len(candidates)), key=lambda index: rank(candidates[index]))
+        chosen = candidates[index]
         self._fill = {name: fill * _FILL_DECAY for name, fill in self._fill.items() if fill >= 1}
         self._fill[chosen.name] = self._fill.get(chosen.name, 0.0) + num_tokens - chosen.num_held_blocks * BLOCK_SIZE
-        return place
+        return index
 
 
 POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, "round-robin": RoundRobin}
@@ -100,7 +100,7 @@ def explain_misses(num_tokens: int, num_cached: int, chosen: Match, others: Sequ
 
 
 def num_shared_blocks(block_hashes: bytes, other_hashes: bytes) -> int:
-    """The hashes are chained, so two prompts that differ in one block differ in all later ones."""
+    """The length of two prompts' common prefix. Hashes are chained, so all blocks after a difference differ too."""
     if not block_hashes.startswith(other_hashes[:HASH_BYTES]):
         return 0
     starts = range(0, min(len(block_hashes), len(other_hashes)), HASH_BYTES)

@@ -10,7 +10,7 @@ from farspan.services.gateway.routing.policy import explain_misses
 
 
 class RouteSpan:
-    """It covers the lookup and the choice, but is held back until the worker tells what its cache really had."""
+    """A span over the index lookup and the decision. It is exported once the worker reports its real cache hit."""
 
     def __init__(self, traceparent: str, policy: str, num_failovers: int) -> None:
         attributes: tracing.Attributes = {"farspan.route.policy": policy, "farspan.route.failovers": num_failovers}
@@ -20,7 +20,7 @@ class RouteSpan:
         self._chosen = Match()
         self._others: list[Match] = []
 
-    def chose(self, worker: WorkerLink, matches: Mapping[WorkerLink, Match]) -> None:
+    def record_worker(self, worker: WorkerLink, matches: Mapping[WorkerLink, Match]) -> None:
         if self.is_recording:
             self._end_ns = time.time_ns()
             self._chosen = matches.get(worker, Match())
@@ -33,7 +33,7 @@ class RouteSpan:
                 }
             )
 
-    def explain(self, num_prompt_tokens: int, num_cached_tokens: int) -> None:
+    def record_cache_hit(self, num_prompt_tokens: int, num_cached_tokens: int) -> None:
         if self.is_recording:
             misses = explain_misses(num_prompt_tokens, num_cached_tokens, self._chosen, self._others)
             self._span.set({"farspan.cache.hit_tokens": num_cached_tokens})

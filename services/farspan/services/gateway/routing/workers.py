@@ -18,7 +18,7 @@ DISCOVERY_S = 0.5
 
 
 class Fleet:
-    """Redis only introduces workers. One is forgotten when it neither answers nor holds a lease."""
+    """The links to the configured workers and to those in Redis. The latter are dropped once down and unlisted."""
 
     def __init__(
         self, config: GatewayConfig, on_change: Callable[[WorkerLink], None], receive: Callable[[WorkerOutput], None]
@@ -70,7 +70,7 @@ class Fleet:
         self._on_change(link)
 
     def _refresh(self) -> None:
-        """The model that most workers have is served; a tie changes nothing."""
+        """Update the lists of workers and the served model, which is the majority's. A tie changes nothing."""
         self.up = list({link.info.incarnation: link for link in self._links.values() if link.is_up}.values())
         self.available = [link for link in self.up if not link.is_draining]
         votes = Counter(link.info.model_identity for link in self.available)
@@ -83,7 +83,7 @@ class Fleet:
             idle = ", ".join(link.address for link in self.available if link.info.model_identity != self._identity)
             logger.warning("these workers have other weights or settings than the rest, and get no requests: %s", idle)
         if len(kinds := sorted({info.arithmetic for info in infos})) > 1:
-            logger.warning("the workers round differently, so a reply depends on its worker: %s", "; ".join(kinds))
+            logger.warning("the workers' numerics differ, so a reply depends on its worker: %s", "; ".join(kinds))
         self.info = WorkerInfo()
         self.info.CopyFrom(min(infos, key=lambda info: info.max_model_len))
         self.info.accepts_media = all(info.accepts_media for info in infos)

@@ -1,4 +1,4 @@
-"""Counts and times of this gateway's requests: the pipeline's observer."""
+"""Prometheus counters and latency histograms of this gateway's requests."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -34,7 +34,7 @@ _HISTOGRAMS = {
 
 
 class _Histogram:
-    """Takes a whole step's values at once. The library's own takes a lock or two for each, which here is each token."""
+    """A histogram that takes a step's values at once. prometheus_client's would take a lock for every token."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -53,26 +53,28 @@ class _Histogram:
 
 
 class RequestMetrics:
-    """Lives on the event loop."""
+    """The metrics that the pipeline updates. Use it only on the event loop."""
 
     def __init__(self) -> None:
         self._counts = dict.fromkeys(_COUNTERS, 0)
         self._times = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
-        self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
+        self._finish_reasons = Counter({"stop": 0, "length": 0, "abort": 0})
         self._failures: Counter[str] = Counter()
 
-    def stepped(self, num_tokens: int, gaps_s: list[float]) -> None:
+    def record_step(self, num_tokens: int, gaps_s: list[float]) -> None:
+        """Record a worker's step. `gaps_s` has the time since each choice's previous tokens."""
         self._counts["generation_tokens"] += num_tokens
         self._times["inter_token_latency"].observe(*gaps_s)
 
-    def finished(self, generation: Generation) -> None:
+    def record_request(self, generation: Generation) -> None:
+        """Record an accepted request that has completed, failed or been cancelled."""
         self._counts["request_failovers"] += generation.num_failovers
         if generation.error and not generation.is_over:
             self._failures[generation.error.status.name] += 1
         else:
             for choice in generation.choices:
                 reason = choice.finish_reason
-                self._endings["length" if reason == FINISH_REASON_LENGTH else "stop" if reason else "abort"] += 1
+                self._finish_reasons["length" if reason == FINISH_REASON_LENGTH else "stop" if reason else "abort"] += 1
         first_at, last_at, usage = generation.first_token_at, generation.last_token_at, generation.usage()
         if first_at is None or last_at is None:
             return
@@ -92,19 +94,19 @@ class RequestMetrics:
     def collect(self, model_name: str) -> Iterator[Metric]:
         labels = {"model_name": model_name, "engine": "all"}  # a request may visit several workers
 
-        def counter(name: str, meaning: str, key: list[str], rows: Iterable[tuple[list[str], int]]) -> Metric:
-            family = CounterMetricFamily(f"farspan:{name}", meaning, labels=[*labels, *key])
+        def counter(name: str, help_text: str, key: list[str], rows: Iterable[tuple[list[str], int]]) -> Metric:
+            family = CounterMetricFamily(f"farspan:{name}", help_text, labels=[*labels, *key])
             for more, count in rows:
                 family.add_metric([*labels.values(), *more], count)
             return family
 
-        for name, meaning in _COUNTERS.items():
-            yield counter(name, meaning, [], [([], self._counts[name])])
-        endings = [([reason], count) for reason, count in self._endings.items()]
-        yield counter("request_success", "Choices that ended without an error.", ["finished_reason"], endings)
+        for name, help_text in _COUNTERS.items():
+            yield counter(name, help_text, [], [([], self._counts[name])])
+        reasons = [([reason], count) for reason, count in self._finish_reasons.items()]
+        yield counter("request_success", "Choices that ended without an error.", ["finished_reason"], reasons)
         failures = [([status], count) for status, count in self._failures.items()]
         yield counter("request_failure", "Accepted requests that failed.", ["status"], failures)
-        for name, (meaning, _) in _HISTOGRAMS.items():
-            family = HistogramMetricFamily(f"farspan:{name}_seconds", meaning, labels=list(labels))
+        for name, (help_text, _) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"farspan:{name}_seconds", help_text, labels=list(labels))
             family.add_metric(list(labels.values()), self._times[name].buckets(), self._times[name].sum)
             yield family

@@ -15,7 +15,7 @@ from farspan.protos.v1.common_pb2 import FinishReason
 from farspan.services.gateway.requests.generation import Generation
 
 
-def identify(headers: Mapping[str, str]) -> RequestContext:
+def caller_context(headers: Mapping[str, str]) -> RequestContext:
     """The caller's ids, from HTTP headers or gRPC metadata. A request that comes without an id gets one."""
     context = RequestContext.checked(headers.get("x-request-id", ""), headers.get("traceparent", ""))
     return context if context.request_id else replace(context, request_id=secrets.token_hex(16))
@@ -27,12 +27,12 @@ class RootSpan:
         self._span = span
 
     def fail(self, error: Exception) -> None:
-        """For an error that is reported without being raised."""
+        """Mark the span as failed, for an error that is sent to the client without being raised."""
         self._span.fail(tracing.error_type(error))
 
     @contextmanager
-    def following(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:
-        """Enters `generation`, and describes it as it closes."""
+    def track(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:
+        """Enter `generation`, and record its settings and usage on the span as it closes."""
         with generation:
             try:
                 yield generation
@@ -78,7 +78,7 @@ class RootSpan:
 def root_span(
     operation: str, caller: RequestContext, headers: Mapping[str, str], transport: tracing.Attributes
 ) -> Iterator[RootSpan]:
-    """Inside, the request and its span are current."""
+    """Open a request's root span, and make the request current for logs and child spans."""
     span = tracing.start_root(operation, caller.traceparent, headers.get("tracestate", ""))
     if span.is_recording:
         own = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "farspan"}

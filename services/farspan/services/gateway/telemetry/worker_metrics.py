@@ -1,4 +1,4 @@
-"""What the workers' heartbeats say, as one series a worker."""
+"""Prometheus metrics from the workers' heartbeats, with one series for each worker."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +14,7 @@ _GAUGES: tuple[_Row, ...] = (
     ("num_requests_waiting", "Requests queued at the worker.", lambda stats: stats.num_waiting),
     (
         "kv_cache_usage_perc",
-        "The share of the KV cache that running requests hold, from 0 to 1.",
+        "The fraction of the KV cache that running requests hold, from 0 to 1.",
         lambda stats: (stats.num_blocks - stats.num_free_blocks) / max(1, stats.num_blocks),
     ),
 )
@@ -28,7 +28,7 @@ _COUNTERS: tuple[_Row, ...] = (
 _TIER_GAUGES: tuple[_Row, ...] = (
     (
         "kv_offload_host_usage_perc",
-        "The share of the host tier that is filled, from 0 to 1.",
+        "The fraction of the host tier that is filled, from 0 to 1.",
         lambda stats: stats.tiers.num_used_host_blocks / max(1, stats.tiers.num_host_blocks),
     ),
     ("kv_offload_disk_bytes", "What the disk tier's folder holds.", lambda stats: stats.tiers.used_disk_bytes),
@@ -53,8 +53,8 @@ def worker_metrics(model_name: str, workers: Sequence[tuple[str, WorkerStats]]) 
         (GaugeMetricFamily, _TIER_GAUGES, offloading),
         (CounterMetricFamily, _TIER_COUNTERS, offloading),
     ):
-        for name, meaning, read in rows:
-            family = kind(f"farspan:{name}", meaning, labels=labels)
+        for name, help_text, read in rows:
+            family = kind(f"farspan:{name}", help_text, labels=labels)
             for engine, stats in members:
                 family.add_metric([model_name, engine], read(stats))
             yield family

@@ -1,4 +1,4 @@
-"""Failures in the form of OpenAI's API."""
+"""Error responses in OpenAI's format."""
 
 import logging
 from collections.abc import Sequence

@@ -106,12 +106,12 @@ class TextFormat(ReplyFormat):
 
     def __init__(self, header: Reply, sampling: SamplingParams) -> None:
         super().__init__(header, sampling)
-        self._begun: set[int] = set()
+        self._started_choices: set[int] = set()
         self._num_chars: Counter[int] = Counter()
 
     def _text(self, delta: ChoiceDelta, streaming: bool) -> Json:
-        if self._prompt_token_ids and delta.index not in self._begun:
-            self._begun.add(delta.index)
+        if self._prompt_token_ids and delta.index not in self._started_choices:
+            self._started_choices.add(delta.index)
             return {"text": delta.content, "prompt_token_ids": self._prompt_token_ids}
         return {"text": delta.content}
 
@@ -129,10 +129,10 @@ class TextFormat(ReplyFormat):
 
 
 def _tool_call(call: ToolCallDelta, streaming: bool) -> Json:
-    place = {"index": call.index} if streaming else {}
+    index = {"index": call.index} if streaming else {}
     if not call.id:
-        return place | {"function": {"arguments": call.arguments_json}}
-    return place | {
+        return index | {"function": {"arguments": call.arguments_json}}
+    return index | {
         "id": call.id,
         "type": "function",
         "function": {"name": call.name, "arguments": call.arguments_json},
@@ -140,7 +140,7 @@ def _tool_call(call: ToolCallDelta, streaming: bool) -> Json:
 
 
 def _token_name(token: TokenLogprob) -> str:
-    """A name that no other token has, even when the token is not whole characters."""
+    """A token's text, or a unique stand-in if its bytes are empty or not valid UTF-8."""
     try:
         return token.token_bytes.decode() or f"token_id:{token.token_id}"
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""What OpenAI's two completion routes say differently from the gRPC API."""
+"""Parses the bodies of OpenAI's chat and text completion routes into the gRPC API's requests."""
 
 import json
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from farspan.services.api.sampling_ranges import RANGES
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
-# Fields that other servers act on, with the values that ask for nothing. Ignoring one would give a wrong reply.
-_UNSERVED: dict[str, tuple[Any, ...]] = {
+# Fields that other servers act on, with the values that have no effect. Ignoring one would give a wrong reply.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
@@ -32,7 +32,7 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
 }
-_UNSERVED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSERVED | {
+_UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSUPPORTED | {
     "functions": ([],),
     "function_call": ("auto", "none"),
     "modalities": (["text"],),
@@ -45,7 +45,7 @@ _UNSERVED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSERVED | {
     "continue_final_message": (False,),
     "add_special_tokens": (False,),
 }
-_UNSERVED_IN_TEXT = _UNSERVED | {"suffix": ("",), "add_special_tokens": (True,)}
+_UNSUPPORTED_IN_TEXT = _UNSUPPORTED | {"suffix": ("",), "add_special_tokens": (True,)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Completion:
 
 def read_chat(data: bytes) -> Completion:
     body = _parse(data)
-    _refuse_unserved(body, _UNSERVED_IN_CHAT)
+    _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
     _check_counts(body)
     _check_messages(body.require("messages", list))
     changes: dict[str, Any] = {"logprobs": None}
@@ -75,7 +75,7 @@ def read_chat(data: bytes) -> Completion:
 
 def read_text(data: bytes) -> Completion:
     body = _parse(data)
-    _refuse_unserved(body, _UNSERVED_IN_TEXT)
+    _refuse_unsupported(body, _UNSUPPORTED_IN_TEXT)
     _check_counts(body)
     request = openai_json.generate_request(body)
     if "max_tokens" not in body.values:  # an explicit null asks for no limit
@@ -101,7 +101,7 @@ def _parse(data: bytes) -> Fields:
 
 
 def _check_counts(body: Fields) -> None:
-    """Before anything is converted, so that a refusal is quick. gRPC's are counted as a message is decoded."""
+    """Check list sizes before any conversion, so that a refusal is quick. gRPC checks them while it decodes."""
     for name, limit in (("tools", limits.TOOLS), ("stop", limits.STOP_STRINGS), ("logit_bias", limits.LOGIT_BIASES)):
         if isinstance(field := body.values.get(name), list | dict):
             check_limit(name, len(field), limit)
@@ -114,6 +114,6 @@ def _check_messages(messages: list[Any]) -> None:
         check_limit("messages", sum(len(field) for field in fields if isinstance(field, list)), limit)
 
 
-def _refuse_unserved(body: Fields, unserved: dict[str, tuple[Any, ...]]) -> None:
-    for name in sorted(unserved.keys() & body.values.keys()):
-        body.refuse(name, *unserved[name])
+def _refuse_unsupported(body: Fields, unsupported: dict[str, tuple[Any, ...]]) -> None:
+    for name in sorted(unsupported.keys() & body.values.keys()):
+        body.refuse(name, *unsupported[name])
