@@ -15,7 +15,7 @@ from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.kv_store.block_pool import BlockPool
 from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.engine.admission import new_sequence
-from farspan.model_worker.engine.core import _finish_reason
+from farspan.model_worker.engine.core import check_stop
 from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
 from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.scheduling.budget import StepBudget
@@ -174,7 +174,7 @@ class _ScriptedEngine:
             if (token := running.script[running.num_generated]) == FAIL:
                 reason = FinishReason.SAMPLING_FAILED
             else:
-                reason = _finish_reason(running.sequence, params, [token])
+                reason = check_stop(running.sequence, params, [token])
                 running.sequence.token_ids.append(token)
                 token_ids.append(token)
         if reason:

@@ -43,7 +43,7 @@ SCHEMA_WIDTH = Limit(2048, "properties or prefixItems in an enforced schema")
 LITERAL = Limit(16_384, "characters in a key or a constant")
 SCHEMA_BOUND = Limit(1_000_000, "as a maxLength, or a bound on items or properties")
 # For minLength, and maxLength in gemma4 calls. Past it, xgrammar tries every token at every step.
-SPELT_LENGTH = Limit(128, "characters as the bound on a string's length")
+STRING_LENGTH_BOUND = Limit(128, "characters as the bound on a string's length")
 PATTERN_LENGTH = Limit(8192, "characters in a pattern, once its {n,m} repeats are expanded")
 NESTED_COUNTS = Limit(128, "as the product of a pattern's nested {n,m} repeats")
 GRAMMAR = Limit(4 << 20, "bytes of grammar")

@@ -109,7 +109,7 @@ def stop_on_signals() -> asyncio.Event:
     return stop
 
 
-def hurry_on_interrupt(stop: asyncio.Event) -> asyncio.Event:
+def force_stop_on_signals(stop: asyncio.Event) -> asyncio.Event:
     """An event that ends a graceful shutdown early: SIGINT or a second SIGTERM sets it. Either signal sets `stop`."""
     force_stop = asyncio.Event()
 

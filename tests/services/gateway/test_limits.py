@@ -106,7 +106,7 @@ CASES = {
     "key": ("LITERAL", "response_format", lambda n: enforcing({"properties": {"a" * n: {}}})),
     "constant": ("LITERAL", "response_format", lambda n: enforcing({"enum": [1, "é" * n]})),
     "bound": ("SCHEMA_BOUND", "response_format", lambda n: enforcing({"type": "array", "maxItems": n})),
-    "minLength": ("SPELT_LENGTH", "response_format", lambda n: enforcing({"minLength": n})),
+    "minLength": ("STRING_LENGTH_BOUND", "response_format", lambda n: enforcing({"minLength": n})),
     "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": f"^.{{1,{n}}}$"})),
     "n": ("CHOICES", "n", lambda n: {"n": n}),
     "stop": ("STOP_STRINGS", "stop", lambda n: {"stop": ["x"] * n}),

@@ -63,7 +63,7 @@ class Engine:
         if request.id in self._sequences or request.id in self._ended_on_arrival:
             raise ValueError("id belongs to a request that is still running")
         sequence = new_sequence(request, self.info, self.media)
-        if reason := _finish_reason(sequence, request.params, ()):
+        if reason := check_stop(sequence, request.params, ()):
             self._ended_on_arrival[request.id] = reason
             return
         self.scheduler.add(sequence)
@@ -148,7 +148,7 @@ class Engine:
                 reason = FinishReason.GRAMMAR_DEAD_END if is_dead_end else FinishReason.SAMPLING_FAILED
                 break
             token_ids.append(token.token_id)
-            if reason := _finish_reason(sequence, job.params, token_ids):
+            if reason := check_stop(sequence, job.params, token_ids):
                 break
         if token_ids:
             self.scheduler.commit(chunk, token_ids)
@@ -178,7 +178,7 @@ class Engine:
         self.scheduler.end(sequence)
 
 
-def _finish_reason(sequence: Sequence, params: SamplingParams, new_ids: abc.Sequence[int]) -> FinishReason | None:
+def check_stop(sequence: Sequence, params: SamplingParams, new_ids: abc.Sequence[int]) -> FinishReason | None:
     """Why the sequence ends once `new_ids` are appended, or None if it goes on."""
     length = len(sequence.token_ids) + len(new_ids)
     if length > sequence.num_prompt_tokens and (new_ids or sequence.token_ids)[-1] in params.stop_token_ids:

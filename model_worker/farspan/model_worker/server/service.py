@@ -106,7 +106,7 @@ async def serve_engine(
     """Serve until `stop` is set, which by default is at a signal, and then drain. Raises what kills the engine."""
     if stop is None:
         stop = asyncio.Event()
-        force_stop = rpc_server.hurry_on_interrupt(stop)
+        force_stop = rpc_server.force_stop_on_signals(stop)
     else:
         force_stop = asyncio.Event()
     settings = settings or ServingConfig()

@@ -29,10 +29,10 @@ def typed(value: Any, kind: type[T], param: str) -> T:
         value = _replace_lone_surrogates(value)
     if (kind, type(value)) == (int, float) and value.is_integer():
         value = int(value)
-    if type(value) is int and kind in (int, float):
-        if not -(2**63) <= value < 2**63:
-            raise invalid(param, "must fit in a signed 64-bit integer")
-        value = float(value) if kind is float else value
+    if type(value) is int and kind is float:
+        value = float(str(value))  # infinite if it is too large, and so refused by its range
+    if type(value) is int and kind is int and not -(2**63) <= value < 2**63:
+        raise invalid(param, "must fit in a signed 64-bit integer")
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         raise invalid(param, f"must be {_TYPE_NAMES[kind]}, not {_describe(value)}")
     return value

@@ -123,7 +123,7 @@ def run_gateway(config: GatewayConfig) -> None:
 
     async def serve() -> None:
         stop = asyncio.Event()
-        force_stop = server.hurry_on_interrupt(stop)
+        force_stop = server.force_stop_on_signals(stop)
         async with Gateway(config) as gateway:
             await stop.wait()
             await gateway.drain(force_stop)

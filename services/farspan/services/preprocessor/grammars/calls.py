@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from farspan.common.limits import SPELT_LENGTH, OverLimit
+from farspan.common.limits import STRING_LENGTH_BOUND, OverLimit
 from farspan.services.preprocessor.grammars import formats as f
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.schemas import Schema, with_lengths_rewritten
@@ -46,8 +46,8 @@ def _gemma_length(at_least: int, at_most: int | None) -> Schema:
     """A pattern for a string's length, which xgrammar's Gemma style ignores. It must not match the delimiter."""
     if at_most is None:
         return {"pattern": f"^([^<]|<+[^<|]){{{at_least}}}([^<]|<+[^<|])*$"}
-    if at_most > SPELT_LENGTH.maximum:
-        raise OverLimit(SPELT_LENGTH, "a maxLength in a gemma4 tool call")
+    if at_most > STRING_LENGTH_BOUND.maximum:
+        raise OverLimit(STRING_LENGTH_BOUND, "a maxLength in a gemma4 tool call")
     return {"pattern": f"^[^<]{{{at_least},{at_most}}}$"}
 
 

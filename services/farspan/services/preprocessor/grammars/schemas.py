@@ -149,7 +149,7 @@ class _Rewriter:
             if keyword in _COUNTS and value < 0:
                 raise SchemaError(f"has a negative {keyword} at {path}")
             if keyword in _COUNTS:
-                limit = limits.SPELT_LENGTH if keyword == "minLength" else limits.SCHEMA_BOUND
+                limit = limits.STRING_LENGTH_BOUND if keyword == "minLength" else limits.SCHEMA_BOUND
                 _check(value, limit, f"{path}/{keyword}")
         if result:
             self._budget.spend_on(result)
