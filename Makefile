@@ -21,7 +21,7 @@ test: setup
 # Leaves out the slow tests, and every one that needs a model from the hub.
 test-quick: setup
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models \
-		$(BIN)/pytest -n 2 --dist worksteal -m 'not (slow or hub or triton or alone)' $(ARGS)
+		$(BIN)/pytest -n 2 --dist worksteal -m 'not (slow or triton)' --ignore tests/system $(ARGS)
 
 # The part of `make test` that interprets the Triton kernels and compiles them for each chip. It needs no GPU.
 triton-check: setup

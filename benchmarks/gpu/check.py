@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[2]
 TESTS = [
     "tests/kernels",
     "tests/model_worker/offload",
-    "tests/model_worker/sampling",
+    "tests/model_worker/sampling/test_distribution.py",
+    "tests/model_worker/sampling/test_sampler.py",
     "tests/model_worker/engine/test_gpu_engine.py",
     "tests/model_worker/engine/test_triton_engine.py",
     "tests/model_worker/multimodal/vision/test_triton_tower.py",

@@ -102,6 +102,7 @@ def exits():
         yield exits
 
 
+@pytest.mark.slow
 def test_the_compose_files_own_commands_serve_and_scale(tmp_path, exits):
     require("redis-server")
     model, volume = write_byte_tokenizer(tmp_path / "model"), tmp_path / "secrets"

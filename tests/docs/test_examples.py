@@ -16,6 +16,8 @@ from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.pages import PAGES, page_named
 from tests.support.scripted import scripted_stack, until
 
+pytestmark = pytest.mark.slow
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REPLY = "A scripted reply."
 CALL = '<|tool_call|>[{"name": "get_weather", "arguments": {"city": "Oslo"}}]'

@@ -18,6 +18,8 @@ from farspan.services.client import Client
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.server import FARSPAN, clean_env, serve, wait_until
 
+pytestmark = pytest.mark.slow
+
 EXIT_WITHIN_S = 20  # it takes a fraction of a second on an idle machine
 
 

@@ -15,6 +15,8 @@ from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import relative_errors
 from tests.support.ranks import WITH_IMAGE, config_of, run_case, start_group
 
+pytestmark = pytest.mark.slow
+
 LONG = [[2302, 70]]  # the first reply chooses among 18 blocks, and crosses into a 19th
 SHORT = [[130, 7]]
 FLOAT32_TOLERANCE = 1e-4  # on every logit, as a share of the logits' spread

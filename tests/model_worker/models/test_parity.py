@@ -87,6 +87,7 @@ def test_m3_parity_fails_with_selection_switched_off(m3, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.slow
 def test_real_models_match_transformers(name):
     import transformers
 

@@ -8,6 +8,8 @@ from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.ranks import start_group
 from tests.support.tiers import block_files, flip
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [[1030, 7]]
 
 

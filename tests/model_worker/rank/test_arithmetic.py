@@ -24,6 +24,8 @@ from farspan.model_worker.models.spec import RopeSpec
 from farspan.model_worker.rank.identity import describe_arithmetic
 from farspan.model_worker.multimodal.vision.patches import axial_cos_sin
 
+pytestmark = pytest.mark.slow
+
 ops, rows = CpuOps(torch.bfloat16, "avx2"), numpy.random.default_rng(0).standard_normal((64, 1062), "float32")
 x, ones = torch.from_numpy(rows), torch.ones(1062)
 results = [ops.rms_norm(x, ones, 1e-6), ops.vision.layer_norm(x, LayerNorm(ones, ones, 1e-6))]

@@ -78,6 +78,7 @@ def spoil_last(result):
 
 
 @pytest.mark.parametrize("isa", available_instruction_sets())
+@pytest.mark.slow
 def test_the_command_reports_every_op_of_every_instruction_set_as_sound(models, capsys, isa):
     run_check(models["m3"], f"--cpu-instruction-set={isa}")
     report = capsys.readouterr().out
@@ -179,6 +180,7 @@ assert len(engine.generate(requests)) == 2
 
 
 @pytest.mark.parametrize("feature", ["resident share", "eagle3 and quantization"])
+@pytest.mark.slow
 def test_no_request_meets_a_kernel_that_warm_up_left_out(models, tmp_path, feature):
     """In a new process, where no other test has loaded any."""
     settings = {"kv_resident_share": 0.02, "kv_offloading_size": 0.02}

@@ -28,6 +28,7 @@ def run_plan(*argv):
     command.run(args)
 
 
+@pytest.mark.slow
 def test_the_sums_give_m3s_published_sizes(m3, tmp_path):
     plain = make_plan(WorkerConfig(m3), H200).layouts
     assert round(plain[1].footprint.weight_bytes / 1e9) == 854
@@ -80,6 +81,7 @@ def test_a_plan_may_name_the_instruction_set_of_another_machine(tmp_path):
         make_plan(WorkerConfig(folder, "cpu", "sse9"))
 
 
+@pytest.mark.slow
 def test_the_command_marks_the_layout_and_lists_the_others(m3, capsys):
     run_plan(m3, "--device-memory=140G", "--quantization=mxfp8", "--tensor-parallel-size=8", "--enable-expert-parallel")
     lines = capsys.readouterr().out.splitlines()
@@ -88,6 +90,7 @@ def test_the_command_marks_the_layout_and_lists_the_others(m3, capsys):
     assert sum(line.endswith("does not fit") for line in lines) == 2
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_as_at_start_up(m3, capsys):
     with pytest.raises(StartupError, match=r"the weights need 10.* but each rank has 72\.0 GiB available"):
         run_plan(m3, "--device-memory=80G", "--tensor-parallel-size=8")

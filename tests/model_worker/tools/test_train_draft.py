@@ -31,6 +31,7 @@ def train(folder, *flags):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
+@pytest.mark.slow
 def test_a_trained_draft_is_accepted_on_new_prompts_and_changes_no_reply(folder, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"Question {number * 7919}\n" for number in range(130)))
     (tmp_path / "new.txt").write_text("Question 11\nQuestion 2222\nQuestion 333333\n")

@@ -24,6 +24,7 @@ def feed_in_batches(stream, token_ids, rng):
     return text if stream.matched_stop else text + stream.finish()
 
 
+@pytest.mark.slow
 def test_text_equals_the_tokenizers_own_for_any_tokens():
     folder = resolve_checkpoint(SMOL, weights=False)
     oracle, vocabulary, rng = (

@@ -79,6 +79,7 @@ def test_a_dead_servers_socket_file_is_free_but_nonsense_is_not(tmp_path_factory
             require_free(nonsense)
 
 
+@pytest.mark.slow
 def test_a_cached_model_resolves_with_no_network(monkeypatch):
     folder = resolve_checkpoint(SMOL, weights=True)
     attempts = []

@@ -86,6 +86,7 @@ def test_ranks_may_name_a_model_differently_but_not_have_two_commits_of_it():
         check("org/model", "b")
 
 
+@pytest.mark.slow
 def test_services_ranks_and_restarts_stay_on_one_commit(hub, tmp_path):
     (folder := tmp_path / "tokenizer").mkdir()
     write_byte_tokenizer(folder)

@@ -17,6 +17,7 @@ from tests.support.server import FARSPAN, clean_env
 
 
 @pytest.mark.parametrize("name", ["parser", "preprocessor"])
+@pytest.mark.slow
 async def test_its_requests_fail_by_name_and_it_is_used_again_when_it_thaws(folder, name, caplog):
     with (
         tempfile.TemporaryDirectory() as sockets,

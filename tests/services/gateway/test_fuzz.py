@@ -26,6 +26,8 @@ from tests.support.server import serve
 from tests.support.vision_checkpoints import M3, save_vision_checkpoint
 from tests.support.wire import CHAT, TEXT, call, post
 
+pytestmark = pytest.mark.slow
+
 NUM_CASES = int(os.environ.get("FUZZ_CASES", "250"))  # of each kind
 SEED = os.environ.get("FUZZ_SEED", "0")
 CLIENTS = 8

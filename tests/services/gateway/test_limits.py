@@ -129,6 +129,7 @@ async def both_ways(stack, body):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 async def test_at_a_limit_and_past_it(stack, name):
     limit_name, param, build = CASES[name]
     limit = getattr(limits, limit_name)
@@ -164,6 +165,7 @@ async def test_the_size_of_a_body_however_it_is_sent(stack):
     writer.close()
 
 
+@pytest.mark.slow
 async def test_the_size_of_a_message(stack):
     def of_size(size):
         request = pb.GenerateRequest(text="q").SerializeToString()

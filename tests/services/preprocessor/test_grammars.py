@@ -99,6 +99,7 @@ def fits(value):
 
 @every_dialect
 @pytest.mark.parametrize("single", [False, True])
+@pytest.mark.slow
 def test_whatever_a_required_call_allows_parses_and_fits_the_schema(dialect, single):
     thinks = bool(dialect.think_closer) and single
     reasoning = Reasoning.OPEN if thinks else Reasoning.NONE

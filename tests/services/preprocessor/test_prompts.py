@@ -79,6 +79,7 @@ def real(request):
     return PromptBuilder(folder, read_eos_ids(folder)), AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_ids_equal_transformers(real):
     builder, oracle = real
     rng = random.Random(0)
@@ -93,6 +94,7 @@ def test_ids_equal_transformers(real):
     assert builder.eos_ids == {oracle.eos_token_id}
 
 
+@pytest.mark.slow
 def test_every_special_token_in_a_message_stays_text(real):
     builder, oracle = real
     special = oracle.added_tokens_decoder
@@ -102,6 +104,7 @@ def test_every_special_token_in_a_message_stays_text(real):
     assert text in oracle.decode(attacked)
 
 
+@pytest.mark.slow
 def test_history_that_a_template_has_no_place_for_is_still_shown(real):
     builder, oracle = real
     history = [
@@ -114,6 +117,7 @@ def test_history_that_a_template_has_no_place_for_is_still_shown(real):
     assert "Be brief" in text and "developer" not in text
 
 
+@pytest.mark.slow
 def test_tools_are_refused_by_a_template_that_would_drop_them():
     with pytest.raises(RequestError, match="tools cannot be used"):
         chat_ids(PromptBuilder(resolve_checkpoint(SMOL, weights=False)), [turn("user", "q")], tools=[TOOL])

@@ -76,6 +76,8 @@ import logging, sys
 from farspan.services.supervisor.child import Service
 from farspan.services.supervisor.supervisor import Supervisor
 
+pytestmark = pytest.mark.slow
+
 logging.basicConfig()
 with Supervisor(drain_s=0, max_silence_s=4) as supervisor:
     print(address := supervisor.address_of("parser"), flush=True)

@@ -63,6 +63,7 @@ def test_bfloat16_stays_close(m3, idefics3):
         assert relative_errors(*logits_of_both(*case, dtype="bfloat16")).median() < BFLOAT16_TOLERANCE
 
 
+@pytest.mark.slow
 def test_smolvlm_sees_a_tile_as_transformers_does():
     """Real weights have outliers, which random ones do not."""
     from safetensors import safe_open

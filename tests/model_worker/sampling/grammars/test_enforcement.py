@@ -156,6 +156,7 @@ async def test_the_cache_drops_the_least_recently_used_grammar(folder):
     assert await library.get(a) is first_a and await library.get(b) is not first_b
 
 
+@pytest.mark.slow
 def test_the_worker_imports_xgrammar_only_for_a_grammar():
     code = (
         "import sys, farspan.model_worker.startup.build_engine;"

@@ -116,3 +116,11 @@ async def test_content_as_a_string_or_as_parts_and_arguments_in_any_form(stack):
     expected = await work_for(stack, history("", {}))
     for nothing in ("", " ", "null", None):
         assert await work_for(stack, history([], nothing)) == expected
+
+
+async def test_a_long_integer_is_a_number_like_any_other(stack):
+    def body(temperature):
+        return {"prompt": "q", "seed": 1, "temperature": temperature}
+
+    assert await work_for(stack, body(10**20), TEXT) == await work_for(stack, body(1e20), TEXT)
+    assert "temperature must be finite" in (await post(stack.http, TEXT, body(10**400))).message

@@ -86,6 +86,7 @@ async def health(stack):
 
 
 @pytest.mark.parametrize("lost", ["worker", "parser", "both"])
+@pytest.mark.slow
 async def test_a_reply_is_undisturbed_wherever_a_service_is_lost(folder, lost):
     async with fleet(folder, SCRIPT) as stack:
         stack.workers["worker"].num_cached_tokens = stack.workers["worker1"].num_cached_tokens = 7

@@ -151,6 +151,7 @@ def test_m3s_detail_takes_the_vendors_sides(m3, size, detail, expected):
     ("size", "detail"),
     [((640, 480), None), ((301, 1203), None), ((3000, 1), None), ((90, 90), "high"), ((640, 480), "low")],
 )
+@pytest.mark.slow
 def test_smolvlm_matches_exactly(smol, size, detail):
     builder, oracle = smol
     picture = texture(*size)
@@ -162,6 +163,7 @@ def test_smolvlm_matches_exactly(smol, size, detail):
     assert np.array_equal(np.concatenate([frames_of(item) for item in prepared.media]), tiles)
 
 
+@pytest.mark.slow
 def test_smolvlm_stops_at_the_end_of_an_utterance_and_reads_no_video(smol, refusal):
     folder = resolve_checkpoint(SMOL_VLM, weights=False)
     assert PromptBuilder(folder, read_eos_ids(folder)).eos_ids == {49279}

@@ -60,6 +60,7 @@ def check_random_conversations(tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("model", [SMOL, "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.slow
 def test_pieces_give_the_ids_of_a_full_pass(model, monkeypatch):
     check_random_conversations(load(resolve_checkpoint(model, weights=False)), monkeypatch)
 
@@ -86,6 +87,7 @@ def test_so_they_do_where_tokens_reach_across_a_cut(tmp_path, monkeypatch, other
     check_random_conversations(load(tmp_path), monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_turn_costs_its_own_text_and_tenants_share_nothing(smol):
     cache, text = PieceCache(smol), ""
     for number in range(40):
@@ -98,6 +100,7 @@ def test_a_turn_costs_its_own_text_and_tenants_share_nothing(smol):
     assert smol.num_chars == len(text)
 
 
+@pytest.mark.slow
 def test_a_text_far_over_the_limit_is_given_up_early_whether_or_not_it_is_cached(smol):
     cache, turn = PieceCache(smol), smol.trust("<|im_start|>") + "word " * 1000
     smol.num_chars = 0
