@@ -47,6 +47,7 @@ def test_mxfp8_weights_give_the_bits_of_their_bfloat16_values(ops):
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize("head_dim", [16, 80, 128])
+@pytest.mark.slow
 def test_unwritten_slots_spoil_no_step_that_they_share(ops, reference, cache_dtype, head_dim):
     """The cache is full of NaN, and each sequence ends at another offset in a step."""
     ops, spec = CpuOps(ops.dtype, ops.isa.name, cache_dtype=cache_dtype), AttentionSpec(5, 1, head_dim, 0, 0.1)

@@ -117,6 +117,7 @@ def test_a_token_changes_no_bit_before_it_and_a_bad_one_spoils_those_after(ops, 
     assert (got[133:].isfinite().all(dim=1) == (later == 1e30)).all()
 
 
+@pytest.mark.slow
 def test_float32_and_block_selection_are_not_rounded(ops):
     x, weight, plain = torch.randn(7, 300), torch.randn(20, 300), CpuOps(torch.bfloat16, "avx2")
     want = plain.linear(x, plain.pack_linear(weight, torch.float32))

@@ -63,6 +63,7 @@ def test_experts_are_the_same_alone_as_in_a_batch(ops, reference, hidden, width)
 
 
 @pytest.mark.parametrize(("group", "head_dim"), [(3, 48), (16, 128)])
+@pytest.mark.slow
 def test_attention_is_the_same_in_decode_as_in_prefill(ops, reference, group, head_dim):
     spec = AttentionSpec(group, 1, head_dim, 16, head_dim**-0.5, IndexerSpec(32, 3))
     projections = random_projections(ops, spec, [2201])

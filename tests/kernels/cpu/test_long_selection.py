@@ -79,6 +79,7 @@ FILTERING_SETS = ("avx2", "avx512", "avx512-bf16-emulated", "amx-bf16", "amx-bf1
 @pytest.mark.parametrize(
     "make", [gaussian, tied, nearly_alike, one_loud_channel, scales_far_apart, extremes, parallel_to_the_limit]
 )
+@pytest.mark.slow
 def test_prefill_selects_what_decode_does(make, dtype, size, isa):
     """Decode has too few rows to be prefiltered, so it scores every block exactly."""
     torch.manual_seed(0)

@@ -81,6 +81,7 @@ def test_several_python_threads_may_call_at_once(backends):
     assert all(map(torch.equal, got, want * 20))
 
 
+@pytest.mark.slow
 def test_a_process_exits_cleanly_while_pool_threads_spin():
     script = (
         "import torch; from farspan.kernels.cpu.backend import CpuOps\n"

@@ -20,6 +20,7 @@ CUTS = [CpuSampling(block=block, threads=threads) for block, threads in [(1, 1),
 
 
 @pytest.mark.parametrize("vocab_size", [1, 2, 65, *VOCAB_SIZES])
+@pytest.mark.slow
 def test_kept_set_equals_a_float64_sort_however_the_work_is_cut(vocab_size):
     logits, filters = make_batch(128 if vocab_size < 50_000 else 38, vocab_size, seed=vocab_size)
     mask = keep_mask(logits, **filters)

@@ -31,7 +31,7 @@ def test_bfloat16_weights_are_summed_in_float32(ops):
     got, want = (it.vision.affine(x, Affine(it.pack_linear(weight, it.dtype), bias)) for it in (narrow, ops))
     assert_close(ops, got, want)
     fastest = narrow.vision.affine(x, Affine(narrow.pack_linear(weight), bias))
-    assert (fastest - want).norm() < (2e-4 if ops.isa.bf16_product == "int16" else 1e-5) * want.norm()
+    assert (fastest - want).norm() < (2e-4 if narrow.isa.bf16_product == "int16" else 1e-5) * want.norm()
 
 
 def test_attention_is_the_same_on_any_number_of_threads(ops, reference):

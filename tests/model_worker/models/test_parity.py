@@ -78,6 +78,7 @@ def test_m3_in_bfloat16_stays_close(m3):
     assert_close_in_bfloat16(model, run(small_engine(folder, dtype="bfloat16"), [M3_PROMPT], 24))
 
 
+@pytest.mark.slow
 def test_m3_parity_fails_with_selection_switched_off(m3, tmp_path):
     folder, model = m3
     shutil.copy(folder / "model.safetensors", tmp_path)

@@ -24,8 +24,6 @@ from farspan.model_worker.models.spec import RopeSpec
 from farspan.model_worker.rank.identity import describe_arithmetic
 from farspan.model_worker.multimodal.vision.patches import axial_cos_sin
 
-pytestmark = pytest.mark.slow
-
 ops, rows = CpuOps(torch.bfloat16, "avx2"), numpy.random.default_rng(0).standard_normal((64, 1062), "float32")
 x, ones = torch.from_numpy(rows), torch.ones(1062)
 results = [ops.rms_norm(x, ones, 1e-6), ops.vision.layer_norm(x, LayerNorm(ones, ones, 1e-6))]
@@ -36,6 +34,7 @@ print(describe_arithmetic(ops), [hashlib.sha256(result.numpy()).hexdigest() for 
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or "avx2" not in available_instruction_sets(), reason="needs AVX2")
+@pytest.mark.slow
 def test_code_for_two_models_of_processor_gives_the_same_bits():
     """LLVM picks vector widths by the model, and torch by what the processor has."""
 

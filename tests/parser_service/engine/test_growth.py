@@ -107,6 +107,7 @@ def outputs(dialect, size):
 
 @pytest.mark.parametrize("chunk_size", [16, sys.maxsize], ids=["deltas", "one-feed"])
 @pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.slow
 def test_work_is_linear_in_the_output(work, dialect, chunk_size):
     def cost(text):
         StreamParser(dialect, TOOLS).feed(text)  # patterns are compiled on first use

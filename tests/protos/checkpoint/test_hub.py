@@ -8,6 +8,8 @@ from farspan.checkpoint.files import resolve_checkpoint
 from farspan.common.errors import StartupError
 from tests.support.fake_hub import fake_hub
 
+pytestmark = pytest.mark.slow
+
 NAME, INDEX, TEMPLATE = "org/model", "model.safetensors.index.json", "chat_template.jinja"
 SMALL = {"config.json": "{}", "tokenizer.json": "tokens", TEMPLATE: "template"}
 SINGLE = SMALL | {"model.safetensors": "weights"}

@@ -17,6 +17,8 @@ from tests.support.server import FARSPAN, TINY_CONFIG, clean_env, serve, wait_un
 ROOT = Path(__file__).parents[3]
 DUMMY = ("--load-format=dummy", "--kv-cache-memory-bytes=16M")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config_only(tmp_path):
@@ -75,8 +77,6 @@ SUPERVISE_A_PARSER = """
 import logging, sys
 from farspan.services.supervisor.child import Service
 from farspan.services.supervisor.supervisor import Supervisor
-
-pytestmark = pytest.mark.slow
 
 logging.basicConfig()
 with Supervisor(drain_s=0, max_silence_s=4) as supervisor:
