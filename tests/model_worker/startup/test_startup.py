@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from farspan.common.errors import StartupError
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.host import cgroup_headrooms
+from farspan.kernels.platforms import Platform
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.memory import GIB, Capacity, Footprint
@@ -165,3 +166,24 @@ def test_on_a_cpu_the_host_tier_and_the_cache_cannot_both_have_the_same_memory(f
 
 def test_the_sampler_has_the_threads_of_its_rank(folder):
     assert small_engine(folder, CpuOps(torch.float32, threads=1)).runner.sampler._kernels.threads == 1
+
+
+@pytest.mark.parametrize(("enforce_eager", "num_profiled"), [(True, 1), (False, 2)])
+def test_a_device_with_its_own_memory_keeps_room_for_the_profiled_steps(folder, enforce_eager, num_profiled):
+    class OwnMemory(Platform):
+        has_own_memory, spare_bytes = True, 1 << 20
+
+        def available_bytes(self, num_sharing, utilization):
+            return 64 << 20
+
+        def peak_bytes(self, run):
+            run()
+            return 8 << 20
+
+    ops = CpuOps(torch.float32)
+    ops.platform = OwnMemory(ops.device)
+    config = WorkerConfig(str(folder), "cpu", max_num_batched_tokens=64, enforce_eager=enforce_eager)
+    engine, requests = start_engine(config, ops, warm_up=False), [seeded(0, random_tokens(200))]
+    page_bytes = 4 * 128 * sum(it.values_per_token for it in engine.runner.executor.model.cache_specs())
+    assert engine.scheduler.cache.pool.num_pages == ((63 - 8 * num_profiled) << 20) // page_bytes
+    assert answers(engine.generate(requests)) == answers(small_engine(folder).generate(requests))
