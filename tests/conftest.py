@@ -16,6 +16,7 @@ if HAS_TRITON and not HAS_GPU:
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("alone"))  # later, it would wait for a long test to end
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

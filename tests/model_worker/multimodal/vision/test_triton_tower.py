@@ -19,7 +19,7 @@ CASES = {"m3": (M3, Picture(56, 84, frames=5)), "idefics3": (IDEFICS3, tile(0))}
 def random_tower(folder, config, ops):
     model = model_spec(config)
     spec = tower_spec(folder, config, model)
-    return load_tower(spec, ops, RandomWeights(model, ops.device, tower_table(spec)).read)
+    return load_tower(spec, ops, RandomWeights(tower_table(spec), ops.device).read)
 
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (16, 0.03)])
