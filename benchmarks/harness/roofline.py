@@ -107,4 +107,4 @@ def farspan_flags(args: argparse.Namespace, isa: str) -> list[str]:
 
 def shares_row(bound: Bound, rates: Sequence[float], most: Sequence[float]) -> str:
     shares = " | ".join(f"{rate / limit:.0%}" for rate, limit in zip(rates, most, strict=True))
-    return f"| Its share of the limit ({bound.limits}) | {shares} |"
+    return f"| Percent of the limit ({bound.limits}) | {shares} |"

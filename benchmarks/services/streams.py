@@ -109,7 +109,7 @@ def main() -> None:
         print(
             f"The worker offers {1000 * STREAMS / args.step_ms:,.0f} tokens a second; the target is {TARGET_RATE:,}.\n"
         )
-        print("| API | Tracing | Tokens a second | Median TTFT, ms | CPU µs a token | Of those |\n" + "|---" * 6 + "|")
+        print("| API | Tracing | Tokens/s | Median TTFT, ms | CPU µs a token | Of those |\n" + "|---" * 6 + "|")
         request_cpu_s = {}
         for api, stack in (("gRPC", plain), ("gRPC", traced), ("HTTP", traced), ("HTTP", plain)):
             result, cpu_s = stack.round(api, args.output_tokens)

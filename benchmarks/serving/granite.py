@@ -36,7 +36,7 @@ CONTEXT = 768  # tokens a stream, for servers that must be told
 
 
 class Rates(NamedTuple):
-    """Tokens a second."""
+    """Tokens/s."""
 
     prefill: float
     decode: float
@@ -207,7 +207,7 @@ def main() -> None:
             failed.append(name)
 
     streams = f"{work.streams} streams of {work.stream_prompt} in, {work.stream_tokens} out"
-    print(f"| Tokens a second | Prefill, {work.prefill_tokens} tokens | Decode, one stream | {streams} |")
+    print(f"| Tokens/s | Prefill, {work.prefill_tokens} tokens | Decode, one stream | {streams} |")
     print("|---|--:|--:|--:|")
     print(*rows, *(rates_row(name, rates) for name, rates in peers.items()), sep="\n")
     if peers:

@@ -48,7 +48,7 @@ def main() -> None:
             most = args.tokens / bound.prefill_s(args.tokens), steps / bound.decode_s(args.tokens, steps)
             rows.append(shares_row(bound, runs[-1], most))
     prefill, decode = runs[0]
-    print(f"| Tokens a second | Prefill, {args.tokens:,} tokens | Decode at that depth |\n|---|--:|--:|")
+    print(f"| Tokens/s | Prefill, {args.tokens:,} tokens | Decode at that depth |\n|---|--:|--:|")
     print(*rows, sep="\n", flush=True)
     if args.llama_cpp:
         note("llama.cpp, which takes minutes at full size")

@@ -42,7 +42,7 @@ MOST_BYTES, LEAST_SPEED_UP = 0.56, 1.5
 
 
 class Rates(NamedTuple):
-    """Tokens a second."""
+    """Tokens/s."""
 
     prefill: float
     decode: float
@@ -142,7 +142,7 @@ def report_speed(model: str, llama: LlamaCpp | None) -> None:
         ]
 
     rates = {name: median_rates(measured) for name, measured in turns.items()}
-    print(f"| Tokens a second | Prefill, {work.prefill_tokens} tokens | Decode, one stream |\n|---|--:|--:|")
+    print(f"| Tokens/s | Prefill, {work.prefill_tokens} tokens | Decode, one stream |\n|---|--:|--:|")
     for name, rate in rates.items():
         print(f"| {name} | {rate.prefill:.1f} | {rate.decode:.1f} |")
     speed_up = rates["Farspan, MXFP8"].decode / rates["Farspan, BF16"].decode
