@@ -31,6 +31,8 @@ RUN groupadd --gid 10001 farspan \
 USER 10001:10001
 WORKDIR /home/farspan
 ENV HF_HOME=/cache/huggingface FARSPAN_CACHE_DIR=/cache/farspan TRITON_CACHE_DIR=/cache/triton
+# GKE mounts the driver here, and does not tell the dynamic linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 EXPOSE 8000 50051
 ENTRYPOINT ["farspan"]

@@ -38,6 +38,7 @@ spec:
             - farspan
           args:
             - worker
+            - --device=cuda
             - --listen=0.0.0.0:50052
             - --advertise-address=$(POD_IP):50052
             - --tensor-parallel-size=16

@@ -26,6 +26,7 @@ spec:
           image: farspan
           args:
             - worker
+            - --device=cuda  # so that a pod which cannot use its GPU fails, and does not serve on the CPU
             - --listen=0.0.0.0:50052
             - --advertise-address=$(POD_IP):50052
           envFrom:
@@ -53,7 +54,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: "4", memory: 16Gi}
-            limits: {nvidia.com/gpu: 1}  # as many as --tensor-parallel-size; remove it to serve on CPUs
+            limits: {nvidia.com/gpu: 1}  # as many as --tensor-parallel-size; for CPUs, remove it and --device
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

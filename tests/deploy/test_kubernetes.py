@@ -45,3 +45,11 @@ def test_a_pods_settings_parse_and_its_ports_agree(tmp_path, name):
         assert {args.preprocessor_address, args.parser_address} == addresses("preprocessor") | addresses("parser")
     if name in ("gateway", "worker"):
         assert pod["spec"]["terminationGracePeriodSeconds"] > args.shutdown_timeout
+
+
+@pytest.mark.parametrize("name", ["worker", "multi-node-worker"])
+def test_a_pod_that_takes_gpus_cannot_serve_on_the_cpu(name):
+    stateful_set = next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
+    (container,) = stateful_set["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"]["nvidia.com/gpu"]
+    assert parse_command_line(COMMANDS, container["args"], {"FARSPAN_SERVICE_SECRET": "x" * 32})[1].device == "cuda"
