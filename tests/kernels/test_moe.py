@@ -61,9 +61,9 @@ def test_the_parts_of_a_split_stack_add_up_to_the_whole(ops, reference, rows):
     parts = []
     for held in (ids == 0, (ids > 0) & (ids < 4), ids >= 4):
         choice = (ids.where(held, NO_EXPERT), weights.where(held, torch.nan), Activation(), torch.float32)
-        parts.append(ops.moe(x, ours, *choice, partial=True))
+        parts.append(ops.moe(x, ours, *choice, total_experts=64))
         assert parts[-1].dtype == torch.float32 and not parts[-1][~held.any(dim=1)].any()
-        assert_close(ops, parts[-1], reference.moe(x, theirs, *choice, partial=True))
+        assert_close(ops, parts[-1], reference.moe(x, theirs, *choice, total_experts=64))
     assert_close(ops, sum(parts), ops.moe(x, ours, ids, weights, Activation()))
 
 
@@ -71,7 +71,7 @@ def test_a_row_may_have_more_slots_than_the_stack_has_experts(ops):
     (experts,) = random_experts([ops], 1, 32, 32)
     x, ids = randn(ops, 20, 32), torch.full((20, 5), NO_EXPERT, dtype=torch.int32, device=ops.device)
     ids[:, 3] = 0
-    got = ops.moe(x, experts, ids, torch.ones_like(ids).float(), Activation(), partial=True)
+    got = ops.moe(x, experts, ids, torch.ones_like(ids).float(), Activation(), total_experts=64)
     assert torch.equal(got, ops.mlp(x, experts, Activation()))
     assert ops.mlp(x, experts, Activation(), torch.float32).dtype == torch.float32
 

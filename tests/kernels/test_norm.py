@@ -16,3 +16,18 @@ def test_rms_norm_updates_the_residual_and_norms_it(ops, reference, rows, width,
     torch.testing.assert_close(ours, theirs)
     last_hidden_states = hidden_states[-1:].clone() if has_hidden_states else None
     assert torch.equal(ops.rms_norm(start[-1:].clone(), weight, 0.1, last_hidden_states, 0.22), got[-1:])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 8])
+def test_partial_results_are_added_in_one_order_alone_or_within_the_norm(ops, ranks):
+    scales = 8.0 ** torch.randint(-3, 4, (ranks, 9, 1025), device=ops.device)  # so that the order shows
+    partials = (torch.randn_like(scales) * scales).to(ops.activation_dtype)
+    rows, start, weight = list(partials.float()), torch.randn_like(scales[0]), torch.randn_like(scales[0, 0])
+    while len(rows) > 1:
+        half = len(rows) // 2
+        rows = [low + high for low, high in zip(rows[:half], rows[-half:], strict=True)] + rows[half:-half]
+    total = ops.sum_partials(partials)
+    assert torch.equal(total, rows[0].to(total.dtype))
+    fused, apart = start.clone(), start.clone()
+    assert torch.equal(ops.rms_norm(fused, weight, 0.1, partials, 0.22), ops.rms_norm(apart, weight, 0.1, total, 0.22))
+    assert torch.equal(fused, apart)

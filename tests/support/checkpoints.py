@@ -126,6 +126,25 @@ CONFIGS = {
 }
 CONFIGS["qwen3_moe_unnormalized"] = {**CONFIGS["qwen3_moe"], "norm_topk_prob": False}
 
+# The least that has every kind of layer. Triton's interpreter runs a step of it in a second.
+TINY_M3 = m3_config(
+    {
+        "sparse_topk_blocks": 2,
+        "sparse_num_index_heads": 1,
+        "sparse_index_dim": 32,
+        "sparse_attention_freq": [0, 1],
+        "sparse_disable_index_value": [0, 1],
+    },
+    num_hidden_layers=2,
+    moe_layer_freq=[0, 1],
+    hidden_size=64,
+    head_dim=32,
+    rotary_dim=16,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    num_local_experts=4,
+)
+
 _SPARSE_LAYERS = [0] * 3 + [1] * 57
 FULL_M3 = m3_config(
     {

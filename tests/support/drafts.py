@@ -12,7 +12,9 @@ LAYOUTS = {
 }
 
 
-def save_draft(folder, prefix="layers.0.", embedding=True, nested=False, hidden=128, vocab=515, **options):
+def save_draft(
+    folder, prefix="layers.0.", embedding=True, nested=False, hidden=128, vocab=515, heads=(4, 2), **options
+):
     """Returns its tensors, named without the layer's prefix. A smaller vocabulary always has tokens 0 to 9."""
     generator = torch.Generator().manual_seed(7)
     draft_vocab, taps = options.setdefault("draft_vocab_size", vocab), 3
@@ -23,8 +25,9 @@ def save_draft(folder, prefix="layers.0.", embedding=True, nested=False, hidden=
     def norm(width=hidden):
         return (1 + 0.2 * torch.randn(width, generator=generator)).bfloat16()
 
-    layer = {f"self_attn.{x}_proj": matrix(rows, 2 * hidden) for x, rows in (("q", 256), ("k", 128), ("v", 128))}
-    layer |= {"self_attn.o_proj": matrix(hidden, 256), "mlp.down_proj": matrix(hidden, 96)}
+    queries, keys = (64 * count for count in heads)
+    layer = {f"self_attn.{x}_proj": matrix(rows, 2 * hidden) for x, rows in (("q", queries), ("k", keys), ("v", keys))}
+    layer |= {"self_attn.o_proj": matrix(hidden, queries), "mlp.down_proj": matrix(hidden, 96)}
     layer |= {"mlp.gate_proj": matrix(96, hidden), "mlp.up_proj": matrix(96, hidden)}
     layer |= {name: norm() for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
     outer = {"fc": matrix(hidden, taps * hidden), "norm": norm(), "lm_head": matrix(draft_vocab, hidden)}
@@ -38,7 +41,7 @@ def save_draft(folder, prefix="layers.0.", embedding=True, nested=False, hidden=
     }
 
     config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": hidden, "intermediate_size": 96}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": vocab}
+    config |= {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 64, "vocab_size": vocab}
     config |= {"rope_theta": 5e4, "rms_norm_eps": 1e-5, "max_position_embeddings": 2048}
     if nested:
         config = {"speculators_model_type": "eagle3", "transformer_layer_config": config}

@@ -37,24 +37,27 @@ def config_of(folder, **settings):
     return WorkerConfig(str(folder), **_SETTINGS | settings)
 
 
-def run_case(config, batches, ranks=None):
+def run_case(config, batches, ranks=None, warm_up=False):
     """Each batch is a list of prompt lengths. A length's prompt and seed are always the same.
 
     A prompt of `WITH_IMAGE` tokens shows M3 an image.
     """
-    engine = start_engine(config, warm_up=False, ranks=ranks)
+    engine = start_engine(config, warm_up=warm_up, ranks=ranks)
     engine.scheduler.budget.cost_per_second = math.inf
-    results, cached_tokens = [], []
+    results, cached_tokens, draft_logits, sampler = [], [], [], engine.runner.sampler
+    sample_draft = sampler.sample_draft
+    sampler.sample_draft = lambda logits, *rest: draft_logits.extend(logits.tolist()) or sample_draft(logits, *rest)
     for lengths in batches:
         outputs, logits = generate_with_logits(engine, [_request(length) for length in lengths])
         results.append([{"token_ids": outputs[it].token_ids, "logits": logits[it].tolist()} for it in lengths])
         cached_tokens += [outputs[it].num_cached_tokens for it in lengths]
-    weight_bytes = [held_weight_bytes(engine.runner.executor.model)]
+    weight_bytes = [held_weight_bytes([engine.runner.executor.model, engine.runner.executor.draft_model])]
     if ranks is not None:
         ranks.links.send(b"")
         weight_bytes = ranks.exchange(weight_bytes[0])
     identity = engine.info.model_identity
-    return {"batches": results, "cached_tokens": cached_tokens, "weight_bytes": weight_bytes, "identity": identity}
+    report = {"batches": results, "cached_tokens": cached_tokens, "weight_bytes": weight_bytes, "identity": identity}
+    return report | {"draft_logits": draft_logits}
 
 
 def _request(length):
@@ -72,9 +75,9 @@ class Group:
         self._device = device
         self.size = size
 
-    def run(self, folder, batches, **settings):
+    def run(self, folder, batches, warm_up=False, **settings):
         config = config_of(folder, device=self._device, tensor_parallel_size=self.size, **settings)
-        print(json.dumps([asdict(config), batches]), file=self._process.stdin, flush=True)
+        print(json.dumps([asdict(config), batches, warm_up]), file=self._process.stdin, flush=True)
         reply = self._process.stdout.readline()
         assert reply, "the ranks have ended"
         return json.loads(reply)
@@ -103,13 +106,13 @@ def _main(size, store_path, device):
     ranks = join(placement, platform, dist.FileStore(store_path, size))
     while rank > 0:
         config = WorkerConfig(**ranks.exchange(None)[0])
-        decoder = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks).model
-        follow(config, decoder, ranks)
-        ranks.exchange(held_weight_bytes(decoder))
+        loaded = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks)
+        follow(config, loaded, ranks)
+        ranks.exchange(held_weight_bytes([loaded.model, loaded.draft]))
     for line in sys.stdin:
-        settings, batches = json.loads(line)
+        settings, batches, warm_up = json.loads(line)
         ranks.exchange(settings)
-        print(json.dumps(run_case(WorkerConfig(**settings), batches, ranks)), file=replies, flush=True)
+        print(json.dumps(run_case(WorkerConfig(**settings), batches, ranks, warm_up)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def run_quantized_step(ops, num_seqs, query_len):
     ops.linear(x[:num_seqs], matrix)
     run_attention(ops, num_seqs, query_len, lambda columns: empty(tokens, columns, dtype=ops.dtype))
     experts, ids = ops.new_experts(17, HIDDEN, 3072, mxfp8=True), empty(tokens, 5, dtype=torch.int32)
-    ops.moe(x, experts, ids, empty(tokens, 5), ACTIVATION, torch.float32, partial=True)
+    ops.moe(x, experts, ids, empty(tokens, 5), ACTIVATION, torch.float32, total_experts=128)
 
 
 def run_m3_step(ops, num_seqs, query_len):
@@ -96,6 +96,8 @@ def run_m3_step(ops, num_seqs, query_len):
     x = ops.rms_norm(residual, empty(HIDDEN), 1e-6)
     out = run_attention(ops, num_seqs, query_len, lambda n: ops.linear(x, ops.pack_linear(empty(n, HIDDEN))))
     x = ops.rms_norm(residual, empty(HIDDEN), 1e-6, ops.linear(out, ops.pack_linear(empty(HIDDEN, 8192))))
+    ops.rms_norm(residual, empty(HIDDEN), 1e-6, empty(8, *x.shape, dtype=x.dtype))
+    ops.sum_partials(empty(8, *x.shape, dtype=x.dtype))
     ops.mlp(x, ops.new_experts(1, HIDDEN, 12_288), ACTIVATION)
     router = ops.pack_linear(empty(128, HIDDEN), torch.float32)
     choice = ops.route(x, router, empty(128), Routing(4, "sigmoid", scale=2.0, num_shared=1))
@@ -112,6 +114,8 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "reads_fp8": "*fp8e4nv" in kernel.src.signature.values(),
+        "layouts": re.findall(r"^#blocked\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE),
+        "adds_hidden_states": kernel.src.signature.get("hidden_states") == "*bf16",
         "shared_memory_bytes": kernel.metadata.shared,
         "matrix_instructions": sorted(set(re.findall(MATRIX_INSTRUCTION, assembly))),
     }

@@ -18,7 +18,9 @@ def resolve_device(name: str) -> torch.device:
         raise UnsupportedError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
     index, count = int(number or 0), torch.cuda.device_count()
     if index >= count:
-        raise UnsupportedError(f"device {name} is absent: torch {torch.__version__} finds {count} GPUs")
+        needs_driver = not count and (torch.version.cuda or "").startswith("13.")
+        advice = ". It needs NVIDIA's driver 580 or later" if needs_driver else ""
+        raise UnsupportedError(f"device {name} is absent: torch {torch.__version__} finds {count} GPUs{advice}")
     return torch.device("cuda", index)
 
 

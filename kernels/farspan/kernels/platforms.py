@@ -32,6 +32,9 @@ class Platform:
     def activate(self) -> None:
         """Make this the calling thread's device."""
 
+    def release_memory(self) -> None:
+        """Give the device back what the allocator keeps of freed tensors."""
+
     def available_bytes(self, num_sharing: int, utilization: float | None) -> int:
         """The memory left for more weights and cache, for each of `num_sharing` ranks on this machine.
 
@@ -70,9 +73,12 @@ class CudaPlatform(Platform):
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
 
-    def available_bytes(self, num_sharing: int, utilization: float | None) -> int:
+    def release_memory(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
+
+    def available_bytes(self, num_sharing: int, utilization: float | None) -> int:
+        self.release_memory()
         free, total = torch.cuda.mem_get_info(self.device)
         if utilization is None:
             return free

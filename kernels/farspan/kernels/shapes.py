@@ -31,6 +31,8 @@ class ExpertsShape:
     width: int
     activation: Activation
     mxfp8: bool = False
+    slots: int = 0  # the experts that a token takes; 0 for a dense MLP
+    total_experts: int | None = None  # as for `Ops.moe`
 
     def weight_bytes(self, sizes: WeightSizes) -> int:
         up = sizes.matrix_bytes(self.width, self.hidden_size, self.mxfp8)
@@ -57,6 +59,17 @@ class NormShape:
 
     def weight_bytes(self, sizes: WeightSizes) -> int:
         return FLOAT32_BYTES * self.width
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduceShape:
+    """The sum of the ranks' partial results, alone and within the norm that follows it."""
+
+    ranks: int
+    width: int
+
+    def weight_bytes(self, sizes: WeightSizes) -> int:
+        return 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +128,7 @@ Shape = (
     | ExpertsShape
     | RouterShape
     | NormShape
+    | AllReduceShape
     | AttentionShape
     | SamplerShape
     | AffineShape

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from farspan.kernels import disk_cache
 from farspan.kernels.cpu.runtime import compiler
 
 
@@ -39,10 +40,9 @@ def test_a_cache_that_cannot_be_written_only_costs_time(cache):
 )
 def test_an_edit_to_any_source_of_the_cpu_kernels_compiles_afresh(cache, tmp_path, monkeypatch, edited, compiles):
     """Whether or not, and however, the compiled module imports it."""
-    package = shutil.copytree(compiler._KERNELS, tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(compiler, "_KERNELS", package)
-    for name in ("_kernels_digest", "_source_digest"):
-        monkeypatch.setattr(compiler, name, getattr(compiler, name).__wrapped__)
+    package = shutil.copytree(disk_cache._KERNELS, tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(disk_cache, "_KERNELS", package)
+    monkeypatch.setattr(compiler, "source_digest", disk_cache.source_digest.__wrapped__)
     assert [answer(1), answer(2)] == [1, 1]
     with open(package / edited, "a") as file:
         file.write("EDITED = True\n")

@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from benchmarks.gpu.sizes import sized
 from farspan.kernels.sampling import keep_mask
 from farspan.kernels.sampling.mask import filter_settings
 from farspan.kernels.triton.sampling import rows as triton_rows
@@ -87,13 +88,13 @@ def test_every_batch_size_fills_the_chip(vocab_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("vocab_size", VOCAB_SIZES)
+@pytest.mark.parametrize("vocab_size", sized(VOCAB_SIZES, VOCAB_SIZES[:1]))
 def test_full_batches_equal_a_float64_sort_however_they_are_split(triton_device, vocab_size):
-    logits, filters = make_batch(128, vocab_size, seed=vocab_size)
+    logits, filters = make_batch(sized(128, 2), vocab_size, seed=vocab_size)
     mask = keep_mask(logits.to(triton_device), **filters).cpu()
     assert_matches_sort(mask, logits, **filters)
-    for rows in (1, 2, 37, 38, 67):
+    for rows in sized((1, 2, 37, 38, 67), (1,)):
         first = {name: value[:rows] for name, value in filters.items()}
         assert torch.equal(keep_mask(logits[:rows].to(triton_device), **first).cpu(), mask[:rows])
-    for splits in (1, 3, 64):
+    for splits in sized((1, 3, 64), (3,)):
         assert torch.equal(mask_with(replace(TritonSampling(), splits=splits), logits, triton_device, **filters), mask)

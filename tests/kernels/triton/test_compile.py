@@ -64,6 +64,9 @@ def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
     unused = set() if chip.arch in SCALED_INSTRUCTIONS else {"_quantize_kernel"}
     assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() - unused >= MATRIX_KERNELS
     assert {kernel["name"] for kernel in kernels if kernel["reads_fp8"]} >= FP8_KERNELS
+    # A sum along a row follows the layout, and a step's size decides whether the norm gets the ranks' partial results.
+    alone, with_partials = (it for it in kernels if it["name"] == "_rms_norm_kernel" and it["adds_hidden_states"])
+    assert alone["layouts"] == with_partials["layouts"] != []
     for kernel in kernels:
         assert kernel["shared_memory_bytes"] <= chip.shared_memory_bytes, kernel
         instruction = INSTRUCTIONS[chip.arch]

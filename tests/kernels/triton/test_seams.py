@@ -76,3 +76,13 @@ def test_wide_tiles_give_the_bits_of_narrow_ones(ops, width):
     ops.chip = replace(ops.chip, num_sms=1)  # so that even these sizes fill the chip with wide tiles
     assert torch.equal(ops.moe(x, experts, ids, weights, activation), narrow[0])
     assert torch.equal(ops.mlp(x, mlp, activation), narrow[1])
+
+
+def test_a_ranks_expert_tile_is_sized_for_its_own_tokens(ops, monkeypatch):
+    from farspan.kernels.triton.runtime import tiles
+
+    rows, choose = [], tiles.product_tile
+    monkeypatch.setattr(tiles, "product_tile", lambda *args: rows.append(args[2]) or choose(*args))
+    ids, x = torch.rand(64, 32, device=ops.device).argsort(dim=1)[:, :4].int(), randn(ops, 64, 32)
+    ops.moe(x, ops.new_experts(4, 32, 32), ids.where(ids < 4, -1), ids.float(), Activation(), total_experts=32)
+    assert rows == [12, 12]  # an expert gets 8 on average

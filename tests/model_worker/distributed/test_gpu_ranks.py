@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import M3_FOR_EIGHT_RANKS, write_config
+from tests.support.drafts import eagle3, save_draft
 from tests.support.engines import relative_errors
 from tests.support.ranks import config_of, run_case, start_group
 
@@ -27,3 +28,17 @@ def test_ranks_match_one_process_and_their_replies_do_not_follow_the_batch(size,
             assert together == [batch[0] for batch in solo]
             first_rows = [torch.tensor([reply["logits"][0] for reply in batch]) for batch in (together, expected)]
             assert relative_errors(*first_rows).min() < 0.03  # rounding may change a close choice in one of them
+
+        save_draft(tmp_path / "draft", heads=(8, 8))
+        drafted = group.run(folder, [LENGTHS], speculative_config=eagle3(tmp_path / "draft"), **settings)
+        assert [it["token_ids"] for it in drafted["batches"][0]] == [it["token_ids"] for it in together]
+
+
+def test_a_first_start_of_two_ranks_passes_its_self_check(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    folder = write_config(tmp_path, M3_FOR_EIGHT_RANKS)
+    settings = {"load_format": "dummy", "language_model_only": True, "max_num_batched_tokens": 256}
+    with start_group(2, tmp_path, "cuda") as group:
+        (reply,) = group.run(folder, [[70]], warm_up=True, dtype="bfloat16", **settings)["batches"][0]
+    assert len(reply["token_ids"]) == 5

@@ -151,14 +151,28 @@ def test_the_leaders_image_embeddings_reach_every_rank(group_of, tmp_path):
     check_matches_one_process(group_of(2), folder, batches, True, load_format="dummy", max_num_batched_tokens=8)
 
 
-def test_a_draft_that_borrows_the_divided_embedding_changes_no_token(group_of, folders, tmp_path):
-    save_draft(tmp_path, **LAYOUTS["specforge"])
-    draft = eagle3(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
-    plain, drafted = (group_of(2).run(folders / "m3_mxfp8", SHORT, speculative_config=it) for it in (None, draft))
+@pytest.mark.parametrize(
+    ("layout", "size", "is_sharded"),
+    [("specforge", 2, True), ("torchspec", 4, True), ("speculators", 4, True), ("specforge", 8, False)],
+)
+def test_a_draft_is_sharded_if_the_ranks_divide_it_and_gives_one_processs_logits(
+    group_of, folders, tmp_path, layout, size, is_sharded
+):
+    """Its 4 heads share 2 KV heads. SpecForge's borrows the embedding, and no vocabulary divides evenly."""
+    save_draft(tmp_path, **LAYOUTS[layout] | ({"draft_vocab_size": 201} if layout == "specforge" else {}))
+    draft, folder = eagle3(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2]), folders / "m3_mxfp8"
+    plain, drafted = (group_of(size).run(folder, SHORT, speculative_config=it) for it in (None, draft))
     assert drafted["identity"] == plain["identity"]
     for reply, expected in zip(drafted["batches"][0], plain["batches"][0], strict=True):
         assert reply["token_ids"] == expected["token_ids"]
-        assert len(reply["logits"]) > len(expected["logits"])  # drafted tokens were checked
+    expected = alone(folder, tuple(SHORT[0]), speculative_config=draft)
+    assert expected["draft_logits"]
+    torch.testing.assert_close(drafted["draft_logits"], expected["draft_logits"], rtol=0, atol=1e-3)
+    leaders, *others = (
+        now - before for now, before in zip(drafted["weight_bytes"], plain["weight_bytes"], strict=True)
+    )
+    whole = expected["weight_bytes"][0] - alone(folder, tuple(SHORT[0]))["weight_bytes"][0]
+    assert (set(others), leaders < 0.8 * whole) == ({leaders} if is_sharded else {0}, is_sharded)
 
 
 def test_three_ranks_add_shares_that_do_not_divide_evenly(tmp_path):

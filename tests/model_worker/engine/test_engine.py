@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.model_worker.engine.request import FinishReason, Request
-from farspan.model_worker.runner.dummy_run import profile_run
+from farspan.model_worker.runner.dummy_run import profile_runs
 from farspan.model_worker.sampling import SamplingParams
 from tests.support import invariance
 from tests.support.checkpoints import CONFIGS, save_random_checkpoint, write_config
@@ -158,7 +158,8 @@ def test_prefill_steps_are_timed_and_decode_steps_are_not(engine):
 def test_the_largest_step_can_be_profiled_in_one_page(folder):
     engine, requests = small_engine(folder, num_pages=1), [seeded(0, random_tokens(100))]
     expected = answers(engine.generate(requests))
-    profile_run(engine.runner, 500)
+    for run in profile_runs(engine.runner, 500, 8, 0):
+        run()
     assert answers(engine.generate(requests)) == expected
 
 

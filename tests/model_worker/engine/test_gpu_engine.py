@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.gpu.sizes import sized
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
@@ -77,7 +78,7 @@ def test_the_cache_is_sized_from_the_memory_utilization(tmp_path):
     folder, share = write_config(tmp_path, CONFIGS["m3_short"]), 0.5
     engine = start_engine(WorkerConfig(str(folder), "cuda", load_format="dummy", gpu_memory_utilization=share))
     assert len(engine.generate([seeded(0, random_tokens(20_000))])[0].token_ids) == 6
-    assert share * total - (4 << 30) < torch.cuda.memory_reserved() <= share * total
+    assert share * total - sized(4 << 30, 1 << 30) < torch.cuda.memory_reserved() <= share * total
 
 
 class Counting:

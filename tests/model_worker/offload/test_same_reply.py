@@ -140,7 +140,7 @@ def test_the_drafts_state_moves_with_its_blocks(tmp_path, folder, share):
     engines = [new_engine(speculative_config=eagle3(tmp_path / "draft")) for _ in range(2)]
     cold, warm = (engine.generate([request]) for engine in engines)
     assert answers(cold) == answers(warm) == plain and cached(cold) + cached(warm) == [0, 896]
-    (computed,), (restored,) = (engine.runner.caches for engine in engines)
+    computed, restored = (engine.runner.executor.draft.cache for engine in engines)
     assert torch.equal(computed.keys[:7], restored.keys[:7]) and torch.equal(computed.values[:7], restored.values[:7])
 
 

@@ -136,9 +136,13 @@ def test_bad_settings_name_the_key(text, words):
     assert words in str(caught.value)
 
 
-def test_the_identity_of_a_drafts_cache_follows_its_weights_and_aux_layers_and_not_its_place(target, tmp_path):
+def identity_of(folder, **settings):
+    return Speculation.from_flag(eagle3(folder, **settings), build_model(model_spec(TARGET))).method.identity()
+
+
+def test_the_identity_of_a_drafts_cache_follows_its_weights_and_aux_layers_and_not_its_place(tmp_path):
     def identity(name, **settings):
-        return small_engine(target[0], speculative_config=eagle3(tmp_path / name, **settings)).runner.caches_identity
+        return identity_of(tmp_path / name, **settings)
 
     for name in "abc":
         save_draft(tmp_path / name)
@@ -157,7 +161,7 @@ def test_the_identity_of_a_drafts_cache_follows_its_weights_and_aux_layers_and_n
         ("speculators", "97d106f666ee41079d1008244bfb8d72"),
     ],
 )
-def test_a_drafts_identity_is_that_of_the_first_release(target, tmp_path, layout, identity):
+def test_a_drafts_identity_is_that_of_the_first_release(tmp_path, layout, identity):
     """It names the folder of KV blocks on disk."""
     save_draft(tmp_path, **LAYOUTS[layout])
     tensors = load_file(tmp_path / "model.safetensors")
@@ -166,4 +170,4 @@ def test_a_drafts_identity_is_that_of_the_first_release(target, tmp_path, layout
             tensor
         )
     save_file(tensors, tmp_path / "model.safetensors")
-    assert small_engine(target[0], speculative_config=eagle3(tmp_path)).runner.caches_identity == identity
+    assert identity_of(tmp_path) == identity

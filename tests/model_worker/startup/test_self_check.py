@@ -13,14 +13,14 @@ import pytest
 import torch
 
 from farspan.common.errors import StartupError
+from farspan.kernels import disk_cache
 from farspan.kernels.cpu import backend
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.cpu.gemm.tiles import amx
-from farspan.kernels.cpu.runtime import compiler
 from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
 from farspan.kernels.self_check import SelfCheck
-from farspan.kernels.shapes import LinearShape
+from farspan.kernels.shapes import AllReduceShape, LinearShape
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
@@ -35,12 +35,12 @@ from tests.support.drafts import LAYOUTS, eagle3, save_draft
 @pytest.fixture(autouse=True)
 def own_verdicts(tmp_path, monkeypatch):
     """Compiled code stays in the shared cache, since compiling it again would take a minute."""
-    shared = compiler.cache_path
+    shared = disk_cache.cache_path
 
     def cache_path(kind, *key):
         return tmp_path / shared(kind, *key).name if kind == "passed" else shared(kind, *key)
 
-    monkeypatch.setattr(compiler, "cache_path", cache_path)
+    monkeypatch.setattr(disk_cache, "cache_path", cache_path)
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +114,12 @@ def test_a_result_that_is_close_but_depends_on_the_batch_fails(monkeypatch):
     break_op(monkeypatch, CpuOps, "linear", lambda result: result.mul_(1 + 1e-6 * (len(result) == 2)))
     with pytest.raises(StartupError, match=r"linear \(40 x 64\) .* bits depend on the batch"):
         check_kernels(CpuOps(torch.bfloat16), [LinearShape(40, 64)])
+
+
+def test_a_kernel_that_does_not_run_is_named(monkeypatch):
+    monkeypatch.setattr(CpuOps, "sum_partials", lambda self, partials: 1 / 0)
+    with pytest.raises(StartupError, match=r"sum_partials \(8 ranks of 64\) .* it raised ZeroDivisionError"):
+        check_kernels(CpuOps(torch.bfloat16), [AllReduceShape(8, 64)])
 
 
 def tile_that_ignores_a_row(e, halves):

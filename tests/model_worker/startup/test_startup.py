@@ -176,6 +176,9 @@ def test_a_device_with_its_own_memory_keeps_room_for_the_profiled_steps(folder, 
         def available_bytes(self, num_sharing, utilization):
             return 64 << 20
 
+        def staging_buffer(self, shape):
+            return torch.empty(shape, dtype=torch.uint8)
+
         def peak_bytes(self, run):
             run()
             return 8 << 20

@@ -4,6 +4,7 @@ from farspan.common.errors import StartupError
 from farspan.kernels.cpu.backend import available_instruction_sets
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import RankInfo
+from farspan.model_worker.speculation.eagle3.loading import Eagle3
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
 from farspan.model_worker.startup.memory import GIB
@@ -67,7 +68,7 @@ def test_a_draft_is_counted_with_its_padding(tmp_path):
     settings = {"load_format": "dummy", "language_model_only": True, "speculative_config": draft}
     config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", "avx512-bf16-emulated", **settings)
     runner = start_engine(config, warm_up=False).runner
-    draft = runner.drafter._model
+    draft = runner.executor.draft_model
     held = held_weight_bytes([runner.executor.model, draft]) - held_weight_bytes(draft.target_ids)
     assert make_plan(config).layouts[1].footprint.weight_bytes == held
 
@@ -97,3 +98,13 @@ def test_what_does_not_fit_is_refused_as_at_start_up(m3, capsys):
     assert "   16 " in capsys.readouterr().out
     with pytest.raises(StartupError, match="the sizes that work are"):
         run_plan(m3, "--device-memory=80G", "--tensor-parallel-size=3")
+
+
+@pytest.mark.slow
+def test_m3s_published_draft_leaves_room_for_a_million_tokens_on_eight_gpus(m3, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 6144, "intermediate_size": 18432, "num_attention_heads": 64, "head_dim": 128}
+    sizes |= {"vocab_size": 200_064, "draft_vocab_size": 200_064, "max_position_embeddings": 1 << 20}
+    write_config(tmp_path, sizes | {"model_type": "llama", "num_hidden_layers": 1, "fc_norm": True})
+    monkeypatch.setattr(Eagle3, "_check_tensors", lambda self, folder: None)  # they would take 6.5 GB
+    config = WorkerConfig(m3, quantization="mxfp8", speculative_config=eagle3(tmp_path))
+    assert 1_400_000 < make_plan(config, H200).layouts[8].cached_tokens < 1_500_000

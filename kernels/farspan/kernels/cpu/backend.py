@@ -23,6 +23,7 @@ from farspan.kernels.cpu.msa.attention import sparse_attention, sparse_attention
 from farspan.kernels.cpu.msa.selection import select_blocks
 from farspan.kernels.cpu.norm import add_and_norm
 from farspan.kernels.cpu.rope import rope_and_cache
+from farspan.kernels.cpu.runtime import compiler
 from farspan.kernels.cpu.runtime.graph import CpuGraph
 from farspan.kernels.cpu.runtime.isa import available_instruction_sets, choose_instruction_set, host_processor
 from farspan.kernels.cpu.runtime.kernel import shared_pool
@@ -31,6 +32,7 @@ from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
+from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import (
     Activation,
@@ -69,6 +71,8 @@ class CpuOps:
     device = torch.device("cpu")
     platform = Platform(device)
     activation_dtype = torch.float32
+    quantizes_activations = False
+    sum_partials = staticmethod(ordered_sum)  # one CPU is fastest as one rank, so this has no kernel
 
     def __init__(
         self,
@@ -98,6 +102,10 @@ class CpuOps:
         has_paged_attention = self.isa.lanes == 16 and self.isa.bf16_product in ("amx", "int16")
         paged = CpuOps(self.dtype, self.isa.name, self.threads.threads) if has_paged_attention else None
         return CpuVision(self, self.isa, self.threads, paged)
+
+    @property
+    def build_id(self) -> str:
+        return repr((self.isa, compiler.build_id()))
 
     def graph_capture(self) -> GraphCapture:
         return GraphCapture(CpuGraph, replays_torch_ops=False)
@@ -146,7 +154,7 @@ class CpuOps:
         hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        return add_and_norm(self.threads, residual, hidden_states, weight, None, eps, residual_multiplier)
+        return add_and_norm(self.threads, residual, summed(hidden_states), weight, None, eps, residual_multiplier)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)
@@ -168,9 +176,9 @@ class CpuOps:
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
-        partial: bool = False,
+        total_experts: int | None = None,
     ) -> Tensor:
-        matmul = self._matmul(experts)
+        matmul, partial = self._matmul(experts), total_experts is not None
         return run_experts(self.threads, matmul, x, experts, (expert_ids, expert_weights), activation, partial)
 
     def rope_and_cache(

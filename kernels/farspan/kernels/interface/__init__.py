@@ -52,6 +52,14 @@ class Ops(Protocol):
         """How MXFP8 weights are multiplied here, for logs."""
 
     @property
+    def quantizes_activations(self) -> bool:
+        """Whether a product with MXFP8 weights rounds its other operand to MXFP8 too."""
+
+    @property
+    def build_id(self) -> str:
+        """All that decides the kernels' machine code: their source, the compiler and the hardware."""
+
+    @property
     def device(self) -> torch.device: ...
 
     @property
@@ -116,8 +124,12 @@ class Ops(Protocol):
     ) -> Tensor:
         """Add `hidden_states * residual_multiplier` to `residual` in place, and return its RMSNorm.
 
-        `residual` and `weight` are float32.
+        `residual` and `weight` are float32. `hidden_states` may be the ranks' partial results, [ranks, tokens, hidden],
+        which gives the same bits as passing their `sum_partials`.
         """
+
+    def sum_partials(self, partials: Tensor) -> Tensor:
+        """The sum over the first axis, to the bit as `ordered_sum` gives it."""
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x @ weight.T`. `out_dtype` may ask for float32."""
@@ -141,12 +153,12 @@ class Ops(Protocol):
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
-        partial: bool = False,
+        total_experts: int | None = None,
     ) -> Tensor:
         """The weighted sum of each row's experts, added in a fixed order. `out_dtype` may ask for float32.
 
-        A row's ids are distinct. With `partial`, any may be `NO_EXPERT`, which adds and costs nothing, whatever its
-        weight.
+        A row's ids are distinct. If `experts` is one rank's part of `total_experts`, any id may be `NO_EXPERT`, which
+        adds and costs nothing, whatever its weight.
         """
 
     def rope_and_cache(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from farspan.kernels.formats.row_major import RowMajorStorage
 from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
 from farspan.kernels.reference import sampling as reference_sampling
 from farspan.kernels.reference.vision import ReferenceVision
@@ -14,11 +15,13 @@ from farspan.kernels.specs import Activation, Routing
 class ReferenceOps(RowMajorStorage):
     """The `Ops` in plain torch, on any device. They are slow, synchronous, and batch-invariant only up to rounding."""
 
-    name = "reference"
+    name = build_id = "reference"
+    quantizes_activations = False
     mxfp8_method = "expanded to float64 by torch"
     activation_dtype = torch.float32
     vision, sampling = ReferenceVision(), reference_sampling
 
+    sum_partials = staticmethod(ordered_sum)
     rope_and_cache = staticmethod(rope.rope_and_cache)
     attention = staticmethod(attention.attention)
     select_blocks = staticmethod(msa.select_blocks)
@@ -38,7 +41,7 @@ class ReferenceOps(RowMajorStorage):
         hidden_states: Tensor | None = None,
         residual_multiplier: float = 1.0,
     ) -> Tensor:
-        if hidden_states is not None:
+        if (hidden_states := summed(hidden_states)) is not None:
             residual += hidden_states.float() * residual_multiplier
         return norm.rms_norm(residual, weight, eps).float()
 
@@ -61,6 +64,6 @@ class ReferenceOps(RowMajorStorage):
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
-        partial: bool = False,
+        total_experts: int | None = None,
     ) -> Tensor:
         return moe.moe(x, experts, expert_ids, expert_weights, activation).float()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +16,14 @@ from farspan.kernels.reference.backend import ReferenceOps
 EXACT = 0.0
 FLOAT32_SUMS = 1e-4
 _ONE_PRODUCT, _ROUNDED_BETWEEN_PRODUCTS = 1e-3, 1e-2  # with BF16 weights
+_ROUNDED_RESULT, _QUANTIZED_ACTIVATIONS = 4e-3, 8e-2
 
 BATCH_ROWS = 50  # several tiles of every height, the last one partial
 BATCH_PARTS = ((0, 1), (1, 3), (3, 6), (6, 10), (10, 15), (5, 21), (33, 50))
+GPU_BATCHES = (100, 200, 500, 1000, 2000, 8192)  # a GPU chooses its tiles by the number of rows
+_MAX_RESULT_VALUES = 1 << 27
+
+Rows = TypeVar("Rows", slice, Tensor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +35,12 @@ class Finding:
     error: float  # against the reference, as a fraction of the result's size
     tolerance: float
     is_invariant: bool  # whether rows had the same bits alone as in the batch
+    exception: str = ""  # if it did not compile or run
 
     @property
     def fault(self) -> str | None:
+        if self.exception:
+            return f"it raised {self.exception}"
         if not self.error <= self.tolerance:
             return f"its error against the reference is {self.error:.1e}, where {self.tolerance:.0e} is allowed"
         return None if self.is_invariant else "a row's bits depend on the batch"
@@ -42,13 +51,30 @@ class Bench:
 
     def __init__(self, ops: Ops) -> None:
         self.ops, self.reference = ops, ReferenceOps(ops.device, ops.dtype, ops.cache_dtype)
-        self.generator = torch.Generator().manual_seed(0)
+        self.device, self.is_gpu = ops.device, ops.platform.has_own_memory
+        self.generator = torch.Generator(ops.device).manual_seed(0)
         is_float32 = ops.dtype is torch.float32
-        self.one_product = FLOAT32_SUMS if is_float32 else _ONE_PRODUCT
+        self.no_product = FLOAT32_SUMS if ops.activation_dtype is torch.float32 else _ROUNDED_RESULT
+        self.one_product = FLOAT32_SUMS if is_float32 else max(_ONE_PRODUCT, self.no_product)
         self.chained_products = FLOAT32_SUMS if is_float32 else _ROUNDED_BETWEEN_PRODUCTS
 
+    def tolerance(self, usual: float, mxfp8: bool) -> float:
+        return _QUANTIZED_ACTIVATIONS if mxfp8 and self.ops.quantizes_activations else usual
+
+    def batches(self, width: int, count: int = BATCH_ROWS) -> list[Tensor]:
+        """Row numbers below `count`: all, some runs of them, and on a GPU all of them again and again."""
+        spans = [(0, count), *(part for part in BATCH_PARTS if part[1] <= count)]
+        spans += [(0, size) for size in GPU_BATCHES if self.is_gpu and size * width <= _MAX_RESULT_VALUES]
+        return [self.arange(*span) % count for span in spans]
+
+    def arange(self, *bounds: int) -> Tensor:
+        return torch.arange(*bounds, device=self.device)
+
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
-        return torch.randn(shape, generator=self.generator).mul_(scale).bfloat16().float()
+        return torch.randn(shape, generator=self.generator, device=self.device).mul_(scale).bfloat16().float()
+
+    def activations(self, *shape: int) -> Tensor:
+        return self.randn(*shape).to(self.ops.activation_dtype)
 
     def matrix(self, outputs: int, inputs: int, mxfp8: bool = False) -> Weight:
         values = self.randn(outputs, inputs, scale=inputs**-0.5).bfloat16()
@@ -71,14 +97,14 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def check(
-    op: str,
-    sizes: str,
-    run: Callable[[slice], Tensor],
-    want: Tensor,
-    tolerance: float,
-    parts: Sequence[tuple[int, int]] = BATCH_PARTS,
+    op: str, sizes: str, run: Callable[[Rows], Tensor], want: Tensor, tolerance: float, batches: Sequence[Rows]
 ) -> Finding:
-    """Compare `run`, which computes a slice of the rows, with `want`, and each of `parts` with the whole batch."""
-    whole = run(slice(0, len(want)))
-    is_invariant = all(torch.equal(run(slice(*part)), whole[slice(*part)]) for part in parts)
-    return Finding(op, sizes, relative_error(whole, want), tolerance, is_invariant)
+    """Compare `run` of the first batch, which has every row, with `want`, and that of each other with the first."""
+    try:
+        whole = run(batches[0])
+        is_invariant = all(torch.equal(run(rows), whole[rows]) for rows in batches[1:])
+        return Finding(op, sizes, relative_error(whole, want), tolerance, is_invariant)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        return Finding(op, sizes, math.inf, tolerance, False, " ".join(repr(error).split())[:300])

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 import torch
+import triton
 from torch import Tensor
 
+from farspan.kernels.disk_cache import source_digest
 from farspan.kernels.formats.row_major import RowMajorStorage
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
@@ -14,7 +16,7 @@ from farspan.kernels.triton.moe.experts import moe
 from farspan.kernels.triton.moe.routing import route
 from farspan.kernels.triton.msa.attention import sparse_attention, sparse_attention_in_waves
 from farspan.kernels.triton.msa.selection import select_blocks
-from farspan.kernels.triton.norm import rms_norm
+from farspan.kernels.triton.norm import rms_norm, sum_partials
 from farspan.kernels.triton.rope import rope_and_cache
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip, chip_of
@@ -34,6 +36,7 @@ def _first(scales: Tensor | None) -> Tensor | None:
 class TritonOps(RowMajorStorage):
     """The `Ops` of a GPU. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
 
+    sum_partials = staticmethod(sum_partials)
     rope_and_cache = staticmethod(rope_and_cache)
 
     def __init__(
@@ -44,12 +47,17 @@ class TritonOps(RowMajorStorage):
         self.name = f"triton ({self.chip.arch})"
         self.activation_dtype = dtype
         self.vision, self.sampling = TritonVision(self.chip, dtype), TritonSampling()
-        native = tiles.multiplies_codes(self.chip, dtype)
+        self.quantizes_activations = tiles.multiplies_codes(self.chip, dtype)
         self.mxfp8_method = (
             "block-scaled matrix instructions, with activations quantized too"
-            if native
+            if self.quantizes_activations
             else f"weight-only, expanded to {str(dtype).removeprefix('torch.')} inside the products"
         )
+
+    @property
+    def build_id(self) -> str:
+        versions = torch.__version__, triton.__version__
+        return repr((self.platform.device_name, self.chip, versions, source_digest("triton")))
 
     def graph_capture(self) -> GraphCapture | None:
         return GraphCapture(CudaGraphPool().capture, replays_torch_ops=True) if self.device.type == "cuda" else None
@@ -102,9 +110,9 @@ class TritonOps(RowMajorStorage):
         expert_weights: Tensor,
         activation: Activation,
         out_dtype: torch.dtype | None = None,
-        partial: bool = False,
+        total_experts: int | None = None,
     ) -> Tensor:
-        return moe(self.chip, x, experts, expert_ids, expert_weights, activation, out_dtype, partial)
+        return moe(self.chip, x, experts, expert_ids, expert_weights, activation, out_dtype, total_experts)
 
     def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
         return attention(self.chip, queries, spec, batch, cache)

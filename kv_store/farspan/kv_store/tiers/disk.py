@@ -46,6 +46,10 @@ class DiskTier:
         name = block_hash.hex()
         return f"{self._prefix}{name[:2]}/{name}"
 
+    def files(self) -> list[Path]:
+        """The files of this format's blocks. Each is named by its block's hash."""
+        return [path for path in Path(self._prefix).glob("*/*") if self._hash_at(str(path))]
+
     def is_known(self, block_hash: bytes) -> bool:
         """Whether the block was there when last seen. This does not wait."""
         return block_hash in self._known

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from farspan.model_worker.distributed.rank_info import RankInfo
 
-_GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a slice
+GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a slice
 _WAIT_FOR_CAUSE_S = 3.0
 
 
@@ -26,27 +26,31 @@ class Collectives:
         self.size = placement.size
         self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
 
-    def sum(self, part: Tensor) -> Tensor:
-        """The sum of every rank's `part`, on every rank. Each value is added in float32, in one order."""
+    def all_reduce(self, part: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+        """Partial results [n, *part.shape] whose `add` is the sum of every rank's `part`, the same on every rank.
+
+        `add` is `Ops.sum_partials`. The next norm's kernel adds small ones, and large ones are added here.
+        """
         count = part.numel()
         if count == 0:
-            return part
+            return part[None]
         flat = part.reshape(-1)
-        if self.size == 2 or flat.nbytes <= _GATHER_UP_TO_BYTES:
-            return _add_rows(self._gather_everywhere(flat)).view_as(part)
+        if self.size == 2 or flat.nbytes <= GATHER_UP_TO_BYTES:
+            return self._gather_everywhere(flat).view(self.size, *part.shape)
         # Each rank adds up one slice of the values, which moves as many bytes as a ring does.
         if count % self.size:
             flat = pad(flat, (0, -count % self.size))
         shares = torch.empty_like(flat)
         _run(dist.all_to_all_single, shares, flat)
-        return self._gather_everywhere(_add_rows(shares.view(self.size, -1))).view(-1)[:count].view_as(part)
+        return self._gather_everywhere(add(shares.view(self.size, -1)))[:count].view(1, *part.shape)
 
-    def gather_on_leader(self, part: Tensor) -> list[Tensor]:
-        """Every rank's `part`, or nothing on a follower."""
-        parts = [torch.empty_like(part) for _ in range(self.size)] if self.rank == 0 else []
-        if part.numel():
-            _run(dist.gather, part, parts or None, 0)
-        return parts
+    def gather_columns(self, own: Tensor, count: int) -> Tensor:
+        """On the leader, the first `count` of all ranks' columns, side by side. A follower gets its `own` back."""
+        parts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
+        if own.numel():
+            _run(dist.gather, own, parts or None, 0)
+        real = [part[:, : max(0, count - rank * own.shape[1])] for rank, part in enumerate(parts)]
+        return torch.cat(real, dim=1) if parts else own
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite the followers' `tensor` with the leader's."""
@@ -59,17 +63,7 @@ class Collectives:
             _run(dist.all_to_all_single, parts, flat.repeat(self.size))
         else:
             _run(self._all_gather, parts, flat)
-        return parts.view(self.size, -1)
-
-
-def _add_rows(rows: Tensor) -> Tensor:
-    """Fold the upper half onto the lower until one row is left. Unlike `Tensor.sum`, this has one order by design."""
-    total, count = rows.float(), len(rows)
-    while count > 1:
-        half = count // 2
-        total[:half].add_(total[count - half : count])
-        count -= half
-    return total[0].to(rows.dtype)
+        return parts
 
 
 def _run(collective: Callable[..., object], *arguments: object) -> None:

@@ -41,7 +41,7 @@ def join(placement: RankInfo, platform: Platform, store: Store | None = None) ->
     """Once for each process. Without a `store`, the ranks meet at MASTER_ADDR and MASTER_PORT."""
     if placement.on_one_machine:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo"
+            os.environ.setdefault(name, "lo")
     if placement.leads and store is None:
         logger.info("Waiting for %d ranks to join", placement.size)
     try:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import astuple, dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -93,7 +94,8 @@ class Loader:
 
     @property
     def all_reduce(self) -> Callable[[Tensor], Tensor]:
-        return self.collectives.sum if self.collectives else lambda whole: whole
+        """From a rank's part of a result to the `hidden_states` that `Ops.rms_norm` takes."""
+        return partial(self.collectives.all_reduce, add=self.ops.sum_partials) if self.collectives else lambda it: it
 
 
 class Layer:
@@ -120,6 +122,6 @@ class Layer:
         return sum((child.cost() for child in self.children()), Cost())
 
     def load(self, loader: Loader) -> None:
-        """Read each of `tensors` once."""
+        """Read each of `tensors` once. They are read ahead in their order, so keep to it."""
         for child in list(self.children()):
             child.load(loader)

@@ -21,12 +21,8 @@ class VocabParallelEmbedding(Layer):
     ) -> None:
         self.name, self.untied_head_name = f"{name}.weight", f"{head_name}.weight"
         self.head_name = self.name if tied else self.untied_head_name
-        self._rows, self._hidden_size, self._tied, self._scale = (
-            shard.split_padded(vocab_size),
-            hidden_size,
-            tied,
-            scale,
-        )
+        self._rows, self._hidden_size = shard.split_padded(vocab_size), hidden_size
+        self._tied, self._scale = tied, scale
 
     def tensors(self) -> TensorTable:
         shape, cut = (self._rows.whole, self._hidden_size), TensorSlice(0, self._rows.own)
@@ -43,7 +39,7 @@ class VocabParallelEmbedding(Layer):
         return Cost(head_weights=len(self._rows.own) * self._hidden_size)
 
     def load(self, loader: Loader) -> None:
-        self._ops, self._collectives = loader.ops, loader.collectives
+        self._ops, self._collectives, self._all_reduce = loader.ops, loader.collectives, loader.all_reduce
         self.table = loader.ops.pack_linear(loader.read(self.name), loader.ops.dtype)
         self.head = self.table if self._tied else loader.ops.pack_linear(loader.read(self.head_name))
 
@@ -54,11 +50,9 @@ class VocabParallelEmbedding(Layer):
         own_ids = token_ids - self._rows.own.start
         nearest = own_ids.clamp(0, len(self._rows.own) - 1)
         rows = self._ops.embed(nearest, self.table, self._scale)
-        return self._collectives.sum(rows.masked_fill_((nearest != own_ids)[:, None], 0))
+        return self._ops.sum_partials(self._all_reduce(rows.masked_fill_((nearest != own_ids)[:, None], 0)))
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """[rows, vocabulary] float32. Only the leader gets them all, and a follower its own columns."""
         own = self._ops.linear(hidden_states, self.head, torch.float32)
-        parts = self._collectives.gather_on_leader(own) if self._collectives else []
-        real = [part[:, : max(0, self._rows.whole - rank * own.shape[1])] for rank, part in enumerate(parts)]
-        return torch.cat(real, dim=1) if parts else own
+        return self._collectives.gather_columns(own, self._rows.whole) if self._collectives else own

@@ -51,7 +51,7 @@ class ColumnParallelLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """A projection of which a rank has some of the inputs. The ranks' results are added."""
+    """A projection of which a rank has some of the inputs. The next norm adds the ranks' results."""
 
     def __init__(self, name: str, inputs: Split, out_features: int) -> None:
         entry = TensorEntry((out_features, inputs.whole), pack=name, slice=TensorSlice(1, inputs.own))

@@ -15,7 +15,7 @@ GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
 
 
 class Mlp(Layer):
-    """`down(activation(gate(x), up(x)))`. A rank has some of the hidden units, and the ranks' results are added."""
+    """`down(activation(gate(x), up(x)))`. A rank has some hidden units, and the next norm adds their results."""
 
     def __init__(self, name: str, hidden_size: int, width: int, activation: Activation, shard: Shard) -> None:
         units = shard.split_width(width, "the MLP's")

@@ -40,7 +40,7 @@ class MoeNames:
 
 
 class Moe(Layer):
-    """Routes each token among the experts, and adds their weighted results over the ranks.
+    """Routes each token among the experts, and weighs their results. The next norm adds those of the ranks.
 
     A rank has a slice of every expert or, with expert parallelism, some experts whole. The shared expert is always
     sliced, since every token takes it and a rank that held it whole would be the slowest.
@@ -59,15 +59,17 @@ class Moe(Layer):
         self._units = (
             Split.unsplit(spec.width) if shard.expert_parallel else shard.split_width(spec.width, "an expert's")
         )
+        self._total_experts = spec.num_routed if shard.expert_parallel else None
         self._stack_size = len(self._experts.own) + self._routing.num_shared
 
     def tensors(self) -> TensorTable:
-        return self._router_tensors() | self._routed_tensors() | self._shared_tensors()
+        return self._router_tensors() | self._shared_tensors() | self._routed_tensors()
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
         spec, hidden, is_mxfp8 = self._spec, self._hidden_size, self._routed_tensors().keys() <= mxfp8
         yield RouterShape(spec.num_routed, hidden, self._routing, spec.has_router_bias)
-        yield ExpertsShape(self._stack_size, hidden, len(self._units.own), self._activation, is_mxfp8)
+        width, slots = len(self._units.own), self._routing.top_k + self._routing.num_shared
+        yield ExpertsShape(self._stack_size, hidden, width, self._activation, is_mxfp8, slots, self._total_experts)
         if self._is_expert_parallel and spec.shared_width:
             yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, is_mxfp8)
 
@@ -97,7 +99,7 @@ class Moe(Layer):
         ids, weights = ops.route(x, self.router, self.router_bias, self._routing)
         if self.local_ids is not None:
             ids = self.local_ids.index_select(0, ids.view(-1)).view_as(ids)
-        out = ops.moe(x, self.experts, ids, weights, activation, partial=self._is_expert_parallel)
+        out = ops.moe(x, self.experts, ids, weights, activation, total_experts=self._total_experts)
         if self.shared_expert is not None:
             out.add_(ops.mlp(x, self.shared_expert, activation))
         return self._all_reduce(out)

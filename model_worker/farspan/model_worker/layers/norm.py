@@ -37,5 +37,5 @@ class RMSNorm(Layer):
         return (stored + self._offset) * self._scale
 
     def __call__(self, residual: Tensor, hidden_states: Tensor | None = None) -> Tensor:
-        """Add `hidden_states` to the float32 `residual` in place, and return it normed."""
+        """Add `hidden_states`, or the ranks' parts of it, to the float32 `residual` in place. Returns it normed."""
         return self._ops.rms_norm(residual, self.weight, self.eps, hidden_states, self._residual_multiplier)

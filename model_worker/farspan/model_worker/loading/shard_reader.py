@@ -1,6 +1,8 @@
 """Reads a rank's slice of each tensor, in the format in which it will be kept, and hashes what it reads."""
 
+import math
 from collections.abc import Callable, Set
+from typing import Self
 
 import torch
 import xxhash
@@ -10,28 +12,45 @@ from farspan.kernels.formats import mxfp8
 from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
 from farspan.kernels.interface import Ops
 from farspan.model_worker.layers.base import TensorEntry, TensorTable
-from farspan.model_worker.loading.sources import WeightSource
+from farspan.model_worker.loading.read_ahead import ReadAhead, to_device
+from farspan.model_worker.loading.sources import TensorSource
 from farspan.model_worker.loading.tensor_table import scale_name
 
 _RANDOM_VALUES_HASHED = 1 << 16  # of a tensor on a GPU; enough to show that two generators agree
 
 
 class ShardReader:
-    """Reads the tensors of `table`. Each comes as a view of its file, so other ranks' slices are never paged in."""
+    """Reads the tensors of `table` to the device, ahead of their use. Leaving its context ends its threads.
+
+    Each comes from `source` as a view of its file, so other ranks' slices are not touched.
+    """
 
     def __init__(
-        self, source: WeightSource, table: TensorTable, mxfp8: Set[str], ops: Ops, advance: Callable[[int], None]
+        self,
+        source: TensorSource,
+        table: TensorTable,
+        ops: Ops,
+        mxfp8: Set[str] = frozenset(),
+        advance: Callable[[int], None] = lambda amount: None,
     ) -> None:
         self._source, self._table, self._mxfp8, self._ops, self._advance = source, table, mxfp8, ops, advance
         self._digests: dict[str, bytes] = {}
+        sizes = {name: 2 * math.prod(entry.own_shape) for name, entry in table.items()}
+        self._ahead = ReadAhead(sizes, self._prepare)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ahead.close()
+        del self._ahead  # it refers to this reader, and the cycle would keep a file mapped
 
     def read(self, name: str) -> Weight:
         """A stack of matrices that is kept as MXFP8 comes as one matrix, of all their rows."""
-        values, keep_mxfp8 = self._slice(name, name), name in self._mxfp8
+        (values, *scales), keep_mxfp8 = self._ahead.take(name), name in self._mxfp8
         self._advance(self._table[name].size)
-        if self._source.scaled and name in self._source.scaled:
-            scales = self._slice(name, scale_name(name))
-            matrix = Mxfp8Matrix(values.flatten(0, -2), scales.view(torch.uint8).flatten(0, -2))
+        if scales:
+            matrix = Mxfp8Matrix(values.flatten(0, -2), scales[0].view(torch.uint8).flatten(0, -2))
             return matrix if keep_mxfp8 else mxfp8.dequantize(matrix).view(values.shape)
         return self._ops.quantize(values.flatten(0, -2)) if keep_mxfp8 else values
 
@@ -45,17 +64,23 @@ class ShardReader:
         """A digest of every byte read so far, whatever the order and the files that they were in."""
         return xxhash.xxh3_128_hexdigest(b"".join(self._digests[name] for name in sorted(self._digests)))
 
-    def _slice(self, name: str, stored_name: str) -> Tensor:
-        """This rank's part of `stored_name`, which is tensor `name` or its scales."""
-        tensor = _own_part(self._source.read(stored_name), self._table[name]).contiguous()
-        hashed = tensor.view(-1) if tensor.is_cpu else tensor.view(-1)[:_RANDOM_VALUES_HASHED].cpu()
-        digest = xxhash.xxh3_128(f"{stored_name} {tensor.dtype}".encode())
-        digest.update(hashed.view(torch.uint8).numpy().data)
-        self._digests[stored_name] = digest.digest()
+    def _prepare(self, name: str) -> Callable[[], list[Tensor]]:
+        """The read of this rank's part of a tensor, and of its scales if it has any."""
+        names = [name, scale_name(name)] if name in (self._source.scaled or ()) else [name]
+        wholes, entry = {it: self._source.read(it) for it in names}, self._table[name]
+        return lambda: [self._fetch(it, _own_part(whole, entry).contiguous()) for it, whole in wholes.items()]
+
+    def _fetch(self, name: str, tensor: Tensor) -> Tensor:
+        digest = xxhash.xxh3_128(f"{name} {tensor.dtype}".encode())
+        if tensor.is_cpu:
+            tensor = to_device(tensor, self._ops.platform, digest.update)
+        else:
+            digest.update(tensor.view(-1)[:_RANDOM_VALUES_HASHED].cpu().view(torch.uint8).numpy().data)
+        self._digests[name] = digest.digest()
         return tensor
 
 
-def read_whole(source: WeightSource, name: str) -> Tensor:
+def read_whole(source: TensorSource, name: str) -> Tensor:
     """A matrix of the whole model in floats, whatever the layout and the format: for a draft that borrows one."""
     values = source.read(name)
     if source.scaled and name in source.scaled:

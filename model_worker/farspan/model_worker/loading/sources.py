@@ -21,17 +21,19 @@ _CODE_TYPE, _SCALE_TYPES = "F8_E4M3", ("U8", "F8_E8M0")
 _MAX_MAPPED_BYTES = 64 << 20  # pages of a file stay resident until it is closed
 
 
-class WeightSource(Protocol):
+class TensorSource(Protocol):
     @property
     def scaled(self) -> frozenset[str] | None:
         """The tensors that are MXFP8 codes, with scales under their `scale_name`. None if the config is to say."""
 
+    def read(self, name: str) -> Tensor:
+        """A whole tensor. It may be a view of a file: copy what is needed and let it go."""
+
+
+class WeightSource(TensorSource, Protocol):
     @property
     def has_others(self) -> bool:
         """Whether the tensors that were asked for beside the decoder's are there."""
-
-    def read(self, name: str) -> Tensor:
-        """A whole tensor. It may be a view of a file: copy what is needed and let it go."""
 
 
 class SafetensorsWeights:

@@ -1,5 +1,6 @@
 """Pages as opaque bytes, and the host memory that they are copied to."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import LayerCache
+from farspan.kv_store.tiers.block_file import BlockFormat
 
 _SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
 
@@ -27,6 +29,13 @@ def sections_of(caches: Iterable[LayerCache]) -> list[list[Tensor]]:
             always.append(cache.index_keys)
             sections.append([cache.keys, cache.values])
     return sections
+
+
+def block_format(identity: list[object], sections: list[list[Tensor]]) -> BlockFormat:
+    """The format of a rank's files. `identity` is all that decides their bytes, beside the types and shapes."""
+    shapes = [[(str(tensor.dtype), tensor.shape[1:]) for tensor in section] for section in sections]
+    sizes = [sum(tensor[0].nbytes for tensor in section) for section in sections]
+    return BlockFormat(json.dumps([*identity, shapes]), sizes)
 
 
 def host_buffers(count: int, size: int, platform: Platform) -> list[Tensor]:

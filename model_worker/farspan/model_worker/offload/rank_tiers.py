@@ -51,13 +51,12 @@ class RankTiers:
         self,
         config: WorkerConfig,
         platform: Platform,
-        description: str,
+        form: BlockFormat,
         sections: list[list[Tensor]],
         slots: ResidentPool | None,
         max_writes: int,
     ) -> None:
-        self.form = BlockFormat(description, [sum(tensor[0].nbytes for tensor in section) for section in sections])
-        self.slots = slots
+        self.form, self.slots = form, slots
         self._platform, self.device = platform, platform.device
         self.jobs: dict[int, RestoreJob] = {}
         self.progress = threading.Event()  # set whenever background work ends

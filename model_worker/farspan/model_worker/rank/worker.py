@@ -1,24 +1,28 @@
-"""The worker of one rank: its shard of the model, its KV cache and its lower tiers."""
+"""The worker of one rank: its shards of the model and the draft, its KV cache and its lower tiers."""
 
-import json
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
+from torch import Tensor
+
 from farspan.common.errors import StartupError
-from farspan.kernels.specs import LayerCache
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
 from farspan.model_worker.distributed.rpc import on_every_rank
 from farspan.model_worker.host.memory import available_bytes
 from farspan.model_worker.models.decoder import CausalLM
-from farspan.model_worker.offload.pages import sections_of
+from farspan.model_worker.offload.pages import block_format, sections_of
 from farspan.model_worker.offload.rank_tiers import RankTiers
 from farspan.model_worker.offload.sparse_pager import SparsePager
 from farspan.model_worker.rank.identity import describe_backend
+from farspan.model_worker.rank.migration import migrate_whole_draft
 from farspan.model_worker.runner.executor import DeviceExecutor, StepResult
 from farspan.model_worker.runner.input_batch import DeviceStep
 from farspan.model_worker.scheduling.connector import KVLoadError
+from farspan.model_worker.speculation.eagle3.executor import DraftExecutor
+from farspan.model_worker.speculation.eagle3.model import DraftModel
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +34,9 @@ class RankWorker:
 
     tiers: RankTiers  # once they are opened
 
-    def __init__(self, config: WorkerConfig, model: CausalLM, ranks: Ranks | None) -> None:
-        self.model, self.ranks = model, ranks
-        self.draft_caches: Sequence[LayerCache] = ()  # the leader's; their pages move between tiers with the model's
+    def __init__(self, config: WorkerConfig, model: CausalLM, draft: DraftModel | None, ranks: Ranks | None) -> None:
+        self.model, self.draft_model, self.ranks = model, draft, ranks
+        self.draft: DraftExecutor | None = None
         self._config = config
         self._pager: SparsePager | None = None
 
@@ -43,6 +47,8 @@ class RankWorker:
             self._pager = SparsePager(self.model, num_pages, resident_fraction)
             self._pager.warm_up()
         self._executor = DeviceExecutor(self.model, num_pages, max_num_seqs, max_model_len)
+        if self.draft_model:
+            self.draft = DraftExecutor(self.draft_model, num_pages, max_num_seqs, max_model_len)
         self.caches, self.max_num_seqs, self.max_model_len = self._executor.caches, max_num_seqs, max_model_len
 
     @on_every_rank
@@ -51,15 +57,28 @@ class RankWorker:
             logger.info("--kv-resident-share turns graphs off, since the host must read each layer's selection")
         elif (capture := self.model.ops.graph_capture()) and (capture.replays_torch_ops or self.ranks is None):
             self._executor.capture_graphs(capture, max_num_tokens)  # collectives are torch ops
+            if self.draft and capture.replays_torch_ops:
+                self.draft.capture_graphs(capture, max_num_tokens)
 
     @on_every_rank
     def run(self, step: DeviceStep) -> StepResult:
         """The leader raises `KVLoadError` only once every rank has run the whole step, so that they stay together."""
         result = self._executor.run(step)
+        if self.draft:
+            self.draft.aux_hidden_states = result.aux_hidden_states
         lost = {page for pages in self._gather(self.tiers.take_lost()) for page in pages} if self._pager else None
         if lost and (self.ranks is None or self.ranks.placement.leads):
             raise KVLoadError(lost)
         return result
+
+    @on_every_rank
+    def run_draft(self, step: DeviceStep, aux_rows: Sequence[int] | None) -> None:
+        if self.draft:
+            self.draft.run(step, aux_rows)
+
+    @on_every_rank
+    def draft_logits(self, rows: Sequence[int]) -> Tensor | None:
+        return self.draft.logits(rows) if self.draft else None
 
     @on_every_rank
     def available_bytes(self) -> int:
@@ -69,13 +88,14 @@ class RankWorker:
     @on_every_rank
     def open_tiers(self, identities: list[str], max_writes: int) -> None:
         """`identities` are the model's and the draft's. At most `max_writes` blocks wait for the disk."""
-        ops, sections = self.model.ops, sections_of([*self.caches, *self.draft_caches])
+        ops, sections = self.model.ops, sections_of([*self.caches, *([self.draft.cache] if self.draft else [])])
         backends = self._gather(describe_backend(ops))  # each rank's sums reach every other's pages
-        shapes = [[(str(tensor.dtype), tensor.shape[1:]) for tensor in section] for section in sections]
-        description = json.dumps([identities, backends, self.ranks.placement.rank if self.ranks else 0, shapes])
+        format_of = partial(block_format, [identities, backends, self.ranks.placement.rank if self.ranks else 0])
         slots = self._pager.slots if self._pager else None
         try:
-            self.tiers = RankTiers(self._config, ops.platform, description, sections, slots, max_writes)
+            if self._config.kv_offload_dir and self.ranks and self.draft and self.draft.model.shard.size > 1:
+                migrate_whole_draft(self._config, self.ranks, self.draft.model, sections, format_of)
+            self.tiers = RankTiers(self._config, ops.platform, format_of(sections), sections, slots, max_writes)
         except OSError as error:
             raise StartupError(f"cannot use --kv-offload-dir: {error.filename}: {error.strerror}") from None
 

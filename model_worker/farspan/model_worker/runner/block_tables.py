@@ -11,6 +11,7 @@ from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
 
 class BlockTables:
     def __init__(self, max_num_seqs: int, max_model_len: int, device: torch.device) -> None:
+        self.max_model_len = max_model_len
         shape = (max_num_seqs + 1, blocks_for(max_model_len))  # the extra row is for padding
         self.pages = torch.zeros(shape, dtype=torch.int32, device=device)
 

@@ -1,16 +1,21 @@
 """CUDA graphs for steps that only decode or check drafts, whose time would otherwise go to launching."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from farspan.kernels.interface import GraphCapture
-from farspan.kernels.specs import AttentionBatch, LayerCache
+from farspan.kernels.specs import AttentionBatch
 from farspan.model_worker.layers.batch import ForwardBatch
-from farspan.model_worker.models.decoder import CausalLM, ModelOutput
+from farspan.model_worker.models.decoder import ModelOutput
+from farspan.model_worker.runner.block_tables import BlockTables
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
+
+Result = TypeVar("Result")
 
 _MAX_BATCH_SIZE = 512  # beyond this, kernels outlast their launches
 
@@ -21,8 +26,8 @@ def batch_sizes(max_num_tokens: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-class CudaGraphRunner:
-    """One graph for each of a few batch sizes. A step is padded to the next size.
+class TokenGraphs(Generic[Result]):
+    """Graphs of one forward pass, for each of a few batch sizes. A step is padded to the next size.
 
     Each token counts as a sequence of its own. That holds for a run of drafted tokens too, since a layer caches every
     key before it attends.
@@ -32,38 +37,37 @@ class CudaGraphRunner:
     """
 
     def __init__(
-        self,
-        model: CausalLM,
-        caches: list[LayerCache],
-        block_tables: Tensor,
-        max_model_len: int,
-        max_num_tokens: int,
-        capture: GraphCapture,
+        self, forward: Callable[[ForwardBatch], Result], tables: BlockTables, max_num_tokens: int, capture: GraphCapture
     ) -> None:
-        self._model = model
-        self._caches = caches
-        self._block_tables = block_tables
-        self._max_model_len = max_model_len
-        padding_row, device = len(block_tables) - 1, block_tables.device
+        self._forward, self._tables, device = forward, tables, tables.pages.device
         self._sizes = batch_sizes(max_num_tokens)
         self.max_num_tokens = self._sizes[-1]
-        self._padding = torch.tensor([[0], [0], [-1], [padding_row]], device=device)
+        self._padding = torch.tensor([[0], [0], [-1], [len(tables.pages) - 1]], device=device)
         self._inputs = self._padding.repeat(1, self.max_num_tokens)
         self._query_starts = torch.arange(self.max_num_tokens + 1, dtype=torch.int32, device=device)
         # Largest first, so that the others fit in the memory that it leaves.
-        self._replays = {size: capture.capture(partial(self._forward, size)) for size in reversed(self._sizes)}
+        self._replays = {size: capture.capture(partial(self._run_eagerly, size)) for size in reversed(self._sizes)}
 
-    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> ModelOutput:
+    def replay(self, inputs: StepInputs[Tensor], rows: Tensor) -> Result:
+        """`rows` has each token's row of the block tables. The result has the padding's rows too."""
         count = len(inputs.token_ids)
         size = self._sizes[bisect_left(self._sizes, count)]
-        self._inputs[:, :count] = torch.stack([inputs.token_ids, inputs.positions, inputs.slots, inputs.output_rows])
+        self._inputs[:, :count] = torch.stack([inputs.token_ids, inputs.positions, inputs.slots, rows])
         if size > count:
             self._inputs[:, count:size] = self._padding
-        output = self._replays[size]()
-        return ModelOutput(output.hidden_states[:count], tuple(it[:count] for it in output.aux_hidden_states))
+        result: Result = self._replays[size]()
+        return result
 
-    def _forward(self, size: int) -> ModelOutput:
+    def _run_eagerly(self, size: int) -> Result:
         token_ids, positions, slots, rows = self._inputs[:, :size]
-        tables = self._block_tables.index_select(0, rows)
-        attention = AttentionBatch(self._query_starts[: size + 1], positions.int() + 1, tables, 1, self._max_model_len)
-        return self._model.forward(ForwardBatch(token_ids, positions, slots, attention), self._caches)
+        tables, starts = self._tables.pages.index_select(0, rows), self._query_starts[: size + 1]
+        attention = AttentionBatch(starts, positions.int() + 1, tables, 1, self._tables.max_model_len)
+        return self._forward(ForwardBatch(token_ids, positions, slots, attention))
+
+
+class CudaGraphRunner(TokenGraphs[ModelOutput]):
+    """The `GraphRunner` of a GPU."""
+
+    def run(self, step: DeviceStep, inputs: StepInputs[Tensor]) -> ModelOutput:
+        output, count = self.replay(inputs, inputs.output_rows), len(inputs.token_ids)
+        return ModelOutput(output.hidden_states[:count], tuple(it[:count] for it in output.aux_hidden_states))

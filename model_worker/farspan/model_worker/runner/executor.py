@@ -1,6 +1,7 @@
 """What one device does in a step: it keeps the cache and the block tables, and runs the forward pass."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -56,7 +57,7 @@ class DeviceExecutor:
         """From now on, replay graphs for steps of up to `max_num_tokens` that only decode or check drafts."""
         model, caches, tables = self.model, self.caches, self._tables
         if capture.replays_torch_ops:
-            self._graphs = CudaGraphRunner(model, caches, tables.pages, self.max_model_len, max_num_tokens, capture)
+            self._graphs = CudaGraphRunner(partial(model.forward, caches=caches), tables, max_num_tokens, capture)
         else:
             self._graphs = CpuGraphRunner(model, caches, tables, capture)
 

@@ -6,7 +6,6 @@ from typing import Protocol
 
 import torch
 
-from farspan.kernels.specs import LayerCache
 from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.runner.input_batch import StepBuilder
@@ -31,8 +30,6 @@ class ModelRunner:
     """Runs a step and samples one token for each chunk that needs one. It never waits for the device."""
 
     can_overlap = True
-    caches: Sequence[LayerCache] = ()  # beside the executor's and with its page numbers, so they move with its blocks
-    caches_identity = ""  # all that decides their bytes, beyond the model and the back end
 
     def __init__(self, executor: Executor, sampler: Sampler) -> None:
         self.executor = executor

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from farspan.kernels.specs import LayerCache
 from farspan.model_worker.sampling import SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 
@@ -56,16 +55,22 @@ class Drafter(Protocol):
     def round_cost(self) -> float:
         """The time to draft one more token for a batch, in weights read."""
 
-    @property
-    def caches(self) -> Sequence[LayerCache]:
-        """The drafter's KV caches. They have the target's page numbers, and move between tiers with its pages."""
-
-    @property
-    def caches_identity(self) -> str:
-        """A digest of all that decides their contents, beside the target."""
-
     def propose(self, drafts: list[Draft]) -> None:
         """Add tokens to each draft while it wants more and there is one to propose."""
 
     def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
         """Called after every step, with every chunk. It comes before the step's tokens join their sequences."""
+
+
+class PaddedDrafter:
+    """A drafter whose drafts are filled up with token 0, so that a dummy run has the largest step."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter, self.observe = drafter, drafter.observe
+        self.prior_acceptance_rates, self.round_cost = drafter.prior_acceptance_rates, drafter.round_cost
+
+    def propose(self, drafts: list[Draft]) -> None:
+        self._drafter.propose(drafts)
+        for draft in drafts:
+            while draft.wants_more:
+                draft.add(0, 0)

@@ -6,46 +6,59 @@ from typing import Protocol
 
 from torch import Tensor
 
-from farspan.kernels.interface import Ops
 from farspan.model_worker.config.speculative import SpeculativeConfig, parse_speculative_config
-from farspan.model_worker.layers.base import Layer
+from farspan.model_worker.layers.base import Loader
+from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.models.decoder import CausalLM
-from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler
-from farspan.model_worker.speculation.drafter import Drafter
+from farspan.model_worker.speculation.drafter import Drafter, PaddedDrafter
+from farspan.model_worker.speculation.eagle3.drafter import SpeculativeExecutor
 from farspan.model_worker.speculation.eagle3.loading import Eagle3
+from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.ngram import NgramDrafter
 from farspan.model_worker.speculation.policy import StepCost
 from farspan.model_worker.speculation.runner import SpeculativeRunner
 
 
 class Method(Protocol):
-    """A way of drafting. It lives on the leading rank alone."""
-
-    @property
-    def model(self) -> Layer:
-        """The draft's layers, if it has any."""
+    """A way of drafting. Its drafter runs on the leader, and its model, if it has one, on every rank."""
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
         """The target's layers whose inputs it reads."""
 
-    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
-        """`read_target` gives one of the target's tensors whole, as floats."""
+    def build(self, shard: Shard) -> DraftModel | None:
+        """One rank's part of its model, not yet loaded."""
 
-    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Drafter: ...
+    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
+        """`loader` is the target's. `read_target` gives one of the target's tensors whole, as floats."""
+
+    def identity(self) -> str:
+        """A digest of all that decides its KV cache, beside the target. KV blocks on disk are found by it."""
+
+    def new_drafter(self, executor: SpeculativeExecutor, sampler: Sampler) -> Drafter: ...
 
 
-@dataclass(slots=True)
-class _Ngram:
-    config: SpeculativeConfig
-    model = Layer()
-    aux_layers = ()
+class WithoutModel:
+    """The base of a `Method` that has no model."""
 
-    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+    aux_layers: tuple[int, ...] = ()
+
+    def build(self, shard: Shard) -> None:
+        return None
+
+    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
         """There are no weights to load."""
 
-    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Drafter:
+    def identity(self) -> str:
+        return ""
+
+
+@dataclass
+class _Ngram(WithoutModel):
+    config: SpeculativeConfig
+
+    def new_drafter(self, executor: SpeculativeExecutor, sampler: Sampler) -> Drafter:
         return NgramDrafter(self.config.prompt_lookup_min, self.config.prompt_lookup_max)
 
 
@@ -64,8 +77,10 @@ class Speculation:
         draft = Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids, config.revision)
         return Speculation(config, target, draft)
 
-    def new_runner(self, executor: Executor, sampler: Sampler, num_pages: int) -> SpeculativeRunner:
-        """The method must be loaded, and the executor's model must have its `aux_layers`."""
-        drafter = self.method.new_drafter(executor, sampler, num_pages)
+    def new_runner(self, executor: SpeculativeExecutor, sampler: Sampler, dummy: bool = False) -> SpeculativeRunner:
+        """A `dummy` runner, for dummy runs, checks as many draft tokens as a step has room for."""
+        drafter = self.method.new_drafter(executor, sampler)
         cost = StepCost(self.target.cost(), executor.model.ops.platform.multiplications_per_read)
+        if dummy:
+            return SpeculativeRunner(executor, sampler, PaddedDrafter(drafter), cost, adaptive=False)
         return SpeculativeRunner(executor, sampler, drafter, cost, self.config.adaptive)

@@ -87,8 +87,6 @@ class NgramDrafter:
 
     prior_acceptance_rates = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
     round_cost = 0.0
-    caches = ()
-    caches_identity = ""
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest

@@ -30,7 +30,6 @@ class SpeculativeRunner(ModelRunner):
     def __init__(self, executor: Executor, sampler: Sampler, drafter: Drafter, cost: StepCost, adaptive: bool) -> None:
         super().__init__(executor, sampler)
         self.drafter = drafter
-        self.caches, self.caches_identity = drafter.caches, drafter.caches_identity
         self._cost = cost
         self._adaptive = adaptive
         self._acceptance = Acceptance(drafter.prior_acceptance_rates)

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 from farspan.kernels.backend import resolve_device
 from farspan.kernels.interface import Ops
@@ -32,6 +32,7 @@ from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.tiered_connector import TieredConnector
 from farspan.model_worker.speculation.methods import Speculation
+from farspan.model_worker.startup.graph_check import checking_graphs
 from farspan.model_worker.startup.load_rank import (
     LoadedRank,
     check_rank,
@@ -91,42 +92,45 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     max_num_seqs = min(config.max_num_seqs or ops.platform.max_num_seqs, max_tokens)
     num_lookahead_tokens = speculation.config.num_speculative_tokens if speculation else 0
     max_graph_tokens = 0 if config.enforce_eager else min(max_tokens, max_num_seqs * (1 + num_lookahead_tokens))
-    worker, sampler = RankWorker(config, model, ranks), Sampler(model.spec.vocab_size, ops)
+    worker, sampler = RankWorker(config, model, loaded.draft, ranks), Sampler(model.spec.vocab_size, ops)
 
-    def new_runner(num_pages: int, max_model_len: int, resident_fraction: float = 1.0) -> ModelRunner:
-        worker.open_cache(num_pages, max_num_seqs, max_model_len, resident_fraction)
-        return speculation.new_runner(worker, sampler, num_pages) if speculation else ModelRunner(worker, sampler)
+    def new_runner(dummy: bool = False) -> ModelRunner:
+        return speculation.new_runner(worker, sampler, dummy) if speculation else ModelRunner(worker, sampler)
 
     if config.kv_cache_memory_bytes:
         cache_bytes = config.kv_cache_memory_bytes
     elif ops.platform.has_own_memory:
-        reserve = _step_bytes(
-            new_runner(1, config.max_model_len or model.spec.max_positions), max_tokens, max_graph_tokens
-        )
+        worker.open_cache(1, max_num_seqs, config.max_model_len or model.spec.max_positions)
+        runs = dummy_run.profile_runs(new_runner(dummy=True), max_tokens, max_graph_tokens, num_lookahead_tokens)
+        reserve = ops.platform.spare_bytes + sum(map(ops.platform.peak_bytes, runs))  # no follower needs more
         cache_bytes = worker.available_bytes() - reserve - footprint.tower_working_bytes
     else:
         cache_bytes = footprint.host_cache_bytes(config, loaded.host_room_bytes)
     capacity = footprint.capacity(config, cache_bytes)
-    runner = new_runner(capacity.num_pages, capacity.max_model_len, config.kv_resident_share)
+    worker.open_cache(capacity.num_pages, max_num_seqs, capacity.max_model_len, config.kv_resident_share)
 
     cost = loaded.checkpoint.model.cost()
     budget, specs = StepBudget(max_tokens, cost.attention_breakeven_len), model.cache_specs()
     if config.offloads:
-        worker.draft_caches = runner.caches
-        worker.open_tiers([loaded.model_identity, runner.caches_identity], blocks_for(max_tokens) + _SPARE_WRITES)
+        draft_identity = speculation.method.identity() if speculation and config.kv_offload_dir else ""
+        worker.open_tiers([loaded.model_identity, draft_identity], blocks_for(max_tokens) + _SPARE_WRITES)
         connector = TieredConnector(capacity.num_pages, budget, TierCoordinator(config, worker))
         cache = KVCacheManager(connector.pool, specs, connector=connector)
     else:
         cache = KVCacheManager(BlockPool(capacity.num_pages), specs, config.enable_prefix_caching)
 
     if warm_up:
-        runs = [*dummy_run.warm_up_runs(runner, max_tokens), *([loaded.tower.warm_up] if loaded.tower else [])]
+        runs = dummy_run.warm_up_runs(new_runner(dummy=True), max_tokens, num_lookahead_tokens)
+        runs += [loaded.tower.warm_up] if loaded.tower else []
         with progress(f"Warming up the kernels for {ops.name}", len(runs)) as advance:
             for run in runs:
                 run()
                 advance(1)
     if max_graph_tokens:
-        worker.capture_graphs(max_graph_tokens)
+        is_checked = warm_up and ops.platform.has_own_memory and config.kv_resident_share == 1
+        check = checking_graphs(worker, capacity.num_pages, max_tokens, max_graph_tokens)
+        with check if is_checked else nullcontext():
+            worker.capture_graphs(max_graph_tokens)
     release_free_heap()
 
     _log_capacity(model.spec, capacity.max_model_len, capacity.num_pages, footprint.page_bytes)
@@ -143,17 +147,9 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         accepts_media=media is not None,
         arithmetic=describe_arithmetic(ops),
     )
-    return Engine(info, Scheduler(cache, budget, max_num_seqs, num_lookahead_tokens), runner, overlap, media=media)
-
-
-def _step_bytes(runner: ModelRunner, max_tokens: int, max_graph_tokens: int) -> int:
-    """The memory of the largest step, and of the largest decode step, which the graphs keep.
-
-    A follower's steps need no more than the leader's, which also holds the logits.
-    """
-    platform = runner.executor.model.ops.platform
-    runs = [partial(dummy_run.profile_run, runner, size) for size in (max_tokens, max_graph_tokens) if size]
-    return platform.spare_bytes + sum(map(platform.peak_bytes, runs))
+    return Engine(
+        info, Scheduler(cache, budget, max_num_seqs, num_lookahead_tokens), new_runner(), overlap, media=media
+    )
 
 
 def _log_capacity(spec: ModelSpec, max_model_len: int, num_pages: int, page_bytes: int) -> None:

@@ -12,17 +12,18 @@ import torch
 from farspan.checkpoint.files import is_present, read_json, resolve_checkpoint
 from farspan.common.errors import StartupError
 from farspan.kernels.interface import WeightSizes
-from farspan.kernels.shapes import SamplerShape, Shape
+from farspan.kernels.shapes import AllReduceShape, SamplerShape, Shape
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.config.speculative import OFF
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.layers.base import Layer, TensorTable
+from farspan.model_worker.layers.base import TensorTable
 from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource
 from farspan.model_worker.loading.tensor_table import mxfp8_names
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.multimodal.vision import TowerSpec, tower_shapes, tower_spec, tower_table
+from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.startup.memory import Footprint
 
@@ -67,21 +68,20 @@ class RankParts:
     shard: Shard
     model: CausalLM
     tower: TowerSpec | None  # whole on the leader, and on no other rank
-    speculation: Speculation | None  # likewise
+    draft: DraftModel | None
     mxfp8: frozenset[str]  # the tensors that are kept as MXFP8
     resident_fraction: float  # of the sparse layers' keys and values
-
-    @property
-    def draft(self) -> Layer:
-        return self.speculation.method.model if self.speculation else Layer()
 
     def tensors(self) -> TensorTable:
         """The model's and the tower's."""
         return self.model.tensors() | (tower_table(self.tower) if self.tower else {})
 
     def shapes(self) -> Iterator[Shape]:
-        yield from (*self.model.shapes(self.mxfp8), *self.draft.shapes())
+        yield from self.model.shapes(self.mxfp8)
+        yield from self.draft.shapes() if self.draft else ()
         yield from tower_shapes(self.tower) if self.tower else ()
+        if self.shard.size > 1:
+            yield AllReduceShape(self.shard.size, self.model.spec.hidden_size)
         if self.shard.rank == 0:
             yield SamplerShape(self.model.spec.vocab_size)
 
@@ -90,7 +90,8 @@ class RankParts:
         if self.tower is not None:
             weights += self.tower.position_bytes
             working = self.tower.working_bytes(sizes.dtype.itemsize)
-        caches, value_bytes = self.model.cache_specs() + self.draft.cache_specs(), PAGE_SIZE * cache_value_bytes
+        caches = self.model.cache_specs() + (self.draft.cache_specs() if self.draft else [])
+        value_bytes = PAGE_SIZE * cache_value_bytes
         sparse_bytes = sum(cache.sparse_values_per_token for cache in caches) * value_bytes
         offloaded = math.ceil(sparse_bytes * (1 - self.resident_fraction))
         page_bytes = sum(cache.values_per_token for cache in caches) * value_bytes - offloaded
@@ -111,5 +112,6 @@ def rank_parts(
         raise StartupError(f"--kv-resident-share is for sparse attention, which {spec.architecture} does not have")
     if scaled is None:
         scaled = table.keys() - {whole.embedding.name} if spec.stored_as_mxfp8 else set()
-    tower, speculation = (checkpoint.tower, checkpoint.speculation) if rank == 0 else (None, None)
-    return RankParts(shard, model, tower, speculation, mxfp8_names(table, quantize, scaled), config.kv_resident_share)
+    tower = checkpoint.tower if rank == 0 else None
+    draft = checkpoint.speculation.method.build(shard) if checkpoint.speculation else None
+    return RankParts(shard, model, tower, draft, mxfp8_names(table, quantize, scaled), config.kv_resident_share)

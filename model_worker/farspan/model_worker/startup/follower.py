@@ -13,10 +13,9 @@ from farspan.model_worker.distributed.group import Ranks, join
 from farspan.model_worker.distributed.rank_info import launched_rank_info
 from farspan.model_worker.distributed.rpc import serve_calls
 from farspan.model_worker.host.memory import release_free_heap
-from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.rank.worker import RankWorker
 from farspan.model_worker.runner.input_batch import DeviceStep
-from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend, startup_errors
+from farspan.model_worker.startup.load_rank import LoadedRank, check_rank, load_rank, rank_backend, startup_errors
 from farspan.model_worker.startup.self_check import check_kernels
 
 logger = logging.getLogger(__name__)
@@ -39,12 +38,12 @@ def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
         with startup_errors():
             checked = check_rank(config, ops, placement)
             check_kernels(ops, checked.parts.shapes(), shown=False)
-            model = load_rank(checked, ranks).model
+            loaded = load_rank(checked, ranks)
             del checked  # unmaps the last file
             release_free_heap()
             gc.freeze()  # a full collection here would hold up every rank
             _put_off_sigterm(shutdown_timeout_s)
-            follow(config, model, ranks)
+            follow(config, loaded, ranks)
     except StartupError as error:
         time.sleep(_WAIT_FOR_LEADER_S)  # it has most likely met the same, and ends this process when it has said so
         ranks.links.report_failure(str(error))
@@ -58,5 +57,5 @@ def _put_off_sigterm(delay_s: float) -> None:
         signal.signal(signal.SIGTERM, lambda *_: signal.setitimer(signal.ITIMER_REAL, delay_s))  # SIGALRM ends us
 
 
-def follow(config: WorkerConfig, model: CausalLM, ranks: Ranks) -> None:
-    serve_calls(RankWorker(config, model, ranks), model.ops.device, [DeviceStep])
+def follow(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks) -> None:
+    serve_calls(RankWorker(config, loaded.model, loaded.draft, ranks), loaded.model.ops.device, [DeviceStep])

@@ -18,15 +18,18 @@ from farspan.kernels.host import usable_cores
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
 from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.distributed.check import check_collectives
 from farspan.model_worker.distributed.group import Ranks
 from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.host.memory import available_bytes, format_bytes
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.layers.base import Loader
+from farspan.model_worker.layers.sharding import WHOLE
 from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
 from farspan.model_worker.loading.sources import WeightSource
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.vision import Tower, load_tower
+from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.startup.checkpoint import Checkpoint, RankParts, open_checkpoint, rank_parts
 from farspan.model_worker.startup.memory import Footprint
@@ -55,6 +58,7 @@ class CheckedRank:
 class LoadedRank:
     checkpoint: Checkpoint
     model: CausalLM
+    draft: DraftModel | None
     tower: Tower | None
     footprint: Footprint
     model_identity: str  # on the leader
@@ -94,7 +98,7 @@ def check_rank(
     config: WorkerConfig, ops: Ops, placement: RankInfo, speculation: Callable[[CausalLM], Speculation] | None = None
 ) -> CheckedRank:
     """Validate the config, the sharding, the memory and the files' headers, in that order."""
-    own_config = config if placement.leads else replace(config, speculative_config=None, language_model_only=True)
+    own_config = config if placement.leads else replace(config, language_model_only=True)
     checkpoint = open_checkpoint(own_config, weights=config.load_format != "dummy", speculation=speculation)
     parts, local_ranks = rank_parts(checkpoint, config, placement.rank), placement.local_size
     ops.platform.activate()
@@ -124,17 +128,21 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     config, ops, parts, model = checked.config, checked.ops, checked.parts, checked.parts.model
     if ranks is not None:
         _check_agreement(checked, ranks)  # which also waits until each has measured the memory that they share
+        check_collectives(ranks, ops)
     each = f" on each of {parts.shard.size} ranks" if ranks else ""
     each += ", with whole experts" if ranks and parts.shard.expert_parallel else ""
     task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {model.spec.architecture} weights{each}"
     table, leads = parts.tensors(), parts.shard.rank == 0
-    with progress(task, sum(entry.size for entry in table.values()), shown=leads) as advance:
-        reader = ShardReader(checked.source, table, parts.mxfp8, ops, advance)
-        model.load(Loader(ops, reader.read, ranks.collectives if ranks else None))
+    with (
+        progress(task, sum(entry.size for entry in table.values()), shown=leads) as advance,
+        ShardReader(checked.source, table, ops, parts.mxfp8, advance) as reader,
+    ):
+        loader = Loader(ops, reader.read, ranks.collectives if ranks else None)
+        model.load(loader)
         tower = load_tower(parts.tower, ops, reader.read_tensor) if parts.tower else None
-    if parts.speculation is not None:
-        parts.speculation.method.load(ops, partial(read_whole, checked.source))
-        model.aux_layers = parts.speculation.method.aux_layers
+    if (speculation := checked.checkpoint.speculation) and (leads or parts.draft):
+        speculation.method.load(parts.draft, loader, partial(read_whole, checked.source))
+        model.aux_layers = speculation.method.aux_layers
     if parts.mxfp8 and leads:
         logger.info("MXFP8 weights: %s", ops.mxfp8_method)
 
@@ -142,8 +150,8 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     available, weights = checked.available_bytes, checked.footprint.weight_bytes
     room = int(max(available * config.memory_share - weights, (available - weights) * config.memory_share / 4))
     reports = ranks.exchange((reader.fingerprint(), room)) if ranks else [(reader.fingerprint(), room)]
-    identity = _identity(checked, [fingerprint for fingerprint, _ in reports])
-    return LoadedRank(checked.checkpoint, model, tower, checked.footprint, identity, min(room for _, room in reports))
+    identity, least_room = _identity(checked, [digest for digest, _ in reports]), min(room for _, room in reports)
+    return LoadedRank(checked.checkpoint, model, parts.draft, tower, checked.footprint, identity, least_room)
 
 
 def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
@@ -167,6 +175,9 @@ def _check_agreement(checked: CheckedRank, ranks: Ranks) -> None:
     settings = {name: value for name, value in asdict(checked.config).items() if name not in _OWN_SETTINGS}
     own = {"--" + name.replace("_", "-"): value for name, value in settings.items()}
     own["config.json"] = checked.checkpoint.config
+    speculation = checked.checkpoint.speculation
+    draft = speculation and speculation.method.build(WHOLE)
+    own["the draft of --speculative-config"] = draft and repr(draft.spec)
     leaders, *others = ranks.exchange(own)
     for rank, theirs in enumerate(others, start=1):
         if differences := [name for name in leaders if theirs.get(name) != leaders[name]]:

@@ -1,13 +1,10 @@
 """Turns LLVM IR into loaded machine code, and keeps the object files on disk."""
 
-import contextlib
 import functools
 import hashlib
 import inspect
 import logging
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,16 +15,9 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 
 from farspan.kernels.cpu.runtime.isa import Processor, host_processor
+from farspan.kernels.disk_cache import cache_path, read_cached, source_digest, write_cached
 
 _log = logging.getLogger(__name__)
-_KERNELS = Path(__file__).parents[2]
-_DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("FARSPAN_CACHE_DIR"):
-        return Path(chosen) / "kernels"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "farspan" / "kernels"
 
 
 def load(module_name: str, variant: str, export: str, make_ir: Callable[[], Sequence[str]]) -> int:
@@ -35,7 +25,7 @@ def load(module_name: str, variant: str, export: str, make_ir: Callable[[], Sequ
 
     `make_ir`, from the module `module_name`, runs only if the cache has no code for `variant`.
     """
-    path = cache_path(export, module_name, variant)
+    path = cache_path(export, module_name, variant, _module_digest(module_name), build_id())
     with global_compiler_lock:  # LLVM's global context is shared with Numba
         machine = target_machine(host_processor())
         code = read_cached(path)
@@ -79,39 +69,11 @@ def optimize(sources: Sequence[str], export: str, machine: Any) -> Any:
     return module
 
 
-def cache_path(kind: str, module_name: str, variant: str) -> Path:
-    """A cache file's path, keyed by the processor, the compiler versions, and the kernels' and a module's source."""
-    versions = numba.__version__, llvmlite.__version__
-    key = (module_name, variant, _source_digest(module_name), host_processor(), versions)
-    return cache_directory() / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+def build_id() -> tuple[object, ...]:
+    """The processor, the compilers' versions and the kernels' source."""
+    return host_processor(), numba.__version__, llvmlite.__version__, source_digest("cpu")
 
 
 @functools.cache
-def _source_digest(module_name: str) -> str:
-    return hashlib.sha256(_kernels_digest() + Path(inspect.getfile(sys.modules[module_name])).read_bytes()).hexdigest()
-
-
-@functools.cache
-def _kernels_digest() -> bytes:
-    """The hash of all source that CPU code can import: the whole package except the other back ends."""
-    others = (_KERNELS / "triton", _KERNELS / "reference")
-    files = [it for it in sorted(_KERNELS.rglob("*.py")) if not any(map(it.is_relative_to, others))]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
-
-
-def read_cached(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def write_cached(path: Path, code: bytes) -> None:
-    """Write a cache file atomically. Errors are ignored, since they only make the next start compile again."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+def _module_digest(module_name: str) -> str:
+    return hashlib.sha256(Path(inspect.getfile(sys.modules[module_name])).read_bytes()).hexdigest()

@@ -111,7 +111,7 @@ def moe(
     weights: Tensor,
     activation: Activation,
     out_dtype: torch.dtype | None,
-    partial: bool,
+    total_experts: int | None,
 ) -> Tensor:
     num_tokens, num_slots = ids.shape
     out = torch.empty_like(x, dtype=out_dtype)
@@ -119,6 +119,9 @@ def moe(
         return out
     num_choices = num_tokens * num_slots
     max_active = min(experts.count, num_choices)
+    # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
+    own_choices = cdiv(num_choices * experts.count, total_experts or experts.count)  # if routing is even
+    busy_count, active = min(num_tokens, cdiv(3 * own_choices, 2 * experts.count)), min(experts.count, own_choices)
     groups, counts = ids.new_empty(experts.count, num_tokens), ids.new_empty(experts.count)
     _group_kernel[(experts.count,)](
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
@@ -127,10 +130,8 @@ def moe(
     def multiply(
         rows: Tensor, stack: Tensor, scales: Tensor | None, out_features: int, gate: Activation | None
     ) -> Tensor:
-        # Tiles are sized for a busy expert, since a second tile would read that expert's weights again.
-        busy_count = min(num_tokens, cdiv(3 * num_choices, 2 * experts.count))
         choose_tile = tiles.product_tile if scales is None else tiles.mxfp8_tile
-        tile = choose_tile(chip, x.dtype, busy_count, (max_active, out_features, rows.shape[1]), gate is not None)
+        tile = choose_tile(chip, x.dtype, busy_count, (active, out_features, rows.shape[1]), gate is not None)
         row_tiles = max_active + (num_choices - max_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
@@ -144,7 +145,7 @@ def moe(
     results = multiply(gated, experts.down, experts.down_scales, experts.hidden_size, None)
     rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
     _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
-        results, ids if partial else None, weights, out, num_tokens,
+        results, ids if total_experts else None, weights, out, num_tokens,
         SLOTS=num_slots, WIDTH=experts.hidden_size, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
     )  # fmt: skip
     return out

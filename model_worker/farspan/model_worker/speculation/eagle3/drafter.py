@@ -1,21 +1,30 @@
 """Keeps the draft's cache in step with the target's, and runs the draft ahead of it."""
 
 import math
+from collections.abc import Sequence
+from typing import Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from farspan.kernels.transfer import upload
 from farspan.kv_store.block_pool import blocks_for
-from farspan.model_worker.runner.block_tables import BlockTables
-from farspan.model_worker.runner.input_batch import StepBuilder
+from farspan.model_worker.runner.executor import Executor
+from farspan.model_worker.runner.input_batch import DeviceStep, StepBuilder
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.speculation.drafter import Computed, Draft
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING
 
 _NUM_BUCKETS = 10
+
+
+class SpeculativeExecutor(Executor, Protocol):
+    """An `Executor` that also runs a draft model, on every rank that has a part of it. See `DraftExecutor`."""
+
+    draft_model: DraftModel | None
+
+    def run_draft(self, step: DeviceStep, aux_rows: Sequence[int] | None) -> None: ...
+
+    def draft_logits(self, rows: Sequence[int]) -> Tensor | None: ...
 
 
 class Eagle3Drafter:
@@ -27,20 +36,13 @@ class Eagle3Drafter:
 
     prior_acceptance_rates = tuple((bucket + 0.5) / _NUM_BUCKETS for bucket in range(_NUM_BUCKETS))
 
-    def __init__(self, model: DraftModel, sampler: Sampler, num_pages: int, max_num_seqs: int, max_model_len: int):
-        device, spec = model.ops.device, model.spec
-        num_weights = sum(math.prod(shape) for name, shape in model.tensor_shapes().items() if name != EMBEDDING)
-        self.round_cost = num_weights + model.ops.platform.launch_cost
-        self.caches = (model.attention.new_cache(num_pages),)
-        self.caches_identity = model.identity
-        self._model = model
-        self._sampler = sampler
-        self._tables = BlockTables(max_num_seqs, max_model_len, device)
-        self._table_width = blocks_for(max_model_len)
-        # By row: the draft's output for the last known token, and the arrival and position that it stands for.
-        self._finals = torch.zeros(max_num_seqs, spec.hidden_size, dtype=model.ops.activation_dtype, device=device)
-        self._states = torch.zeros(max_num_seqs, spec.hidden_size, device=device)
-        self._stands_for: dict[int, tuple[int, int]] = {}
+    def __init__(self, executor: SpeculativeExecutor, sampler: Sampler) -> None:
+        assert executor.draft_model is not None
+        self._executor, self._model, self._sampler = executor, executor.draft_model, sampler
+        num_weights = sum(math.prod(shape) for name, shape in self._model.tensor_shapes().items() if name != EMBEDDING)
+        self.round_cost = num_weights + self._model.ops.platform.launch_cost
+        self._table_width = blocks_for(executor.max_model_len)
+        self._stands_for: dict[int, tuple[int, int]] = {}  # by row: the arrival and position of the last output
 
     def observe(self, computed: list[Computed], aux_states: tuple[Tensor, ...]) -> None:
         builder = StepBuilder(self._table_width)
@@ -50,37 +52,25 @@ class Eagle3Drafter:
             builder.add(chunk, chunk.start, entry.next_token_ids, int(chunk.samples))
             kept += range(entry.first_row, entry.first_row + count)
             self._stands_for[chunk.row] = chunk.sequence.arrival, chunk.start + count if chunk.samples else -1
-        if kept[-1] == len(kept) - 1:
-            aux_states = tuple(state[: len(kept)] for state in aux_states)
-        else:
-            index = self._index(kept)
-            aux_states = tuple(state.index_select(0, index) for state in aux_states)
-        rows, finals, states = self._forward(builder, self._model.fuse(aux_states))
-        self._finals.index_copy_(0, rows, finals)
-        self._states.index_copy_(0, rows, states)
+        self._executor.run_draft(builder.upload(self._model.ops.device), kept)
 
     def propose(self, drafts: list[Draft]) -> None:
-        drafts = [
-            it for it in drafts if self._stands_for.get(it.chunk.row) == (it.chunk.sequence.arrival, it.chunk.start)
-        ]
-        if not drafts:
-            return
-        rows = self._index([draft.chunk.row for draft in drafts])
-        finals, states = self._finals.index_select(0, rows), self._states.index_select(0, rows)
-        while going_on := self._extend(drafts, finals):
-            if len(going_on) < len(drafts):
-                drafts, states = [drafts[it] for it in going_on], states.index_select(0, self._index(going_on))
+        known = self._stands_for  # drafting overwrites a row's last output, so each serves once
+        drafts = [it for it in drafts if known.pop(it.chunk.row, None) == (it.chunk.sequence.arrival, it.chunk.start)]
+        while drafts and (drafts := self._extend(drafts)):
             builder = StepBuilder(self._table_width)
             for draft in drafts:
                 builder.add(draft.chunk, draft.chunk.start + len(draft.token_ids) - 1, draft.token_ids[-1:], 1)
-            _, finals, states = self._forward(builder, states)
+            self._executor.run_draft(builder.upload(self._model.ops.device), None)
 
-    def _extend(self, drafts: list[Draft], finals: Tensor) -> list[int]:
+    def _extend(self, drafts: list[Draft]) -> list[Draft]:
         """Add a token to each draft, sampled with the target's random numbers. Returns those that want more."""
-        token_ids, probabilities = self._sample(drafts, self._model.logits(finals))
+        logits = self._executor.draft_logits([draft.chunk.row for draft in drafts])
+        assert logits is not None
+        token_ids, probabilities = self._sample(drafts, logits)
         for draft, token_id, probability in zip(drafts, token_ids.tolist(), probabilities.tolist(), strict=True):
             draft.add(token_id, min(int(probability * _NUM_BUCKETS), _NUM_BUCKETS - 1) if 0 < probability < 2 else 0)
-        return [place for place, draft in enumerate(drafts) if draft.wants_more]
+        return [draft for draft in drafts if draft.wants_more]
 
     def _sample(self, drafts: list[Draft], logits: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens of the target's vocabulary, and the draft's probabilities for them."""
@@ -94,12 +84,3 @@ class Eagle3Drafter:
         positions = [draft.chunk.end + len(draft.token_ids) for draft in drafts]
         token_ids = self._sampler.sample_draft(spread, [draft.sampling for draft in drafts], positions)
         return token_ids, (spread.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(1)).exp_()
-
-    def _forward(self, builder: StepBuilder, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        step = builder.upload(self._model.ops.device)
-        inputs = step.inputs()
-        self._tables.update(inputs)
-        return inputs.output_rows, *self._model.forward(self._tables.batch(step, inputs), states, *self.caches)
-
-    def _index(self, places: list[int]) -> Tensor:
-        return upload(np.array(places, np.int64), self._model.ops.device)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import xxhash
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from farspan.checkpoint.files import check_revision, read_json, resolve_checkpoint
 from farspan.common.errors import StartupError
-from farspan.kernels.interface import Ops
 from farspan.model_worker.layers.base import Loader
+from farspan.model_worker.layers.sharding import IndivisibleError, Shard
+from farspan.model_worker.loading.shard_reader import ShardReader
 from farspan.model_worker.loading.sources import open_weights, shard_paths
 from farspan.model_worker.models.decoder import CausalLM
-from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler
-from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter
+from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter, SpeculativeExecutor
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, draft_spec
 
@@ -41,30 +42,48 @@ class Eagle3:
                 raise StartupError("it has no config.json")
             self._config = read_json(folder / "config.json")
             self._spec = draft_spec(self._config, target.spec, aux_layers)
-            self.model, self.aux_layers = DraftModel(self._spec), self._spec.aux_layers
+            self.aux_layers = self._spec.aux_layers
             self._check_tensors(folder)
 
-    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+    def build(self, shard: Shard) -> DraftModel | None:
+        """A draft that the ranks do not divide is whole on the leader."""
+        try:
+            return DraftModel(self._spec, Shard(shard.rank, shard.size))
+        except IndivisibleError:
+            return DraftModel(self._spec) if shard.rank == 0 else None
+
+    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
+        if model is None:
+            return
         spec, embedding = self._spec, self._target.embedding
-        digest = xxhash.xxh3_128(json.dumps([self._config, spec.aux_layers], sort_keys=True).encode())
 
         def read(name: str) -> Tensor:
-            if name not in self._places:
-                borrowed = read_target(embedding.name if name == EMBEDDING else embedding.head_name)
-                return borrowed if name == EMBEDDING or target_ids is None else borrowed[target_ids]
-            path, stored = self._places[name]
-            tensor: Tensor = open_weights(path).get_tensor(stored)
-            digest.update(tensor.view(torch.uint8).numpy().data)
-            return tensor
+            if name in self._places:
+                return self._read_stored(name)
+            borrowed = read_target(embedding.name if name == EMBEDDING else embedding.head_name)
+            return borrowed if name == EMBEDDING or target_ids is None else borrowed[target_ids]
 
-        with self._naming_the_draft():
-            target_ids = self._target_ids(read(OFFSETS)) if spec.draft_vocab_size < spec.vocab_size else None
-            self.model.load(Loader(ops, read))
-        self.model.target_ids = None if target_ids is None else target_ids.to(ops.device)
-        self.model.identity = digest.hexdigest()
+        source, ops = SimpleNamespace(read=read, scaled=None), loader.ops
+        with self._naming_the_draft(), ShardReader(source, model.tensors(), ops) as reader:
+            target_ids = self._target_ids() if spec.draft_vocab_size < spec.vocab_size else None
+            model.load(Loader(ops, reader.read, loader.collectives if model.shard.size > 1 else None))
+        model.target_ids = None if target_ids is None else target_ids.to(ops.device)
 
-    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> Eagle3Drafter:
-        return Eagle3Drafter(self.model, sampler, num_pages, executor.max_num_seqs, executor.max_model_len)
+    def identity(self) -> str:
+        digest = xxhash.xxh3_128(json.dumps([self._config, self.aux_layers], sort_keys=True).encode())
+        offsets = [OFFSETS] if self._spec.draft_vocab_size < self._spec.vocab_size else []
+        for name in (*offsets, *DraftModel(self._spec).tensors()):
+            if name in self._places:
+                digest.update(self._read_stored(name).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def new_drafter(self, executor: SpeculativeExecutor, sampler: Sampler) -> Eagle3Drafter:
+        return Eagle3Drafter(executor, sampler)
+
+    def _read_stored(self, name: str) -> Tensor:
+        path, stored = self._places[name]
+        tensor: Tensor = open_weights(path).get_tensor(stored)
+        return tensor
 
     @contextmanager
     def _naming_the_draft(self) -> Iterator[None]:
@@ -74,7 +93,7 @@ class Eagle3:
             raise StartupError(f"cannot use the draft {self._name}: {error}") from None
 
     def _check_tensors(self, folder: Path) -> None:
-        spec, expected = self._spec, self.model.tensor_shapes()
+        spec, expected = self._spec, DraftModel(self._spec).tensor_shapes()
         if not any(folder.glob("*.safetensors")):
             raise StartupError("it has no safetensors file, and pickled weights are not read")
         for path in shard_paths(folder):
@@ -96,7 +115,8 @@ class Eagle3:
         if missing := [name for name in expected if name not in self._places and name not in borrowed]:
             raise StartupError(f"it lacks tensor {missing[0]}")
 
-    def _target_ids(self, offsets: Tensor) -> Tensor:
+    def _target_ids(self) -> Tensor:
+        offsets = self._read_stored(OFFSETS)
         ids = torch.arange(len(offsets)) + offsets.long()
         if outside := ids[(ids < 0) | (ids >= self._spec.vocab_size)].tolist():
             raise StartupError(f"{OFFSETS} leads to token {outside[0]}; the model has {self._spec.vocab_size} tokens")

@@ -14,25 +14,27 @@ from farspan.model_worker.layers.linear import ColumnParallelLinear, Linear, Row
 from farspan.model_worker.layers.mlp import Mlp
 from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.rotary import Rotary
-from farspan.model_worker.layers.sharding import WHOLE
-from farspan.model_worker.speculation.eagle3.spec import HEAD, LAYER, OFFSETS, DraftSpec
+from farspan.model_worker.layers.sharding import WHOLE, Shard
+from farspan.model_worker.speculation.eagle3.spec import LAYER, OFFSETS, DraftSpec
 
 
 class DraftModel(Layer):
-    """One Llama layer that reads a position's hidden state and the next token, and predicts the token after that."""
+    """One Llama layer that reads a position's hidden state and the next token, and predicts the token after that.
 
-    identity: str  # a digest of the config and the weights, once they are loaded
+    It is sharded as its target is, except that every rank has all of `fc`.
+    """
+
     target_ids: Tensor | None  # [draft vocabulary] int64; None if the vocabulary is the target's
 
-    def __init__(self, spec: DraftSpec) -> None:
+    def __init__(self, spec: DraftSpec, shard: Shard = WHOLE) -> None:
         hidden, aux_width, norm = spec.hidden_size, spec.target_hidden_size, partial(RMSNorm, eps=spec.norm_eps)
-        num_aux, self.spec = len(spec.aux_layers), spec
-        # They are read in this order, which decides `identity`, and so where KV blocks on disk are found.
-        self.head = Linear({HEAD: TensorEntry((spec.draft_vocab_size, hidden))})
-        self.attention = Attention(spec.attention, WHOLE)
+        num_aux, self.spec, self.shard = len(spec.aux_layers), spec, shard
+        # Their order decides the draft's identity, and so where KV blocks on disk are found.
+        self.head = ColumnParallelLinear("lm_head", hidden, {"": shard.split_padded(spec.draft_vocab_size)})
+        self.attention = Attention(spec.attention, shard)
         self.qkv_proj = ColumnParallelLinear(f"{LAYER}self_attn.{{}}_proj", 2 * hidden, self.attention.projections)
-        self.mlp = Mlp(f"{LAYER}mlp", hidden, spec.mlp_width, Activation(), WHOLE)
-        self.embedding = VocabParallelEmbedding("embed_tokens", "", spec.vocab_size, hidden, True, 1.0, WHOLE)
+        self.mlp = Mlp(f"{LAYER}mlp", hidden, spec.mlp_width, Activation(), shard)
+        self.embedding = VocabParallelEmbedding("embed_tokens", "", spec.vocab_size, hidden, True, 1.0, shard)
         self.aux_norms = [norm(f"fc_norm.{number}", aux_width) for number in range(num_aux) if spec.fc_norm]
         self.joint_norm = norm("input_norm", num_aux * aux_width) if spec.norm_before_fc else None
         self.fc = Linear({"fc.weight": TensorEntry((hidden, num_aux * aux_width))})
@@ -49,6 +51,7 @@ class DraftModel(Layer):
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
+        self._collectives = loader.collectives
         self.ops, self.rotary = loader.ops, Rotary(self.spec.rope, loader.ops.device)
 
     def fuse(self, aux: tuple[Tensor, ...]) -> Tensor:
@@ -70,5 +73,6 @@ class DraftModel(Layer):
         return final, final.to(torch.float32, copy=True) if self.spec.norm_output else residual
 
     def logits(self, final: Tensor) -> Tensor:
-        """[rows, draft vocabulary] float32."""
-        return self.head(final, torch.float32)
+        """[rows, draft vocabulary] float32. Only the leader gets them all."""
+        own = self.head(final, torch.float32)
+        return self._collectives.gather_columns(own, self.spec.draft_vocab_size) if self._collectives else own

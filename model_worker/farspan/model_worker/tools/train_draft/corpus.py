@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from farspan.kernels.interface import Ops
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import FinishReason, Output, Request
-from farspan.model_worker.layers.base import Layer
+from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler, SamplingParams
 from farspan.model_worker.sampling.params import MAX_TOP_LOGPROBS
 from farspan.model_worker.scheduling import sequence as scheduling
 from farspan.model_worker.speculation.drafter import Computed, Draft
+from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.methods import WithoutModel
 
 _TEMPERATURES = (0.0, 0.7)  # by turns, on a prompt's first use; after that a greedy reply would be a repeat
 
@@ -55,24 +56,21 @@ class Corpus:
         return torch.from_numpy(values).view(torch.bfloat16)
 
 
-class AuxRecorder:
+class AuxRecorder(WithoutModel):
     """A `Method` that drafts nothing, and keeps the aux hidden states. Its engine must compute every token."""
 
     prior_acceptance_rates = (0.0,)
     round_cost = 0.0
-    caches = ()
-    caches_identity = ""
-    model = Layer()
 
     def __init__(self, aux_layers: tuple[int, ...], borrowed: Iterable[str]) -> None:
         self.aux_layers = aux_layers
         self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
         self._aux_states: dict[scheduling.Sequence, list[Tensor]] = {}
 
-    def load(self, ops: Ops, read_target: Callable[[str], Tensor]) -> None:
+    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
         self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
 
-    def new_drafter(self, executor: Executor, sampler: Sampler, num_pages: int) -> "AuxRecorder":
+    def new_drafter(self, executor: Executor, sampler: Sampler) -> "AuxRecorder":
         return self
 
     def propose(self, drafts: list[Draft]) -> None:

@@ -20,4 +20,4 @@ def _run(args: Namespace) -> None:
         raise failure
 
 
-COMMAND = Command("check", "Check the CPU kernels on this processor, at a model's shapes.", _FLAGS, _run)
+COMMAND = Command("check", "Check the kernels on this processor or GPU, at a model's shapes.", _FLAGS, _run)

@@ -27,6 +27,7 @@ _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
 
 # The flags that decide which kernels run, and at what shapes. `farspan check` has them too.
 KERNEL_FLAGS = (
+    Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
     Flag(
         "--cpu-instruction-set", "the CPU kernels' instruction set, such as avx2; unset is the fastest that runs here"
     ),
@@ -42,7 +43,6 @@ KERNEL_FLAGS = (
 )
 # The flags that decide what fits. `farspan plan` has them too.
 MEMORY_FLAGS = (
-    Flag("--device", "auto, cpu or cuda", default=_DEFAULTS.device),
     *KERNEL_FLAGS,
     Flag("--max-model-len", "the most tokens in a prompt and its output together", size),
     Flag("--kv-cache-memory-bytes", "the size of the KV cache on each rank", size),
