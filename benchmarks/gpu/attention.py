@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks.gpu.sizes import sized
 from benchmarks.gpu.timing import Ceilings, Result, elapsed_s, random, replayed_s
 from farspan.kernels.backend import load_backend
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionBatch, AttentionSpec, IndexerSpec
 
-CONTEXT, CHUNK = 2**20, 8192
-HEADS, KV_HEADS, DIM = 64, 4, 128
+CONTEXT, DENSE_PROMPT, CHUNK = sized((2**20, 2**16, 8192), (256, 128, 128))
+HEADS, KV_HEADS, DIM = sized((64, 4, 128), (2, 1, 64))
 SPEC = AttentionSpec(HEADS, KV_HEADS, DIM, 64, DIM**-0.5, IndexerSpec(DIM, 16))
-STREAMS = 8
+STREAMS = sized(8, 2)
 _TORCH_KERNELS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
 
 
@@ -40,8 +41,8 @@ class LongSequences:
         starts = torch.arange(len(tables) + 1, dtype=torch.int32, device=tables.device) * query_len
         return AttentionBatch(starts, tables.new_full((len(tables),), length), tables, query_len, length)
 
-    def each_alone(self) -> list[AttentionBatch]:
-        return [self.batch(slice(stream, stream + 1), 1) for stream in range(STREAMS)]
+    def each_alone(self, length: int = CONTEXT) -> list[AttentionBatch]:
+        return [self.batch(slice(stream, stream + 1), 1, length) for stream in range(STREAMS)]
 
     def select(self, batch: AttentionBatch) -> Tensor:
         return self.ops.select_blocks(self.index_queries[: _rows(batch)], SPEC, batch, self.cache)
@@ -107,11 +108,11 @@ def prefill(sequences: LongSequences) -> Iterator[Result]:
     def chunks(length: int) -> list[AttentionBatch]:
         return [sequences.batch(slice(1), CHUNK, end) for end in range(CHUNK, length + 1, CHUNK)]
 
-    q, k, v = one_group(2**16)
+    q, k, v = one_group(DENSE_PROMPT)
     group_s, kernel = _fastest_torch([q], k, v, causal=True)
-    ours_s = replayed_s([partial(sequences.dense, batch) for batch in chunks(2**16)]) * 2**16 / CHUNK
+    ours_s = replayed_s([partial(sequences.dense, batch) for batch in chunks(DENSE_PROMPT)]) * DENSE_PROMPT / CHUNK
     detail = f"{ours_s * 1e3:.0f} ms, torch {kernel.name} {KV_HEADS * group_s * 1e3:.0f} ms"
-    yield Result("Dense prefill of 64K", detail, KV_HEADS * group_s / ours_s, "x")
+    yield Result("Dense prefill of 64K", detail, KV_HEADS * group_s / ours_s, "x", 1.0)
 
     batches = chunks(CONTEXT)
     sequences.sparse(batches[-1])
@@ -124,17 +125,21 @@ def prefill(sequences: LongSequences) -> Iterator[Result]:
 
 def fp8_cache(plain: LongSequences) -> Iterator[Result]:
     small = LongSequences(load_backend(plain.ops.device, plain.ops.dtype, FP8))
-    steps = {"decode": plain.each_alone(), "prefill chunk": [plain.batch(slice(1), CHUNK)]}
-    for label, op, step in (
-        ("MSA", LongSequences.sparse, "decode"),
-        ("dense", LongSequences.dense, "decode"),
-        ("MSA", LongSequences.sparse, "prefill chunk"),
-    ):
-        plain_s, small_s = (
-            replayed_s([partial(op, cache, batch) for batch in steps[step]]) for cache in (plain, small)
-        )
-        detail = f"{small_s * 1e6:.0f} us, our BF16 {plain_s * 1e6:.0f} us"
-        yield Result(f"fp8 cache, {label} {step} at 1M", detail, plain_s / small_s, "x")
+    for where, length, target in (("128K", CONTEXT // 8, 1.0), ("1M", CONTEXT, None)):
+        steps = {
+            "decode": plain.each_alone(length),
+            "prefill chunk": [plain.batch(slice(1), min(CHUNK, length), length)],
+        }
+        for label, op, step in (
+            ("MSA", LongSequences.sparse, "decode"),
+            ("dense", LongSequences.dense, "decode"),
+            ("MSA", LongSequences.sparse, "prefill chunk"),
+        ):
+            plain_s, small_s = (
+                replayed_s([partial(op, cache, batch) for batch in steps[step]]) for cache in (plain, small)
+            )
+            detail = f"{small_s * 1e6:.0f} us, our BF16 {plain_s * 1e6:.0f} us"
+            yield Result(f"fp8 cache, {label} {step} at {where}", detail, plain_s / small_s, "x", target)
 
 
 def measure(ops: Ops, ceilings: Ceilings) -> Iterator[Result]:

@@ -1,94 +1,142 @@
-"""Test and measure the GPU back end: `make gpu-check`. It needs no network, model or installed package of ours.
+"""Test and measure the GPU back end, in parts: `make gpu-check`. It needs no network or installed package of ours.
 
-The exit status is the tests'. A missed target is shown but fails nothing, since cards differ.
+Each part runs in processes of its own, is stopped at its time limit, and leaves a result file.
 """
 
 import argparse
 import importlib.util
+import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
 
-import torch
-import triton
-
-from benchmarks.cpu import top_p
-from benchmarks.gpu import attention, engine, offload, products
-from benchmarks.gpu.timing import Ceilings, Result
-from farspan.kernels.backend import load_backend, resolve_device
-from farspan.kernels.specs import UnsupportedError
+from benchmarks.gpu.parts import PARTS, Part
+from benchmarks.gpu.sizes import REHEARSAL_VARIABLE
 
 ROOT = Path(__file__).parents[2]
-TESTS = [
-    "tests/kernels",
-    "tests/model_worker/offload",
-    "tests/model_worker/sampling/test_distribution.py",
-    "tests/model_worker/sampling/test_sampler.py",
-    "tests/model_worker/engine/test_gpu_engine.py",
-    "tests/model_worker/engine/test_triton_engine.py",
-    "tests/model_worker/multimodal/vision/test_triton_tower.py",
-    "tests/model_worker/distributed/test_gpu_ranks.py",
-    "tests/model_worker/speculation/test_triton.py",
-]
+MODEL_VARIABLE = "GPU_CHECK_MODEL"
+
+_NO_TESTS = 5  # pytest's exit status
+_DESCRIBE = """
+import json, torch, triton
+from farspan.kernels.backend import resolve_device
+card = torch.cuda.get_device_name(resolve_device("cuda"))
+versions = {"torch": torch.__version__, "triton": triton.__version__}
+print(json.dumps({"card": card, "cards": torch.cuda.device_count(), **versions}))
+"""
 
 
-def run_tests() -> bool:
+def commands(part: Part, scratch: Path) -> list[list[str]]:
     """Most of the time goes to compiling, so tests run in parallel, except for those that need the card's memory."""
-    workers = ["-n", str(min(14, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *TESTS, "-m"]
-    selections = [["(gpu or triton) and not cross_compile and not whole_gpu", *workers], ["whole_gpu"]]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    statuses = [subprocess.call([*pytest, *selection], cwd=ROOT, env=environment) for selection in selections]
-    return not any(statuses)
+    if part.table:
+        return [["benchmarks.gpu.tables", part.table, f"--log={scratch}/rows.jsonl"]]
+    workers = [f"-n{min(14, len(os.sched_getaffinity(0)))}", "--dist=worksteal"]
+    pytest = ["pytest", "-q", "--tb=short", "--disable-warnings", "-pno:cacheprovider", *part.tests]
+    shared = [*pytest, "-m(gpu or triton) and not cross_compile and not whole_gpu", f"--junitxml={scratch}/shared.xml"]
+    shared += workers if importlib.util.find_spec("xdist") else []
+    return [shared, [*pytest, "-mwhole_gpu", f"--junitxml={scratch}/whole.xml"]]
 
 
-def measure_top_p(device: torch.device) -> Iterator[Result]:
-    rows, vocab_size = top_p.SHAPES["cuda"]
-    for kind in top_p.KINDS:
-        inputs = [top_p.make_logits(kind, rows, vocab_size, device) for _ in range(4)]
-        ours, theirs = (top_p.microseconds(method, inputs, 0.1) for method in (top_p.our_top_p, top_p.sorted_top_p))
-        detail = f"{ours:.0f} us, torch sort {theirs:.0f} us"
-        yield Result(f"Top-p, {rows} x {vocab_size:,}, {kind} logits", detail, theirs / ours, "x", 15)
+def run_until(command: list[str], environment: dict[str, str], deadline: float | None) -> int | None:
+    """Its exit status, or None if it was stopped. An interrupted pytest still reports what it has done."""
+    with subprocess.Popen([sys.executable, "-m", *command], cwd=ROOT, env=environment, process_group=0) as process:
+        try:
+            return process.wait(deadline and deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGINT)
+                try:
+                    process.wait(10)
+                except subprocess.TimeoutExpired:
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
-def measure(device: torch.device) -> Iterator[Result]:
-    torch.manual_seed(0)
-    ops, ceilings = load_backend(device, torch.bfloat16), Ceilings.measure()
-    print(f"\n{torch.cuda.get_device_name(device)}, torch {torch.__version__}, Triton {triton.__version__}")
-    print(f"Copy {ceilings.bytes_per_s / 1e12:.2f} TB/s, dense product {ceilings.flops / 1e12:.0f} TFLOP/s")
-    yield from measure_top_p(device)
-    yield from products.measure(ops, ceilings)
-    yield from attention.measure(ops, ceilings)
-    yield from engine.measure()
-    yield from offload.measure()
+def read_results(scratch: Path) -> dict[str, Any]:
+    counts, failures = Counter(passed=0, failed=0, skipped=0), {}
+    for case in (case for path in scratch.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
+        faults = [*case.iter("failure"), *case.iter("error")]
+        if case.get("name"):  # an interrupted test has none
+            counts["failed" if faults else "passed" if case.find("skipped") is None else "skipped"] += 1
+            failures |= {f"{case.get('classname')}::{case.get('name')}": it.get("message") for it in faults}
+    rows = [json.loads(line) for path in scratch.glob("*.jsonl") for line in path.read_text().splitlines()]
+    return {"tests": counts, "failures": failures, "rows": rows}
 
 
-def row(result: Result) -> str:
-    ratio = f"{result.ratio:.{2 if result.unit == 'x' else 0}f}{result.unit}"
-    verdict = ""
-    if result.target is not None:
-        verdict = f"{'meets' if result.ratio >= result.target else 'MISSES'} {result.target:g}{result.unit}"
-    return f"{result.what:<44} {ratio:>7}  {verdict:<12} {result.detail}"
+def run_part(part: Part, environment: dict[str, str], limit_s: float) -> dict[str, Any]:
+    if part.needs and not importlib.util.find_spec(part.needs):
+        return {"outcome": "skipped", "reason": "it needs the packages of `make setup`", "seconds": 0}
+    start = time.monotonic()
+    deadline, statuses = start + limit_s if limit_s else None, list[int | None]()
+    with tempfile.TemporaryDirectory() as scratch:
+        for command in commands(part, Path(scratch)):
+            statuses += [] if None in statuses else [run_until(command, environment, deadline)]
+        results = read_results(Path(scratch))
+    has_passed = set(statuses) <= {0, _NO_TESTS} and bool(results["tests"]["passed"] or results["rows"])
+    outcome = "passed" if has_passed else "TIMED OUT" if None in statuses else "FAILED"
+    return {"outcome": outcome, "seconds": round(time.monotonic() - start), **results}
+
+
+def environment_of(part: Part, args: argparse.Namespace) -> dict[str, str]:
+    environment = dict(os.environ) | ({} if part.table else {"OMP_NUM_THREADS": "1"})
+    if args.model:
+        environment[MODEL_VARIABLE] = str(args.model.resolve())
+    if args.rehearse:
+        paths = [ROOT / "tests/support/simulated_gpu/site", ROOT, *sys.path]
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        environment[REHEARSAL_VARIABLE] = "interpreter" if part.interprets else "cpu"
+    return environment
+
+
+def current_commit() -> str:
+    status, commit = subprocess.getstatusoutput("git describe --always --dirty --exclude='*'")
+    return "unknown" if status else commit
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser.add_argument("--part", nargs="+", action="extend", choices=PARTS, help="unset runs them all, in order")
+    parser.add_argument("--only", choices=["tests", "benchmarks"], help="the parts of one kind")
+    parser.add_argument("--model", type=Path, help="for `weights`: a model's folder; unset trains a small one")
+    parser.add_argument("--output", type=Path, default=ROOT / "gpu-check", help="the folder for the result files")
+    parser.add_argument("--commit", default=current_commit(), help="for the result files, if git cannot tell")
+    parser.add_argument("--time-limit", type=float, help="seconds for each part, in place of its own; 0 is none")
+    parser.add_argument("--rehearse", action="store_true", help="run on a simulated GPU, which needs no card")
+    args = parser.parse_args()
+    if args.model and not (args.model / "config.json").is_file():
+        parser.error(f"--model {args.model} is not a folder with a config.json")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tests", "benchmarks"])
-    only, start = parser.parse_args().only, time.monotonic()
-    try:
-        device = resolve_device("cuda")
-    except UnsupportedError as error:
-        sys.exit(f"gpu-check: {error}")
-    passed = only == "benchmarks" or run_tests()
-    if only != "tests":
-        for result in measure(device):
-            print(row(result), flush=True)
-    outcome = "not run" if only == "benchmarks" else "passed" if passed else "FAILED"
-    print(f"Tests {outcome}; {time.monotonic() - start:.0f} s in all")
-    sys.exit(not passed)
+    args, summary = parse_arguments(), []
+    names = [it for it in args.part or PARTS if args.only in (None, "benchmarks" if PARTS[it].table else "tests")]
+    probe = [sys.executable, "-c", _DESCRIBE]
+    described = subprocess.run(probe, env=environment_of(PARTS["smoke"], args), capture_output=True, text=True)
+    if described.returncode:
+        sys.exit(f"gpu-check: {described.stderr.strip().splitlines()[-1]}")
+    machine = json.loads(described.stdout) | {"commit": args.commit}
+    args.output.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        print(f"\n== {name}", flush=True)
+        part = PARTS[name]
+        limit_s = args.time_limit if args.time_limit is not None else 0 if args.rehearse else part.limit_s
+        result = {"part": name, **machine, **run_part(part, environment_of(part, args), limit_s)}
+        path = args.output / f"{name}{'-rehearsal' * args.rehearse}.json"
+        path.write_text(json.dumps(result, indent=1) + "\n")
+        summary.append(result)
+    print(f"\n{machine['card']}, torch {machine['torch']}, Triton {machine['triton']}, commit {args.commit}")
+    for result in summary:
+        print(f"{result['part']:<14} {result['outcome']:<10} {result['seconds']:>4} s")
+    sys.exit(any(result["outcome"] not in ("passed", "skipped") for result in summary))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from benchmarks.gpu.engine import MODEL
+from benchmarks.gpu.engine import MODEL, SETTINGS
+from benchmarks.gpu.sizes import sized
 from benchmarks.gpu.timing import Result
 from farspan.kernels.formats.row_major import RowMajorSizes
 from farspan.model_worker.config.worker import GIB, WorkerConfig
@@ -17,7 +18,7 @@ from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
 
-PAGES = 1024
+PAGES = sized(1024, 40)
 PROMPT_TOKENS = (PAGES - 1) * 128 + 1
 DECODE_TOKENS = 100
 
@@ -31,11 +32,11 @@ def _start(share: float) -> Engine:
     config = WorkerConfig(
         str(MODEL),
         "cuda",
-        load_format="dummy",
         max_num_seqs=8,
         kv_cache_memory_bytes=PAGES * footprint.page_bytes,
         kv_offloading_size=3 * PAGES * footprint.block_bytes / GIB,
         kv_resident_share=share,
+        **SETTINGS,
     )
     return start_engine(config)
 

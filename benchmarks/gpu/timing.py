@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from benchmarks.gpu.sizes import sized
+
 Call = Callable[[], object]
 
 
@@ -34,13 +36,14 @@ def elapsed_s(call: Call) -> float:
 
 def replayed_s(calls: Sequence[Call], budget_s: float = 0.1) -> float:
     """Median seconds a call, replayed as one CUDA graph. Calls should differ in their data, or they measure L2."""
+    calls = sized(calls, calls[:1])
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    repeats = min(50, max(3, int(budget_s / elapsed_s(graph.replay))))
+    repeats = sized(min(50, max(3, int(budget_s / elapsed_s(graph.replay)))), 1)
     return statistics.median(elapsed_s(graph.replay) for _ in range(repeats)) / len(calls)
 
 
@@ -51,7 +54,8 @@ class Ceilings:
 
     @classmethod
     def measure(cls) -> "Ceilings":
-        source, target = random(2**30), random(2**30)
-        a, b = random(8192, 8192), random(8192, 8192)
+        source, target = random(2, sized(2**30, 2**10))
+        side = sized(8192, 64)
+        a, b = random(2, side, side)
         copy_s = min(elapsed_s(partial(target.copy_, source)) for _ in range(10))
-        return cls(2 * source.nbytes / copy_s, 2 * 8192**3 / replayed_s([lambda: a @ b.T] * 4))
+        return cls(2 * source.nbytes / copy_s, 2 * side**3 / replayed_s([lambda: a @ b.T] * 4))

@@ -22,7 +22,7 @@ def device_of(backend):
 
 @cache
 def ops_of(backend):
-    if backend == "triton":
+    if backend == "triton" and not torch.cuda.is_available():
         from farspan.kernels.triton.backend import TritonOps
 
         return TritonOps(device_of(backend), torch.float32)
