@@ -55,6 +55,8 @@ class Tool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    SHOWS_STRICT_FIELD_NUMBER: _builtins.int
+    DEFERRED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What calls refer to it by."""
     description: _builtins.str
@@ -63,6 +65,10 @@ class Tool(_message.Message):
     """The JSON Schema of its arguments, or empty. Key order is kept."""
     strict: _builtins.bool
     """Inference only: the model can write only arguments that fit the schema."""
+    shows_strict: _builtins.bool
+    """Inference only: the chat template gets the key "strict" even if it is false, as when a client has written it."""
+    deferred: _builtins.bool
+    """Inference only: it may be called, but the prompt's list of tools leaves it out. Describe it in a message."""
     def __init__(
         self,
         *,
@@ -70,10 +76,12 @@ class Tool(_message.Message):
         description: _builtins.str = ...,
         parameters_json: _builtins.str = ...,
         strict: _builtins.bool = ...,
+        shows_strict: _builtins.bool = ...,
+        deferred: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "description", b"description", "name", b"name", "parameters_json", b"parameters_json", "shows_strict", b"shows_strict", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -90,6 +98,7 @@ class ToolCallDelta(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    CONTENT_OFFSET_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which call of its choice or stream, from 0."""
     id: _builtins.str
@@ -100,6 +109,8 @@ class ToolCallDelta(_message.Message):
     """The next piece of the arguments. The pieces of a complete call join to a JSON object."""
     complete: _builtins.bool
     """Set in the last delta: true, or false if the call was cut off or is malformed and should not be run."""
+    content_offset: _builtins.int
+    """First delta: how many characters (code points) of its choice's or stream's content came before this call."""
     def __init__(
         self,
         *,
@@ -108,10 +119,11 @@ class ToolCallDelta(_message.Message):
         name: _builtins.str = ...,
         arguments_json: _builtins.str = ...,
         complete: _builtins.bool | None = ...,
+        content_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_complete", b"_complete", "complete", b"complete"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_complete", b"_complete", "arguments_json", b"arguments_json", "complete", b"complete", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_complete", b"_complete", "arguments_json", b"arguments_json", "complete", b"complete", "content_offset", b"content_offset", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__complete: _TypeAlias = _typing.Literal["complete"]  # noqa: Y015
     _WhichOneofArgType__complete: _TypeAlias = _typing.Literal["_complete", b"_complete"]  # noqa: Y015

@@ -52,6 +52,11 @@ class InferenceStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/farspan.v1.Inference/Detokenize',
+                request_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/farspan.v1.Inference/GetModelInfo',
                 request_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -86,6 +91,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Gives the text of token ids, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model being served.
         """
@@ -110,6 +122,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -201,6 +218,33 @@ class Inference:
             '/farspan.v1.Inference/Tokenize',
             farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Inference/Detokenize',
+            farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

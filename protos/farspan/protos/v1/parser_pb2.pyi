@@ -171,12 +171,15 @@ class ParseSettings(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     STARTS_IN_REASONING_FIELD_NUMBER: _builtins.int
     REASONING_ONLY_FIELD_NUMBER: _builtins.int
+    STARTS_IN_CONTENT_FIELD_NUMBER: _builtins.int
     dialect: _builtins.str
     """Such as "minimax_m3" or "hermes"."""
     starts_in_reasoning: _builtins.bool
     """The prompt ended by opening the reasoning."""
     reasoning_only: _builtins.bool
     """Find no tool calls: their markup is ordinary text."""
+    starts_in_content: _builtins.bool
+    """The prompt ended inside the answer, so a think opener at the start of the output is ordinary text."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Tool]:
         """Their schemas give the arguments their types."""
@@ -188,10 +191,11 @@ class ParseSettings(_message.Message):
         tools: _abc.Iterable[_common_pb2.Tool] | None = ...,
         starts_in_reasoning: _builtins.bool = ...,
         reasoning_only: _builtins.bool = ...,
+        starts_in_content: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "reasoning_only", b"reasoning_only", "starts_in_reasoning", b"starts_in_reasoning", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "reasoning_only", b"reasoning_only", "starts_in_content", b"starts_in_content", "starts_in_reasoning", b"starts_in_reasoning", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

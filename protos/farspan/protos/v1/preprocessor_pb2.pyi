@@ -47,17 +47,44 @@ class PreprocessorInfo(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class NamedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_TOKENIZER_FIELD_NUMBER: _builtins.int
     DIALECT_FIELD_NUMBER: _builtins.int
+    TOKENIZER_CLASS_FIELD_NUMBER: _builtins.int
+    NAMED_TOKENS_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the preprocessor was started with."""
     has_tokenizer: _builtins.bool
     """False for a checkpoint that can take token ids only."""
     dialect: _builtins.str
     """ModelInfo.dialect."""
+    tokenizer_class: _builtins.str
+    """The class that tokenizer_config.json names, or empty."""
+    chat_template: _builtins.str
+    """The default chat template's source, or empty."""
     @_builtins.property
     def defaults(self) -> _inference_pb2.SamplingParams:
         """The sampling settings in generation_config.json."""
@@ -65,6 +92,10 @@ class PreprocessorInfo(_message.Message):
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end a turn or a document."""
+
+    @_builtins.property
+    def named_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Special tokens by their names there, such as "eos_token"."""
 
     def __init__(
         self,
@@ -74,10 +105,13 @@ class PreprocessorInfo(_message.Message):
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_tokenizer: _builtins.bool = ...,
         dialect: _builtins.str = ...,
+        tokenizer_class: _builtins.str = ...,
+        named_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        chat_template: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "dialect", b"dialect", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "defaults", b"defaults", "dialect", b"dialect", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model", "named_tokens", b"named_tokens", "tokenizer_class", b"tokenizer_class"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,10 +172,13 @@ class PrepareRequest(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     RESPONSE_FORMAT_FIELD_NUMBER: _builtins.int
     SINGLE_TOOL_CALL_FIELD_NUMBER: _builtins.int
+    OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """To tokenize."""
     single_tool_call: _builtins.bool
     """ChatRequest.parallel_tool_calls is false."""
+    omit_special_tokens: _builtins.bool
+    """The request's add_special_tokens is false."""
     @_builtins.property
     def conversation(self) -> _inference_pb2.Conversation:
         """To render and tokenize."""
@@ -167,10 +204,11 @@ class PrepareRequest(_message.Message):
         target: Global___PromptTarget | None = ...,
         response_format: _inference_pb2.ResponseFormat | None = ...,
         single_tool_call: _builtins.bool = ...,
+        omit_special_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "omit_special_tokens", b"omit_special_tokens", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["conversation", "text", "token_ids"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from farspan.protos.v1 import inference_pb2 as farspan_dot_protos_dot_v1_dot_inference__pb2
 from farspan.protos.v1 import preprocessor_pb2 as farspan_dot_protos_dot_v1_dot_preprocessor__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -50,6 +51,11 @@ class PreprocessorStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/farspan.v1.Preprocessor/Detokenize',
+                request_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class PreprocessorServicer:
@@ -77,6 +83,13 @@ class PreprocessorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """As Inference.Detokenize.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PreprocessorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_PreprocessorServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +196,33 @@ class Preprocessor:
             '/farspan.v1.Preprocessor/Prepare',
             farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Preprocessor/Detokenize',
+            farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

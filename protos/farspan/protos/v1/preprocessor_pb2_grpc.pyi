@@ -6,6 +6,7 @@ Farspan's services.
 """
 
 from collections import abc as _abc
+from farspan.protos.v1 import inference_pb2 as _inference_pb2
 from farspan.protos.v1 import preprocessor_pb2 as _preprocessor_pb2
 from grpc import aio as _aio
 import abc as _abc_1
@@ -41,6 +42,8 @@ class PreprocessorStub:
     """The bytes of every token, for naming tokens in logprobs."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PreparedPrompt]
     """Turns one prompt into what a worker needs."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """As Inference.Detokenize."""
 
 @_typing.type_check_only
 class PreprocessorAsyncStub(PreprocessorStub):
@@ -53,6 +56,8 @@ class PreprocessorAsyncStub(PreprocessorStub):
     """The bytes of every token, for naming tokens in logprobs."""
     Prepare: _aio.UnaryUnaryMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PreparedPrompt]  # type: ignore[assignment]
     """Turns one prompt into what a worker needs."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """As Inference.Detokenize."""
 
 class PreprocessorServicer(metaclass=_abc_1.ABCMeta):
     """Applies a checkpoint's chat template and tokenizer."""
@@ -80,5 +85,13 @@ class PreprocessorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_preprocessor_pb2.PreparedPrompt, _abc.Awaitable[_preprocessor_pb2.PreparedPrompt]]:
         """Turns one prompt into what a worker needs."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """As Inference.Detokenize."""
 
 def add_PreprocessorServicer_to_server(servicer: PreprocessorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

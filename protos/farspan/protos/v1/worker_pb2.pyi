@@ -440,6 +440,7 @@ class WorkerRequest(_message.Message):
     MEDIA_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NUM_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -456,6 +457,8 @@ class WorkerRequest(_message.Message):
     """The W3C trace context that the worker's spans continue, or empty."""
     client_request_id: _builtins.str
     """The id of the client's request, for logs, or empty."""
+    num_scored_tokens: _builtins.int
+    """With num_prompt_logprobs: how many of them an earlier attempt has sent."""
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -481,10 +484,11 @@ class WorkerRequest(_message.Message):
         media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
         traceparent: _builtins.str = ...,
         client_request_id: _builtins.str = ...,
+        num_scored_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -529,6 +533,7 @@ class WorkerSampling(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     NUM_LOGPROBS_FIELD_NUMBER: _builtins.int
+    NUM_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -551,6 +556,8 @@ class WorkerSampling(_message.Message):
     """At least 1. The prompt's length plus this is at most max_model_len."""
     num_logprobs: _builtins.int
     """Unset: no logprobs. Otherwise each token comes with its logprob and this many of the likeliest tokens."""
+    num_prompt_logprobs: _builtins.int
+    """As num_logprobs, for each of the prompt's tokens but the first. They are all sent before the first new token."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to the logits, by token id."""
@@ -575,20 +582,26 @@ class WorkerSampling(_message.Message):
         max_tokens: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         num_logprobs: _builtins.int | None = ...,
+        num_prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "num_logprobs", b"num_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_logprobs", b"num_logprobs", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__num_logprobs: _TypeAlias = _typing.Literal["num_logprobs"]  # noqa: Y015
     _WhichOneofArgType__num_logprobs: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__num_prompt_logprobs: _TypeAlias = _typing.Literal["num_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__num_prompt_logprobs: _TypeAlias = _typing.Literal["_num_prompt_logprobs", b"_num_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__num_logprobs) -> _WhichOneofReturnType__num_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_prompt_logprobs) -> _WhichOneofReturnType__num_prompt_logprobs | None: ...
 
 Global___WorkerSampling: _TypeAlias = WorkerSampling  # noqa: Y015
 
 @_typing.final
 class WorkerOutput(_message.Message):
-    """What one engine step produced. Read it in field order: starts, tokens, ends."""
+    """What one engine step produced. Read it in this order: prompt logprobs, starts, tokens, ends."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -599,6 +612,7 @@ class WorkerOutput(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ENDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStart]:
         """Requests whose first token is in this message."""
@@ -627,6 +641,10 @@ class WorkerOutput(_message.Message):
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestDrafts]:
         """One entry for each of request_ids that had draft tokens verified in this step."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestLogprobs]:
+        """The next of each request's prompt tokens that this step scored."""
+
     def __init__(
         self,
         *,
@@ -637,10 +655,11 @@ class WorkerOutput(_message.Message):
         logprobs: _abc.Iterable[Global___RequestLogprobs] | None = ...,
         ends: _abc.Iterable[Global___RequestEnd] | None = ...,
         drafts: _abc.Iterable[Global___RequestDrafts] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___RequestLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "ends", b"ends", "logprobs", b"logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "ends", b"ends", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -720,6 +739,7 @@ class RequestLogprobs(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """WorkerRequest.id."""
     @_builtins.property
@@ -734,6 +754,10 @@ class RequestLogprobs(_message.Message):
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """[new tokens, num_logprobs]"""
 
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """[new tokens], for a prompt only. As TokenLogprob.rank."""
+
     def __init__(
         self,
         *,
@@ -741,10 +765,11 @@ class RequestLogprobs(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "request_id", b"request_id", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "ranks", b"ranks", "request_id", b"request_id", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
