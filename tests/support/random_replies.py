@@ -9,6 +9,7 @@ NAMES = ["run", "run_all", "ledger.post-entry", "f"]
 PROSE = ["word", " ", "\n", "\n\n", "é漢🙂", "<", "]", "<tool_", "</thi", "<|", "]<]mini", "1 < 2", ". "]
 PROSE += ["<tool_call> tag, so ", "<minimax:tool_call> or ", "<|tool_call> is ", "<|tool_call|> and so ", "<think>"]
 WORDS = ["007", "12", "-3.5e2", "true", "FALSE", "null", "None", "none", " 7 ", "[1]", '{"a": 1}', "[1,", "NaN", ""]
+WORDS += ["+3", "12.0", ".5", "5."]
 DATA = [
     *PROSE,
     *WORDS,

@@ -5,6 +5,7 @@
 
 import json
 import re
+from decimal import Decimal
 
 NS, MARK = "]<]minimax[>[", '<|"|>'
 LENIENT = json.JSONDecoder(strict=False)
@@ -72,6 +73,11 @@ class Schema:
             word = "null"
         if word.lower() in ("true", "false"):
             word = word.lower()
+        if "string" not in self.types and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word):
+            if "number" in self.types:
+                return float(word) if re.search(r"\.\d|[eE]", word) else int(word)
+            if "integer" in self.types and Decimal(word) == int(Decimal(word)):
+                return int(Decimal(word))
         try:
             value = json.loads(word, parse_constant=str)
         except ValueError:

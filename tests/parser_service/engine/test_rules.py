@@ -70,7 +70,7 @@ REPAIRS = [
     (qwen("<parameter=s>\n<parameter=n>\n1"), {"s": "", "n": 1}),
     (qwen("<parameter=s>\na\n</function>\nb <parameter=n>\n</parameter>"), {"s": "a\n</function>\nb <parameter=n>"}),
     (qwen("<parameter=s>\n</parameter>\n</parameter>"), {"s": "</parameter>"}),
-    (qwen("<parameter=list>\n[NaN]\n</parameter><parameter=n>1.0</parameter>"), {"list": "[NaN]", "n": "1.0"}),
+    (qwen("<parameter=list>\n[NaN]\n</parameter><parameter=n>1.5</parameter>"), {"list": "[NaN]", "n": "1.5"}),
     (("glm", "<tool_call>f_allmy key</arg_key>1</arg_value></tool_call>"), {"my key": "1"}),
     (("glm", "<tool_call>f\nn</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"), {"n": 1}),
     (hermes(r'{"s": "\d\u12 \ud83c\udf0a", "list": [1,],}'), {"s": "\\d\\u12 🌊", "list": [1]}),
@@ -94,6 +94,25 @@ def test_children_choose_between_an_array_and_an_object_with_an_item_key(body, v
     tools = [tool("f", a={"type": ["array", "object"], "properties": {"item": {"type": "integer"}}})]
     dialect, text = m3(f"§<a>{body}§</a>")
     assert parse(dialect, spell(text), tools).calls == [("f", {"a": value})]
+
+
+INTEGERS = {"07": "7", "-007": "-7", "+3": "3", "12.0": "12", "5.": "5", "1e3": "1000", "1.50E+1": "15", "120e-1": "12"}
+INTEGERS |= {" 00 ": "0", "-0.0": "0", "0" + "9" * 5000 + ".0": "9" * 5000, "1e" + "0" * 5000 + "1": "10"}
+NOT_INTEGERS = ["1.5", ".5", "1e-1", "10e-5", "1e309", "1e" + "9" * 5000, ".", "+", "e3", "1 2", "--1", "1_0", "٧"]
+NUMBERS = {"07": "7", "+3": "3", ".5": "0.5", "-.5": "-0.5", "5.": "5", "12.0": "12.0", "01.50E+2": "1.50e+2"}
+
+
+@pytest.mark.parametrize("dialect", ["minimax_m3", "minimax_m2", "glm", "qwen3_xml", "mimo"])
+def test_a_number_that_is_not_json_is_rewritten_unless_a_string_is_allowed(dialect):
+    def typed(raw, kind):
+        [(_, text, _)] = parse(dialect, in_pieces(written(dialect, a=raw), 3), [tool("f", a=kind)]).raw_calls
+        return text.removeprefix('{"a": ').removesuffix("}")
+
+    assert {raw: typed(raw, "integer") for raw in INTEGERS} == INTEGERS
+    assert {raw: typed(raw, ["number", "null"]) for raw in NUMBERS} == NUMBERS
+    assert [json.loads(typed(raw, "integer")) for raw in NOT_INTEGERS] == NOT_INTEGERS
+    assert [typed(raw, ["integer", "string"]) for raw in ("07", "12.0", "7")] == ['"07"', '"12.0"', "7"]
+    assert typed("07", "boolean") == '"07"'
 
 
 MALFORMED = [

@@ -11,6 +11,8 @@ from farspan.parser_service.engine.scanner import Sink
 __all__ = ["NUMBER", "RawValue", "escaping", "quote"]
 
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*+)(?P<fraction>(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?)")
+_LOOSE_NUMBER = re.compile(r"([-+]?)(?=\.?[0-9])([0-9]*+)\.?([0-9]*+)(?:[eE]([-+]?[0-9]++))?")
+_MAX_ADDED_ZEROS = 308  # a double's range; without a limit, a few characters could stand for gigabytes of digits
 _NOT_NUMERIC = re.compile(r"[^-+.0-9eE\s]")
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', re.DOTALL)
 _CONTAINERS = {"{": "object", "[": "array"}
@@ -74,11 +76,34 @@ def _fit(text: str, types: frozenset[str]) -> str:
     """`text` as JSON of the first of `types` that it fits, or ""."""
     if text == "null" or (text == "None" and "string" not in types):
         return "null" if "null" in types else ""
-    if number := NUMBER.fullmatch(text):
-        return text if "number" in types or ("integer" in types and not number["fraction"]) else ""
+    number = NUMBER.fullmatch(text)
+    if number and ("number" in types or ("integer" in types and not number["fraction"])):
+        return text
+    if "string" not in types and (loose := _LOOSE_NUMBER.fullmatch(text)):
+        sign, whole, fraction, exponent = loose.groups("")
+        write = _as_number if "number" in types else _as_integer if "integer" in types else None
+        return write(sign.removeprefix("+"), whole, fraction, exponent) if write else ""
     if text.lower() in ("true", "false"):
         return text.lower() if "boolean" in types else ""
     return text if _CONTAINERS.get(text[:1]) in types and _is_json(text) else ""
+
+
+def _as_number(sign: str, whole: str, fraction: str, exponent: str) -> str:
+    return sign + (whole.lstrip("0") or "0") + (fraction and f".{fraction}") + (exponent and f"e{exponent}")
+
+
+def _as_integer(sign: str, whole: str, fraction: str, exponent: str) -> str:
+    """The number as a JSON integer, or "" if it is not whole. It works on the digits, since `int` is quadratic."""
+    digits = (whole + fraction).lstrip("0")
+    if not digits:
+        return "0"
+    power = exponent.lstrip("+-").lstrip("0") or "0"
+    if len(power) > 9:
+        return ""
+    shift = (-int(power) if exponent.startswith("-") else int(power)) - len(fraction)
+    if shift < 0:
+        return "" if digits[shift:].strip("0") else sign + digits[:shift]
+    return sign + digits + "0" * shift if shift <= _MAX_ADDED_ZEROS else ""
 
 
 def _is_json(text: str) -> bool:
