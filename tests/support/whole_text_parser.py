@@ -225,6 +225,7 @@ def parse_whole(dialect, output, tools, starts_in_reasoning):
     think_opener, think_closer, block_start, read_block = GRAMMARS[dialect]
     roots = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     text, said, calls = Text(output), {True: "", False: ""}, []
+    stretches = []  # where the content after each block starts
     in_reasoning = bool(text.take(r"\s*" + think_opener)) or starts_in_reasoning
     while text.rest:
         if text.take(think_closer):
@@ -232,7 +233,10 @@ def parse_whole(dialect, output, tools, starts_in_reasoning):
         elif text.take(block_start) or (dialect == "qwen3_xml" and not in_reasoning and text.take("(?=<function=)")):
             in_reasoning = False
             if not text.take(r"\s*\Z"):
+                said[False] = said[False] if said[False].strip() else ""
+                stretches.append(len(said[False]))
                 calls += read_block(text, lambda name: Schema(roots.get(name), [roots.get(name)]))
         else:
             said[in_reasoning] += text.need(r".[^<\]]*")[0]
-    return said[True], said[False], calls
+    end = next((start for start in stretches if not said[False][start:].strip()), None)
+    return said[True], said[False][:end], calls

@@ -28,7 +28,7 @@ class StreamParser:
     ) -> None:
         grammar = get_dialect(dialect)
         toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
-        self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer))
+        self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer), calls)
         self._scanner = Scanner(
             grammar.read(self._reply, toolbox) if calls else grammar.read_without_calls(self._reply)
         )
@@ -51,5 +51,5 @@ class StreamParser:
         if not self._finished:
             self._finished = True
             self._scanner.finish()
-            self._reply.end_call(complete=False)
+            self._reply.finish()
         return self._reply.take_events()

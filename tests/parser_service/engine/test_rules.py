@@ -175,6 +175,25 @@ def test_text_between_the_calls_of_one_block_is_content():
 
 
 @each_dialect
+@pytest.mark.parametrize(
+    ("layout", "content"),
+    [
+        ("\n\n@", ""),
+        (" @\n@\n", ""),
+        ("\n@Done.", "Done."),
+        ("\n\nSure. @\n@", "\n\nSure. "),
+        ("Sure.@\n@ Done.\n", "Sure.\n Done.\n"),
+        (" \n", " \n"),
+    ],
+)
+def test_whitespace_that_only_lays_out_calls_is_not_content(dialect, layout, content):
+    grammar = DIALECTS[dialect]
+    for thought in ("", grammar.think_opener + grammar.think_closer):
+        parsed = run(dialect, thought + layout.replace("@", written(dialect, n=1)))
+        assert (parsed.content, len(parsed.calls)) == (content, layout.count("@"))
+
+
+@each_dialect
 def test_a_cut_after_the_opener_leaks_nothing(dialect):
     text = written(dialect, s="a", n=1)
     for cut in range(len(DIALECTS[dialect].block_openers[0]), len(text)):
@@ -257,6 +276,8 @@ def test_held_text_is_limited(excess):
     size, pieces = MAX_HELD_CHARS + excess, [2**20 - 1]
     parsed = run("hermes", "<tool_call>" + " " * size + '{"name": "f"}', pieces)
     assert (len(parsed.calls), parsed.content.startswith("<tool_call> ")) == (1 - excess, excess)
+
+    assert len(run("granite", " " * size + written("granite"), pieces).content) == size * excess
 
     [(_, text, _)] = run("mimo", written("mimo", n="1" * size), pieces).raw_calls
     assert text.startswith('{"n": "1' if excess else '{"n": 1')
