@@ -119,8 +119,9 @@ class RandomReply:
         text = ""
         for key, child in value.items() if isinstance(value, dict) else [("item", child) for child in value]:
             body = self.elements(child)
-            can_lose_opener = not text and key != "invoke" and isinstance(child, str) and not body.startswith("<")
-            text += f"{self.gap()}{'§' if can_lose_opener and self.maybe() else f'§<{key}>'}{body}§</{key}>"
+            can_lose_opener = not text and key != "invoke" and isinstance(child, str) and body.lstrip()[:1] != "<"
+            opener = "§" if can_lose_opener and self.maybe() else f"§{self.gap() * self.maybe()}<{key}>"
+            text += f"{self.gap()}{opener}{body}§{self.gap() * self.maybe()}</{key}>"
         return text + self.gap()
 
     def minimax_m3(self, calls):

@@ -89,11 +89,11 @@ class Schema:
 def m3_children(text):
     children = []
     while True:
-        if opener := text.take(r"\s*§<(?!/)([^>]*)>"):
-            leaf = text.take(r"((?:(?!§).)*)(?=§</)")
+        if opener := text.take(r"\s*§\s*<(?!/)([^>]*)>"):
+            leaf = text.take(r"((?:(?!§).)*)(?=§\s*</)")
             children.append((opener[1], leaf[1] if leaf else m3_children(text)))
-            text.need(r"\s*§</[^>]*>")
-        elif unnamed := text.take(r"\s*§(?!<)((?:(?!§).)*)§</([^>]*)>"):
+            text.need(r"\s*§\s*</[^>]*>")
+        elif unnamed := text.take(r"\s*§(?!\s*<)((?:(?!§).)*)§\s*</([^>]*)>"):
             children.append((unnamed[2], unnamed[1]))
         else:
             return children

@@ -100,6 +100,8 @@ def outputs(dialect, size):
         yield "no opener", spell(f"{opener}call:f{{s:{fill('a, ')}b¶}}")
     if dialect == "minimax_m3":
         yield "no opener", spell(f'{opener}§<invoke name="f">§{fill("a")}§</s>§</invoke>')
+        yield "children after text", spell(f'{opener}§<invoke name="f">§<s>a{fill("§<b>c§</b>")}§</s>§</invoke>')
+        yield "whitespace before a tag", spell(f'{opener}§<invoke name="f">§{fill(" ")}<s>a§</s>§</invoke>')
     if dialect == "hermes":
         yield "arguments first", opener + json.dumps({"arguments": {"s": fill("a")}, "name": "f"})
         yield "arguments quoted", opener + json.dumps({"name": "f", "arguments": json.dumps({"s": fill("abcdefg\n")})})

@@ -28,7 +28,9 @@ def escaping(out: Sink) -> Sink:
 class RawValue:
     """Writes one value to `out` as JSON. It is held only while it may still fit a type other than string."""
 
-    def __init__(self, types: frozenset[str], out: Sink) -> None:
+    def __init__(self, types: frozenset[str], out: Sink, may_be_dropped: bool = False) -> None:
+        """With `may_be_dropped`, it is held whatever it fits, for as long as `is_held`."""
+        self._may_be_dropped = may_be_dropped
         self._types = types
         self._out = out
         self._held: list[str] = []
@@ -39,13 +41,17 @@ class RawValue:
         if types <= _STRING:
             self._settle_as_string()
 
+    @property
+    def is_held(self) -> bool:
+        return not self._is_string
+
     def write(self, text: str) -> None:
         if self._is_string:
             self._out(quote(text)[1:-1])
             return
         self._held.append(text)
         self._size += len(text)
-        if self._size > MAX_HELD_CHARS or not self._may_fit(text):
+        if self._size > MAX_HELD_CHARS or not (self._may_be_dropped or self._may_fit(text)):
             self._settle_as_string()
 
     def close(self) -> None:

@@ -62,6 +62,7 @@ CALL_SYNTAX = {
         f"{_M3}</invoke>\n",
         f"{_M3}</tool_call>",
         separator="",
+        strays=(f"{_M3} <tool_call>",),
     ),
     "minimax_m2": CallSyntax(
         "\n",
