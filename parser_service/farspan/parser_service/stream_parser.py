@@ -14,7 +14,8 @@ class StreamParser:
     """Parses one reply, in time linear in its length. How the text is cut into chunks never changes the result.
 
     `tools` are OpenAI function tools, whose schemas type the arguments. `starts_in_reasoning` says that the prompt
-    ends by opening reasoning. With `calls=False` only reasoning is split off, and the markup of calls is text.
+    ends by opening reasoning, and `starts_in_content` that it ends inside the answer, so a think opener is text.
+    With `calls=False` only reasoning is split off, and the markup of calls is text.
     An unknown dialect or a bad schema raises `ValueError`; model output never raises.
     """
 
@@ -25,13 +26,12 @@ class StreamParser:
         starts_in_reasoning: bool = False,
         *,
         calls: bool = True,
+        starts_in_content: bool = False,
     ) -> None:
         grammar = get_dialect(dialect)
         toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
         self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer), calls)
-        self._scanner = Scanner(
-            grammar.read(self._reply, toolbox) if calls else grammar.read_without_calls(self._reply)
-        )
+        self._scanner = Scanner(grammar.read(self._reply, toolbox if calls else None, starts_in_content))
         self._finished = False
 
     @property

@@ -250,6 +250,13 @@ def test_without_calls_their_markup_is_text(dialect):
     assert (parsed.reasoning, parsed.content, parsed.raw_calls) == (thought, call, [])
 
 
+@pytest.mark.parametrize("calls", [True, False])
+def test_a_think_opener_is_text_if_the_prompt_ended_in_the_answer(calls):
+    parser = StreamParser("hermes", calls=calls, starts_in_content=True)
+    parsed = join_events(parser.feed(" <think> is the tag") + parser.finish())
+    assert (parsed.reasoning, parsed.content) == ("", " <think> is the tag")
+
+
 def test_a_finished_parser_takes_no_more_text():
     parser = StreamParser("hermes")
     parser.feed("<")

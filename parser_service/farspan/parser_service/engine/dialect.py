@@ -39,10 +39,17 @@ class Dialect:
         """(name, arguments) pairs as the model would write them."""
         return self.syntax.write_calls(calls)
 
-    def read(self, reply: Reply, tools: Toolbox) -> Reader[None]:
-        """Reads a whole reply."""
+    def read(self, reply: Reply, tools: Toolbox | None, starts_in_content: bool) -> Reader[None]:
+        """Reads a whole reply. With no `tools`, the markup of calls is ordinary text."""
+        if not starts_in_content:
+            yield from self._read_lead(reply)
+        if tools is None:
+            yield from self._read_without_calls(reply)
+        else:
+            yield from self._read_with_calls(reply, tools)
+
+    def _read_with_calls(self, reply: Reply, tools: Toolbox) -> Reader[None]:
         syntax = self.syntax
-        yield from self._read_lead(reply)
         in_block = after_call = False
         while True:
             marker = (yield from self._read_gap(reply)) if after_call else ""
@@ -66,9 +73,7 @@ class Dialect:
                 yield from syntax.skip_call(error)
                 in_block = after_call = True
 
-    def read_without_calls(self, reply: Reply) -> Reader[None]:
-        """Reads a whole reply in which the markup of calls is ordinary text."""
-        yield from self._read_lead(reply)
+    def _read_without_calls(self, reply: Reply) -> Reader[None]:
         while True:
             yield from _read_text(self._think_closers, reply)
             reply.set_reasoning(False)

@@ -19,6 +19,8 @@ class TokenStream:
         marker_ids: frozenset[int] = frozenset(),
     ) -> None:
         """Special tokens give no text, except `marker_ids`."""
+        self._vocabulary = vocabulary
+        self._stops = stops
         self._token_bytes = vocabulary.token_bytes
         self._special_ids = vocabulary.special_ids
         self._marker_ids = marker_ids
@@ -29,22 +31,37 @@ class TokenStream:
         self.num_tokens = 0
 
     @property
+    def has_stops(self) -> bool:
+        return self._matcher is not None
+
+    @property
     def matched_stop(self) -> str | None:
         return self._matcher.matched if self._matcher else None
+
+    def for_lookahead(self) -> "TokenStream":
+        """A new stream with the same settings."""
+        return TokenStream(self._vocabulary, self._stops, self._min_tokens, self._hidden_ids, self._marker_ids)
 
     def feed(self, token_ids: Iterable[int]) -> str:
         """The new text. Reading ends at the token that completes a stop string."""
         pieces = []
         for token in token_ids:
-            self.num_tokens += 1
-            is_special = token in self._special_ids and token not in self._marker_ids
-            if is_special or token >= len(self._token_bytes) or token in self._hidden_ids:
-                continue
-            piece = self._utf8.decode(self._token_bytes[token])
-            pieces.append(self._matcher.feed(piece, self.num_tokens > self._min_tokens) if self._matcher else piece)
+            pieces.append(self.watch(self.decode(token)))
             if self.matched_stop is not None:
                 break
         return "".join(pieces)
+
+    def decode(self, token: int) -> str:
+        """The first half of `feed`: the characters that one more token completes."""
+        self.num_tokens += 1
+        is_special = token in self._special_ids and token not in self._marker_ids
+        if is_special or token >= len(self._token_bytes) or token in self._hidden_ids:
+            return ""
+        return self._utf8.decode(self._token_bytes[token])
+
+    def watch(self, text: str) -> str:
+        """The second half: looks for stop strings in the last token's text, and returns what is safe to show."""
+        return self._matcher.feed(text, self.num_tokens > self._min_tokens) if self._matcher and text else text
 
     def feed_text(self, text: str) -> str:
         """`feed` for text. It reads one character at a time, so that chunking cannot change the stop string."""

@@ -16,7 +16,6 @@ from farspan.parser_service.server.detokenizer import TokenStream
 from farspan.parser_service.server.output_stream import CHARS_PER_TURN, OutputStream
 from farspan.parser_service.server.stop_strings import check_stops
 from farspan.parser_service.server.toolboxes import Toolboxes
-from farspan.parser_service.stream_parser import StreamParser
 from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseSettings, ParseStream
 from farspan.rpc.errors import RequestError, failure, invalid, refusal, too_large
 
@@ -146,7 +145,7 @@ class ParseSession:
             except ValueError as error:
                 return self._refuse(settings.id, RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
         text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
-        self._streams[settings.id] = OutputStream(text, None, settings.num_replayed_tokens)
+        self._streams[settings.id] = OutputStream(text, settings.num_replayed_tokens)
         if tracing.is_sampled(settings.traceparent):
             attributes: tracing.Attributes = {
                 "farspan.dialect": parsing.dialect,
@@ -167,8 +166,7 @@ class ParseSession:
             self._remove(stream_id)
             self._refuse(stream_id, error)
             return
-        calls = not parsing.reasoning_only
-        stream.parser = StreamParser(parsing.dialect, tools.result(), parsing.starts_in_reasoning, calls=calls)
+        stream.parse_with(parsing, tools.result())
         if stream.has_work:
             self._schedule(stream_id)
 
