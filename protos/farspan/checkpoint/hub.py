@@ -19,6 +19,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
+from farspan.checkpoint.tokenizer_config import TOOL_TEMPLATE_FILE
 from farspan.common.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,12 @@ def fetch(name: str, revision: str | None, weights: bool) -> Path:
         level = logging.INFO if weights else logging.DEBUG
         logger.log(level, "fetching %s at commit %s from the Hugging Face hub", name, snapshot.commit)
         snapshot.complete(weights)
+    elif snapshot.lacks_tool_template:
+        # Earlier releases did not ask for this file, and their caches must still work without the hub.
+        try:
+            snapshot.add_tool_template()
+        except StartupError as error:
+            logger.info("using the cached copy as it is: %s", error)
     return snapshot.folder
 
 
@@ -103,7 +110,19 @@ class _Snapshot:
             files += [file for file in (_INDEX_FILE, _SINGLE_FILE) if not self._is_absent(file)][:1]
         return [file for file in files if not self._has(file)]
 
+    @property
+    def lacks_tool_template(self) -> bool:
+        return not (self._has(TOOL_TEMPLATE_FILE) or self._is_absent(TOOL_TEMPLATE_FILE))
+
+    def add_tool_template(self) -> None:
+        with _downloading(self.name, TOOL_TEMPLATE_FILE):
+            _ask_for_commit(self.name, self.commit)  # with no hub this fails at once, where a download would retry
+        self._download(TOOL_TEMPLATE_FILE)
+        self._mark_absent()
+
     def complete(self, weights: bool) -> None:
+        if self.lacks_tool_template:  # first, so that a failure here leaves a copy that `missing` knows to be partial
+            self._download(TOOL_TEMPLATE_FILE)
         with ThreadPoolExecutor(_MAX_DOWNLOADS, "downloads") as threads:
             while files := self.missing(weights):
                 list(threads.map(self._download, files))
@@ -133,7 +152,7 @@ class _Snapshot:
         return shards
 
     def _download(self, file: str) -> None:
-        may_be_absent = self._listing is None and file in (*_SMALL_FILES, _INDEX_FILE, _SINGLE_FILE)
+        may_be_absent = self._listing is None and file in (*_SMALL_FILES, TOOL_TEMPLATE_FILE, _INDEX_FILE, _SINGLE_FILE)
         with _downloading(self.name, file):
             try:
                 huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
@@ -154,10 +173,10 @@ class _Snapshot:
         with _downloading(self.name, unmarked[0]):
             if _ask_for_commit(self.name, self.commit) != self.commit:  # or the 404s may have been about the commit
                 raise OSError(f"the hub no longer has commit {self.commit}")
-            self._absent_markers.mkdir(parents=True, exist_ok=True)
             for file in unmarked:
                 # A mirror that has no weights at all may get them later.
-                if file in _SMALL_FILES or self._has(_SINGLE_FILE):
+                if file not in (_INDEX_FILE, _SINGLE_FILE) or self._has(_SINGLE_FILE):
+                    (self._absent_markers / file).parent.mkdir(parents=True, exist_ok=True)
                     (self._absent_markers / file).touch()
 
 

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from farspan.checkpoint.files import read_json
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 
@@ -30,7 +32,8 @@ class TokenizerConfig:
                 listed += config[key]
         named_tokens = {role: text for role, token in named.items() if (text := _text(token))}
         special = {*named_tokens.values(), *filter(None, map(_text, listed))}
-        return cls(named_tokens, frozenset(special), config.get("chat_template"), str(config.get("tokenizer_class")))
+        tokenizer_class = str(config.get("tokenizer_class") or "")
+        return cls(named_tokens, frozenset(special), config.get("chat_template"), tokenizer_class)
 
 
 def _text(token: Any) -> str | None:

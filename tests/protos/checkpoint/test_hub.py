@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import huggingface_hub
 import pytest
@@ -11,6 +12,7 @@ from tests.support.fake_hub import fake_hub
 pytestmark = pytest.mark.slow
 
 NAME, INDEX, TEMPLATE = "org/model", "model.safetensors.index.json", "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SMALL = {"config.json": "{}", "tokenizer.json": "tokens", TEMPLATE: "template"}
 SINGLE = SMALL | {"model.safetensors": "weights"}
 
@@ -32,7 +34,7 @@ def hub(request, monkeypatch, tmp_path):
 
 def fetched(revision=None, weights=True):
     folder = resolve_checkpoint(NAME, weights=weights, revision=revision)
-    return {path.name: path.read_text() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,29 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub, files):
     assert {name for _, name, _, _ in hub.requests} == {NAME}  # no listing
     hub.requests.clear()
     assert fetched() == files and not hub.requests
+
+
+def test_the_template_for_tools_is_fetched_and_a_failure_is_not_taken_for_its_absence(hub):
+    hub.push(NAME, files := SINGLE | {TOOL_TEMPLATE: "tools"})
+    hub.faults["GET", TOOL_TEMPLATE] = 403
+    for _ in range(2):
+        with pytest.raises(StartupError, match=f"download of {TOOL_TEMPLATE}"):
+            fetched()
+    hub.faults.clear()
+    assert fetched() == files
+
+
+@pytest.mark.parametrize("extra", [{}, {TOOL_TEMPLATE: "tools"}])
+def test_a_cache_from_before_the_template_for_tools_works_offline_and_is_completed_online(hub, monkeypatch, extra):
+    hub.push(NAME, SINGLE | extra)
+    for folder in list(resolve_checkpoint(NAME, weights=True).parents[1].rglob("additional_chat_templates")):
+        shutil.rmtree(folder)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetched() == SINGLE
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert fetched() == SINGLE | extra
+    hub.requests.clear()
+    assert fetched() == SINGLE | extra and not hub.requests
 
 
 def test_a_tokenizer_needs_no_config(hub):
