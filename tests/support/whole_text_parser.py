@@ -75,7 +75,7 @@ class Schema:
             word = word.lower()
         if "string" not in self.types and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word):
             if "number" in self.types:
-                return float(word) if re.search(r"\.\d|[eE]", word) else int(word)
+                return float(word) if re.search(r"\.\d|[eE]", word) else int(Decimal(word))
             if "integer" in self.types and Decimal(word) == int(Decimal(word)):
                 return int(Decimal(word))
         try:

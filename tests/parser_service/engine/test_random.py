@@ -11,7 +11,21 @@ from tests.support.random_replies import DATA, RandomReply
 from tests.support.whole_text_parser import Undefined, parse_whole
 
 NUM_REPLIES = int(os.environ.get("FARSPAN_TEST_PARSER_REPLIES", "100"))
-MARKUP = ["§", "§ ", "§<", "§</", "§<item>", "§</item>", "§</invoke>", '§<invoke name="f">', "§<a>", "¶", "call:", "(", ")"]
+MARKUP = [
+    "§",
+    "§ ",
+    "§<",
+    "§</",
+    "§<item>",
+    "§</item>",
+    "§</invoke>",
+    '§<invoke name="f">',
+    "§<a>",
+    "¶",
+    "call:",
+    "(",
+    ")",
+]
 MARKUP += [
     "§</a>",
     "<parameter=a>",
