@@ -144,7 +144,7 @@ def test_no_system_message_is_dropped_and_a_late_one_keeps_the_prefix(m3):
     before, after = shown(chat_ids(m3, early)), shown(chat_ids(m3, early + late))
     assert "developer:A\n\nB«" in before
     prefix = before.removesuffix("assistant:")
-    assert after == prefix + "user:C\n\nr«[e~[»«]~b]»user:D«[e~[»«]~b]»assistant:"
+    assert after == prefix + "user:C\n\nr\n\nD«[e~[»«]~b]»assistant:"
 
 
 def test_results_follow_the_order_of_their_calls_when_ids_are_not_shown(m3):
@@ -193,6 +193,8 @@ def test_sentencepiece_prefixes_stripping_and_bos_equal_transformers(tmp_path):
     messages = [turn("user", "a b"), turn("assistant", "c")]
     assert chat_ids(builder, messages) == oracle.apply_chat_template(messages)["input_ids"]
     assert prepared_ids(builder, text="a </s> b") == oracle.encode("a </s> b")
+    bare = oracle.encode("a </s> b", add_special_tokens=False)
+    assert prepared_ids(builder, text="a </s> b", omit_special_tokens=True) == bare
 
 
 @pytest.mark.parametrize(
@@ -201,8 +203,6 @@ def test_sentencepiece_prefixes_stripping_and_bos_equal_transformers(tmp_path):
         ([], {}, "messages must have at least one"),
         ([turn("wizard", "q")], {}, r"messages\[0\].role must be"),
         ([turn("user", "q", reasoning="r")], {}, r"messages\[0\].reasoning"),
-        ([turn("assistant", "", tool_calls=[call("1", "oops")])], {}, r"tool_calls\[0\].arguments is not valid JSON"),
-        ([turn("assistant", "", tool_calls=[call("1", "[]")])], {}, "arguments must be a JSON object"),
         ([turn("tool", "r")], {}, r"a result needs a call before \]~b\]$"),
         ([turn("user", "q")], {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],

@@ -14,6 +14,7 @@ from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
 from farspan.protos.v1.worker_pb2 import Grammar
 from farspan.rpc.errors import check_limit, invalid, refusal, too_large
 from farspan.services.preprocessor.chat.render import json_object
+from farspan.services.preprocessor.chat.thinking import ChatPrompt
 from farspan.services.preprocessor.grammars.formats import Format
 from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
 from farspan.services.preprocessor.grammars.schemas import Schema
@@ -33,18 +34,21 @@ def text_rules(request: PrepareRequest) -> PreparedPrompt:
 
 
 def chat_rules(
-    request: PrepareRequest, dialect: Dialect | None, reasoning: Reasoning, marker_ids: Iterable[int]
+    request: PrepareRequest, dialect: Dialect | None, prompt: ChatPrompt, marker_ids: Iterable[int]
 ) -> PreparedPrompt:
-    conversation = request.conversation
+    conversation, reasoning = request.conversation, prompt.reasoning
+    if prompt.has_content and request.response_format.HasField("json_schema"):
+        raise invalid("continue_final_message", "cannot be used with response_format once the content has begun")
     functions = [_function(tool, f"tools[{index}].parameters") for index, tool in enumerate(conversation.tools)]
     calling, chosen = _choose(conversation.tool_choice, functions)
     single_call = request.single_tool_call or conversation.tool_choice.HasField("name")
-    limits_calls = calling is Calling.REQUIRED or (
+    limits_choice = calling is Calling.REQUIRED or (calling is Calling.OPTIONAL and len(chosen) < len(functions))
+    limits_calls = limits_choice or (
         calling is Calling.OPTIONAL and (single_call or any(function.strict for function in functions))
     )
     if dialect is None:
         if limits_calls:
-            param = "tool_choice" if calling is Calling.REQUIRED else "parallel_tool_calls" if single_call else "tools"
+            param = "tool_choice" if limits_choice else "parallel_tool_calls" if single_call else "tools"
             raise invalid(
                 param, "cannot be enforced, since this model's tool call format is unknown (see --tool-call-parser)"
             )
@@ -57,6 +61,7 @@ def chat_rules(
         settings = ParseSettings(
             dialect=dialect.name,
             starts_in_reasoning=reasoning is Reasoning.OPEN,
+            starts_in_content=conversation.continue_final_message and reasoning is Reasoning.NONE,
             reasoning_only=calling is Calling.FORBIDDEN,
         )
         rules.parsing.MergeFrom(settings)
@@ -87,9 +92,14 @@ def _choose(choice: pb.ToolChoice, functions: list[Function]) -> tuple[Calling, 
         if function.name in names:
             raise invalid(f"tools[{index}].name", f"repeats {function.name[:200]!r}")
         names.add(function.name)
+    if unknown := [name for name in choice.allowed_names if name not in names]:
+        raise invalid("tool_choice", f"allows {unknown[0][:200]!r}, which is not one of the tools")
+    names = set(choice.allowed_names) or names
+    functions = [function for function in functions if function.name in names]
     if choice.HasField("name"):
         if choice.name not in names:
-            raise invalid("tool_choice", f"names {choice.name[:200]!r}, which is not one of the tools")
+            allowed = "allowed " * bool(choice.allowed_names)
+            raise invalid("tool_choice", f"names {choice.name[:200]!r}, which is not one of the {allowed}tools")
         return Calling.REQUIRED, [function for function in functions if function.name == choice.name]
     if (calling := _CALLING.get(choice.mode)) is None:
         raise invalid("tool_choice", f"has the unknown mode {choice.mode}")

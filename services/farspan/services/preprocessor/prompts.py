@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import grpc
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,20 +12,18 @@ from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common import limits
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.parser_service.engine.dialects import Dialect, detect_dialect
-from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
-from farspan.rpc.errors import RequestError, invalid, too_large
-from farspan.services.preprocessor.chat.render import render_conversation, shows_tools
-from farspan.services.preprocessor.chat.template import ChatTemplate, read_template_sources
-from farspan.services.preprocessor.chat.template_traits import TemplateTraits, probe_template
-from farspan.services.preprocessor.grammars.reply import Reasoning
+from farspan.rpc.errors import invalid, too_large
+from farspan.rpc.overflow import overflow
+from farspan.services.preprocessor.chat.render import adds_generation_prompt, render_conversation
+from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.media import placeholders
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import MediaPart, find_media
 from farspan.services.preprocessor.media.processor import CancelCheck, Item, MediaProcessor
 from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
-from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
+from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer, TooManyTokens
 from farspan.services.preprocessor.tokenizing.turn_cache import PieceCache
 
 
@@ -48,7 +45,7 @@ class PromptBuilder:
         self._media = MediaReader(processor) if processor else None
         self._placeholders = processor.placeholders if processor else {}
         self._media_tokens = (*self._placeholders.values(), *(processor.brackets if processor else ()))
-        self._templates: dict[str, tuple[ChatTemplate, TemplateTraits]] = {}
+        self.templates: TemplateSet | None = None
         if not is_present(folder / "tokenizer.json"):
             return
         config = TokenizerConfig.load(folder)
@@ -56,14 +53,10 @@ class PromptBuilder:
             folder / "tokenizer.json", config, self.eos_ids, self._media_tokens
         )
         self._pieces = PieceCache(tokenizer)
-        end_tokens = [config.named_tokens.get("eos_token")]
-        for name, source in read_template_sources(folder, config, chat_template_path).items():
-            template = ChatTemplate(source, tokenizer, config.named_tokens)
-            traits = probe_template(template, tokenizer)
-            self._templates[name] = template, traits
-            end_tokens.append(traits.end_of_turn)
+        self.templates = TemplateSet(folder, config, tokenizer, chat_template_path)
+        end_tokens = [config.named_tokens.get("eos_token"), *self.templates.end_tokens]
         self.eos_ids |= {tokenizer.special_ids[text] for text in end_tokens if text in tokenizer.special_ids}
-        sources = "".join(template.source for template, _ in self._templates.values())
+        sources = "".join(self.templates.sources.values())
         self.dialect = dialect = dialect or detect_dialect(
             str(read_json(folder / "config.json").get("model_type")), sources
         )
@@ -99,7 +92,13 @@ class PromptBuilder:
             items: list[Item] = []
             if marks.shown:
                 text, items = self._with_media(text, marks.shown, target, root, check_cancelled)
-            token_ids = self._tokenize(text, target, root, param).view("<u4")
+            try:
+                token_ids = self._tokenize(text, request, root).view("<u4")
+            except TooManyTokens as excess:
+                if target is None:
+                    raise too_large(param, limits.TOKENIZED) from None
+                count = excess.count + sum(item.num_runs * (item.run_length - 1) for item in items)
+                raise overflow(target.max_model_len, count, param, excess.is_estimate) from None
             if items:
                 token_ids, run_starts = placeholders.repeat_placeholders(token_ids, self._placeholder_ids(), items)
                 if target:
@@ -116,14 +115,17 @@ class PromptBuilder:
     def _text_and_rules(self, request: PrepareRequest, marks: MediaMarks, param: str) -> tuple[str, PreparedPrompt]:
         if request.WhichOneof("prompt") is None:
             raise invalid("prompt", "is required")
-        if self.tokenizer is None:
+        if self.tokenizer is None or self.templates is None:
             raise invalid(param, "cannot be tokenized, since the checkpoint has no tokenizer.json; send token ids")
         if not request.HasField("conversation"):
             return self.tokenizer.trust(request.text), text_rules(request)
-        with tracing.span("template", {"farspan.messages": len(request.conversation.messages)}):
-            template, traits = self._template_for(request.conversation)
-            text = render_conversation(request.conversation, template, traits, self.dialect, marks)
-            return text, chat_rules(request, self.dialect, self._reasoning_after(text, template), self._marker_ids)
+        conversation = request.conversation
+        has_open_turn = adds_generation_prompt(conversation) or conversation.continue_final_message
+        if request.HasField("target") and not has_open_turn:
+            raise invalid("add_generation_prompt", "can be false only to tokenize, or with continue_final_message")
+        with tracing.span("template", {"farspan.messages": len(conversation.messages)}):
+            prompt = render_conversation(conversation, self.templates, self.dialect, marks)
+            return prompt.text, chat_rules(request, self.dialect, prompt, self._marker_ids)
 
     def _with_media(
         self,
@@ -143,7 +145,8 @@ class PromptBuilder:
             num_tokens = sum(each.plan.cost.num_tokens for each in planned)
             span.set({"farspan.media.tokens": num_tokens, "farspan.media.cached": sum(p.is_cached for p in planned)})
             if target and num_tokens >= target.max_model_len:
-                raise _overflow(target.max_model_len, f"more than {num_tokens}", "messages")
+                num_tokens += round(len(text) * self.tokenizer.tokens_per_char(text))
+                raise overflow(target.max_model_len, num_tokens, "messages", is_estimate=True)
             expansions = [self._media.expand(each, check_cancelled) for each in planned]
         rest = (trust(expansion.markup) + piece for expansion, piece in zip(expansions, after, strict=True))
         return first + "".join(rest), [item for expansion in expansions for item in expansion.items]
@@ -152,48 +155,23 @@ class PromptBuilder:
         assert self.tokenizer is not None
         return [self.tokenizer.special_ids[token] for token in self._placeholders.values()]
 
-    def _reasoning_after(self, prompt: str, template: ChatTemplate) -> Reasoning:
-        dialect, ending = self.dialect, template.ending(prompt)
-        if dialect is None or not dialect.think_closer or ending.rstrip().endswith(dialect.think_closer):
-            return Reasoning.NONE
-        if dialect.opens_reasoning(ending):
-            return Reasoning.OPEN
-        return Reasoning.OPTIONAL if dialect.think_closer in template.source else Reasoning.NONE
-
-    def _tokenize(self, text: str, target: PromptTarget | None, root: bytes, param: str) -> NDArray[np.int32]:
+    def _tokenize(self, text: str, request: PrepareRequest, root: bytes) -> NDArray[np.int32]:
         assert self.tokenizer is not None
-        limit = target.max_model_len if target else limits.TOKENIZED.maximum
+        has_target, is_chat = request.HasField("target"), request.HasField("conversation")
+        limit = request.target.max_model_len if has_target else limits.TOKENIZED.maximum
         with tracing.span("tokenize", {"farspan.characters": len(text)}):
-            if target and param == "messages":  # with no target there is no tenant to keep pieces for
-                token_ids = self._pieces.encode(text, root, limit)
-            elif self.tokenizer.surely_exceeds(text, limit):
-                token_ids = None
-            else:
-                token_ids = self.tokenizer.encode(text, add_bos=param == "prompt")
-        if token_ids is None or (not target and len(token_ids) > limit):
-            raise _overflow(limit, f"more than {limit}", param) if target else too_large(param, limits.TOKENIZED)
+            if has_target and is_chat:  # with no target there is no tenant to keep pieces for
+                return self._pieces.encode(text, root, limit)
+            if estimate := self.tokenizer.estimate_if_over(text, limit):
+                raise TooManyTokens(estimate, is_estimate=True)
+            token_ids = self.tokenizer.encode(text, add_bos=not (is_chat or request.omit_special_tokens))
+        if not has_target and len(token_ids) > limit:
+            raise TooManyTokens(len(token_ids), is_estimate=False)
         return token_ids
-
-    def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, TemplateTraits]:
-        found = (self._templates.get("tool_use") if shows_tools(conversation) else None) or self._templates.get(
-            "default"
-        )
-        if found is None:
-            raise invalid("messages", "cannot be used: the checkpoint has no chat template (see --chat-template)")
-        return found
 
 
 def _check_length(num_tokens: int, target: PromptTarget, param: str) -> None:
     if num_tokens == 0:
         raise invalid(param, "must not be empty")
     if num_tokens >= target.max_model_len:
-        raise _overflow(target.max_model_len, str(num_tokens), param)
-
-
-def _overflow(max_model_len: int, count: str, param: str) -> RequestError:
-    # Agents shorten their history only when they recognise the first sentence or the reason.
-    message = (
-        f"This model's maximum context length is {max_model_len} tokens. "
-        f"However, your prompt has {count} tokens, which leaves no room for a reply. Please shorten it."
-    )
-    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, param, "context_length_exceeded")
+        raise overflow(target.max_model_len, num_tokens, param)

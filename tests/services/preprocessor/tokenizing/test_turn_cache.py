@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.services.preprocessor.tokenizing import turn_cache
-from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
+from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer, TooManyTokens
 from farspan.services.preprocessor.tokenizing.turn_cache import PieceCache
 from tests.support.server import SMOL
 
@@ -104,8 +104,12 @@ def test_a_turn_costs_its_own_text_and_tenants_share_nothing(smol):
 def test_a_text_far_over_the_limit_is_given_up_early_whether_or_not_it_is_cached(smol):
     cache, turn = PieceCache(smol), smol.trust("<|im_start|>") + "word " * 1000
     smol.num_chars = 0
-    assert cache.encode("".join(turn + str(number) for number in range(100)), b"", 2000) is None
+    with pytest.raises(TooManyTokens) as caught:
+        cache.encode("".join(turn + str(number) for number in range(100)), b"", 2000)
+    assert caught.value.is_estimate and caught.value.count == pytest.approx(100_400, rel=0.02)
     assert smol.num_chars == 0
     for _ in range(2):
-        assert cache.encode(turn * 100, b"", 2000) is None
+        with pytest.raises(TooManyTokens) as caught:
+            cache.encode(turn * 100, b"", 2000)
+        assert (caught.value.count, caught.value.is_estimate) == (100_200, False)
         assert len(cache.encode(turn, b"", 2000)) == 1002

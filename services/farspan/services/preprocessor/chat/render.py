@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from functools import partial
 
 from farspan.common.errors import one_line
 from farspan.common.json_text import count_values, read_json_text
@@ -11,51 +11,60 @@ from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.inference_pb2 import TOOL_MODE_NONE, Conversation, Message, ToolCall
 from farspan.rpc.errors import check_limit, invalid, refusal
+from farspan.services.preprocessor.chat.call_arguments import read_arguments
+from farspan.services.preprocessor.chat.continuation import check_continuable, continue_final_message
+from farspan.services.preprocessor.chat.instructions import INSTRUCTION_ROLES, paragraphs, place_instructions
 from farspan.services.preprocessor.chat.template import ChatTemplate, JsonObject, TemplateRefusal
+from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.chat.template_traits import TemplateTraits
-from farspan.services.preprocessor.chat.thinking import with_thinking_mode
+from farspan.services.preprocessor.chat.thinking import ChatPrompt, reasoning_after, with_thinking_mode
+from farspan.services.preprocessor.chat.tool_results import results_in_call_order
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import part_name
 
-_INSTRUCTION_ROLES = ("system", "developer", "root")
-_ROLES = (*_INSTRUCTION_ROLES, "user", "assistant", "tool")
+_ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
+_EFFORT = "reasoning_effort"
 
 
 def render_conversation(
-    conversation: Conversation,
-    template: ChatTemplate,
-    traits: TemplateTraits,
-    dialect: Dialect | None,
-    marks: MediaMarks,
-) -> str:
+    conversation: Conversation, templates: TemplateSet, dialect: Dialect | None, marks: MediaMarks
+) -> ChatPrompt:
     if not conversation.messages:
         raise invalid("messages", "must have at least one message")
-    if shows_tools(conversation) and not traits.shows_tools:
-        raise invalid("tools", "cannot be used: this model's chat template has no place for them")
+    if conversation.continue_final_message:
+        check_continuable(conversation.messages[-1])
     check_limit("messages", sum(count_values(text.encode()) for text in _json_texts(conversation)), VALUES)
-    variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
-    if reserved := variables.keys() & template.reserved_names:
-        raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)]
+    has_tools = _shows_tools(conversation)
+    listed = [tool for tool, given in zip(tools, conversation.tools, strict=True) if has_tools and not given.deferred]
+    template, traits = templates.choose(has_tools, bool(listed))
+    if listed and not traits.shows_tools:
+        raise invalid("tools", "cannot be used: this model's chat template has no place for them")
+    variables = _variables(conversation, template)
     messages = [_message(message, index, traits, marks) for index, message in enumerate(conversation.messages)]
-    variables = with_thinking_mode(variables, conversation.thinking_mode)
     messages = _place_tool_history(messages, traits, lambda calls: _calls_as_text(calls, dialect, template))
-    messages = _place_instructions(messages, traits)
-    for message in messages:
-        message["content"] = marks.to_content(message["content"], traits.takes_strings)
-    try:
-        prompt = template.render(messages, tools if shows_tools(conversation) else None, variables)
-    except TemplateRefusal as error:
-        raise invalid("messages", f"were refused by the model's chat template: {error}") from None
-    except OverLimit as error:
-        raise refusal("messages", error) from None
-    if dialect and variables.get("thinking_mode") == "disabled" and dialect.opens_reasoning(template.ending(prompt)):
+    messages = place_instructions(messages, traits)
+
+    def render(messages: list[JsonObject], add_generation_prompt: bool) -> str:
+        marks.shown.clear()
+        shaped = [each | {"content": marks.to_content(each["content"], traits.takes_strings)} for each in messages]
+        return _run(partial(template.render, shaped, listed, add_generation_prompt=add_generation_prompt), variables)
+
+    if conversation.continue_final_message:
+        return continue_final_message(messages, render, template, dialect)
+    prompt = render(messages, adds_generation_prompt(conversation))
+    is_disabled = variables.get("thinking_mode") == "disabled"
+    if dialect and is_disabled and dialect.opens_reasoning(template.ending(prompt)):
         prompt += template.trust(dialect.think_closer)  # the template has no switch
-    return prompt
+    return ChatPrompt(prompt, reasoning_after(prompt, template, dialect))
 
 
-def shows_tools(conversation: Conversation) -> bool:
-    """Whether the prompt lists the tools.
+def adds_generation_prompt(conversation: Conversation) -> bool:
+    return conversation.add_generation_prompt or not conversation.HasField("add_generation_prompt")
+
+
+def _shows_tools(conversation: Conversation) -> bool:
+    """Whether the model is told of the tools.
 
     With `tool_choice` none they only mislead, but removing them from a running tool loop would invalidate its cached
     prefix.
@@ -63,6 +72,29 @@ def shows_tools(conversation: Conversation) -> bool:
     if conversation.tool_choice.mode == TOOL_MODE_NONE and not any(turn.tool_calls for turn in conversation.messages):
         return False
     return bool(conversation.tools)
+
+
+def _variables(conversation: Conversation, template: ChatTemplate) -> JsonObject:
+    variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
+    if reserved := variables.keys() & template.reserved_names:
+        raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
+    if conversation.reasoning_effort:
+        variables.setdefault(_EFFORT, conversation.reasoning_effort)
+    return with_thinking_mode(variables, conversation.thinking_mode)
+
+
+def _run(render: Callable[[JsonObject], str], variables: JsonObject) -> str:
+    """Renders with `variables`. A refusal is blamed on the reasoning effort if the template works without one."""
+    try:
+        return render(variables)
+    except OverLimit as error:
+        raise refusal("messages", error) from None
+    except TemplateRefusal as error:
+        problem = f"refused by the model's chat template: {error}"
+    if _EFFORT in variables:
+        _run(render, {name: value for name, value in variables.items() if name != _EFFORT})
+        raise invalid(_EFFORT, f"is {variables[_EFFORT]!r:.40}, which was {problem}")
+    raise invalid("messages", f"were {problem}")
 
 
 def _json_texts(conversation: Conversation) -> Iterator[str]:
@@ -109,7 +141,10 @@ def _joined_parts(message: Message, message_index: int, separator: str, marks: M
 def _call(call: ToolCall, param: str) -> JsonObject:
     if not call.name:
         raise invalid(f"{param}.name", "must not be empty")
-    arguments = json_object(call.arguments_json, f"{param}.arguments", may_be_cut=True)
+    try:
+        arguments = read_arguments(call.arguments_json)
+    except OverLimit as error:
+        raise refusal(f"{param}.arguments", error) from None
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
@@ -130,13 +165,15 @@ def _tool(tool: Tool, param: str) -> JsonObject:
         function["description"] = tool.description
     if tool.parameters_json:
         function["parameters"] = json_object(tool.parameters_json, f"{param}.parameters")
+    if tool.strict or tool.shows_strict:
+        function["strict"] = tool.strict
     return {"type": "function", "function": function}
 
 
-def json_object(text: str, param: str, may_be_cut: bool = False) -> JsonObject:
+def json_object(text: str, param: str) -> JsonObject:
     """Parses a field that holds a JSON object. Blank text and `null` are the empty object."""
     try:
-        value = read_json_text(text, may_be_cut) if text.strip() else None
+        value = read_json_text(text) if text.strip() else None
     except OverLimit as error:
         raise refusal(param, error) from None
     except ValueError as error:
@@ -153,58 +190,11 @@ def _place_tool_history(
 ) -> list[JsonObject]:
     """Rewrites as ordinary text the tool calls and results that the template would skip."""
     if not traits.shows_call_ids:
-        messages = _results_in_call_order(messages)
+        messages = results_in_call_order(messages, traits.takes_lone_results)
     for message in messages:
         if "tool_calls" in message and not traits.shows_tool_calls:
             calls = as_text([call["function"] for call in message.pop("tool_calls")])
-            message["content"] = _paragraphs(message["content"], calls)
+            message["content"] = paragraphs(message["content"], calls)
         if message["role"] == "tool" and not traits.shows_tool_results:
             message["role"] = "user"
     return messages
-
-
-def _results_in_call_order(messages: list[JsonObject]) -> list[JsonObject]:
-    """Sorts tool results by their calls. Without ids, the model can pair the two only by position."""
-    ordered: list[JsonObject] = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        run = list(group)
-        if are_results and ordered:
-            rank = {call["id"]: index for index, call in enumerate(ordered[-1].get("tool_calls", ()))}
-            if all(result.get("tool_call_id") in rank for result in run):
-                run.sort(key=lambda result, rank=rank: rank[result["tool_call_id"]])  # type: ignore[misc]
-        ordered += run
-    return ordered
-
-
-def _place_instructions(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
-    """For a template that shows only one system message: join the leading ones, and make later ones user text.
-
-    A later one stays where it is, since moving it to the top would change the prefix that the cache holds.
-    """
-    if traits.shows_first_system and traits.shows_later_system:
-        return messages
-    placed = messages[:1] if messages[0]["role"] == "root" else []
-    end = len(placed)
-    if traits.shows_first_system:
-        end = next(
-            (i for i, message in enumerate(messages) if message["role"] not in _INSTRUCTION_ROLES), len(messages)
-        )
-        if leading := messages[len(placed) : end]:
-            role = "system" if leading[0]["role"] == "root" else leading[0]["role"]
-            placed.append({"role": role, "content": _paragraphs(*(message["content"] for message in leading))})
-    waiting: list[str] = []
-    for message in messages[end:]:
-        if message["role"] in _INSTRUCTION_ROLES:
-            waiting.append(message["content"])
-            continue
-        if waiting and message["role"] == "user":  # one turn, since some templates insist that roles alternate
-            message["content"] = _paragraphs(*waiting, message["content"])
-        elif waiting:
-            placed.append({"role": "user", "content": _paragraphs(*waiting)})
-        waiting = []
-        placed.append(message)
-    return [*placed, {"role": "user", "content": _paragraphs(*waiting)}] if waiting else placed
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))

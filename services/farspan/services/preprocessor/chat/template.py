@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,8 +12,6 @@ import jinja2.parser
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from farspan.checkpoint.files import is_present, read_checkpoint_text, read_json
-from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common import limits
 from farspan.common.errors import StartupError, one_line
 from farspan.common.limits import OverLimit
@@ -86,22 +83,9 @@ class ChatTemplate:
         except OverLimit:
             raise
         except Exception as error:  # a template can raise whatever Python's operators can
+            if isinstance(error, TypeError) and values["tools"] is None:  # it may loop over them without a check
+                return self._render(values | {"tools": []}, add_generation_prompt)
             raise TemplateRefusal(one_line(TemplateRefusal(self._tokenizer.spell_out(str(error))))) from None
-
-
-def read_template_sources(folder: Path, config: TokenizerConfig, override: str | None) -> dict[str, str]:
-    """Template text by name: "default", and "tool_use" where a checkpoint has a second one for tools."""
-    path = Path(override).expanduser() if override else folder / "chat_template.jinja"
-    if override or is_present(path):
-        if not (source := read_checkpoint_text(path)).strip():
-            raise StartupError(f"the chat template {path} is empty")
-        return {"default": source}
-    found = config.chat_template or read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(found, list):
-        if not all(isinstance(entry, dict) and isinstance(entry.get("template"), str) for entry in found):
-            raise StartupError(f"{folder}: each entry of chat_template must have a name and a template")
-        return {entry["name"]: entry["template"] for entry in found if entry.get("name") in ("default", "tool_use")}
-    return {"default": found} if isinstance(found, str) else {}
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -1,11 +1,24 @@
-"""Passes a request's thinking mode to the template, under both variable names that templates use."""
+"""Passes a request's thinking mode to the template, and finds whether the prompt then leaves reasoning open."""
 
+from dataclasses import dataclass
+
+from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.rpc.errors import invalid
 from farspan.services.api.openai_json import THINKING_MODES
-from farspan.services.preprocessor.chat.template import JsonObject
+from farspan.services.preprocessor.chat.template import ChatTemplate, JsonObject
+from farspan.services.preprocessor.grammars.reply import Reasoning
 
 _NAMES = {number: name for name, number in THINKING_MODES.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class ChatPrompt:
+    """A rendered conversation, and where in the assistant's turn it ends."""
+
+    text: str
+    reasoning: Reasoning
+    has_content: bool = False  # the answer has begun
 
 
 def with_thinking_mode(variables: JsonObject, mode: pb.ThinkingMode.ValueType) -> JsonObject:
@@ -24,3 +37,12 @@ def with_thinking_mode(variables: JsonObject, mode: pb.ThinkingMode.ValueType) -
     if name in ("enabled", "disabled"):
         rest["enable_thinking"] = name == "enabled"
     return rest
+
+
+def reasoning_after(prompt: str, template: ChatTemplate, dialect: Dialect | None) -> Reasoning:
+    ending = template.ending(prompt)
+    if dialect is None or not dialect.think_closer or ending.rstrip().endswith(dialect.think_closer):
+        return Reasoning.NONE
+    if dialect.opens_reasoning(ending):
+        return Reasoning.OPEN
+    return Reasoning.OPTIONAL if dialect.think_closer in template.source else Reasoning.NONE

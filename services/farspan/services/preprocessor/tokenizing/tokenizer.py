@@ -27,6 +27,13 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
 
+class TooManyTokens(Exception):
+    """Raised instead of finishing the work on a text that is far over its limit."""
+
+    def __init__(self, count: int, is_estimate: bool) -> None:
+        self.count, self.is_estimate = count, is_estimate
+
+
 class PromptTokenizer:
     def __init__(
         self, path: Path, config: TokenizerConfig, eos_ids: Collection[int] = (), reserved: Collection[str] = ()
@@ -97,17 +104,32 @@ class PromptTokenizer:
         matches = self._stand_in_pattern.finditer(text, start)
         return next((match.start() for match in matches if match[0] in self._cut_marks), None)
 
-    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
-        """Whether a very long `text` is over the limit, found without tokenizing much more than the limit."""
+    def tokens_per_char(self, text: str) -> float:
+        """The rate at the start of `text`, for a quick estimate of its length."""
+        sample = text[:_SLICE_CHARS]
+        return len(self.encode(sample)) / max(1, len(sample))
+
+    def estimate_if_over(self, text: str, max_tokens: int) -> int | None:
+        """About how many tokens a very long `text` has, if it is surely over the limit. Not much more is tokenized."""
         # Prose has about four bytes a token, so a prompt that fits is seldom tokenized twice.
         if len(text.encode()) < max(6 * max_tokens, 2 * _SLICE_CHARS):
-            return False
-        at_least = 0
-        for start in range(0, len(text), _SLICE_CHARS):
-            at_least += len(self.encode(text[start : start + _SLICE_CHARS])) - _MAX_EXTRA_TOKENS_PER_CUT
-            if at_least > max_tokens:
-                return True
-        return False
+            return None
+        count = 0
+        for num_slices, start in enumerate(range(0, len(text), _SLICE_CHARS), 1):
+            count += len(self.encode(text[start : start + _SLICE_CHARS]))
+            if count - num_slices * _MAX_EXTRA_TOKENS_PER_CUT > max_tokens:
+                return count * len(text) // min(len(text), start + _SLICE_CHARS)
+        return None
+
+    def token_name(self, token_id: int) -> str | None:
+        """A token as the vocabulary spells it, or None if the checkpoint's tokenizer has no such id."""
+        is_ours = token_id < len(self._true_ids) and self._true_ids[token_id] != token_id  # a stand-in
+        return None if is_ours else self._tokenizer.id_to_token(token_id)
+
+    def decode(self, token_ids: list[int]) -> str:
+        """The text of ids that all have a `token_name`, with special tokens kept."""
+        (text,) = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)  # it releases the GIL
+        return str(text)
 
 
 def _follow_tokenizer_class(tokenizer: Tokenizer, name: str) -> None:
