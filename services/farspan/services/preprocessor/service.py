@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ import grpc
 import numpy as np
 
 from farspan.checkpoint.files import resolve_checkpoint
+from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
+from farspan.protos.v1.inference_pb2 import DetokenizeRequest, DetokenizeResponse
 from farspan.rpc import server
 from farspan.rpc.errors import RequestError, report_errors
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
@@ -25,6 +28,9 @@ from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.prompts import PromptBuilder
+from farspan.services.preprocessor.tokenizing.detokenize import detokenize
+
+logger = logging.getLogger(__name__)
 
 SERVICE_NAME = "farspan.v1.Preprocessor"
 _LONG_REQUEST_BYTES = 256 << 10
@@ -59,6 +65,16 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             has_tokenizer=self._builder.tokenizer is not None,
             dialect=self._builder.dialect.name if self._builder.dialect else "",
         )
+        if templates := self._builder.templates:
+            config = TokenizerConfig.load(self._tokenizer_folder)
+            self._info.tokenizer_class = config.tokenizer_class
+            self._info.named_tokens.update(config.named_tokens)
+            self._info.chat_template = templates.sources.get("default", "")
+            if templates.shows_tools and not self._builder.dialect:
+                logger.warning(
+                    "the chat template takes tools, but the model's tool call format is unknown, so calls will come "
+                    "back as content; if it is a supported one, name it with --tool-call-parser"
+                )
         # One executor for each size of prompt bounds the memory of large ones, and small ones never wait behind them.
         self._short_executor = ThreadPoolExecutor(2, "short-prompts")
         self._long_executor = ThreadPoolExecutor(1, "long-prompts")
@@ -92,7 +108,14 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             finally:
                 is_cancelled.set()
 
-    def _executor_for(self, request: pb.PrepareRequest, parts: Sequence[MediaPart]) -> ThreadPoolExecutor:
+    async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
+        async with report_errors(context):
+            work = partial(detokenize, request, self._builder.tokenizer)
+            return await asyncio.get_running_loop().run_in_executor(self._executor_for(request), work)
+
+    def _executor_for(
+        self, request: pb.PrepareRequest | DetokenizeRequest, parts: Sequence[MediaPart] = ()
+    ) -> ThreadPoolExecutor:
         if parts:
             return self._video_executor if any(part.kind == "video" for part in parts) else self._image_executor
         if (num_bytes := request.ByteSize()) > _HUGE_REQUEST_BYTES:
