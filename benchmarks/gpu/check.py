@@ -61,7 +61,7 @@ def run_until(command: list[str], environment: dict[str, str], deadline: float |
 
 
 def read_results(scratch: Path) -> dict[str, Any]:
-    counts, failures = Counter(passed=0, failed=0, skipped=0), {}
+    counts, failures = Counter(passed=0, failed=0, skipped=0), dict[str, str | None]()
     for case in (case for path in scratch.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
         faults = [*case.iter("failure"), *case.iter("error")]
         if case.get("name"):  # an interrupted test has none

@@ -33,6 +33,11 @@ class _Event:
         return 1e3 * (end.at - self.at)
 
 
+class _Stream:
+    def __init__(self, device=None):
+        self.record_event, self.synchronize = _Event, partial(wait_for_device, "synchronize")
+
+
 class _Graph(list):
     def replay(self):
         with DisableTorchFunction(), _running:
@@ -69,7 +74,6 @@ def on_device(function, takes_host_tensors=False):
 def install():
     from triton.runtime.interpreter import InterpretedFunction
 
-    stream = SimpleNamespace(record_event=_Event, synchronize=partial(wait_for_device, "synchronize"))
     stand_ins = {
         "is_available": lambda: True,
         "device_count": lambda: 2,
@@ -77,9 +81,9 @@ def install():
         "get_device_properties": lambda device: _CARD,
         "set_device": lambda device: setattr(state, "current", device.index),
         "device_of": lambda tensor: nullcontext(),
-        "current_stream": lambda device=None: stream,
-        "synchronize": stream.synchronize,
-        "Stream": lambda device: stream,
+        "current_stream": _Stream,
+        "synchronize": _Stream().synchronize,
+        "Stream": _Stream,
         "stream": nullcontext,
         "Event": _Event,
         "CUDAGraph": _Graph,
