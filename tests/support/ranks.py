@@ -28,7 +28,7 @@ from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_b
 from tests.support.checkpoints import held_weight_bytes
 from tests.support.engines import generate_with_logits, random_tokens, seeded
 
-WITH_IMAGE = 41
+WITH_IMAGE, SCORED = 41, 150
 
 _SETTINGS = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 27}
 
@@ -40,7 +40,7 @@ def config_of(folder, **settings):
 def run_case(config, batches, ranks=None, warm_up=False):
     """Each batch is a list of prompt lengths. A length's prompt and seed are always the same.
 
-    A prompt of `WITH_IMAGE` tokens shows M3 an image.
+    A prompt of `WITH_IMAGE` tokens shows M3 an image, and one of `SCORED` asks for prompt logprobs.
     """
     engine = start_engine(config, warm_up=warm_up, ranks=ranks)
     engine.scheduler.budget.cost_per_second = math.inf
@@ -49,7 +49,7 @@ def run_case(config, batches, ranks=None, warm_up=False):
     sampler.sample_draft = lambda logits, *rest: draft_logits.extend(logits.tolist()) or sample_draft(logits, *rest)
     for lengths in batches:
         outputs, logits = generate_with_logits(engine, [_request(length) for length in lengths])
-        results.append([{"token_ids": outputs[it].token_ids, "logits": logits[it].tolist()} for it in lengths])
+        results.append([_reply(outputs[it], logits[it]) for it in lengths])
         cached_tokens += [outputs[it].num_cached_tokens for it in lengths]
     weight_bytes = [held_weight_bytes([engine.runner.executor.model, engine.runner.executor.draft_model])]
     if ranks is not None:
@@ -60,8 +60,14 @@ def run_case(config, batches, ranks=None, warm_up=False):
     return report | {"draft_logits": draft_logits}
 
 
+def _reply(output, logits):
+    scores = [it.logprob for it in output.prompt_logprobs]
+    return {"token_ids": output.token_ids, "logits": logits.tolist(), "prompt_logprobs": scores}
+
+
 def _request(length):
-    request = seeded(length, random_tokens(length, length), max_tokens=5)
+    scored = {"num_prompt_logprobs": 0} if length == SCORED else {}
+    request = seeded(length, random_tokens(length, length), max_tokens=5, **scored)
     if length != WITH_IMAGE:
         return request
     pixels = np.random.default_rng(0).integers(256, size=(1, 56, 84, 3), dtype=np.uint8)

@@ -6,11 +6,11 @@ import torch
 from tests.support.checkpoints import M3_FOR_EIGHT_RANKS, write_config
 from tests.support.drafts import eagle3, save_draft
 from tests.support.engines import relative_errors
-from tests.support.ranks import config_of, run_case, start_group
+from tests.support.ranks import SCORED, config_of, run_case, start_group
 
 pytestmark = pytest.mark.gpu
 
-LENGTHS = [2302, 70]
+LENGTHS = [2302, SCORED]
 
 
 @pytest.mark.parametrize("size", [1, 2, 8])

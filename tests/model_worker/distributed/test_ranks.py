@@ -13,7 +13,7 @@ from tests.support import vision_checkpoints
 from tests.support.checkpoints import CONFIGS, M3_FOR_EIGHT_RANKS, save_as_mxfp8, save_random_checkpoint, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import relative_errors
-from tests.support.ranks import WITH_IMAGE, config_of, run_case, start_group
+from tests.support.ranks import SCORED, WITH_IMAGE, config_of, run_case, start_group
 
 pytestmark = pytest.mark.slow
 
@@ -123,6 +123,12 @@ def test_replies_are_bit_identical_whatever_the_batch_and_the_chunks(group_of, f
     together, from_cache = group.run(folders / "m3", [lengths, lengths[::-1]], **settings)["batches"]
     solo = group.run(folders / "m3", [[it] for it in lengths], max_num_batched_tokens=255, **settings)["batches"]
     assert together == from_cache[::-1] == [batch[0] for batch in solo]
+
+
+def test_the_ranks_score_a_prompt_as_one_process_does(group_of, folders):
+    ours, expected = group_of(2).run(folders / "m3", [[SCORED]]), alone(folders / "m3", (SCORED,))
+    scores, expected_scores = (it["batches"][0][0]["prompt_logprobs"] for it in (ours, expected))
+    assert len(scores) == SCORED - 1 and scores == pytest.approx(expected_scores, abs=1e-3)
 
 
 def test_the_layout_and_the_cache_dtype_count_in_the_identity(group_of, folders):

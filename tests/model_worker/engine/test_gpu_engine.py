@@ -1,5 +1,6 @@
 """The engine on a GPU, with random weights: no network, gRPC or transformers."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -103,3 +104,10 @@ def test_a_grammar_sees_each_token_before_the_next_mask_and_disturbs_no_other_ro
     outputs = new_engine().generate([*requests, seeded(999, random_tokens(125), grammar=Counting())])
     assert outputs.pop(999).token_ids == list(range(3, 200, 37))
     assert answers(outputs) == expected
+
+
+def test_a_prompts_logprobs_are_those_of_its_generation(case):
+    engine, start = case[0](max_num_batched_tokens=150), random_tokens(100)
+    reply = engine.generate([seeded(0, start, max_tokens=70)])[0]
+    scores = engine.generate([seeded(1, start + reply.token_ids, num_prompt_logprobs=5)])[1].prompt_logprobs
+    assert [replace(it, rank=0) for it in scores[99:]] == reply.logprobs

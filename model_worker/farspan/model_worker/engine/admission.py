@@ -31,6 +31,9 @@ def new_sequence(request: Request, info: EngineInfo, media: MediaEmbedder | None
     max_len = min(num_prompt_tokens + request.params.max_tokens, info.max_model_len)
     root = root_hash(info.model_identity, request.cache_salt)
     sequence = Sequence(token_ids, num_prompt_tokens, max_len, root, list(request.block_hashes))
+    if request.params.num_prompt_logprobs is not None and len(token_ids) == num_prompt_tokens:
+        sequence.unscored = range(request.num_scored_tokens, num_prompt_tokens - 1)
+        sequence.num_top_logprobs = request.params.num_prompt_logprobs
     if request.media:
         if media is None:
             raise ValueError("this model takes only text, and the prompt has an image or a video")

@@ -103,7 +103,9 @@ class Engine:
                 whole = joined.get(output.request_id) or Output(output.request_id)
                 whole.token_ids += output.token_ids
                 whole.logprobs += output.logprobs
-                joined[output.request_id] = replace(output, token_ids=whole.token_ids, logprobs=whole.logprobs)
+                whole.prompt_logprobs += output.prompt_logprobs
+                lists = {name: getattr(whole, name) for name in ("token_ids", "logprobs", "prompt_logprobs")}
+                joined[output.request_id] = replace(output, **lists)
         return joined
 
     def _launch(self, chunks: list[Chunk]) -> LaunchedStep | None:
@@ -123,7 +125,8 @@ class Engine:
         return job.sampling
 
     def _collect(self, step: LaunchedStep) -> list[Output]:
-        outputs = []
+        scored = [it for it in step.scored if it.sequence in self._jobs]
+        outputs = [Output(self._jobs[it.sequence].request_id, prompt_logprobs=it.wait()) for it in scored]
         results = zip(step.sampled.wait(), step.num_drafted or repeat(0), strict=False)
         began, self._busy_since = self._busy_since, time.monotonic()
         self.scheduler.record_step_time(step.chunks, self._busy_since - began)

@@ -32,6 +32,7 @@ class Request:
     block_hashes: Sequence[bytes] = ()  # of the prompt's full blocks; the engine computes them if there are none
     cache_salt: str = ""
     media: Sequence[MediaItem] = ()  # in the order of their placeholders
+    num_scored_tokens: int = 0  # prompt logprobs that an earlier attempt has given
 
 
 class FinishReason(Enum):
@@ -79,4 +80,5 @@ class Output:
     num_preemptions: int = 0
     num_draft_tokens: int = 0  # so far
     num_accepted_tokens: int = 0  # of those
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # an output that has these has nothing else
     timings: Timings | None = field(default=None, compare=False)  # None only for a request that ended on arrival

@@ -72,6 +72,10 @@ class RankWorker:
         return result
 
     @on_every_rank
+    def logits(self, start: int, stop: int) -> Tensor:
+        return self._executor.logits(start, stop)
+
+    @on_every_rank
     def run_draft(self, step: DeviceStep, aux_rows: Sequence[int] | None) -> None:
         if self.draft:
             self.draft.run(step, aux_rows)

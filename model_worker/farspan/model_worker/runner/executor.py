@@ -18,7 +18,7 @@ from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
 class StepResult:
     """A forward pass's results, valid until the next step."""
 
-    logits: Tensor | None  # [outputs, vocabulary] float32; None if there are no outputs
+    logits: Tensor | None  # [sampled outputs, vocabulary] float32; None if there are none
     aux_hidden_states: tuple[Tensor, ...]
 
 
@@ -31,6 +31,9 @@ class Executor(Protocol):
 
     def run(self, step: DeviceStep) -> StepResult:
         """Queue a step on the device."""
+
+    def logits(self, start: int, stop: int) -> Tensor:
+        """Those of a run of the last step's outputs, if it had any for prompt logprobs."""
 
 
 class GraphRunner(Protocol):
@@ -52,6 +55,7 @@ class DeviceExecutor:
         self.caches = model.new_caches(num_pages)
         self._tables = BlockTables(max_num_seqs, max_model_len, model.ops.device)
         self._graphs: GraphRunner | None = None
+        self._hidden_states: Tensor | None = None
 
     def capture_graphs(self, capture: GraphCapture, max_num_tokens: int) -> None:
         """From now on, replay graphs for steps of up to `max_num_tokens` that only decode or check drafts."""
@@ -71,4 +75,10 @@ class DeviceExecutor:
             output = self._graphs.run(step, inputs)
         else:
             output = self.model.forward(self._tables.batch(step, inputs), self.caches)
-        return StepResult(self.model.logits(output.hidden_states) if num_outputs else None, output.aux_hidden_states)
+        sampled = inputs.select_sampled(output.hidden_states)
+        self._hidden_states = output.hidden_states if len(sampled) < num_outputs else None
+        return StepResult(self.model.logits(sampled) if len(sampled) else None, output.aux_hidden_states)
+
+    def logits(self, start: int, stop: int) -> Tensor:
+        assert self._hidden_states is not None
+        return self.model.logits(self._hidden_states[start:stop])

@@ -27,11 +27,15 @@ class StepInputs(Generic[Column]):
     output_starts: Column  # [sequences + 1] as `query_starts`, counting only the tokens whose logits are needed
     output_tokens: Column  # [outputs] those tokens' places in `token_ids`
     output_rows: Column  # [outputs]
+    sampled_outputs: Column  # places among the outputs, without those that are only for prompt logprobs
     placeholder_indices: Column  # places in `token_ids` to fill with what the previous step sampled for...
     prev_sampled_rows: Column  # ...these rows
     table_cells: Column  # places in the flattened block tables to fill with...
     table_pages: Column  # ...these pages
     media_tokens: Column  # places in `token_ids` whose embeddings are given
+
+    def select_sampled(self: "StepInputs[Tensor]", outputs: Tensor) -> Tensor:
+        return outputs if len(outputs) == len(self.sampled_outputs) else outputs.index_select(0, self.sampled_outputs)
 
 
 NUM_COLUMNS = len(fields(StepInputs))
@@ -64,6 +68,7 @@ class StepBuilder:
         self._host.output_starts.append(0)
         self._embeddings: list[Tensor] = []
         self._max_query_len = self._max_output_len = 0
+        self.scored: list[tuple[Chunk, int]] = []  # the chunks that have prompt logprobs, each with its first output
 
     def add_chunk(self, chunk: Chunk, draft: Sequence[int] = ()) -> None:
         """The chunk's tokens, and after them any drafted ones, whose logits are needed too."""
@@ -77,11 +82,13 @@ class StepBuilder:
             place = len(host.token_ids) + position - chunk.start
             host.media_tokens.extend(range(place, place + len(rows)))
             self._embeddings.append(rows)
-        self.add(chunk, chunk.start, [*token_ids, *draft], chunk.samples + len(draft))
+        if chunk.scored:
+            self.scored.append((chunk, len(host.output_tokens)))
+        self.add(chunk, chunk.start, [*token_ids, *draft], chunk.samples + len(draft), len(chunk.scored))
 
-    def add(self, chunk: Chunk, start: int, token_ids: Sequence[int], num_outputs: int) -> None:
-        """Any tokens that fall in the chunk's pages. The last `num_outputs` are those whose results are needed."""
-        host, end = self._host, start + len(token_ids)
+    def add(self, chunk: Chunk, start: int, token_ids: Sequence[int], num_sampled: int, num_scored: int = 0) -> None:
+        """Any tokens that fall in the chunk's pages. The outputs are the last ones: the scored, then the sampled."""
+        host, end, num_outputs = self._host, start + len(token_ids), num_scored + num_sampled
         host.token_ids.extend(token_ids)
         host.positions.extend(range(start, end))
         for block in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
@@ -94,6 +101,7 @@ class StepBuilder:
         host.output_tokens.extend(range(len(host.token_ids) - num_outputs, len(host.token_ids)))
         host.output_rows.extend([chunk.row] * num_outputs)
         host.output_starts.append(len(host.output_tokens))
+        host.sampled_outputs.extend(range(len(host.output_tokens) - num_sampled, len(host.output_tokens)))
         first_cell = chunk.row * self._table_width + chunk.first_block
         host.table_cells.extend(range(first_cell, first_cell + len(chunk.pages)))
         host.table_pages.extend(chunk.pages)

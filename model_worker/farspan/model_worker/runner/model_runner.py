@@ -10,6 +10,7 @@ from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.runner.input_batch import StepBuilder
 from farspan.model_worker.runner.outputs import AsyncSamplerOutput, SampledToken
+from farspan.model_worker.runner.prompt_logprobs import ScoredSlice, score_chunk
 from farspan.model_worker.sampling import Sampler, SamplingState
 from farspan.model_worker.scheduling.sequence import Chunk
 
@@ -24,6 +25,7 @@ class LaunchedStep:
     chunks: list[Chunk]
     sampled: SamplerOutput
     num_drafted: Sequence[int] = ()  # for each chunk that samples, if any has a draft
+    scored: Sequence[ScoredSlice] = ()
 
 
 class ModelRunner:
@@ -55,5 +57,9 @@ class ModelRunner:
         logits, sampled = self.executor.run(step).logits, None
         if logits is not None:
             sampled = self.sampler.sample(logits, states, [chunk.end for chunk in chunks if chunk.samples])
-            self._last_sampled.scatter_(0, inputs.output_rows, sampled.token_ids)
-        return LaunchedStep(chunks, AsyncSamplerOutput(sampled, self.device))
+            self._last_sampled.scatter_(0, inputs.select_sampled(inputs.output_rows), sampled.token_ids)
+        scored = self.score_prompts(builder)
+        return LaunchedStep(chunks, AsyncSamplerOutput(sampled, self.device), scored=scored)
+
+    def score_prompts(self, builder: StepBuilder) -> list[ScoredSlice]:
+        return [it for chunk, first in builder.scored for it in score_chunk(self.executor, self.sampler, chunk, first)]

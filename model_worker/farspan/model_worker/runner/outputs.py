@@ -15,6 +15,7 @@ class TokenLogprobs:
     logprob: float
     top_token_ids: list[int]
     top_logprobs: list[float]
+    rank: int = 0  # for a prompt's token: 1 more than the number of likelier ones
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,12 +44,14 @@ class SamplingParams:
     max_tokens: int = 16
     stop_token_ids: tuple[int, ...] = ()  # the model's end-of-sequence tokens included
     num_logprobs: int | None = None  # None: no logprobs; n: the sampled token's, and those of the n likeliest
+    num_prompt_logprobs: int | None = None  # likewise, for each of the prompt's tokens but the first
     grammar: Grammar | None = None  # what the whole output must match
 
     def check(self, vocab_size: int) -> None:
         """Raise `ValueError`, naming the field, for a value outside its range."""
         checks = [(name, getattr(self, name), it) for name, it in SAMPLING_RANGES.items() if hasattr(self, name)]
-        checks.append(("num_logprobs", self.num_logprobs or 0, SAMPLING_RANGES["logprobs"]))
+        counts = ("num_logprobs", "num_prompt_logprobs")
+        checks += [(name, getattr(self, name) or 0, SAMPLING_RANGES["logprobs"]) for name in counts]
         checks += [("logit_bias", bias, BIAS_RANGE) for bias in self.logit_bias.values()]
         for name, value, allowed in checks:
             if problem := allowed.problem(value):

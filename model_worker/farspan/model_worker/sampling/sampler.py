@@ -131,6 +131,14 @@ class Sampler:
             return Sampled(token_ids, failed)
         return Sampled(token_ids, failed, *self._kernels.logprobs(logits, settings, token_ids, width))
 
+    def score(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Given tokens' logprobs and each row's top ids and logprobs, as `sample` has them, then the tokens' ranks."""
+        table = np.tile(settings_row(), (len(logits), 1))
+        table[:, columns.NUM_LOGPROBS] = width = min(num_top, self._vocab_size)
+        settings = Settings.from_host(table, self._vocab_size, self._device)
+        ranks = (logits > logits.gather(1, token_ids[:, None])).sum(dim=1, dtype=torch.int32) + 1
+        return *self._kernels.logprobs(logits, settings, token_ids, width), ranks
+
     def sample_draft(self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]) -> Tensor:
         """Sample as `sample` does, with the same random numbers, but with no grammar and no change to any state."""
         return self._sample(logits, states, positions, [])[2]

@@ -77,7 +77,7 @@ class Scheduler:
         failed = self.connector.on_load_error(self.running[0], lost_pages)
         for chunk in chunks:
             self.cache.truncate(chunk.sequence, chunk.start)
-            chunk.sequence.num_pending -= chunk.samples
+            chunk.sequence.retract(chunk)
         for sequence in [sequence for sequence in self.running if not lost_pages.isdisjoint(sequence.pages)]:
             self._preempt(sequence)
         return failed

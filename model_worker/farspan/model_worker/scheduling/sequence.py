@@ -32,6 +32,8 @@ class Sequence:
     media: Media = field(default_factory=Media)
     media_spans: list[MediaSpan] = field(default_factory=list)  # those that the hashes do not cover yet
     can_sample: Callable[[], bool] = lambda: True  # while it is false, the sequence gets no decode step
+    unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and not yet planned
+    num_top_logprobs: int = 0  # for each of those
 
     arrival: int = 0
     row: int = -1  # while running, its place in the device's tables
@@ -54,8 +56,10 @@ class Sequence:
 
     @property
     def num_reusable_blocks(self) -> int:
-        """Blocks that may come from the cache. The last token is always computed, for its logits."""
-        return min(len(self.block_hashes), (self.num_tokens - 1) // BLOCK_SIZE)
+        """Blocks that may come from the cache. A token whose logits are needed is always computed."""
+        return min(
+            len(self.block_hashes), (self.unscored.start if self.unscored else self.num_tokens - 1) // BLOCK_SIZE
+        )
 
     def encoder_cost(self, count: int) -> float:
         """The tower's work for the next `count` tokens."""
@@ -68,7 +72,17 @@ class Sequence:
         pages, encoder_cost = self.pages[first_block:], self.encoder_cost(end - start)
         self.num_computed, self.num_pages_planned = end, len(self.pages)
         self.num_pending += samples
-        return Chunk(self, self.row, start, end, samples, pages, first_block, encoder_cost, num_lookahead_tokens)
+        scored = self.unscored[: max(0, end - self.unscored.start)]
+        self.unscored = self.unscored[len(scored) :]
+        return Chunk(
+            self, self.row, start, end, samples, pages, first_block, encoder_cost, num_lookahead_tokens, scored
+        )
+
+    def retract(self, chunk: "Chunk") -> None:
+        """Undo `next_chunk`, but for the pages."""
+        self.num_pending -= chunk.samples
+        if chunk.scored:
+            self.unscored = range(chunk.scored.start, self.num_prompt_tokens - 1)
 
     def skip_block(self) -> None:
         """Move past the next block, which a cache has supplied."""
@@ -100,3 +114,4 @@ class Chunk:
     first_block: int  # where `pages` begins in the block table
     encoder_cost: float = 0.0
     num_lookahead_tokens: int = 0  # slots after `end`, for draft tokens
+    scored: range = range(0)  # positions whose logits give the logprobs of the prompt's next tokens

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from farspan.kv_store.block_hash import split_hashes
 from farspan.model_worker.engine.request import FinishReason, Output, Request
 from farspan.model_worker.multimodal.item import decode_media
+from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.sampling import SamplingParams
 from farspan.protos.v1 import common_pb2, worker_pb2
 from farspan.rpc.errors import failure
@@ -36,11 +37,13 @@ def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> R
         max_tokens=sampling.max_tokens,
         stop_token_ids=tuple(sampling.stop_token_ids),
         num_logprobs=sampling.num_logprobs if sampling.HasField("num_logprobs") else None,
+        num_prompt_logprobs=sampling.num_prompt_logprobs if sampling.HasField("num_prompt_logprobs") else None,
     )
     prompt_ids = _token_ids("prompt_token_ids", message.prompt_token_ids)
     generated_ids = _token_ids("generated_token_ids", message.generated_token_ids)
     block_hashes, media = split_hashes(message.block_hashes), decode_media(message.media)
-    return Request(request_id, prompt_ids, params, generated_ids, block_hashes, message.cache_salt, media)
+    salt, num_scored = message.cache_salt, message.num_scored_tokens
+    return Request(request_id, prompt_ids, params, generated_ids, block_hashes, salt, media, num_scored)
 
 
 def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output, previous: Output | None) -> None:
@@ -58,11 +61,7 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
         message.token_counts.append(len(output.token_ids))
         message.token_ids.extend(output.token_ids)
     if output.logprobs:
-        entry = message.logprobs.add(request_id=wire_id)
-        for token in output.logprobs:
-            entry.logprobs.append(token.logprob)
-            entry.top_token_ids.extend(token.top_token_ids)
-            entry.top_logprobs.extend(token.top_logprobs)
+        _encode_logprobs(message.logprobs.add(request_id=wire_id), output.logprobs)
     if output.finish_reason is FinishReason.SAMPLING_FAILED:
         reason = "no token can be sampled: the model's logits are NaN or infinite, or every token is masked"
         encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
@@ -74,6 +73,17 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
         encode_failure(message, wire_id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
     elif output.finish_reason is not None:
         message.ends.add(request_id=wire_id, finish_reason=_FINISH_REASONS[output.finish_reason])
+
+
+def encode_prompt_logprobs(message: worker_pb2.WorkerOutput, wire_id: int, tokens: list[TokenLogprobs]) -> None:
+    _encode_logprobs(message.prompt_logprobs.add(request_id=wire_id, ranks=[it.rank for it in tokens]), tokens)
+
+
+def _encode_logprobs(entry: worker_pb2.RequestLogprobs, tokens: list[TokenLogprobs]) -> None:
+    for token in tokens:
+        entry.logprobs.append(token.logprob)
+        entry.top_token_ids.extend(token.top_token_ids)
+        entry.top_logprobs.extend(token.top_logprobs)
 
 
 def encode_failure(message: worker_pb2.WorkerOutput, wire_id: int, status: grpc.StatusCode, reason: str) -> None:

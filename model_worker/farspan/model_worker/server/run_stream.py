@@ -146,6 +146,9 @@ class RunCall:
             codec.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INVALID_ARGUMENT, event.reason)
             self._close(ticket, "refused")
             return
+        if event.prompt_logprobs:
+            codec.encode_prompt_logprobs(self._message, ticket.wire_id, event.prompt_logprobs)
+            return
         codec.encode_output(self._message, ticket.wire_id, event, ticket.last_output)
         if ticket.spans and ticket.last_output is None:
             ticket.spans.first_output(event)
@@ -158,7 +161,7 @@ class RunCall:
             self._close(ticket, event.finish_reason.value)
 
     def _post(self) -> None:
-        if self._message.request_ids or self._message.ends:
+        if self._message.request_ids or self._message.ends or self._message.prompt_logprobs:
             self._outbox.put_nowait(self._message)
             self._message = WorkerOutput()
         if self._outbox.qsize() > MAX_UNREAD_MESSAGES:

@@ -41,6 +41,7 @@ class SpeculativeRunner(ModelRunner):
         for chunk in chunks:
             builder.add_chunk(chunk, checked.get(chunk.row, ()))
         result = self.executor.run(builder.upload(self.device))
+        scored = self.score_prompts(builder)
 
         sampling = [chunk for chunk in chunks if chunk.samples]
         draft_ids = [checked.get(chunk.row, []) for chunk in sampling]
@@ -61,7 +62,7 @@ class SpeculativeRunner(ModelRunner):
             computed.append(Computed(chunk, first_row, known + sampled_ids.get(chunk.row, [])))
             first_row += chunk.end - chunk.start + len(checked.get(chunk.row, ()))
         self.drafter.observe(computed, result.aux_hidden_states)
-        return LaunchedStep(chunks, _Verified(tokens), [len(drafted) for drafted in draft_ids])
+        return LaunchedStep(chunks, _Verified(tokens), [len(drafted) for drafted in draft_ids], scored)
 
     def _draft(self, chunks: list[Chunk], states: list[SamplingState]) -> list[tuple[Draft, int]]:
         """The decodes' drafts, and how much of each to check."""
