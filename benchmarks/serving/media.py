@@ -159,7 +159,8 @@ def write_m3_folder(folder: Path) -> None:
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     tokenizer.add_special_tokens([*MiniMaxM3Processor.placeholders.values(), *MiniMaxM3Processor.brackets])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(MiniMaxM3Processor.placeholders["video"])
+    text = "{{ messages[0].content if messages[0].content is string }}"
+    (folder / "chat_template.jinja").write_text(text + MiniMaxM3Processor.placeholders["video"])
 
 
 def read_video(folder: Path, video: bytes, fps: float) -> str:

@@ -159,7 +159,8 @@ class _ScriptedEngine:
         self._running.pop(request_id, None)
 
     def step(self):
-        outputs = [self._advance(running) for running in list(self._running.values()) if self._can_advance(running)]
+        ready = list(filter(self._can_advance, self._running.values()))
+        outputs = [*filter(None, map(_score_prompt, ready)), *map(self._advance, ready)]
         self.scheduler.running = [running.sequence for running in self._running.values()]
         self._worker.num_steps += bool(outputs)
         return outputs
@@ -181,18 +182,26 @@ class _ScriptedEngine:
             del self._running[running.request.id]
         if token_ids and worker.num_drafts_per_step:
             running.speculation.add(worker.num_drafts_per_step, len(token_ids) - 1)
-        top_ids = list(range(params.num_logprobs or 0))
-        logprobs = [TokenLogprobs(-token, top_ids, [-math.inf] * len(top_ids)) for token in token_ids]
         return Output(
             running.request.id,
             token_ids,
-            logprobs=[] if params.num_logprobs is None else logprobs,
+            logprobs=[] if params.num_logprobs is None else _logprobs(token_ids, params.num_logprobs),
             finish_reason=reason,
             num_cached_tokens=worker.num_cached_tokens,
             num_draft_tokens=running.speculation.num_draft_tokens,
             num_accepted_tokens=running.speculation.num_accepted_tokens,
             timings=running.timings,
         )
+
+
+def _logprobs(token_ids, num_top):
+    return [TokenLogprobs(-token, list(range(num_top)), [-math.inf] * num_top, token + 1) for token in token_ids]
+
+
+def _score_prompt(running):
+    sequence = running.sequence
+    token_ids, sequence.unscored = [sequence.token_ids[at + 1] for at in sequence.unscored], range(0)
+    return token_ids and Output(running.request.id, prompt_logprobs=_logprobs(token_ids, sequence.num_top_logprobs))
 
 
 class Stack:

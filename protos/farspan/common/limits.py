@@ -26,6 +26,8 @@ TOOLS = Limit(4096, "tools")
 PROMPT_CHARS = Limit(64 << 20, "characters in the rendered prompt")
 TOKENIZED = Limit(1 << 21, "tokens")
 
+PROMPTS = Limit(1024, "prompts")
+PROMPT_LOGPROBS = Limit(1 << 22, "prompt logprobs, counting alternatives and each choice")
 CHOICES = Limit(128, "choices")
 STOP_STRINGS = Limit(64, "strings")
 STOP_CHARS = Limit(1024, "characters in a string")

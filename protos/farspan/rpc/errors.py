@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -46,6 +46,16 @@ class RequestError(Exception):
     @classmethod
     def from_failure(cls, failure: common_pb2.Failure) -> Self:
         return cls(_STATUS_BY_NUMBER.get(failure.code, grpc.StatusCode.INTERNAL), failure.message)
+
+    def renamed(self, names: Mapping[str, str]) -> "RequestError":
+        """The same error about the caller's own field. The longest of `names` that begins the field's path counts."""
+        path = self.param or ""
+        ends = [len(path), *(end for end in reversed(range(len(path))) if path[end] in ".[")]
+        if (end := next((end for end in ends if path[:end] in names), None)) is None:
+            return self
+        param = names[path[:end]] + path[end:]
+        message = param + self.message.removeprefix(path) if self.message.startswith(path) else self.message
+        return RequestError(self.status, message, param, self.reason)
 
 
 def invalid(param: str, problem: str) -> RequestError:

@@ -20,16 +20,19 @@ from farspan.rpc.errors import RequestError
 from farspan.rpc.tls import async_channel, blocking_channel
 from farspan.services.api import openai_json
 from farspan.services.api.deltas import ReplyJoiner
-from farspan.services.api.json_fields import Fields, typed
+from farspan.services.api.json_fields import Fields, token_ids, typed
 
 __all__ = ["AsyncClient", "Client", "RequestError"]
 
 Messages = Sequence[Mapping[str, Any]]
+Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
-_TEMPLATE_OPTIONS = frozenset({"tools", "tool_choice", "thinking_mode", "reasoning_effort", "chat_template_kwargs"})
-_OPTIONS = frozenset(
-    {*pb.SamplingParams.DESCRIPTOR.fields_by_name, "model", "cache_salt", "return_token_ids", "response_format"}
+_TEMPLATE_OPTIONS = frozenset(
+    {"tools", "tool_choice", "thinking_mode", "reasoning_effort", "chat_template_kwargs", "continue_final_message"}
+)
+_OPTIONS = frozenset({"model", "cache_salt", "prompt_cache_key", "return_token_ids", "response_format"}).union(
+    pb.SamplingParams.DESCRIPTOR.fields_by_name
 )
 
 
@@ -69,15 +72,19 @@ class Client:
         """The reply's messages as they come. Closing the generator stops the generation."""
         return self._stream(self._stub.Chat, _chat_request(messages, options))
 
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> pb.Reply:
+    def generate(self, prompt: Prompts, **options: Any) -> pb.Reply:
         return _join(self.generate_stream(prompt, **options))
 
-    def generate_stream(self, prompt: str | Sequence[int], **options: Any) -> Generator[pb.Reply, None, None]:
+    def generate_stream(self, prompt: Prompts, **options: Any) -> Generator[pb.Reply, None, None]:
         return self._stream(self._stub.Generate, _generate_request(prompt, options))
 
     def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         with _request_errors():
             return self._stub.Tokenize(_tokenize_request(prompt, options), **self._call_options).token_ids[:]
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _request_errors():
+            return self._stub.Detokenize(_detokenize_request(token_ids), **self._call_options).text
 
     def model_info(self) -> pb.ModelInfo:
         with _request_errors():
@@ -123,16 +130,20 @@ class AsyncClient:
     def chat_stream(self, messages: Messages, **options: Any) -> AsyncGenerator[pb.Reply, None]:
         return self._stream(self._stub.Chat, _chat_request(messages, options))
 
-    async def generate(self, prompt: str | Sequence[int], **options: Any) -> pb.Reply:
+    async def generate(self, prompt: Prompts, **options: Any) -> pb.Reply:
         return await _join_async(self.generate_stream(prompt, **options))
 
-    def generate_stream(self, prompt: str | Sequence[int], **options: Any) -> AsyncGenerator[pb.Reply, None]:
+    def generate_stream(self, prompt: Prompts, **options: Any) -> AsyncGenerator[pb.Reply, None]:
         return self._stream(self._stub.Generate, _generate_request(prompt, options))
 
     async def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         with _request_errors():
             response = await self._stub.Tokenize(_tokenize_request(prompt, options), **self._call_options)
         return response.token_ids[:]
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _request_errors():
+            return (await self._stub.Detokenize(_detokenize_request(token_ids), **self._call_options)).text
 
     async def model_info(self) -> pb.ModelInfo:
         with _request_errors():
@@ -173,9 +184,9 @@ def _chat_request(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest
     )
 
 
-def _generate_request(prompt: str | Sequence[int], options: dict[str, Any]) -> pb.GenerateRequest:
-    prompt = prompt if isinstance(prompt, str) else list(prompt)
-    return openai_json.generate_request(_fields(options, _OPTIONS, prompt=prompt))
+def _generate_request(prompt: Prompts, options: dict[str, Any]) -> pb.GenerateRequest:
+    given = prompt if isinstance(prompt, str) else [list(it) if isinstance(it, tuple) else it for it in prompt]
+    return openai_json.generate_request(_fields(options, _OPTIONS | {"echo", "add_special_tokens"}, prompt=given))
 
 
 def _tokenize_request(prompt: str | Messages, options: dict[str, Any]) -> pb.TokenizeRequest:
@@ -184,6 +195,10 @@ def _tokenize_request(prompt: str | Messages, options: dict[str, Any]) -> pb.Tok
         return pb.TokenizeRequest(text=typed(prompt, str, "prompt"))
     conversation = openai_json.conversation(_fields(options, _TEMPLATE_OPTIONS, messages=prompt))
     return pb.TokenizeRequest(conversation=conversation)
+
+
+def _detokenize_request(ids: Sequence[int]) -> pb.DetokenizeRequest:
+    return pb.DetokenizeRequest(token_ids=token_ids(list(ids), "token_ids"))
 
 
 def _join(stream: Iterator[pb.Reply]) -> pb.Reply:

@@ -86,17 +86,18 @@ async def test_held_text_is_released_at_the_limit_and_a_stop_token_has_none(stac
 
 
 async def test_bad_settings_are_refused_by_field_and_never_reach_the_worker(stack):
+    stack.worker.script = [END]
     bad = {
         "temperature": [-1, math.nan, math.inf],
         "top_k": [-2],
-        "top_p": [0, 1.01, math.nan],
+        "top_p": [-0.1, 1.01, math.nan],
         "min_p": [-0.1, 2, math.nan],
         "repetition_penalty": [0, math.inf, math.nan],
         "presence_penalty": [3, math.nan],
         "frequency_penalty": [-3, math.nan],
         "logit_bias": [{400: 1}, {1: math.nan}, {1: 101}],
         "min_tokens": [-1, 11],
-        "max_tokens": [0, -1],
+        "max_tokens": [-1],
         "stop": [[""]],
         "stop_token_ids": [[400]],
         "n": [0],

@@ -1,15 +1,14 @@
 """Reasoning and tool calls through the real gateway, preprocessor and parser."""
 
 import json
-import struct
 
 import openai
 import pytest
 
-from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.parser_service.engine.dialects import DIALECTS
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from farspan.services.client import RequestError
+from tests.support.agents import last_prompt
 from tests.support.byte_tokenizer import END, SPECIAL, TEMPLATE, THINK, UNTHINK, write_byte_tokenizer
 from tests.support.scripted import scripted_stack
 
@@ -32,11 +31,6 @@ def folder(tmp_path_factory):
 async def sdk(stack):
     async with openai.AsyncOpenAI(base_url=f"{stack.gateway.http_url}/v1", api_key="none", max_retries=0) as sdk:
         yield sdk
-
-
-def last_prompt(stack, folder):
-    packed, tokens = stack.worker.requests[-1].prompt_token_ids, Vocabulary.load(folder).token_bytes
-    return b"".join(tokens[index] for (index,) in struct.iter_unpack("<i", packed)).decode()
 
 
 @pytest.mark.parametrize("tokens_per_step", [1, 7, 1000])

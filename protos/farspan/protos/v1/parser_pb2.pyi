@@ -132,7 +132,7 @@ class ParseStream(_message.Message):
     """The W3C trace context that the stream's span continues, or empty."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The stream ends where the first of these is completed, in markup or reasoning too, and is cut before that string."""
+        """The stream ends where the first of these is completed after the reasoning, in markup too, and is cut before it."""
 
     @_builtins.property
     def hidden_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

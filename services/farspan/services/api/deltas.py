@@ -9,15 +9,17 @@ from farspan.protos.v1.parser_pb2 import ParseDelta
 
 
 def join_output(deltas: Sequence[ChoiceDelta] | Sequence[ParseDelta], joined: ChoiceDelta) -> None:
-    """Set the content, reasoning and tool calls of `joined`."""
+    """Set the content, reasoning, tool calls and stop string of `joined`."""
     joined.content = "".join([delta.content for delta in deltas])
     joined.reasoning = "".join([delta.reasoning for delta in deltas])
+    joined.matched_stop = deltas[-1].matched_stop
     for index, group in groupby((call for delta in deltas for call in delta.tool_calls), key=lambda call: call.index):
         pieces = list(group)
         joined.tool_calls.add(
             index=index,
             id=pieces[0].id,
             name=pieces[0].name,
+            content_offset=pieces[0].content_offset,
             arguments_json="".join([piece.arguments_json for piece in pieces]),
             complete=pieces[-1].complete if pieces[-1].HasField("complete") else None,
         )
@@ -45,4 +47,6 @@ class ReplyJoiner:
             for delta in deltas:
                 choice.token_ids.extend(delta.token_ids)
                 choice.logprobs.extend(delta.logprobs)
+                choice.prompt_token_ids.extend(delta.prompt_token_ids)
+                choice.prompt_logprobs.extend(delta.prompt_logprobs)
         return reply

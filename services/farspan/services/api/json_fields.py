@@ -26,7 +26,7 @@ _TYPE_NAMES = {
 
 def typed(value: Any, kind: type[T], param: str) -> T:
     if kind is str and type(value) is str and not value.isascii():
-        value = _replace_lone_surrogates(value)
+        value = replace_lone_surrogates(value)
     if (kind, type(value)) == (int, float) and value.is_integer():
         value = int(value)
     if type(value) is int and kind is float:
@@ -44,6 +44,20 @@ def token_ids(value: Any, param: str) -> list[int]:
     if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= 2**32):
         raise invalid(param, "must have only token ids: integers from 0 to below the vocabulary's size")
     return ids
+
+
+def json_text(value: object, param: str) -> str:
+    """A value as JSON text with its keys in order, or "" for None."""
+    try:
+        return "" if value is None else orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:
+        pass
+    try:  # The slower writer takes huge integers and lone surrogates, and more levels than are allowed.
+        return json.dumps(value)
+    except RecursionError:
+        raise too_large(param, limits.JSON_DEPTH) from None
+    except (TypeError, ValueError) as error:
+        raise invalid(param, f"cannot be used: {error}") from None
 
 
 class Fields:
@@ -80,17 +94,7 @@ class Fields:
 
     def object_as_text(self, name: str) -> str:
         """An object as JSON text with its keys in order, or "" if it is absent."""
-        value = self.get(name, dict)
-        try:
-            return "" if value is None else orjson.dumps(value).decode()
-        except orjson.JSONEncodeError:
-            pass
-        try:  # The slower writer takes huge integers and lone surrogates, and more levels than are allowed.
-            return json.dumps(value)
-        except RecursionError:
-            raise too_large(self.param(name), limits.JSON_DEPTH) from None
-        except (TypeError, ValueError) as error:
-            raise invalid(self.param(name), f"cannot be used: {error}") from None
+        return json_text(self.get(name, dict), self.param(name))
 
     def refuse(self, name: str, *harmless: Any) -> None:
         """Refuse a field that would change the reply if it were served, unless it has a `harmless` value."""
@@ -100,7 +104,7 @@ class Fields:
             raise invalid(self.param(name), f"can only be {allowed} on this server" if harmless else "is not supported")
 
 
-def _replace_lone_surrogates(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """`text` with each unpaired surrogate as U+FFFD. Clients that cut a UTF-16 string leave those."""
     try:
         text.encode()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from farspan.common.sampling_ranges import BIAS_RANGE, SAMPLING_RANGES, Range
+from farspan.common.sampling_ranges import BIAS_RANGE, MAX_LOGPROBS, SAMPLING_RANGES, Range
 from farspan.protos.v1.inference_pb2 import SamplingParams
 from farspan.rpc.errors import invalid
 
@@ -16,8 +16,9 @@ class RangeCheck:
             raise invalid(param, problem)
 
 
-# Clients may also turn top_k off with -1, which the gateway passes on as 0.
-RANGES = {name: RangeCheck(allowed) for name, allowed in (SAMPLING_RANGES | {"top_k": Range(-1)}).items()}
+# These take more values than a worker does, and the gateway translates them.
+_WIDER = {"top_k": Range(-1), "top_p": Range(0, 1), "max_tokens": Range(0), "prompt_logprobs": Range(0, MAX_LOGPROBS)}
+RANGES = {name: RangeCheck(allowed) for name, allowed in (SAMPLING_RANGES | _WIDER).items()}
 LOGIT_BIAS_RANGE = RangeCheck(BIAS_RANGE)
 
 

@@ -26,6 +26,7 @@ class GatewayConfig:
     shutdown_timeout_s: float = 30.0
     max_queued_requests: int = DEFAULT_QUEUE_LENGTH  # waiting or running; each choice counts
     api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()  # of web pages, beside those on loopback; "*" is any
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in ssl_certfile
     keep_alive_s: float = 10.0  # a stream that is idle for this long gets a keep-alive

@@ -37,6 +37,10 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
             with _root_span(context, "Tokenize"):
                 return await self._pipeline.tokenize(request)
 
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with report_errors(context):
+            return await self._pipeline.detokenize(request)
+
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         async with report_errors(context):
             return self._pipeline.model_info()
@@ -48,7 +52,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
                 span.track(await self._pipeline.start(request), is_stream=True) as generation,
             ):
                 await context.write(generation.header)
-                async with KeepAliveWriter(context.write, pb.Reply(), self._keep_alive_s) as stream:
+                async with KeepAliveWriter(context.write, pb.Reply, self._keep_alive_s) as stream:
                     reply = await generation.read()
                     while not generation.is_over:
                         await stream.write(reply)

@@ -9,9 +9,11 @@ Message = TypeVar("Message")
 
 
 class KeepAliveWriter(Generic[Message]):
-    """A stream writer that, inside `async with`, sends `keep_alive` after each `interval_s` without a write."""
+    """A stream writer that, inside `async with`, sends a `keep_alive()` after each `interval_s` without a write."""
 
-    def __init__(self, write: Callable[[Message], Awaitable[None]], keep_alive: Message, interval_s: float) -> None:
+    def __init__(
+        self, write: Callable[[Message], Awaitable[None]], keep_alive: Callable[[], Message], interval_s: float
+    ) -> None:
         self._write = write
         self._keep_alive = keep_alive
         self._interval_s = interval_s
@@ -38,5 +40,7 @@ class KeepAliveWriter(Generic[Message]):
     async def _send_keep_alives(self) -> None:
         while True:
             await asyncio.sleep(self._due_at - time.monotonic())
-            if time.monotonic() >= self._due_at:
-                await self.write(self._keep_alive)
+            if self._lock.locked():  # a write is under way
+                self._due_at = time.monotonic() + self._interval_s
+            elif time.monotonic() >= self._due_at:
+                await self.write(self._keep_alive())

@@ -44,7 +44,7 @@ class Gateway:
         access = server.PublicAccess(config.api_key, credentials)
         self._grpc = server.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         server_logger.addFilter(_is_server_error)
-        api = HttpApi(self.pipeline, config.keep_alive_s, config.api_key, collector=self)
+        api = HttpApi(self.pipeline, config, collector=self)
         self._http = web.ServerRunner(
             web.Server(api.handle, handler_cancellation=True, access_log=None),  # a disconnect stops the generation
             shutdown_timeout=_SHUTDOWN_GRACE_S,

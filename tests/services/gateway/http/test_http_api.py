@@ -79,6 +79,7 @@ async def test_an_overlong_prompt_has_the_wording_that_agents_look_for(sdk):
 
 
 async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
+    stack.worker.script = [END]
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     cases = [
         (CHAT, {"messages": None}, "messages"),
@@ -89,7 +90,7 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"n": True}, "n"),
         (CHAT, {"seed": 2**63}, "seed"),
-        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
@@ -100,8 +101,8 @@ async def test_bad_bodies_get_400_naming_the_field_before_any_stream(stack):
         (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         (TEXT, {"prompt": [1, -1]}, "prompt"),
         (TEXT, {"prompt": [1, 1.5]}, "prompt"),
-        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
-        (TEXT, {"echo": True}, "echo"),
+        (TEXT, {"prompt": ["a", 1]}, "prompt[1]"),
+        (CHAT, {"echo": True}, "echo"),
     ]
     for path, change, param in cases:
         status, text = await post(stack, path, {"messages": HELLO, "prompt": "q", "stream": True} | change)
@@ -148,7 +149,7 @@ async def raw_stream(stack):
     ("owner", "method", "script"),
     [
         (Generation, "read", [65, HANG]),
-        (TextFormat, "chunk", [65, HANG]),
+        (TextFormat, "add", [65, HANG]),
         (TextFormat, "usage_chunk", [65]),
         (Generation, "usage", [65]),
     ],

@@ -7,7 +7,7 @@ from farspan.services.gateway.requests.generation import Generation
 
 
 async def test_a_stalled_reader_does_not_keep_the_other_streams_output_in_memory():
-    generation = Generation(Reply(), 1, WorkerSampling(), [1], 0.0, False, None, lambda: None, False)
+    generation = Generation(Reply(), 1, 4096, WorkerSampling(), [1], 0.0, False, None, lambda: None, False)
     deltas = [{"num_tokens": 1, "content": "a"}, {"stream_id": 2, "content": "b" * (1 << 20)}]
     message, process = ParseResponse(deltas=deltas).SerializeToString(), psutil.Process()
     before = process.memory_info().rss

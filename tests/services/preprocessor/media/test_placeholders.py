@@ -63,7 +63,7 @@ def test_media_follows_its_message_when_messages_are_moved_or_joined(m3):
     prepared = m3.prepare(request_for(messages))
     text = shown(prepared).replace("\n", "")
     assert f"One.Two{SMALL_TEXT}" in text
-    assert f"|tool:a{WIDE_TEXT}|tool:{SMALL_TEXT}b|user:Late.{WIDE_TEXT}" in text
+    assert f"|tool:a{WIDE_TEXT}|tool:{SMALL_TEXT}bLate.|user:{WIDE_TEXT}" in text
     assert [item.width for item in prepared.media] == [56, 84, 56, 84]
 
 

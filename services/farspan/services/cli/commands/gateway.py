@@ -1,5 +1,6 @@
 """`farspan gateway`."""
 
+import re
 from argparse import Namespace
 from dataclasses import fields
 from typing import Any
@@ -18,6 +19,14 @@ from farspan.services.gateway.config import GatewayConfig
 
 _DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(GatewayConfig)}
 
+
+def _origin(text: str) -> str:
+    origin = text.rstrip("/").lower()
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/]+", origin):
+        raise ValueError("must be * or an origin, such as https://example.com:8443")
+    return origin
+
+
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
     HOST,
@@ -25,6 +34,7 @@ FLAGS = (
     GRPC_PORT,
     Flag("--served-model-name", "what requests call the model, in place of MODEL"),
     API_KEY,
+    Flag("--allowed-origins", "web pages that may call the API, beside loopback's; * is any", _origin, is_list=True),
     Flag("--ssl-certfile", "a PEM certificate chain; it turns TLS on for both ports"),
     Flag("--ssl-keyfile", "the certificate's private key, unless it is in the same file"),
     REDIS_URL,
@@ -77,6 +87,7 @@ def _run(args: Namespace) -> None:
         shutdown_timeout_s=args.shutdown_timeout,
         max_queued_requests=args.max_num_queued_reqs,
         api_key=args.api_key,
+        allowed_origins=args.allowed_origins or (),
         ssl_certfile=args.ssl_certfile,
         ssl_keyfile=args.ssl_keyfile,
     )

@@ -11,6 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farspan.protos.v1 import preprocessor_pb2 as pb
+from farspan.protos.v1.inference_pb2 import DetokenizeRequest, DetokenizeResponse
 from farspan.protos.v1.preprocessor_pb2_grpc import PreprocessorStub
 from farspan.services.gateway.clients.base import MAX_TRIES, Link, Received, ServiceLost, unavailable
 from farspan.services.gateway.config import GatewayConfig
@@ -31,6 +32,9 @@ class PreprocessorLink(Link):
 
     async def prepare(self, request: pb.PrepareRequest) -> pb.PreparedPrompt:
         return await self._call(lambda: self._stub.Prepare(request))
+
+    async def detokenize(self, request: DetokenizeRequest) -> DetokenizeResponse:
+        return await self._call(lambda: self._stub.Detokenize(request))
 
     async def token_bytes(self) -> list[bytes]:
         """Each token's bytes, fetched when a request first asks for logprobs."""

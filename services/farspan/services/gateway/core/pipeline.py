@@ -6,13 +6,14 @@ import time
 from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from itertools import count, islice
 
 import grpc
 
 from farspan.common import limits, request_context
 from farspan.protos.v1 import inference_pb2 as pb
-from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
+from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PreprocessorInfo, PromptTarget
 from farspan.protos.v1.worker_pb2 import WorkerInfo
 from farspan.rpc.errors import RequestError, check_limit, invalid
 from farspan.services.gateway.clients.base import unavailable
@@ -21,9 +22,11 @@ from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.admission import Quota
 from farspan.services.gateway.core.relay import OnStep, Relay
+from farspan.services.gateway.requests.batch import Batch, start_batch
 from farspan.services.gateway.requests.generation import Generation
 from farspan.services.gateway.requests.job import Job, media_bytes
-from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, resolve_sampling
+from farspan.services.gateway.requests.prompt_echo import PromptEcho
+from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, is_prompt_only, resolve_sampling
 from farspan.services.gateway.routing.dispatcher import NO_WORKER
 
 _SHUTTING_DOWN = "the server is shutting down"
@@ -54,6 +57,10 @@ class Pipeline:
     def model_name(self) -> str:
         """The served model's name, or "" until it is known."""
         return self._config.served_model_name or self._preprocessor.info.model
+
+    @property
+    def checkpoint(self) -> PreprocessorInfo:
+        return self._preprocessor.info
 
     @property
     def workers(self) -> list[WorkerLink]:
@@ -106,8 +113,20 @@ class Pipeline:
             prepared = await self._preprocessor.prepare(_prepare_request(request))
         return pb.TokenizeResponse(token_ids=array("I", prepared.token_ids))
 
-    async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation:
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        self.model_info(request.model)
+        with self._open_choices.hold(1), self.hold_bytes(request.ByteSize()):
+            return await self._preprocessor.detokenize(request)
+
+    async def start(self, request: pb.ChatRequest | pb.GenerateRequest) -> Generation | Batch:
         """Accept `request` or raise. Use the result in a `with`: leaving that cancels whatever is unfinished."""
+        if isinstance(request, pb.ChatRequest) or not request.HasField("prompts"):
+            return await self._start(request)
+        check_limit("prompt", len(request.prompts.prompts), limits.PROMPTS)
+        self._open_choices.require(len(request.prompts.prompts) * min(request.sampling.n or 1, limits.CHOICES.maximum))
+        return await start_batch(request, partial(self._start, is_in_batch=True))
+
+    async def _start(self, request: pb.ChatRequest | pb.GenerateRequest, is_in_batch: bool = False) -> Generation:
         worker = self._worker_info(self._config.failover_timeout_s)
         self._check_name(request.model)
         check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
@@ -115,7 +134,7 @@ class Pipeline:
         holds = ExitStack()
         try:
             holds.enter_context(self._open_choices.hold(request.sampling.n or 1))
-            job = await self._prepare(request, worker, holds)
+            job = await self._prepare(request, worker, holds, is_in_batch)
             holds.callback(job.generation.choices.clear)  # breaks a reference cycle, to free them at once
             holds.callback(self._relay.stop, job.generation)
             await self._relay.start(job)
@@ -127,7 +146,9 @@ class Pipeline:
         holds.callback(self._on_finish, job.generation)
         return job.generation
 
-    async def _prepare(self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack) -> Job:
+    async def _prepare(
+        self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack, is_in_batch: bool
+    ) -> Job:
         arrived_at, context = time.monotonic(), request_context.current()
         checkpoint, params = self._preprocessor.info, request.sampling
         target = PromptTarget(
@@ -149,11 +170,12 @@ class Pipeline:
             id=context.request_id,
             model=self.model_name,
             seed=params.seed if params.HasField("seed") else secrets.randbits(53),  # exact as a JSON double
-            prompt_token_ids=array("I", token_ids) if request.return_token_ids else (),
+            prompt_token_ids=array("I", token_ids) if request.return_token_ids and not is_in_batch else (),
         )
         generation = Generation(
             header,
             num_tokens,
+            worker.max_model_len,
             resolve_sampling(params, worker.vocab_size, checkpoint, worker.max_model_len - num_tokens),
             islice(self._choice_ids, num_choices),
             arrived_at,
@@ -161,8 +183,31 @@ class Pipeline:
             token_bytes=await self._preprocessor.token_bytes() if params.HasField("logprobs") else None,
             on_close=holds.close,
             forces_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
+            is_prompt_only=is_prompt_only(params),
+            echo=await self._echo(request, token_ids, request.return_token_ids and is_in_batch),
         )
-        return Job(generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context)
+        check_limit("prompt_logprobs", generation.num_prompt_logprobs, limits.PROMPT_LOGPROBS)
+        holds.enter_context(self._open_tokens.hold(2 * generation.num_prompt_logprobs // num_choices))
+        routing_key = hash((request.cache_salt, request.routing_hint)) if request.routing_hint else None
+        return Job(
+            generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context, routing_key
+        )
+
+    async def _echo(
+        self, request: pb.ChatRequest | pb.GenerateRequest, packed_ids: bytes, with_ids: bool
+    ) -> PromptEcho | None:
+        token_ids, text = memoryview(packed_ids).cast("I"), ""
+        if isinstance(request, pb.GenerateRequest) and request.echo:
+            try:
+                text = (
+                    request.text
+                    or (await self._preprocessor.detokenize(pb.DetokenizeRequest(token_ids=token_ids))).text
+                )
+            except RequestError as error:
+                raise error.renamed({"token_ids": "prompt"}) from None
+        token_bytes = await self._preprocessor.token_bytes() if request.sampling.HasField("prompt_logprobs") else None
+        is_wanted = text or with_ids or token_bytes is not None
+        return PromptEcho(token_ids, text, with_ids, token_bytes) if is_wanted else None
 
     def _worker_info(self, grace_s: float) -> WorkerInfo:
         """The workers' common info. Raises if there is no worker, or another service has been down for `grace_s`."""
@@ -192,4 +237,6 @@ def _prepare_request(
     kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")
     if kind is None:
         raise invalid("prompt" if isinstance(request, pb.GenerateRequest) else "input", "is required")
-    return PrepareRequest(target=target, response_format=response_format, **{kind: getattr(request, kind)})
+    prepared = PrepareRequest(target=target, response_format=response_format, **{kind: getattr(request, kind)})
+    prepared.omit_special_tokens = request.HasField("add_special_tokens") and not request.add_special_tokens
+    return prepared

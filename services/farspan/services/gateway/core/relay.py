@@ -16,6 +16,7 @@ from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.pacer import Pacer
 from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.job import Job
+from farspan.services.gateway.requests.logprobs import unpack
 from farspan.services.gateway.routing.dispatcher import Dispatcher
 from farspan.services.gateway.routing.workers import Fleet
 
@@ -111,6 +112,9 @@ class Relay:
 
     def _on_worker_output(self, output: WorkerOutput) -> None:
         now, choices = time.monotonic(), self._choices
+        for scores in output.prompt_logprobs:
+            if (choice := choices.get(scores.request_id)) and choice.generation.echo:
+                choice.generation.echo.add_scores(scores)
         for start in output.starts:
             if choice := choices.get(start.request_id):
                 choice.generation.record_start(choice, start, now)
@@ -126,7 +130,7 @@ class Relay:
                 choice.token_ids += token_ids[end - num_tokens : end]
         for logprobs in output.logprobs:
             if choice := choices.get(logprobs.request_id):
-                choice.add_logprobs(logprobs)
+                choice.logprobs += unpack(logprobs)
         for drafts in output.drafts:
             if choice := choices.get(drafts.request_id):
                 choice.num_draft_tokens += drafts.num_draft_tokens

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import InitVar, dataclass, field
 
@@ -13,13 +13,14 @@ from farspan.protos.v1.common_pb2 import (
     FINISH_REASON_UNSPECIFIED,
     FinishReason,
 )
-from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, TokenLogprob, Usage
+from farspan.protos.v1.inference_pb2 import ChoiceDelta, Reply, Usage
 from farspan.protos.v1.parser_pb2 import ParseDelta
-from farspan.protos.v1.worker_pb2 import RequestLogprobs, RequestStart, WorkerSampling
+from farspan.protos.v1.worker_pb2 import RequestStart, WorkerSampling
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import join_output
+from farspan.services.gateway.requests.logprobs import Row, add_logprob
+from farspan.services.gateway.requests.prompt_echo import PromptEcho
 
-MIN_LOGPROB = -9999.0  # reported in place of anything lower, and of NaN
 # With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
 _MAX_TOKENS_PER_REPLY = 1024
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
@@ -34,8 +35,9 @@ class Choice:
     index: int
     id: int  # at the worker and the parser
     token_ids: list[int] = field(default_factory=list)
-    logprobs: deque[tuple[float, list[int], list[float]]] = field(default_factory=deque)  # of tokens not yet sent
+    logprobs: deque[Row] = field(default_factory=deque)  # of tokens not yet sent
     unsent: deque[ParseDelta] = field(default_factory=deque)
+    unsent_echo: Iterator[ChoiceDelta] | None = None
     num_parsed_tokens: int = 0
     num_sent_tokens: int = 0
     num_cached_tokens: int = 0
@@ -49,13 +51,6 @@ class Choice:
     worker_outcome: FinishReason.ValueType | RequestError | None = None
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
 
-    def add_logprobs(self, new: RequestLogprobs) -> None:
-        top_ids, top_logprobs = new.top_token_ids[:], new.top_logprobs[:]
-        width = len(top_ids) // len(new.logprobs)
-        for row, logprob in enumerate(new.logprobs):
-            span = slice(row * width, (row + 1) * width)
-            self.logprobs.append((logprob, top_ids[span], top_logprobs[span]))
-
 
 @dataclass(eq=False, repr=False)
 class Generation:
@@ -66,6 +61,7 @@ class Generation:
 
     header: Reply  # the first message: id, model and seed
     num_prompt_tokens: int
+    max_model_len: int
     sampling: WorkerSampling  # all but the seeds
     choice_ids: InitVar[Iterable[int]]
     arrived_at: float
@@ -73,9 +69,14 @@ class Generation:
     token_bytes: list[bytes] | None  # by token id; None unless logprobs were asked for
     on_close: Callable[[], None]
     forces_tool: bool  # its tool_choice names a function
+    is_prompt_only: bool = False  # max_tokens was 0, so the worker's one token is dropped
+    echo: PromptEcho | None = None  # the first choice's worker request scores the prompt for all
 
     def __post_init__(self, choice_ids: Iterable[int]) -> None:
         self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
+        if self.echo:
+            for choice in self.choices:
+                choice.unsent_echo = self.echo.deltas(choice.index)
         self.error: RequestError | None = None
         self.first_token_at: float | None = None
         self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
@@ -98,6 +99,11 @@ class Generation:
     def last_token_at(self) -> float | None:
         return max((choice.last_token_at for choice in self.choices if choice.token_ids), default=None)
 
+    @property
+    def num_prompt_logprobs(self) -> int:
+        each = self.sampling.HasField("num_prompt_logprobs") * (1 + self.sampling.num_prompt_logprobs)
+        return each * self.num_prompt_tokens * len(self.choices)
+
     def record_start(self, choice: Choice, start: RequestStart, now: float) -> None:
         """Record a choice's first token. A resumption is ignored, so that a failover does not change the usage."""
         if not choice.token_ids:
@@ -109,6 +115,9 @@ class Generation:
         """Buffer a parsed delta. A choice's first and last wake the reader; after the others, `wake` must follow."""
         if not choice.num_parsed_tokens:
             self.wake()
+        has_stopped = bool(delta.matched_stop)
+        if self.is_prompt_only:
+            delta = ParseDelta(finished=delta.finished, failure=delta.failure if delta.HasField("failure") else None)
         choice.unsent.append(delta if len(choice.unsent) < _MAX_UNCOPIED_DELTAS else deepcopy(delta))
         if num_tokens := delta.num_tokens:
             choice.num_parsed_tokens += num_tokens
@@ -121,11 +130,13 @@ class Generation:
             return
         self.wake()
         choice.is_parsed = True
-        outcome = FINISH_REASON_STOP if delta.matched_stop else choice.worker_outcome
+        outcome = FINISH_REASON_STOP if has_stopped else choice.worker_outcome
         if outcome is None or delta.HasField("failure"):
             self.fail(RequestError.from_failure(delta.failure))
         elif isinstance(outcome, RequestError):
             self.fail(outcome)
+        elif self.is_prompt_only:
+            choice.finish_reason = FINISH_REASON_LENGTH
         elif outcome == FINISH_REASON_STOP and choice.last_call_is_complete is not None:
             choice.finish_reason = self._reason_after_calls if choice.last_call_is_complete else FINISH_REASON_LENGTH
         else:
@@ -139,11 +150,12 @@ class Generation:
         """Wait for new output, and return it merged. A failure is raised after the output before it. Safe to cancel."""
         while True:
             await self._changed.wait()  # even with output buffered, so that a busy gateway can pace its readers
-            if (error := self.error) and not self._unread_choices:
+            has_output = self._unread_choices and (self.echo is None or self.echo.is_complete)
+            if (error := self.error) and not has_output:
                 # A copy: the stored error's traceback would hold the whole request in a reference cycle.
                 raise RequestError(error.status, error.message, error.param, error.reason)
-            reply = self._take_reply()
-            if not self._unread_choices and not self.error:
+            reply = self._take_reply() if has_output else Reply()
+            if not (has_output and self._unread_choices) and not self.error:
                 self._changed.clear()
             if reply.choices:
                 return reply
@@ -152,6 +164,9 @@ class Generation:
         reply, budget = Reply(), _MAX_TOKENS_PER_REPLY
         while self._unread_choices and budget > 0:
             choice = next(iter(self._unread_choices))
+            if choice.unsent_echo and (echoed := next(choice.unsent_echo, None)):
+                reply.choices.append(echoed)
+                break
             del self._unread_choices[choice]
             count, deltas = 0, []
             while choice.unsent and count < budget:
@@ -180,14 +195,7 @@ class Generation:
         if self.token_bytes is None:
             return
         for token in token_ids:
-            logprob, top_ids, top_logprobs = choice.logprobs.popleft()
-            entry = self._add_logprob(delta.logprobs.add, token, logprob)
-            for other, logprob in zip(top_ids, top_logprobs, strict=True):
-                self._add_logprob(entry.top.add, other, logprob)
-
-    def _add_logprob(self, add: Callable[..., TokenLogprob], token: int, logprob: float) -> TokenLogprob:
-        data = self.token_bytes[token] if self.token_bytes and token < len(self.token_bytes) else b""
-        return add(token_id=token, token_bytes=data, logprob=logprob if logprob > MIN_LOGPROB else MIN_LOGPROB)
+            add_logprob(delta.logprobs.add, token, choice.logprobs.popleft(), self.token_bytes)
 
     def usage(self) -> Usage:
         return Usage(

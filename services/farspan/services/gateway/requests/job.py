@@ -20,6 +20,7 @@ class Job:
     cache_salt: str
     model_identity: str
     context: RequestContext
+    routing_key: int | None = None  # a hash of the routing hint and the salt
     block_hashes: bytes = field(init=False)  # kept here, since each read of the prompt's field copies it
 
     def __post_init__(self) -> None:
@@ -49,6 +50,10 @@ class Job:
                 client_request_id=self.context.request_id,
             )
             request.sampling.seed = choice_seed(generation.header.seed, choice.index)
+            if choice.index:
+                request.sampling.ClearField("num_prompt_logprobs")
+            elif generation.echo:
+                request.num_scored_tokens = generation.echo.num_scored
 
     def send_to_parser(self, outbox: Outbox[ParseRequest]) -> None:
         prompt, sampling = self.prompt, self.generation.sampling

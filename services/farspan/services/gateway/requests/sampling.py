@@ -49,11 +49,13 @@ def resolve_sampling(
     for layer in (_NEUTRAL, checkpoint.defaults, params):
         merged.MergeFrom(layer)
     max_tokens = min(context_left, max(merged.max_tokens, merged.min_tokens)) if merged.max_tokens else context_left
+    if is_prompt_only(params):
+        max_tokens = 1  # which the gateway drops
     eos_ids = () if merged.ignore_eos else (index for index in checkpoint.eos_token_ids if index < vocab_size)
     return WorkerSampling(
-        temperature=merged.temperature,
+        temperature=merged.temperature if merged.top_p else 0,
         top_k=merged.top_k if 0 < merged.top_k < vocab_size else 0,
-        top_p=merged.top_p,
+        top_p=merged.top_p or 1,
         min_p=merged.min_p,
         repetition_penalty=merged.repetition_penalty,
         presence_penalty=merged.presence_penalty,
@@ -63,7 +65,12 @@ def resolve_sampling(
         max_tokens=max_tokens,
         stop_token_ids=sorted({*merged.stop_token_ids, *eos_ids}),
         num_logprobs=min(merged.logprobs, vocab_size) if merged.HasField("logprobs") else None,
+        num_prompt_logprobs=min(merged.prompt_logprobs, vocab_size) if merged.HasField("prompt_logprobs") else None,
     )
+
+
+def is_prompt_only(params: SamplingParams) -> bool:
+    return params.HasField("max_tokens") and params.max_tokens == 0
 
 
 def choice_seed(seed: int, index: int) -> int:

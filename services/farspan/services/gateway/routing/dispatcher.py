@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 import grpc
+from cachetools import LRUCache
 
 from farspan.common import request_context
 from farspan.kv_store.block_hash import BLOCK_SIZE
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 NO_WORKER = "no worker is available: they are still starting, or have stopped"
 _MAX_PREFILLS_COMPARED = 32  # on each worker; older ones are soon in the index
+_MAX_HINTS = 65_536
 _DEADLINE_CHECK_S = 0.25
 
 
@@ -51,6 +53,7 @@ class Dispatcher:
         self._fleet = fleet
         self._policy = POLICIES[config.routing_policy]()
         self._bans = Bans()
+        self._hinted: LRUCache[int, str] = LRUCache(_MAX_HINTS)  # a hint's hash, and the instance that it last went to
         self._quarantine = Quarantine()
         self._assignments: dict[Generation, _Assignment] = {}
         # By worker, the requests with no token from it yet, and how many of their tokens it has to compute.
@@ -192,6 +195,8 @@ class Dispatcher:
         candidates = [self._candidate(worker, matches.get(worker, Match()), job) for worker in workers]
         chosen = self._policy.choose(job.block_hashes, generation.num_prompt_tokens, candidates)
         worker = assignment.worker = workers[chosen]
+        if job.routing_key is not None:
+            self._hinted[job.routing_key] = worker.info.incarnation
         assignment.span = span
         span.record_worker(worker, matches)
         worker.choice_ids.update(choice.id for choice in job.unfinished)
@@ -206,7 +211,9 @@ class Dispatcher:
         num_in_prefill = max((num_shared_blocks(job.block_hashes, it.job.block_hashes) for it in latest), default=0)
         num_held = max(match.num_held, num_in_prefill)
         num_offloaded = min(match.num_offloaded, num_held - num_in_prefill)
-        return Candidate(worker.info.incarnation, num_held, worker.num_requests, sum(prefills.values()), num_offloaded)
+        name, num_queued = worker.info.incarnation, sum(prefills.values())
+        is_hinted = job.routing_key is not None and self._hinted.get(job.routing_key) == name
+        return Candidate(name, num_held, worker.num_requests, num_queued, num_offloaded, is_hinted)
 
     def _send(self, assignment: _Assignment, worker: WorkerLink) -> None:
         assignment.job.send_to_worker(worker.outbox)

@@ -15,6 +15,7 @@ from farspan.kv_store.index.memory import Match
 _COST_PER_REQUEST = 128
 _COST_PER_QUEUED_TOKEN = 0.25  # a short prefill overtakes a long one, so a queue delays it by only a part of its length
 _COST_PER_OFFLOADED_TOKEN = 0.1
+_HINT_DISCOUNT = 256  # for the worker that the routing hint last went to, whose cache the index may lag behind
 _MAX_HOT_PREFIXES = 4096
 _FILL_DECAY = 0.99  # with each request
 
@@ -26,6 +27,7 @@ class Candidate:
     num_requests: int = 0
     num_queued_tokens: int = 0  # that it has yet to prefill
     num_offloaded_blocks: int = 0  # those of num_held_blocks that it must fetch from a lower tier
+    is_hinted: bool = False  # it got the last request that had this one's routing hint
 
 
 class Policy(Protocol):
@@ -74,6 +76,7 @@ class PrefixPolicy:
                 best - candidate.num_held_blocks + _COST_PER_OFFLOADED_TOKEN * candidate.num_offloaded_blocks
             )
             load = _COST_PER_REQUEST * candidate.num_requests + _COST_PER_QUEUED_TOKEN * candidate.num_queued_tokens
+            load -= _HINT_DISCOUNT * candidate.is_hinted
             fill = self._fill.get(candidate.name, 0.0) / total_fill
             return (num_recomputed + heat * num_new_tokens * fill) / (1 + heat) + load, num_recomputed, fill
 

@@ -12,13 +12,23 @@ from farspan import tracing
 from farspan.common import request_context
 from farspan.common.request_context import RequestContext
 from farspan.protos.v1.common_pb2 import FinishReason
+from farspan.protos.v1.inference_pb2 import Usage
+from farspan.services.gateway.requests.batch import Batch
 from farspan.services.gateway.requests.generation import Generation
+
+_SESSION_HEADERS = ("x-session-id", "session-id", "x-claude-code-session-id")
 
 
 def caller_context(headers: Mapping[str, str]) -> RequestContext:
     """The caller's ids, from HTTP headers or gRPC metadata. A request that comes without an id gets one."""
     context = RequestContext.checked(headers.get("x-request-id", ""), headers.get("traceparent", ""))
     return context if context.request_id else replace(context, request_id=secrets.token_hex(16))
+
+
+def session_id(headers: Mapping[str, str]) -> str:
+    """The caller's name for its conversation, or ""."""
+    offered = next((headers[name] for name in _SESSION_HEADERS if name in headers), "")
+    return RequestContext.checked(offered, "").request_id
 
 
 class RootSpan:
@@ -31,17 +41,18 @@ class RootSpan:
         self._span.fail(tracing.error_type(error))
 
     @contextmanager
-    def track(self, generation: Generation, is_stream: bool) -> Iterator[Generation]:
-        """Enter `generation`, and record its settings and usage on the span as it closes."""
-        with generation:
+    def track(self, output: Generation | Batch, is_stream: bool) -> Iterator[Generation | Batch]:
+        """Enter `output`, and record its settings and usage on the span as it closes."""
+        with output:
             try:
-                yield generation
+                yield output
             finally:
                 if self._span.is_recording:
-                    self._describe(generation, is_stream)
+                    first = output.generations[0] if isinstance(output, Batch) else output
+                    self._describe(first, output.usage(), is_stream)
 
-    def _describe(self, generation: Generation, is_stream: bool) -> None:
-        header, sampling, usage = generation.header, generation.sampling, generation.usage()
+    def _describe(self, generation: Generation, usage: Usage, is_stream: bool) -> None:
+        header, sampling = generation.header, generation.sampling
         self._span.rename(f"{self._operation} {header.model}")
         self._span.set(
             {
@@ -83,7 +94,7 @@ def root_span(
     if span.is_recording:
         own = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "farspan"}
         span.set({**own, **transport, "farspan.request_id": caller.request_id})
-        if session := RequestContext.checked(headers.get("x-session-id", ""), "").request_id:
+        if session := session_id(headers):
             span.set({"gen_ai.conversation.id": session})
     try:
         with request_context.bound(replace(caller, traceparent=span.traceparent)):

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible protocol."""
+"""OpenAI's Chat Completions and Completions protocols."""

@@ -1,17 +1,16 @@
 """Parses the bodies of OpenAI's chat and text completion routes into the gRPC API's requests."""
 
-import json
-from dataclasses import dataclass
 from typing import Any
 
 from farspan.common import limits
-from farspan.common.errors import one_line
-from farspan.common.json_text import count_values
 from farspan.protos.v1 import inference_pb2 as pb
-from farspan.rpc.errors import check_limit, invalid, too_large
+from farspan.rpc.errors import invalid
 from farspan.services.api import openai_json
 from farspan.services.api.json_fields import Fields
-from farspan.services.api.sampling_ranges import RANGES
+from farspan.services.api.sampling_ranges import RANGES, check_ranges
+from farspan.services.gateway.http.body import check_counts, check_inner_counts, parse_json
+from farspan.services.gateway.http.openai.replies import ChatFormat, TextFormat
+from farspan.services.gateway.http.protocol import Completion
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -22,10 +21,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
-    "echo": (False,),
     "best_of": (1,),
     "use_beam_search": (False,),
-    "prompt_logprobs": (),
+    "priority": (0,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "truncate_prompt_tokens": (),
@@ -41,25 +39,17 @@ _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSUPPORTED | {
     "mm_processor_kwargs": ({},),
     "media_io_kwargs": ({},),
     "chat_template": (),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
+    "echo": (False,),
+    "thinking_token_budget": (),
+    "web_search_options": (),
     "add_special_tokens": (False,),
 }
-_UNSUPPORTED_IN_TEXT = _UNSUPPORTED | {"suffix": ("",), "add_special_tokens": (True,)}
-
-
-@dataclass(frozen=True, slots=True)
-class Completion:
-    request: pb.ChatRequest | pb.GenerateRequest
-    is_stream: bool
-    with_usage: bool
+_UNSUPPORTED_IN_TEXT = _UNSUPPORTED | {"suffix": ("",)}
 
 
 def read_chat(data: bytes) -> Completion:
     body = _parse(data)
-    _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
-    _check_counts(body)
-    _check_messages(body.require("messages", list))
+    _check_conversation(body)
     changes: dict[str, Any] = {"logprobs": None}
     if (max_tokens := body.get("max_completion_tokens", int)) is not None:
         RANGES["max_tokens"].check("max_completion_tokens", max_tokens)
@@ -70,48 +60,53 @@ def read_chat(data: bytes) -> Completion:
         changes["logprobs"] = top_logprobs
     elif top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    return _completion(body, openai_json.chat_request(Fields({**body.values, **changes})))
+    request = openai_json.chat_request(Fields({**body.values, **changes}))
+    tools = zip(body.children("tools"), request.conversation.tools, strict=True)
+    encoder = ChatFormat(
+        request.sampling,
+        _with_usage(body),
+        custom_tools={tool.name for given, tool in tools if given.get("type", str) == "custom"},
+        with_reasoning=body.get("include_reasoning", bool) is not False,
+    )
+    return Completion(request, encoder, bool(body.get("stream", bool)))
 
 
 def read_text(data: bytes) -> Completion:
     body = _parse(data)
     _refuse_unsupported(body, _UNSUPPORTED_IN_TEXT)
-    _check_counts(body)
     request = openai_json.generate_request(body)
+    sampling = request.sampling
     if "max_tokens" not in body.values:  # an explicit null asks for no limit
-        request.sampling.max_tokens = max(_DEFAULT_COMPLETION_TOKENS, request.sampling.min_tokens)
-    return _completion(body, request)
+        sampling.max_tokens = max(_DEFAULT_COMPLETION_TOKENS, sampling.min_tokens)
+    encoder = TextFormat(sampling, _with_usage(body), request.echo)
+    if request.echo and sampling.HasField("logprobs"):
+        check_ranges(sampling)  # while each field still has the value that the client gave it
+        sampling.prompt_logprobs = max(sampling.prompt_logprobs, sampling.logprobs)
+    return Completion(request, encoder, bool(body.get("stream", bool)))
 
 
-def _completion(body: Fields, request: pb.ChatRequest | pb.GenerateRequest) -> Completion:
-    with_usage = body.child("stream_options").get("include_usage", bool)
-    return Completion(request, bool(body.get("stream", bool)), bool(with_usage))
+def read_conversation(body: Fields) -> pb.Conversation:
+    check_counts(body, tools=limits.TOOLS)
+    _check_conversation(body)
+    return openai_json.conversation(body)
 
 
 def _parse(data: bytes) -> Fields:
-    check_limit("body", count_values(data), limits.VALUES)
-    try:
-        return Fields(json.loads(data))
-    except RecursionError:
-        raise too_large("body", limits.JSON_DEPTH) from None
-    except UnicodeDecodeError as error:
-        raise invalid("body", f"is not {error.encoding.upper()}: see byte {error.start}") from None
-    except ValueError as error:
-        raise invalid("body", f"is not valid JSON: {one_line(error)}") from None
+    body = parse_json(data)
+    check_counts(body, tools=limits.TOOLS, stop=limits.STOP_STRINGS, logit_bias=limits.LOGIT_BIASES)
+    if body.get("stream", bool) and body.get("prompt_logprobs", int) is not None:
+        raise invalid("prompt_logprobs", "cannot be streamed")
+    return body
 
 
-def _check_counts(body: Fields) -> None:
-    """Check list sizes before any conversion, so that a refusal is quick. gRPC checks them while it decodes."""
-    for name, limit in (("tools", limits.TOOLS), ("stop", limits.STOP_STRINGS), ("logit_bias", limits.LOGIT_BIASES)):
-        if isinstance(field := body.values.get(name), list | dict):
-            check_limit(name, len(field), limit)
+def _with_usage(body: Fields) -> bool:
+    return bool(body.child("stream_options").get("include_usage", bool))
 
 
-def _check_messages(messages: list[Any]) -> None:
-    check_limit("messages", len(messages), limits.MESSAGES)
-    for name, limit in (("content", limits.CONTENT_PARTS), ("tool_calls", limits.TOOL_CALLS)):
-        fields = (message.get(name) for message in messages if isinstance(message, dict))
-        check_limit("messages", sum(len(field) for field in fields if isinstance(field, list)), limit)
+def _check_conversation(body: Fields) -> None:
+    _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
+    check_counts(body, messages=limits.MESSAGES)
+    check_inner_counts(body, "messages", content=limits.CONTENT_PARTS, tool_calls=limits.TOOL_CALLS)
 
 
 def _refuse_unsupported(body: Fields, unsupported: dict[str, tuple[Any, ...]]) -> None:
