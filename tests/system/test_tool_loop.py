@@ -2,6 +2,8 @@
 
 import json
 
+import agents
+import anthropic
 import openai
 import pytest
 
@@ -37,6 +39,42 @@ def test_the_openai_client_completes_a_tool_loop(sdk):
     history = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     chunks = sdk.chat.completions.create(messages=history, max_tokens=40, stream=True, **OPTIONS)
     assert "17" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_openai_agents_completes_a_tool_loop_with_its_defaults(server, is_streamed):
+    cities = []
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        cities.append(city)
+        return RESULT
+
+    agents.set_tracing_disabled(True)  # it would send traces to OpenAI
+    async with openai.AsyncOpenAI(base_url=f"{server.http_url}/v1", api_key="none", max_retries=0) as sdk:
+        model, settings = agents.OpenAIResponsesModel("any", sdk), agents.ModelSettings(temperature=0, max_tokens=60)
+        agent = agents.Agent("helper", model=model, model_settings=settings, tools=[get_weather])
+        if is_streamed:
+            result = agents.Runner.run_streamed(agent, QUESTION)
+            assert "run_item_stream_event" in {event.type async for event in result.stream_events()}
+        else:
+            result = await agents.Runner.run(agent, QUESTION)
+    assert cities == ["Oslo"] and "17" in result.final_output
+
+
+def test_the_anthropic_client_completes_a_tool_loop_from_the_cache(server):
+    tool = {"name": FUNCTION["name"], "description": FUNCTION["description"], "input_schema": PARAMETERS}
+    options = {"model": "any", "max_tokens": 60, "tools": [tool], "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.http_url, api_key="none", max_retries=0) as sdk:
+        with sdk.messages.stream(messages=QUESTION, **options) as stream:
+            message = stream.get_final_message()
+        (call,) = message.content
+        assert (message.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Oslo"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+        history = [*QUESTION, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
+        answer = sdk.messages.create(messages=history, **options)
+    assert "17" in answer.content[0].text and answer.usage.cache_read_input_tokens >= 128
 
 
 def test_a_grpc_client_completes_a_tool_loop_with_a_forced_call(server):
