@@ -5,7 +5,7 @@ words. The hit rate is a turn's cached tokens over the full blocks of the turn b
 shown. Cost is the CPU time of the gateway and the preprocessor, in the mean of 30 turns that follow a history of 30
 and of 300 turns.
 
-python -m benchmarks.services.agent_turns [--chat-template FILE]
+python -m benchmarks.services.agent_turns
 """
 
 import argparse
@@ -72,16 +72,13 @@ def measure(folder: Path, name: str, *flags: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--chat-template", type=Path, help="one in M3's dialect, in place of the one in M3's style")
-    args = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     print("| Template | Protocol | Worst hit rate | After 30 turns | After 300 turns | Growth |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(_CONFIG))
         (folder / "template").write_text(M3_STYLE_TEMPLATE)
-        template = args.chat_template or folder / "template"
-        measure(folder, "M3's style", f"--chat-template={template}", "--tool-call-parser=minimax_m3")
+        measure(folder, "M3's style", f"--chat-template={folder}/template", "--tool-call-parser=minimax_m3")
         measure(folder, "Granite's")
 
 

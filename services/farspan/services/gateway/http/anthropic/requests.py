@@ -15,9 +15,8 @@ from farspan.services.gateway.http.body import check_counts, check_inner_counts,
 from farspan.services.gateway.http.protocol import Completion
 from farspan.services.gateway.http.translation import ConversationBuilder, convert
 
-_BILLING_HEADER = (
-    "x-anthropic-billing-header:"  # Claude Code's; it differs between requests, so it would defeat caching
-)
+# Claude Code's first system block. It differs between requests, so it would defeat the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 _THINKING_MODES = THINKING_MODES | {"between_tools": pb.THINKING_MODE_ADAPTIVE}
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "any": pb.TOOL_MODE_REQUIRED, "none": pb.TOOL_MODE_NONE}
 _FIELD_NAMES = {
