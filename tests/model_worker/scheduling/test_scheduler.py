@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tracemalloc
 from array import array
+from dataclasses import replace
 
 import pytest
 
@@ -51,8 +52,8 @@ class FakeWorker:
         self.slots, self.tables, self.last_drawn = {}, {}, {}
         self.live, self.num_computed = set(), 0
 
-    def add(self, tokens, max_tokens=1, salt=""):
-        sequence = sequence_of(tokens, max_tokens, salt)
+    def add(self, tokens, max_tokens=1, salt="", **place):
+        sequence = replace(sequence_of(tokens, max_tokens, salt), **place)
         self.scheduler.add(sequence)
         self.live.add(sequence)
         return sequence
@@ -127,7 +128,9 @@ def test_random_workloads_get_the_answers_of_an_uncached_model(overlap):
             prompt = rng.choice(stems)[: rng.choice([1, 127, 128, 129, 255, 256, 257, 500])]
             if sequences and rng.random() < 0.3:
                 prompt = list(rng.choice(sequences).token_ids[:512])
-            sequences.append(worker.add(prompt + tokens(rng.choice([0, 0, 5]), rng.random()), rng.randint(1, 200)))
+            prompt += tokens(rng.choice([0, 0, 5]), rng.random())
+            place = {"priority": rng.randint(-1, 1), "queued_at": rng.random()} if seed % 3 == 0 else {}
+            sequences.append(worker.add(prompt, rng.randint(1, 200), **place))
             for _ in range(rng.choice([0, 0, 1, 30])):
                 worker.step()
             if rng.random() < 0.2 and (victim := rng.choice(sequences)) in worker.live:
@@ -271,6 +274,58 @@ def test_a_request_that_does_not_fit_is_overtaken_but_not_for_ever():
         if step == 0:
             assert short in worker.scheduler.running and first in worker.live
     assert second not in worker.live
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_short_requests_pass_one_that_needs_nearly_the_whole_cache_and_it_still_ends(is_running):
+    worker = FakeWorker(100, max_num_seqs=16)
+    if not is_running:
+        worker.add(tokens(300, 1), 10)
+        worker.step()
+    long, waits = worker.add(tokens(99 * 128, 2)), []
+    while long in worker.live:
+        short, num_steps = worker.add(tokens(3, len(waits)), 4), 0
+        while not output_of(short):
+            worker.step()
+            num_steps += 1
+        waits.append(num_steps)
+    assert waits[:-3] == [1] * (len(waits) - 3) and 40 < len(waits) < 70 and long.num_preemptions == 0
+
+
+def test_a_short_request_is_found_behind_any_number_of_long_ones():
+    worker = FakeWorker(40)
+    for seed in range(200):
+        worker.add(tokens(30 * 128, seed))
+    worker.step()
+    short = worker.add(tokens(3))
+    assert short in worker.step() and len(worker.scheduler.running) == 1
+
+
+def test_two_long_requests_that_do_not_fit_together_run_in_turn_with_no_work_lost():
+    worker = FakeWorker(40)
+    for seed in range(2):
+        worker.add(tokens(25 * 128, seed))
+    worker.drain()
+    assert (worker.scheduler.num_preemptions, worker.num_computed) == (0, 50 * 128)
+
+
+def test_priority_and_then_age_decide_who_goes_first():
+    worker = FakeWorker(40, max_num_seqs=1)
+    places = [{}, {"priority": 1, "queued_at": 0.0}, {"queued_at": 0.0}, {"priority": -1}]
+    usual, least, resumed, urgent = (worker.add(tokens(5, seed), **place) for seed, place in enumerate(places))
+    assert [next(iter(worker.step())) for _ in places] == [urgent, resumed, usual, least]
+
+
+@pytest.mark.parametrize(("num_pages", "max_num_seqs"), [(40, 1), (3, 8)], ids=["rows", "pages"])
+def test_a_higher_priority_preempts_a_lower(num_pages, max_num_seqs):
+    worker = FakeWorker(num_pages, max_num_seqs=max_num_seqs)
+    usual = worker.add(tokens(300, 1), 50)
+    worker.step()
+    urgent = worker.add(tokens(200, 2), priority=-1)
+    worker.step()
+    assert urgent not in worker.live and usual.num_preemptions == 1
+    worker.drain()
+    assert output_of(usual) == continuation(tokens(300, 1), 50)
 
 
 def test_a_decode_step_allocates_no_more_at_a_million_tokens():

@@ -30,9 +30,7 @@ class StepBudget:
     """A step's limits: in tokens, for memory, and in cost, for time. The unit of cost is one token at position 0."""
 
     max_tokens: int
-    attention_breakeven_len: float = (
-        math.inf
-    )  # the position at which a token costs 2; cost grows linearly with position
+    attention_breakeven_len: float = math.inf  # the position at which a token costs 2; cost grows linearly
     cost_per_second: float = 0.0  # follows the steps that are timed; until the first, chunks are small
 
     def cost(self, start: int, count: int) -> float:
@@ -49,7 +47,8 @@ class StepBudget:
     def allocate_tokens(self, prefills: list[Sequence], num_decodes: int) -> dict[Sequence, int]:
         """Tokens for each of `prefills`, given oldest first, in a step where `num_decodes` others take one each.
 
-        The oldest always advances, so none starves. The rest of the budget goes to those closest to their first token.
+        The oldest always advances, so none starves. The rest of the budget goes by priority, and then to those closest
+        to their first token.
         """
         if not prefills:
             return {}
@@ -62,7 +61,7 @@ class StepBudget:
         kept_cost = min(self._next_cost(oldest, kept_tokens), cost_left * _OLDEST_FRACTION)
         tokens_left, cost_left = tokens_left - kept_tokens, cost_left - kept_cost
         grants = {}
-        for sequence in sorted(prefills, key=lambda it: self._next_cost(it, it.num_uncomputed)):
+        for sequence in sorted(prefills, key=lambda it: (it.priority, self._next_cost(it, it.num_uncomputed))):
             if sequence is oldest:
                 tokens_left, cost_left = tokens_left + kept_tokens, max(cost_left, 0) + kept_cost
             if tokens_left > 0 and cost_left > 0:
@@ -88,7 +87,6 @@ class StepBudget:
         if self.cost(sequence.num_computed, sequence.num_uncomputed) <= _FINISHING_SLACK * max_cost:
             return min(sequence.num_uncomputed, max_tokens)
         first = 1 + sequence.num_computed / self.attention_breakeven_len
-        affordable = (
-            2 * max_cost / (first + math.sqrt(first**2 + 2 * max_cost / self.attention_breakeven_len))
-        )  # inverts `cost`
+        # The inverse of `cost`.
+        affordable = 2 * max_cost / (first + math.sqrt(first**2 + 2 * max_cost / self.attention_breakeven_len))
         return min(sequence.num_uncomputed, max_tokens, max(math.ceil(affordable), _MIN_CHUNK_TOKENS))

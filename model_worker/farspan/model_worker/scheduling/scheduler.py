@@ -1,6 +1,6 @@
 """Continuous batching with chunked prefill."""
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import abc
 from itertools import count
 
@@ -8,8 +8,10 @@ from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
+from farspan.model_worker.scheduling.waiting import WaitingQueue, order_of
 
-_MAX_OVERTAKEN = 16  # waiting sequences that a step looks past for one that fits
+# A prefill may grow by this many times a newcomer's pages before the newcomer is done. It can lend it the rest.
+_GROWTH_MARGIN = 4
 
 
 class Scheduler:
@@ -17,31 +19,32 @@ class Scheduler:
 
     `plan` a step, run it, then `commit` each chunk. The next step may be planned before this one is committed.
 
-    When pages run out the youngest sequence is preempted, and computes its tokens again later from whatever is still
-    cached. The oldest therefore always finishes, given that each fits the pool alone.
+    Sequences are ordered by priority, then by age. When pages run out the last is preempted, and computes its tokens
+    again later from whatever is still cached. The first therefore always finishes, given that each fits the pool alone.
     """
 
     def __init__(
         self, cache: KVCacheManager, budget: StepBudget, max_num_seqs: int, num_lookahead_tokens: int = 0
     ) -> None:
         self.cache, self.connector, self.budget = cache, cache.connector, budget
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: list[Sequence] = []  # oldest first
+        self.max_num_seqs = min(max_num_seqs, budget.max_tokens)
+        self.running: list[Sequence] = []  # in order
+        self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._num_lookahead_tokens = num_lookahead_tokens
-        self._free_rows = list(reversed(range(min(max_num_seqs, budget.max_tokens))))
+        self._free_rows = list(reversed(range(self.max_num_seqs)))
         self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
         assert len(sequence.token_ids) < sequence.max_len
         sequence.arrival = next(self._arrivals)
         self.cache.register(sequence)
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Drop a finished or cancelled sequence. Its chunks in a step that is under way must not be committed."""
         if sequence.row < 0:
-            del self.waiting[bisect_left(self.waiting, sequence.arrival, key=_arrival)]
+            self.waiting.remove(sequence)
         else:
             self._stop_running(sequence)
         self.connector.on_finish(sequence)
@@ -83,22 +86,42 @@ class Scheduler:
         return failed
 
     def _admit(self) -> None:
-        """Start the waiting sequences whose known tokens fit beside those of the running ones."""
-        if not self.waiting or not self._free_rows:
-            return
-        num_spare, place = self.cache.pool.num_free - sum(map(self.cache.num_missing_pages, self.running)), 0
-        while self._free_rows and place < min(len(self.waiting), _MAX_OVERTAKEN):
-            sequence = self.waiting[place]
-            num_needed = self.cache.num_missing_pages(sequence) - self.cache.num_shared_pages(sequence)
-            if num_needed <= num_spare:
-                num_spare -= num_needed
-                sequence.row = self._free_rows.pop()
-                insort(self.running, self.waiting.pop(place), key=_arrival)
-                self.cache.take_cached_blocks(sequence)
-            elif self.running and self.running[0].arrival < sequence.arrival:
-                place += 1
-            else:
-                break  # It is older than every running sequence: stop, so that it does not starve.
+        while self.waiting and self._must_start(self.waiting.first):
+            if not self._free_rows:
+                self._preempt(self.running[-1])
+            self._start(self.waiting.first)
+        while self.waiting and self._free_rows and self._start_those_that_fit():
+            pass
+
+    def _must_start(self, sequence: Sequence) -> bool:
+        """Whether it starts even if it does not fit yet, and takes others' pages as it needs them."""
+        if not self.running:
+            return True
+        if sequence.priority < self.running[-1].priority:
+            earlier = [it for it in self.running if it.order < sequence.order]
+            return sum(self.cache.pages_for(it.num_tokens) for it in (*earlier, sequence)) <= self.cache.pool.num_pages
+        return bool(self._free_rows) and sequence.order < self.running[0].order  # or it could starve
+
+    def _start_those_that_fit(self) -> bool:
+        missing = [count for count in map(self.cache.num_missing_pages, self.running) if count > 0]
+        num_waiting = len(self.waiting)
+        for sequence in self.waiting.candidates():
+            if self._free_rows and self._fits(sequence, missing):
+                self._start(sequence)
+                missing.append(self.cache.num_missing_pages(sequence))
+        return len(self.waiting) < num_waiting
+
+    def _fits(self, sequence: Sequence, missing: list[int]) -> bool:
+        """Whether its known tokens fit, given the pages that each running sequence has yet to take."""
+        num_needed = self.cache.num_missing_pages(sequence) - self.cache.num_shared_pages(sequence)
+        num_reserved = sum(min(count, _GROWTH_MARGIN * num_needed) for count in missing)
+        return num_needed + num_reserved <= self.cache.pool.num_free
+
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        sequence.row = self._free_rows.pop()
+        insort(self.running, sequence, key=order_of)
+        self.cache.take_cached_blocks(sequence)
 
     def _ready_sequences(self) -> tuple[list[Sequence], list[Sequence]]:
         """The decodes and the prefills that can advance. A prefill waits for a block that an older one is computing."""
@@ -133,17 +156,13 @@ class Scheduler:
         self._stop_running(sequence)
         sequence.num_preemptions += 1
         self.num_preemptions += 1
-        insort(self.waiting, sequence, key=_arrival)
+        self.waiting.add(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.cache.free(sequence)
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row = -1
-
-
-def _arrival(sequence: Sequence) -> int:
-    return sequence.arrival
 
 
 def _is_computing_for(older: Sequence, sequence: Sequence) -> bool:

@@ -1,11 +1,15 @@
 """A request as the scheduler sees it, and the pieces of work that it is cut into."""
 
+import time
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from farspan.kv_store.block_hash import BLOCK_SIZE, MediaSpan, hash_blocks
+
+Order = tuple[int, float, int]
+"""A sequence's place in line, lowest first."""
 
 
 class Media:
@@ -35,7 +39,10 @@ class Sequence:
     unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and not yet planned
     num_top_logprobs: int = 0  # for each of those
 
-    arrival: int = 0
+    priority: int = 0  # lower goes first
+    queued_at: float = field(default_factory=time.monotonic)  # when its request first came to any worker
+
+    arrival: int = 0  # a serial number
     row: int = -1  # while running, its place in the device's tables
     pages: list[int] = field(default_factory=list)
     num_pages_planned: int = 0  # leading pages that chunks have announced
@@ -44,6 +51,10 @@ class Sequence:
     num_pending: int = 0  # tokens that planned steps will sample
     num_cached_tokens: int = 0  # prompt tokens that the cache supplied before any preemption
     num_preemptions: int = 0
+
+    @property
+    def order(self) -> Order:
+        return self.priority, self.queued_at, self.arrival
 
     @property
     def num_tokens(self) -> int:
