@@ -40,8 +40,8 @@ def write_m3_folder(folder, **files):
     return folder
 
 
-def builder_for(folder):
-    return PromptBuilder(folder, processor=load_processor(folder))
+def builder_for(folder, size_rule="vendor"):
+    return PromptBuilder(folder, processor=load_processor(folder, size_rule))
 
 
 def request_for(messages, **target):

@@ -64,8 +64,9 @@ def collector():
 @pytest.fixture(scope="module")
 def server(checkpoint, site, collector):
     flags = ["--dtype=float32", "--max-model-len=4096", "--max-num-batched-tokens=128"]  # chunks cut through media
+    flags += ["--media-size-rule=area"]  # as transformers, which is the oracle
     flags += [f"--allowed-media-domains={site[1]}", f"--otlp-traces-endpoint={collector.endpoint}"]
-    with serve(checkpoint[0], *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "100"}) as server:
+    with serve(checkpoint[0], *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "100", "no_proxy": "*"}) as server:
         yield server
 
 

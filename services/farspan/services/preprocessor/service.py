@@ -27,6 +27,7 @@ from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import MediaPart
+from farspan.services.preprocessor.media.processor import SizeRule
 from farspan.services.preprocessor.prompts import PromptBuilder
 from farspan.services.preprocessor.tokenizing.detokenize import detokenize
 
@@ -49,13 +50,15 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         allowed_media_domains: Sequence[str] = (),
         revision: str | None = None,
         tokenizer_revision: str | None = None,
+        media_size_rule: SizeRule = "vendor",
     ) -> None:
         folder = resolve_checkpoint(model, weights=False, revision=revision)
         self._tokenizer_folder = (
             resolve_checkpoint(tokenizer, weights=False, revision=tokenizer_revision) if tokenizer else folder
         )
+        processor = load_processor(folder, media_size_rule)
         self._builder = PromptBuilder(
-            self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect, load_processor(folder)
+            self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect, processor
         )
         self._fetcher = MediaFetcher(AllowedHosts(allowed_media_domains))
         self._info = pb.PreprocessorInfo(

@@ -11,6 +11,12 @@ def m3_folder(tmp_path_factory):
 
 @pytest.fixture
 def m3(m3_folder):
+    """M3 under the area rule, which leaves small pictures at their own size."""
+    return builder_for(m3_folder, "area")
+
+
+@pytest.fixture
+def vendor_m3(m3_folder):
     return builder_for(m3_folder)
 
 

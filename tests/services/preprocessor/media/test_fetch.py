@@ -64,7 +64,7 @@ async def mocks():
 async def fetched(allowed, *urls, timeout_s=60):
     request = request_for([url_part("image", url) for url in urls])
     async with MediaFetcher(AllowedHosts(allowed), timeout_s).fetched(find_media(request.conversation)):
-        return [part.read() for part in find_media(request.conversation)]
+        return [part.read().data for part in find_media(request.conversation)]
 
 
 async def test_listed_hosts_are_fetched_through_redirects(mocks):

@@ -171,10 +171,9 @@ def test_data_urls_as_clients_write_them(m3):
         (url_part("image", "data:image/png;base64,iVBOé"), "not valid base64"),
         (url_part("image", "data:image/png,raw"), "data:TYPE;base64,DATA"),
         (url_part("image", b"x", detail="ultra"), "must be one of auto, default, low, high"),
-        (url_part("image", b"x", max_long_side_pixel=504), "is not supported"),
         ({"type": "image_url", "image_url": {}}, "url is required"),
         ({"type": "image", "data": "aGk="}, "must be image_url"),
-        ({"type": "input_audio"}, "must be text, image_url or video_url"),
+        ({"type": "input_audio"}, "image_url or video_url, not"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

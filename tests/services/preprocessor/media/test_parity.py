@@ -95,8 +95,8 @@ def test_m3_images_match(m3, m3_oracle):
         assert np.abs(frames_of(item) - frames).max() <= M3_TOLERANCE
 
 
-def test_m3s_size_rule_matches_at_any_size(m3_folder, m3_oracle, monkeypatch):
-    rng, processor = random.Random(0), load_processor(m3_folder)
+def test_m3s_area_rule_matches_at_any_size(m3_folder, m3_oracle, monkeypatch):
+    rng, processor = random.Random(0), load_processor(m3_folder, "area")
     for _ in range(2000):
         width = round(2 ** rng.uniform(0, 13))
         size = width, max(1, round(width * 2 ** rng.uniform(-7, 0)))
@@ -141,7 +141,7 @@ def test_m3_videos_match(m3, m3_oracle, size, rate, count, fps, indices):
         ((300, 200), "low", (308, 196)),
     ],
 )
-def test_m3s_detail_takes_the_vendors_sides(m3, size, detail, expected):
+def test_m3s_detail_under_the_area_rule(m3, size, detail, expected):
     (item,) = m3.prepare(request_for([image_part(saved(Image.new("1", size)), detail=detail)])).media
     assert (item.width, item.height) == expected
     assert item.run_length == item.width * item.height // 28**2
@@ -160,6 +160,20 @@ def test_smolvlm_matches_exactly(smol, size, detail):
     prepared, expected = compare(builder, oracle, messages, images=[picture], do_image_splitting=detail != "low")
     assert filled_places(prepared) == np.flatnonzero(expected["input_ids"][0] == oracle.image_token_id).tolist()
     tiles = np.rint(127.5 * (expected["pixel_values"][0] + 1)).transpose(0, 2, 3, 1)
+    assert np.array_equal(np.concatenate([frames_of(item) for item in prepared.media]), tiles)
+
+
+@pytest.mark.parametrize(("long_side", "num_views"), [(280, 1), (1001, 5), (10**9, 13)])
+@pytest.mark.slow
+def test_smolvlm_takes_max_long_side_pixel_as_its_longest_edge(smol, long_side, num_views):
+    builder, oracle = smol
+    picture = texture(640, 480)
+    messages = [turn(image_part(saved(picture, "BMP"), detail="low", max_long_side_pixel=long_side))]
+    prepared, expected = compare(
+        builder, oracle, messages, images=[picture], size={"longest_edge": min(long_side, 2048)}
+    )
+    tiles = np.rint(127.5 * (expected["pixel_values"][0] + 1)).transpose(0, 2, 3, 1)
+    assert len(tiles) == num_views
     assert np.array_equal(np.concatenate([frames_of(item) for item in prepared.media]), tiles)
 
 

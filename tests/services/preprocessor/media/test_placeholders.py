@@ -76,7 +76,7 @@ def test_a_typed_placeholder_stays_text(tmp_path, are_special):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     typed = "".join(M3_MEDIA_TOKENS)
     for parts, expected in [([text_part(typed)], typed), ([text_part(typed), SMALL], typed + SMALL_TEXT)]:
-        assert f"user:{expected}" in shown(builder_for(folder).prepare(request_for(parts)))
+        assert f"user:{expected}" in shown(builder_for(folder, "area").prepare(request_for(parts)))
 
 
 def test_a_template_that_takes_only_parts_gets_parts(tmp_path):
@@ -105,7 +105,7 @@ def test_settings_come_from_the_checkpoint(tmp_path):
             {"processor_config": {"image_processor": {"size": {"shortest_edge": 1, "longest_edge": 84 * 84}}}},
         ]
     ):
-        builder = builder_for(write_m3_folder(tmp_path / str(index), **files))
+        builder = builder_for(write_m3_folder(tmp_path / str(index), **files), "area")
         assert builder.prepare(request_for([image_part(saved(texture(300, 300)))])).media[0].width == 84
     with pytest.raises(StartupError, match="max_pixels must be a positive number"):
         builder_for(write_m3_folder(tmp_path / "bad", preprocessor_config={"max_pixels": "many"}))

@@ -208,7 +208,7 @@ def test_sound_is_ignored_and_is_not_a_video(m3, refusal):
 
 def test_a_long_video_is_thinned_and_shrunk_to_the_checkpoints_budget(tmp_path, refusal):
     budget = {"max_frames": 10, "total_pixels": 10 * 84 * 84}
-    builder = builder_for(write_m3_folder(tmp_path, video_preprocessor_config=budget))
+    builder = builder_for(write_m3_folder(tmp_path, video_preprocessor_config=budget), "area")
     data = encoded(numbered_frames(100, (112, 112)), rate=2)
     frames, _ = watched(builder, data)
     shown = [frame_number(frame) for frame in frames]

@@ -17,6 +17,12 @@ def _host(text: str) -> str:
     return text
 
 
+def _size_rule(text: str) -> str:
+    if text not in ("vendor", "area"):
+        raise ArgumentTypeError(f"{text!r} is not vendor or area")
+    return text
+
+
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
     Flag("--chat-template", "a Jinja file to use in place of the checkpoint's chat template"),
@@ -28,6 +34,12 @@ FLAGS = (
         (),
         is_list=True,
     ),
+    Flag(
+        "--media-size-rule",
+        "how MiniMax M3's images and frames are sized: vendor, as by MiniMax's API, or area, as by transformers",
+        _size_rule,
+        "vendor",
+    ),
 )
 
 
@@ -37,9 +49,15 @@ def _run(args: Namespace) -> None:
 
     settle_revisions(args)
     parser = get_dialect(args.tool_call_parser) if args.tool_call_parser else None
-    revisions = args.revision, args.tokenizer_revision
     servicer = PreprocessorServicer(
-        args.model, args.tokenizer, args.chat_template, parser, args.allowed_media_domains, *revisions
+        args.model,
+        args.tokenizer,
+        args.chat_template,
+        parser,
+        args.allowed_media_domains,
+        args.revision,
+        args.tokenizer_revision,
+        args.media_size_rule,
     )
     run_preprocessor(servicer, args.listen)
 

@@ -39,19 +39,20 @@ class Idefics3Processor:
 
     def plan(self, file: MediaFile) -> Plan:
         width, height = images.read_size(file.data)
-        splits = self._splits and file.detail != DETAIL_LOW
-        num_tiles = math.prod(self._grid(*self._fitted(width, height))) if splits else 1
+        splits = self._splits and (file.detail != DETAIL_LOW or file.max_long_side is not None)
+        long_side = min(self._long_side, file.max_long_side or self._long_side)
+        num_tiles = math.prod(self._grid(*_fitted(long_side, width, height))) if splits else 1
         num_views = num_tiles + (num_tiles > 1)
         cost = Cost(num_views * self._tile_tokens, num_views * 3 * self._tile**2, width * height)
 
         def expand(check_cancelled: CancelCheck) -> Expansion:
-            return self._expand(images.decode(file.data), splits)
+            return self._expand(images.decode(file.data), long_side, splits)
 
         return Plan(cost, expand)
 
-    def _expand(self, image: Image.Image, splits: bool) -> Expansion:
+    def _expand(self, image: Image.Image, long_side: int, splits: bool) -> Expansion:
         # Each resize starts from the one before, as it did in training.
-        image = image.resize(self._fitted(*image.size), Image.Resampling.LANCZOS)
+        image = image.resize(_fitted(long_side, *image.size), Image.Resampling.LANCZOS)
         columns, rows = self._grid(*image.size) if splits else (1, 1)
         side, markup, views = self._tile, "", []
         if rows * columns > 1:
@@ -66,17 +67,18 @@ class Idefics3Processor:
         items = [Item.of([view], 1, self._tile_tokens) for view in views]
         return Expansion(f"{markup}{_FENCE}{_GLOBAL}{_IMAGE}{_FENCE}", items)
 
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
-        """The resized size: the long side is fixed, whether that shrinks or enlarges, and the short one is even."""
-        short = _short_side(self._long_side, width, height)
-        short = max(1, short + short % 2)
-        return (self._long_side, short) if width >= height else (short, self._long_side)
-
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Columns and rows."""
         long = math.ceil(max(width, height) / self._tile)
         short = max(1, math.ceil(_short_side(long * self._tile, width, height) / self._tile))
         return (long, short) if width >= height else (short, long)
+
+
+def _fitted(long_side: int, width: int, height: int) -> tuple[int, int]:
+    """The resized size: the long side is fixed, whether that shrinks or enlarges, and the short one is even."""
+    short = _short_side(long_side, width, height)
+    short = max(1, short + short % 2)
+    return (long_side, short) if width >= height else (short, long_side)
 
 
 def _short_side(long_side: int, width: int, height: int) -> int:

@@ -1,5 +1,7 @@
 """What a request's media may cost. Every limit is checked before the first file is decoded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,7 +24,9 @@ LIMITS: dict[Kind, Limits] = {
 }
 MAX_VIDEO_SECONDS = 2 * 3600
 MAX_VIDEO_FRAMES = 1 << 20  # stored, not sampled
+MAX_LISTED_FRAMES = 4096  # in a data URL; a model may take fewer
 MIN_FPS, MAX_FPS = 0.2, 5.0
+MIN_LONG_SIDE = 28
 # Resized pixels share one message with a million token ids.
 MAX_REQUEST_PIXEL_BYTES = MAX_MESSAGE_BYTES - (32 << 20)
 
@@ -33,6 +37,15 @@ class BadMedia(Exception):
 
 class MediaTooLarge(BadMedia):
     """The error for a file that is past a limit."""
+
+
+@contextmanager
+def in_frame(index: int) -> Iterator[None]:
+    """Makes a `BadMedia` name the frame that it is about."""
+    try:
+        yield
+    except BadMedia as problem:
+        raise type(problem)(f"has a frame, number {index + 1}, that {problem}") from None
 
 
 def check_file_bytes(kind: Kind, num_bytes: int) -> None:

@@ -1,7 +1,7 @@
 """MiniMax M3: a picture keeps its shape, with a token for each 28x28 pixels. Video is read in pairs of frames."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,9 +9,10 @@ from pathlib import Path
 from PIL import Image
 
 from farspan.checkpoint.files import read_json
-from farspan.protos.v1.inference_pb2 import DETAIL_HIGH, DETAIL_LOW, Detail
 from farspan.services.preprocessor.media import images
-from farspan.services.preprocessor.media.limits import BadMedia, Kind
+from farspan.services.preprocessor.media.frame_lists import FrameList
+from farspan.services.preprocessor.media.limits import BadMedia, Kind, MediaTooLarge
+from farspan.services.preprocessor.media.minimax_m3_sizes import M3Sizes, Size
 from farspan.services.preprocessor.media.processor import (
     CancelCheck,
     Cost,
@@ -19,6 +20,7 @@ from farspan.services.preprocessor.media.processor import (
     Item,
     MediaFile,
     Plan,
+    SizeRule,
     positive,
     read_settings,
 )
@@ -26,19 +28,13 @@ from farspan.services.preprocessor.media.videos import Sample, Video
 
 _IMAGE, _VIDEO = "]<]image[>[", "]<]video[>["
 _START, _END = "]<]start of image[>[", "]<]end of image[>["
-_MAX_ASPECT = 200
-# The sides that MiniMax's own API uses.
-_LOW_LONG_SIDE, _HIGH_LONG_SIDE, _HIGH_SHORT_SIDE = 504, 2016, 112
-
-Size = tuple[int, int]  # width, height
-Areas = tuple[int, int]  # the least and the most pixels
 
 
 class MiniMaxM3Processor:
     placeholders: Mapping[Kind, str] = {"image": _IMAGE, "video": _VIDEO}
     brackets: Sequence[str] = (_START, _END)
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, size_rule: SizeRule) -> None:
         vision = read_json(folder / "config.json").get("vision_config")
 
         def merged(name: str) -> int:
@@ -46,22 +42,20 @@ class MiniMaxM3Processor:
 
         self._unit: int = positive(vision, "patch_size", 14) * merged("spatial_merge_size")
         self._run_frames = merged("temporal_patch_size")
-        self._item_frames: int = positive(vision, "vision_segment_max_frames", 4) * self._run_frames
-        image, video = read_settings(folder, "image"), read_settings(folder, "video")
-        self._image_areas: Areas = (
-            positive(image, "min_pixels", positive(image, "size.shortest_edge", 3136)),
-            positive(image, "max_pixels", positive(image, "size.longest_edge", 451_584)),
-        )
-        self._frame_areas: Areas = positive(video, "min_pixels", 3136), positive(video, "max_pixels", 602_112)
-        self._video_pixels: int = positive(video, "total_pixels", 45_158_400)
+        segment_runs: int = positive(vision, "vision_segment_max_frames", 4)
+        self._item_frames = segment_runs * self._run_frames
+        self._sizes = M3Sizes(folder, size_rule, self._unit, segment_runs)
+        video = read_settings(folder, "video")
         self._max_frames: int = max(3, positive(video, "max_frames", 768))
         self._fps: float = positive(video, "fps", 1.0)
 
     def plan(self, file: MediaFile) -> Plan:
-        return self._plan_image(file) if file.kind == "image" else self._plan_video(file)
+        if file.kind == "image":
+            return self._plan_image(file)
+        return self._plan_frame_list(file) if file.frames else self._plan_video_file(file)
 
     def _plan_image(self, file: MediaFile) -> Plan:
-        fit = partial(self._fit, detail=file.detail, areas=self._image_areas)
+        fit = partial(self._sizes.fit, file=file)
         stored = images.read_size(file.data)
         area = math.prod(fit(stored))
         num_tokens = area // self._unit**2
@@ -73,25 +67,40 @@ class MiniMaxM3Processor:
 
         return Plan(Cost(num_tokens, 3 * area, math.prod(stored)), expand)
 
-    def _plan_video(self, file: MediaFile) -> Plan:
+    def _plan_video_file(self, file: MediaFile) -> Plan:
         video = Video(file.data)
         sample = self._sample(video, file.fps)
-        num_runs = math.ceil(len(sample.seconds) / self._run_frames)
+        return self._plan_video(file, video.size, sample.seconds, sample.decoded_pixels, partial(video.frames, sample))
+
+    def _plan_frame_list(self, file: MediaFile) -> Plan:
+        """The client has sampled the frames, so all are shown, and `fps` gives their times."""
+        if (count := len(file.frames)) > self._max_frames:
+            raise MediaTooLarge(f"has {count:,} frames, which is over the limit of {self._max_frames}")
+        video = FrameList(file.frames)
+        seconds = [index / (file.fps or self._fps) for index in range(count)]
+        return self._plan_video(file, video.size, seconds, count * math.prod(video.size), video.frames)
+
+    def _plan_video(
+        self,
+        file: MediaFile,
+        size: Size,
+        seconds: Sequence[float],
+        decoded_pixels: int,
+        frames: Callable[[CancelCheck], Iterator[Image.Image]],
+    ) -> Plan:
+        num_runs = math.ceil(len(seconds) / self._run_frames)
         num_frames = num_runs * self._run_frames
-        least, most = self._frame_areas
-        areas = least, max(least, min(most, self._video_pixels // num_frames))
-        fit = partial(self._fit, detail=file.detail, areas=areas)
-        area = math.prod(fit(video.size))
+        fit = partial(self._sizes.fit, file=file, num_frames=num_frames)
+        area = math.prod(fit(size))
         run_length = area // self._unit**2
 
         def expand(check_cancelled: CancelCheck) -> Expansion:
-            frames = video.frames(sample, check_cancelled)
-            resized = (frame.resize(fit(frame.size), Image.Resampling.BICUBIC) for frame in frames)
-            times = sample.seconds[:: self._run_frames]
-            markup = "".join(f"]<]{seconds:.1f} seconds[>[{_START}{_VIDEO}{_END}" for seconds in times)
+            resized = (frame.resize(fit(frame.size), Image.Resampling.BICUBIC) for frame in frames(check_cancelled))
+            times = seconds[:: self._run_frames]
+            markup = "".join(f"]<]{time:.1f} seconds[>[{_START}{_VIDEO}{_END}" for time in times)
             return Expansion(markup, list(self._segments(resized, run_length)))
 
-        return Plan(Cost(num_runs * run_length, 3 * num_frames * area, sample.decoded_pixels), expand)
+        return Plan(Cost(num_runs * run_length, 3 * num_frames * area, decoded_pixels), expand)
 
     def _sample(self, video: Video, fps: float | None) -> Sample:
         sample = video.sample(fps or self._fps)
@@ -109,28 +118,3 @@ class MiniMaxM3Processor:
         while segment := list(islice(frames, self._item_frames)):
             segment += segment[-1:] * (-len(segment) % self._run_frames)
             yield Item.of(segment, len(segment) // self._run_frames, run_length)
-
-    def _fit(self, size: Size, detail: Detail.ValueType, areas: Areas) -> Size:
-        """The size that the tower sees. Swapping the sides given swaps the sides returned."""
-        long, short = max(size), min(size)
-        if long > _MAX_ASPECT * short:
-            raise BadMedia(f"is {size[0]}x{size[1]}, and one side may be at most {_MAX_ASPECT} times the other")
-        if detail == DETAIL_HIGH:
-            scale = _HIGH_LONG_SIDE / long if long > _HIGH_LONG_SIDE else max(1, _HIGH_SHORT_SIDE / short)
-            return self._snapped(size[0] * scale), self._snapped(size[1] * scale)
-        scale = min(1, _LOW_LONG_SIDE / long) if detail == DETAIL_LOW else 1
-        return self._within(size[0] * scale, size[1] * scale, *areas)
-
-    def _within(self, width: float, height: float, least: int, most: int) -> Size:
-        unit = self._unit
-        area = round(width / unit) * round(height / unit) * unit**2
-        if area > most:
-            shrink = math.sqrt(width * height / most)
-            return max(1, int(width / shrink / unit)) * unit, max(1, int(height / shrink / unit)) * unit
-        if area < least:
-            grow = math.sqrt(least / (width * height))
-            return math.ceil(width * grow / unit) * unit, math.ceil(height * grow / unit) * unit
-        return self._snapped(width), self._snapped(height)
-
-    def _snapped(self, side: float) -> int:
-        return max(1, round(side / self._unit)) * self._unit

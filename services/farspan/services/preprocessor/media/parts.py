@@ -9,15 +9,20 @@ from urllib.parse import unquote
 
 from farspan.protos.v1.inference_pb2 import Conversation, Detail, Image, Video
 from farspan.rpc.errors import invalid, too_large
+from farspan.services.preprocessor.media.images import image_format
 from farspan.services.preprocessor.media.limits import (
     LIMITS,
     MAX_FPS,
+    MAX_LISTED_FRAMES,
     MIN_FPS,
+    MIN_LONG_SIDE,
     BadMedia,
     Kind,
     MediaTooLarge,
     check_file_bytes,
+    in_frame,
 )
+from farspan.services.preprocessor.media.processor import MediaFile
 
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
@@ -32,13 +37,19 @@ class MediaPart:
     def fps(self) -> float | None:
         return self.source.fps if isinstance(self.source, Video) and self.source.HasField("fps") else None
 
-    def read(self) -> bytes:
+    @property
+    def max_long_side(self) -> int | None:
+        return self.source.max_long_side_pixel if self.source.HasField("max_long_side_pixel") else None
+
+    def read(self) -> MediaFile:
         """The file, if it came in the request or has been fetched."""
-        data = _decode_data_url(self.source.url) if self.source.HasField("url") else self.source.data
-        if not data:
+        files = _decode_data_url(self.source.url, self.kind) if self.source.HasField("url") else [self.source.data]
+        if not any(files):
             raise BadMedia("is an empty file")
-        check_file_bytes(self.kind, len(data))
-        return data
+        check_file_bytes(self.kind, sum(map(len, files)))
+        is_frame_list = self.kind == "video" and (len(files) > 1 or image_format(files[0]) == "JPEG")
+        data, frames = (b"", files) if is_frame_list else (files[0], [])
+        return MediaFile(self.kind, data, self.source.detail, self.fps, self.max_long_side, frames)
 
     @contextmanager
     def as_request_error(self) -> Iterator[None]:
@@ -72,6 +83,8 @@ def find_media(conversation: Conversation) -> list[MediaPart]:
                 raise invalid(part.param, f"has an unknown detail, {part.source.detail}")
             if part.fps is not None and not MIN_FPS <= part.fps <= MAX_FPS:
                 raise invalid(part.param, f"must have an fps from {MIN_FPS:g} to {MAX_FPS:g}, not {part.fps:g}")
+            if (side := part.max_long_side) is not None and side < MIN_LONG_SIDE:
+                raise invalid(part.param, f"must have a max_long_side_pixel of at least {MIN_LONG_SIDE}, not {side}")
             found.append(part)
     return found
 
@@ -80,15 +93,27 @@ def is_data_url(url: str) -> bool:
     return url[:64].lstrip().lower().startswith("data:")
 
 
-def _decode_data_url(url: str) -> bytes:
-    """The bytes of a base64 data URL. Its media type is ignored, since clients often get it wrong."""
+def _decode_data_url(url: str, kind: Kind) -> list[bytes]:
+    """The file in a base64 data URL, or a video's frames. The media type is ignored, as clients often get it wrong."""
     header, comma, payload = url.partition(",")
     if not (is_data_url(url) and comma and header.rstrip().lower().endswith("base64")):
         raise BadMedia("must have a URL of the form data:TYPE;base64,DATA")
     # Line breaks, percent escapes, the URL-safe alphabet and missing padding all occur.
-    text = (unquote(payload) if "%" in payload else payload).encode()
-    text = text.translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
+    text = (unquote(payload) if "%" in payload else payload).encode().translate(_STANDARD_ALPHABET, b" \t\r\n")
+    if kind == "image" or b"," not in text:
+        return [_decode_base64(text, "has a data URL that is not valid base64")]
+    if text.count(b",") >= MAX_LISTED_FRAMES:
+        raise MediaTooLarge(f"is over the limit of {MAX_LISTED_FRAMES:,} frames in a data URL")
+    frames = []
+    for index, piece in enumerate(text.rstrip(b",").split(b",")):
+        with in_frame(index):
+            frames.append(_decode_base64(piece, "is not valid base64"))
+    return frames
+
+
+def _decode_base64(text: bytes, problem: str) -> bytes:
+    text = text.rstrip(b"=")
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except binascii.Error:
-        raise BadMedia("has a data URL that is not valid base64") from None
+        raise BadMedia(problem) from None

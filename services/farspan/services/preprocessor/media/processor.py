@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from PIL import Image
 
@@ -17,13 +17,27 @@ from farspan.services.preprocessor.media.limits import Kind
 CancelCheck = Callable[[], None]
 """Called between pieces of long work. It raises if the request has been cancelled."""
 
+SizeRule = Literal["vendor", "area"]
+"""The value of --media-size-rule."""
+
 
 @dataclass(frozen=True, slots=True)
 class MediaFile:
+    """A part's content and settings: all that its pixels and markup depend on."""
+
     kind: Kind
-    data: bytes
+    data: bytes  # empty if there are `frames`
     detail: Detail.ValueType
     fps: float | None
+    max_long_side: int | None = None
+    frames: Sequence[bytes] = ()  # the image files of a video that is sent as a list of them
+
+    def digest(self) -> bytes:
+        """A digest of every field."""
+        digest = sha256(repr((self.kind, self.detail, self.fps, self.max_long_side, [*map(len, self.frames)])).encode())
+        for data in (self.data, *self.frames):
+            digest.update(data)
+        return digest.digest()
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,7 @@ class MediaReader:
         for part in parts:
             check_cancelled()
             with part.as_request_error():
-                file = MediaFile(part.kind, part.read(), part.source.detail, part.fps)
+                file = part.read()
                 key = None if tenant is None else _cache_key(tenant, file)
                 cached = self._cached_plan(key)
                 plan = cached or self._processor.plan(file)
@@ -45,7 +45,7 @@ class MediaReader:
                 if pixel_bytes > MAX_REQUEST_PIXEL_BYTES:
                     raise MediaTooLarge(
                         f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20} MiB; "
-                        "send fewer files, or lower their detail or fps"
+                        "send fewer files, or lower their detail, max_long_side_pixel or fps"
                     )
                 if decoded_pixels[part.kind] > (limit := LIMITS[part.kind].decoded_pixels):
                     raise MediaTooLarge(
@@ -69,6 +69,4 @@ class MediaReader:
 
 def _cache_key(tenant: bytes, file: MediaFile) -> bytes:
     """A key that covers the tenant, so that timing cannot tell one tenant what another has sent."""
-    key = sha256(repr((tenant, file.kind, file.detail, file.fps)).encode())
-    key.update(file.data)
-    return key.digest()
+    return sha256(tenant + file.digest()).digest()

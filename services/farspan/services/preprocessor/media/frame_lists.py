@@ -1,0 +1,38 @@
+"""A video that is sent as a list of images, as in `data:video/jpeg;base64,FRAME,FRAME`."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from PIL import Image
+
+from farspan.services.preprocessor.media import images
+from farspan.services.preprocessor.media.limits import BadMedia, check_picture_size, in_frame
+
+
+class FrameList:
+    def __init__(self, files: Sequence[bytes]) -> None:
+        """Reads each frame's header and checks it against the limits."""
+        self._files = files
+        sizes = []
+        for index, data in enumerate(files):
+            with in_frame(index):
+                sizes.append(images.read_size(data))
+                check_picture_size("video", *sizes[-1])
+                if sorted(sizes[-1]) != sorted(sizes[0]):  # either may yet be rotated
+                    raise _unlike_first(sizes[-1], sizes[0])
+        self.size = sizes[0]
+        """Width and height, before any rotation."""
+
+    def frames(self, check_cancelled: Callable[[], None]) -> Iterator[Image.Image]:
+        """Every frame, upright and in RGB."""
+        first_size = None
+        for index, data in enumerate(self._files):
+            check_cancelled()
+            with in_frame(index):
+                frame = images.decode(data)
+                if frame.size != (first_size := first_size or frame.size):
+                    raise _unlike_first(frame.size, first_size)
+            yield frame
+
+
+def _unlike_first(size: tuple[int, int], first: tuple[int, int]) -> BadMedia:
+    return BadMedia(f"is {size[0]}x{size[1]}, but the first is {first[0]}x{first[1]}")
