@@ -1,4 +1,4 @@
-"""SmolVLM's first token beside transformers, and the preprocessor's memory against a video's length.
+"""SmolVLM's first token beside transformers, and the preprocessor's memory for video and many images.
 
 python -m benchmarks.serving.media [--only first-token|memory] [--small]
 
@@ -9,6 +9,7 @@ runs a layer of the tower faster, and `generate` keeps nothing between calls. Th
 
 Memory: a fresh preprocessor with M3's default settings reads one 720p H.264 video. The figure is its peak resident
 memory, less its peak before the request. The file itself travels in the request, so its size is shown too. Linux only.
+The last row is 200 different 720p JPEG images in one request.
 """
 
 import argparse
@@ -60,9 +61,9 @@ def picture(seed: int, size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (18, 24, 3), np.uint8)).resize(size)
 
 
-def jpeg(seed: int) -> bytes:
+def jpeg(seed: int, size: tuple[int, int] = (1600, 1200)) -> bytes:
     file = io.BytesIO()
-    picture(seed, (1600, 1200)).save(file, "JPEG", quality=90)
+    picture(seed, size).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 
@@ -154,16 +155,18 @@ def looped(clip: bytes, seconds: int) -> bytes:
 
 
 def write_m3_folder(folder: Path) -> None:
-    """The least that the preprocessor needs to read video as M3."""
+    """The least that the preprocessor needs to read media as M3."""
     (folder / "config.json").write_text('{"model_type": "minimax_m3_vl"}')
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     tokenizer.add_special_tokens([*MiniMaxM3Processor.placeholders.values(), *MiniMaxM3Processor.brackets])
     tokenizer.save(str(folder / "tokenizer.json"))
-    text = "{{ messages[0].content if messages[0].content is string }}"
-    (folder / "chat_template.jinja").write_text(text + MiniMaxM3Processor.placeholders["video"])
+    (folder / "chat_template.jinja").write_text(
+        "{% if messages[0].content is string %}{{ messages[0].content }}{% else %}"
+        "{% for part in messages[0].content %}{{ part.text or ']<]' + part.type + '[>[' }}{% endfor %}{% endif %}"
+    )
 
 
-def read_video(folder: Path, video: bytes, fps: float) -> str:
+def read_parts(folder: Path, parts: list[inference_pb2.ContentPart]) -> str:
     """The cells for frames, pixels, memory and time."""
 
     def peak_bytes() -> int:
@@ -172,7 +175,7 @@ def read_video(folder: Path, video: bytes, fps: float) -> str:
     request = preprocessor_pb2.PrepareRequest(
         target=preprocessor_pb2.PromptTarget(vocab_size=5, max_model_len=1 << 20, accepts_media=True)
     )
-    request.conversation.messages.add(role="user").parts.add(video=inference_pb2.Video(data=video, fps=fps))
+    request.conversation.messages.add(role="user", parts=parts)
     address = f"unix:{folder}/preprocessor"
     command = [sys.executable, "-m", "farspan", "preprocessor", str(folder), f"--listen={address}"]
     process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
@@ -198,8 +201,11 @@ def measure_memory() -> None:
         write_m3_folder(Path(name))
         for seconds, fps in VIDEOS:
             video = looped(clip, seconds)
-            cells = read_video(Path(name), video, fps)
+            cells = read_parts(Path(name), [inference_pb2.ContentPart(video=inference_pb2.Video(data=video, fps=fps))])
             print(f"| {seconds} s | {len(video) / MB:.1f} MB | {fps:g} | {cells} |", flush=True)
+        files = [jpeg(seed, (1280, 720)) for seed in range(200)]
+        cells = read_parts(Path(name), [inference_pb2.ContentPart(image=inference_pb2.Image(data=it)) for it in files])
+        print(f"| {len(files)} images | {sum(map(len, files)) / MB:.1f} MB | | {cells} |")
     print("Target: peak memory follows the frames sampled, and not the video's length.")
 
 

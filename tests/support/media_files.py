@@ -10,6 +10,7 @@ from functools import partial
 import av
 import numpy as np
 import openai
+import pillow_heif
 from PIL import Image
 
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
@@ -103,7 +104,10 @@ def texture(width, height, seed=0):
 
 def saved(image, kind="PNG", **options):
     file = io.BytesIO()
-    image.save(file, kind, **options)
+    if kind == "HEIF":
+        pillow_heif.from_pillow(image).save(file, **{"quality": 90} | options)
+    else:
+        image.save(file, kind, **options)
     return file.getvalue()
 
 

@@ -15,6 +15,9 @@ class Limit:
 HTTP_BODY = Limit(64 << 20, "bytes in an HTTP body")
 # A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
 GRPC_MESSAGE = Limit(256 << 20, "bytes in a gRPC message")
+REQUEST_PIXELS = Limit(1 << 30, "bytes of resized pixels in a request")
+# From the preprocessor and to a worker, one message holds a request's pixels beside the rest of it.
+INNER_MESSAGE = Limit(GRPC_MESSAGE.maximum + REQUEST_PIXELS.maximum, "bytes in a message between services")
 # A byte or two can stand for an object of a hundred, so bytes alone do not bound what decoding costs.
 VALUES = Limit(1 << 21, "JSON or protobuf values")
 JSON_DEPTH = Limit(128, "levels of JSON")

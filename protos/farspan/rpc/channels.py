@@ -7,10 +7,8 @@ import grpc
 from farspan.common import limits, request_context
 from farspan.rpc import auth
 
-MAX_MESSAGE_BYTES = limits.GRPC_MESSAGE.maximum
-
 CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", limits.INNER_MESSAGE.maximum),
     # Find a restarted service within a second, where the default backs off to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),

@@ -12,18 +12,16 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from farspan.common import supervised
+from farspan.common import limits, supervised
 from farspan.common.errors import StartupError
 from farspan.rpc import auth, request_guard
 from farspan.rpc.addresses import require_free
-from farspan.rpc.channels import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _SERVER_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # or two servers share a port unnoticed
     # Let clients ping as they like; by default they are cut off for it.
     ("grpc.http2.max_ping_strikes", 0),
@@ -57,7 +55,9 @@ class Server:
         guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
         if name in request_guard.PUBLIC_SERVICES:
             guards.append(request_guard.DecodeRequests())
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
+        largest = limits.GRPC_MESSAGE if name in request_guard.PUBLIC_SERVICES else limits.INNER_MESSAGE
+        options = (*_SERVER_OPTIONS, ("grpc.max_receive_message_length", largest.maximum))
+        self._server = grpc.aio.server(options=options, interceptors=guards)
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)

@@ -92,7 +92,9 @@ def _attachment(path: str) -> Json:
             data = file.read(max(limits.file_bytes for limits in LIMITS.values()) + 1)
         kind: Kind = "image" if image_format(data) else "video"
         if kind == "video" and not container_format(data):
-            raise BadMedia("is neither an image (PNG, JPEG, WebP, GIF, BMP) nor a video (MP4, MOV, WebM, Matroska)")
+            raise BadMedia(
+                "is neither an image (PNG, JPEG, WebP, GIF, BMP, AVIF, HEIC) nor a video (MP4, MOV, WebM, Matroska)"
+            )
         check_file_bytes(kind, len(data))
     except (OSError, RuntimeError) as error:
         raise _BadAttachment(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

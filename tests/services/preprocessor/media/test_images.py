@@ -22,7 +22,7 @@ from tests.support.media_files import (
 )
 
 WHITE = (255, 255, 255)
-FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP"]
+FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "HEIF"]
 
 
 def seen(builder, source):
@@ -108,13 +108,13 @@ def test_a_transparent_colour_is_white(m3, kind, mode):
     assert_corners(seen(m3, saved(image, kind, transparency=image.getpixel((0, 0)))), [WHITE, *others], 0)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied(m3, kind, orientation):
     stored = quadrants()
     stored.info["exif"] = exif(orientation).tobytes()
     upright = np.array(ImageOps.exif_transpose(stored))
-    pixels = seen(m3, saved(stored, kind, exif=exif(orientation)))
+    pixels = seen(m3, saved(quadrants(), kind, exif=exif(orientation).tobytes()))
     assert pixels.shape == upright.shape
     assert_corners(pixels, corner_colours(upright))
 
@@ -132,12 +132,13 @@ def test_broken_metadata_is_ignored(m3, metadata):
     assert_corners(seen(m3, saved(quadrants(), "JPEG", **metadata)))
 
 
-def test_a_colour_profile_is_applied(m3):
+@pytest.mark.parametrize(("kind", "loss"), [("PNG", 0), ("AVIF", 3), ("HEIF", 3)])
+def test_a_colour_profile_is_applied(m3, kind, loss):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    assert_corners(seen(m3, saved(quadrants(), icc_profile=srgb)), tolerance=0)
+    assert_corners(seen(m3, saved(quadrants(), kind, icc_profile=srgb)), tolerance=loss)
     swapped = srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
     swapped = swapped.replace("sRGB".encode("utf-16-be"), "BGR ".encode("utf-16-be"))
-    assert_corners(seen(m3, saved(quadrants(), icc_profile=swapped)), CORNERS[:, ::-1], 2)
+    assert_corners(seen(m3, saved(quadrants(), kind, icc_profile=swapped)), CORNERS[:, ::-1], 2 + loss)
 
 
 def test_data_urls_as_clients_write_them(m3):
@@ -162,7 +163,7 @@ def test_data_urls_as_clients_write_them(m3):
     ("part", "problem"),
     [
         (image_part(b""), "empty"),
-        (image_part(b"<svg></svg>"), "is not a PNG, JPEG, WebP, GIF or BMP"),
+        (image_part(b"<svg></svg>"), "is not a PNG, JPEG, WebP, GIF, BMP, AVIF or HEIC"),
         (image_part(saved(quadrants(), "TIFF")), "is not a PNG"),
         (image_part(b"\x89PNG\r\n\x1a\n"), "damaged PNG"),
         (image_part(saved(quadrants(402, 2))), "200 times"),
@@ -184,7 +185,7 @@ def test_bad_images_are_refused_by_name(refusal, part, problem):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_half_a_file_is_refused(refusal, kind):
     data = saved(texture(224, 224), kind)
-    assert f"damaged {kind}" in refusal(image_part(data[: len(data) // 2]))
+    assert f"damaged {kind.replace('HEIF', 'HEIC')}" in refusal(image_part(data[: len(data) // 2]))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -206,6 +207,7 @@ def test_random_damage_gives_a_picture_or_a_refusal(m3, kind):
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_limits_are_checked_before_anything_is_decoded(m3, monkeypatch):
     good, large = image_part(saved(quadrants())), image_part(png(8000, 8000, 8, 0))
+    wide = image_part(png(2016, 2016, 8, 0))
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("a file was decoded"))
     for parts, target, param, problem in [
         ([good, image_part(png(9000, 9000, 8, 2))], {}, "messages[0].content[1]", "9000x9000"),
@@ -213,7 +215,7 @@ def test_limits_are_checked_before_anything_is_decoded(m3, monkeypatch):
         ([good, image_part(png(10**6, 10**6, 8, 2))], {}, "messages[0].content[1]", "67,108,864 pixels"),
         ([good] * 501, {}, "messages[0].content[500]", "500 images"),
         ([large] * 70, {}, "messages[0].content[67]", "pixels to decode"),
-        ([large | {"detail": "high"}] * 20, {}, "messages[0].content[19]", "224 MiB"),
+        ([wide | {"detail": "high"}] * 90, {}, "messages[0].content[88]", "1,024 MiB"),
         ([good, large], {"max_model_len": 500}, "messages", "maximum context length is 500"),
     ]:
         with pytest.raises(RequestError, match=problem) as caught:

@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.services.preprocessor.generation_config import read_eos_ids
+from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.processor import MediaFile
 from farspan.services.preprocessor.prompts import PromptBuilder
@@ -47,8 +48,8 @@ def m3_oracle(m3_folder):
 def smol():
     folder = resolve_checkpoint(SMOL_VLM, weights=False)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    images = Idefics3ImageProcessorPil.from_pretrained(folder)
-    return builder_for(folder), Idefics3Processor(images, tokenizer, 64, tokenizer.chat_template)
+    tiler = Idefics3ImageProcessorPil.from_pretrained(folder)
+    return builder_for(folder), Idefics3Processor(tiler, tokenizer, 64, tokenizer.chat_template)
 
 
 def compare(builder, oracle, messages, **inputs):
@@ -100,7 +101,7 @@ def test_m3s_area_rule_matches_at_any_size(m3_folder, m3_oracle, monkeypatch):
     for _ in range(2000):
         width = round(2 ** rng.uniform(0, 13))
         size = width, max(1, round(width * 2 ** rng.uniform(-7, 0)))
-        monkeypatch.setattr("farspan.services.preprocessor.media.images.read_size", lambda data, size=size: size)
+        monkeypatch.setattr(images, "read_header", lambda data, size=size: images.Header(size, 0))
         num_patches = m3_oracle.image_processor.get_number_of_image_patches(*size[::-1])
         assert processor.plan(MediaFile("image", b"", 0, None)).cost.num_tokens == num_patches // 4, size
 

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
 from yarl import URL
 
 from farspan import tracing
-from farspan.common.errors import one_line
-from farspan.rpc.channels import MAX_MESSAGE_BYTES
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
-from farspan.services.preprocessor.media.limits import BadMedia, MediaTooLarge, check_file_bytes
+from farspan.services.preprocessor.media.limits import MAX_DOWNLOAD_BYTES, BadMedia, MediaTooLarge, check_file_bytes
 from farspan.services.preprocessor.media.parts import MediaPart, is_data_url
 
 _TIMEOUT_S = 30.0
@@ -19,6 +18,18 @@ _MAX_REDIRECTS = 5
 _MAX_CONNECTIONS = 8  # for one request
 _MAX_REQUESTS = 8  # that hold downloads: a request of a few bytes can fetch hundreds of megabytes
 _REDIRECTS = (301, 302, 303, 307, 308)
+# aiohttp's own messages quote the other end's bytes and name the proxy, so a client is given these. The first fit wins.
+_FAILURES: dict[type[Exception], str] = {
+    aiohttp.ClientProxyConnectionError: "the server's proxy cannot be reached",
+    aiohttp.ClientHttpProxyError: "the server's proxy refused to connect to its host",
+    aiohttp.ClientConnectorCertificateError: "its host's TLS certificate is not trusted",
+    aiohttp.ClientSSLError: "the TLS handshake failed",
+    aiohttp.ClientConnectorError: "its host cannot be reached",
+    aiohttp.ClientPayloadError: "the reply is cut off or damaged",
+    aiohttp.ClientResponseError: "the reply is not valid HTTP",
+    ValueError: "its URL is not valid",
+    aiohttp.ClientError: "the connection was lost",
+}
 
 
 class MediaFetcher:
@@ -46,7 +57,7 @@ class MediaFetcher:
 
     async def _download_all(self, wanted: Sequence[tuple[MediaPart, URL]]) -> None:
         deadline = asyncio.get_running_loop().time() + self._timeout_s
-        budget = _Budget(MAX_MESSAGE_BYTES)
+        budget = _Budget(MAX_DOWNLOAD_BYTES)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -62,7 +73,8 @@ class MediaFetcher:
                     except TimeoutError:
                         raise BadMedia(f"could not be fetched within {self._timeout_s:g} s") from None
                     except (aiohttp.ClientError, ValueError) as error:
-                        raise BadMedia(f"could not be fetched: {one_line(error)}") from None
+                        cause = next(text for kind, text in _FAILURES.items() if isinstance(error, kind))
+                        raise BadMedia(f"could not be fetched: {cause}") from None
 
             try:
                 async with asyncio.TaskGroup() as group:
@@ -73,7 +85,7 @@ class MediaFetcher:
 
     async def _download(self, session: aiohttp.ClientSession, part: MediaPart, url: URL, budget: "_Budget") -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
-            async with session.get(url, allow_redirects=False) as response:
+            async with session.get(url, allow_redirects=False, proxy=_proxy_for(url)) as response:
                 if response.status in _REDIRECTS and "Location" in response.headers:
                     url = self._checked(response.headers["Location"], redirected_from=url)
                     continue
@@ -100,9 +112,20 @@ class MediaFetcher:
             other = ", nor a data URL (data:TYPE;base64,DATA)" if redirected_from is None else ""
             raise BadMedia(f"{subject} that is not http or https{other}")
         if not self._allowed.allows(url):
-            place = f"{host[:100]}:{url.port}"
+            place = f"{host[:100]}:{url.port}" if redirected_from is None else "another host"
             raise BadMedia(f"{subject} on {place}, which the server's --allowed-media-domains does not list")
         return url
+
+
+def _proxy_for(url: URL) -> URL | None:
+    """The proxy that the environment names. aiohttp's `trust_env` would also send hosts the passwords in ~/.netrc."""
+    proxy = getproxies_environment().get(url.scheme)
+    if not proxy or proxy_bypass(f"{url.raw_host}:{url.port}"):
+        return None
+    with suppress(ValueError):
+        if (parsed := URL(proxy if "://" in proxy else f"http://{proxy}")).scheme in ("http", "https") and parsed.host:
+            return parsed
+    raise BadMedia(f"could not be fetched: the server's {url.scheme.upper()}_PROXY is not an http or https URL")
 
 
 class _Budget:

@@ -12,14 +12,15 @@ class FrameList:
     def __init__(self, files: Sequence[bytes]) -> None:
         """Reads each frame's header and checks it against the limits."""
         self._files = files
-        sizes = []
+        headers = []
         for index, data in enumerate(files):
             with in_frame(index):
-                sizes.append(images.read_size(data))
-                check_picture_size("video", *sizes[-1])
-                if sorted(sizes[-1]) != sorted(sizes[0]):  # either may yet be rotated
-                    raise _unlike_first(sizes[-1], sizes[0])
-        self.size = sizes[0]
+                headers.append(header := images.read_header(data))
+                check_picture_size("video", *header.size)
+                if sorted(header.size) != sorted(headers[0].size):  # either may yet be rotated
+                    raise _unlike_first(header.size, headers[0].size)
+        self.decoded_pixels = sum(header.decoded_pixels for header in headers)
+        self.size = headers[0].size
         """Width and height, before any rotation."""
 
     def frames(self, check_cancelled: Callable[[], None]) -> Iterator[Image.Image]:

@@ -38,12 +38,12 @@ class Idefics3Processor:
         self._splits = settings.get("do_image_splitting") is not False
 
     def plan(self, file: MediaFile) -> Plan:
-        width, height = images.read_size(file.data)
+        header = images.read_header(file.data)
         splits = self._splits and (file.detail != DETAIL_LOW or file.max_long_side is not None)
         long_side = min(self._long_side, file.max_long_side or self._long_side)
-        num_tiles = math.prod(self._grid(*_fitted(long_side, width, height))) if splits else 1
+        num_tiles = math.prod(self._grid(*_fitted(long_side, *header.size))) if splits else 1
         num_views = num_tiles + (num_tiles > 1)
-        cost = Cost(num_views * self._tile_tokens, num_views * 3 * self._tile**2, width * height)
+        cost = Cost(num_views * self._tile_tokens, num_views * 3 * self._tile**2, header.decoded_pixels)
 
         def expand(check_cancelled: CancelCheck) -> Expansion:
             return self._expand(images.decode(file.data), long_side, splits)

@@ -4,11 +4,13 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from farspan.common.errors import one_line
+from farspan.services.preprocessor.media import colour_tags, heif
 from farspan.services.preprocessor.media.limits import LIMITS, BadMedia, MediaTooLarge, check_picture_size
 
 _SIGNATURES = {
@@ -17,17 +19,27 @@ _SIGNATURES = {
     "WEBP": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
     "GIF": re.compile(rb"GIF8[79]a"),
     "BMP": re.compile(rb"BM"),
+    # A file whose main brand is the generic one lists its codec's among the others.
+    "AVIF": re.compile(rb".{4}ftyp(avi[fs]|m[is]f1(.{4}){1,12}avi[fs])", re.DOTALL),
+    "HEIC": re.compile(rb".{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL),
 }
+_OPENERS = {"AVIF": heif.open_avif, "HEIC": heif.open_heic}
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    size: tuple[int, int]  # `decode` may swap width and height, since a PNG can give its rotation after its pixels
+    decoded_pixels: int
 
 
 def image_format(data: bytes) -> str | None:
     return next((name for name, signature in _SIGNATURES.items() if signature.match(data)), None)
 
 
-def read_size(data: bytes) -> tuple[int, int]:
-    """Width and height from the header. `decode` may swap them, since a PNG can give its rotation after its pixels."""
+def read_header(data: bytes) -> Header:
     with _opened(data) as image:
-        return image.size
+        coded_pixels = image.info["coded_pixels"] if image_format(data) in _OPENERS else 0
+        return Header(image.size, max(image.width * image.height, coded_pixels))
 
 
 def decode(data: bytes) -> Image.Image:
@@ -42,13 +54,14 @@ def decode(data: bytes) -> Image.Image:
 def flatten(image: Image.Image) -> Image.Image:
     """Any of Pillow's modes as opaque 8-bit sRGB."""
     profile = image.info.get("icc_profile")
+    tags = image.info.get("nclx_profile") if image.format in ("AVIF", "HEIF") else None  # a PNG's text is in `info` too
     if image.mode.startswith("I"):
         image = _from_16_bits(image)
     if not image.has_transparency_data:
-        return _to_srgb(image, profile)
+        return _to_srgb(image, profile, tags)
     image = image.convert("RGBA")
     page = Image.new("RGB", image.size, "white")
-    page.paste(_to_srgb(image, profile), mask=image)
+    page.paste(_to_srgb(image, profile, tags), mask=image)
     return page
 
 
@@ -56,9 +69,9 @@ def flatten(image: Image.Image) -> Image.Image:
 def _opened(data: bytes) -> Iterator[Image.Image]:
     name = image_format(data)
     if name is None:
-        raise BadMedia("is not a PNG, JPEG, WebP, GIF or BMP image")
+        raise BadMedia("is not a PNG, JPEG, WebP, GIF, BMP, AVIF or HEIC image")
     try:
-        image = Image.open(io.BytesIO(data), formats=[name])
+        image = _OPENERS[name](data) if name in _OPENERS else Image.open(io.BytesIO(data), formats=[name])
         check_picture_size("image", *image.size)
         yield image
     except (BadMedia, MemoryError):
@@ -80,7 +93,7 @@ def _from_16_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _to_srgb(image: Image.Image, profile: bytes | None, tags: dict[str, int] | None) -> Image.Image:
     if image.mode not in ("RGB", "CMYK"):
         image = image.convert("RGB")
     if profile:
@@ -88,4 +101,6 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if "srgb" not in ImageCms.getProfileDescription(source).lower():
                 return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
+    elif tags:
+        return colour_tags.to_srgb(image, tags["color_primaries"], tags["transfer_characteristics"])
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from farspan.rpc.channels import MAX_MESSAGE_BYTES
+from farspan.common.limits import REQUEST_PIXELS
 
 Kind = Literal["image", "video"]
 
@@ -27,8 +27,8 @@ MAX_VIDEO_FRAMES = 1 << 20  # stored, not sampled
 MAX_LISTED_FRAMES = 4096  # in a data URL; a model may take fewer
 MIN_FPS, MAX_FPS = 0.2, 5.0
 MIN_LONG_SIDE = 28
-# Resized pixels share one message with a million token ids.
-MAX_REQUEST_PIXEL_BYTES = MAX_MESSAGE_BYTES - (32 << 20)
+MAX_REQUEST_PIXEL_BYTES = REQUEST_PIXELS.maximum
+MAX_DOWNLOAD_BYTES = 256 << 20  # in a request
 
 
 class BadMedia(Exception):

@@ -56,8 +56,8 @@ class MiniMaxM3Processor:
 
     def _plan_image(self, file: MediaFile) -> Plan:
         fit = partial(self._sizes.fit, file=file)
-        stored = images.read_size(file.data)
-        area = math.prod(fit(stored))
+        header = images.read_header(file.data)
+        area = math.prod(fit(header.size))
         num_tokens = area // self._unit**2
 
         def expand(check_cancelled: CancelCheck) -> Expansion:
@@ -65,7 +65,7 @@ class MiniMaxM3Processor:
             image = image.resize(fit(image.size), Image.Resampling.BICUBIC)
             return Expansion(_START + _IMAGE + _END, [Item.of([image], 1, num_tokens)])
 
-        return Plan(Cost(num_tokens, 3 * area, math.prod(stored)), expand)
+        return Plan(Cost(num_tokens, 3 * area, header.decoded_pixels), expand)
 
     def _plan_video_file(self, file: MediaFile) -> Plan:
         video = Video(file.data)
@@ -78,7 +78,7 @@ class MiniMaxM3Processor:
             raise MediaTooLarge(f"has {count:,} frames, which is over the limit of {self._max_frames}")
         video = FrameList(file.frames)
         seconds = [index / (file.fps or self._fps) for index in range(count)]
-        return self._plan_video(file, video.size, seconds, count * math.prod(video.size), video.frames)
+        return self._plan_video(file, video.size, seconds, video.decoded_pixels, video.frames)
 
     def _plan_video(
         self,

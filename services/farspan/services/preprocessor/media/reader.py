@@ -10,7 +10,7 @@ from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.media.processor import CancelCheck, Cost, Expansion, MediaFile, MediaProcessor, Plan
 
-_CACHE_BYTES = 512 << 20  # over twice what a request may hold, so a long conversation does not evict itself
+_CACHE_BYTES = MAX_REQUEST_PIXEL_BYTES * 5 // 4  # so that the longest conversation does not evict itself
 _ENTRY_BYTES = 1024
 
 
@@ -44,7 +44,7 @@ class MediaReader:
                 decoded_pixels[part.kind] += plan.cost.decoded_pixels
                 if pixel_bytes > MAX_REQUEST_PIXEL_BYTES:
                     raise MediaTooLarge(
-                        f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20} MiB; "
+                        f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20:,} MiB; "
                         "send fewer files, or lower their detail, max_long_side_pixel or fps"
                     )
                 if decoded_pixels[part.kind] > (limit := LIMITS[part.kind].decoded_pixels):
