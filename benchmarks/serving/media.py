@@ -162,7 +162,8 @@ def write_m3_folder(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(
         "{% if messages[0].content is string %}{{ messages[0].content }}{% else %}"
-        "{% for part in messages[0].content %}{{ part.text or ']<]' + part.type + '[>[' }}{% endfor %}{% endif %}"
+        "{% for part in messages[0].content %}"
+        "{{ part.text or (']<]image[>[' if part.type == 'image' else ']<]video[>[') }}{% endfor %}{% endif %}"
     )
 
 
