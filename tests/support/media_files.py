@@ -10,6 +10,7 @@ from functools import partial
 import av
 import numpy as np
 import openai
+import pillow_heif
 from PIL import Image
 
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PromptTarget
@@ -40,8 +41,8 @@ def write_m3_folder(folder, **files):
     return folder
 
 
-def builder_for(folder):
-    return PromptBuilder(folder, processor=load_processor(folder))
+def builder_for(folder, size_rule="vendor"):
+    return PromptBuilder(folder, processor=load_processor(folder, size_rule))
 
 
 def request_for(messages, **target):
@@ -103,7 +104,10 @@ def texture(width, height, seed=0):
 
 def saved(image, kind="PNG", **options):
     file = io.BytesIO()
-    image.save(file, kind, **options)
+    if kind == "HEIF":
+        pillow_heif.from_pillow(image).save(file, **{"quality": 90} | options)
+    else:
+        image.save(file, kind, **options)
     return file.getvalue()
 
 

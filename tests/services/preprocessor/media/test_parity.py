@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.services.preprocessor.generation_config import read_eos_ids
+from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.processor import MediaFile
 from farspan.services.preprocessor.prompts import PromptBuilder
@@ -47,8 +48,8 @@ def m3_oracle(m3_folder):
 def smol():
     folder = resolve_checkpoint(SMOL_VLM, weights=False)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    images = Idefics3ImageProcessorPil.from_pretrained(folder)
-    return builder_for(folder), Idefics3Processor(images, tokenizer, 64, tokenizer.chat_template)
+    tiler = Idefics3ImageProcessorPil.from_pretrained(folder)
+    return builder_for(folder), Idefics3Processor(tiler, tokenizer, 64, tokenizer.chat_template)
 
 
 def compare(builder, oracle, messages, **inputs):
@@ -95,12 +96,12 @@ def test_m3_images_match(m3, m3_oracle):
         assert np.abs(frames_of(item) - frames).max() <= M3_TOLERANCE
 
 
-def test_m3s_size_rule_matches_at_any_size(m3_folder, m3_oracle, monkeypatch):
-    rng, processor = random.Random(0), load_processor(m3_folder)
+def test_m3s_area_rule_matches_at_any_size(m3_folder, m3_oracle, monkeypatch):
+    rng, processor = random.Random(0), load_processor(m3_folder, "area")
     for _ in range(2000):
         width = round(2 ** rng.uniform(0, 13))
         size = width, max(1, round(width * 2 ** rng.uniform(-7, 0)))
-        monkeypatch.setattr("farspan.services.preprocessor.media.images.read_size", lambda data, size=size: size)
+        monkeypatch.setattr(images, "read_header", lambda data, size=size: images.Header(size, 0))
         num_patches = m3_oracle.image_processor.get_number_of_image_patches(*size[::-1])
         assert processor.plan(MediaFile("image", b"", 0, None)).cost.num_tokens == num_patches // 4, size
 
@@ -141,7 +142,7 @@ def test_m3_videos_match(m3, m3_oracle, size, rate, count, fps, indices):
         ((300, 200), "low", (308, 196)),
     ],
 )
-def test_m3s_detail_takes_the_vendors_sides(m3, size, detail, expected):
+def test_m3s_detail_under_the_area_rule(m3, size, detail, expected):
     (item,) = m3.prepare(request_for([image_part(saved(Image.new("1", size)), detail=detail)])).media
     assert (item.width, item.height) == expected
     assert item.run_length == item.width * item.height // 28**2
@@ -160,6 +161,20 @@ def test_smolvlm_matches_exactly(smol, size, detail):
     prepared, expected = compare(builder, oracle, messages, images=[picture], do_image_splitting=detail != "low")
     assert filled_places(prepared) == np.flatnonzero(expected["input_ids"][0] == oracle.image_token_id).tolist()
     tiles = np.rint(127.5 * (expected["pixel_values"][0] + 1)).transpose(0, 2, 3, 1)
+    assert np.array_equal(np.concatenate([frames_of(item) for item in prepared.media]), tiles)
+
+
+@pytest.mark.parametrize(("long_side", "num_views"), [(280, 1), (1001, 5), (10**9, 13)])
+@pytest.mark.slow
+def test_smolvlm_takes_max_long_side_pixel_as_its_longest_edge(smol, long_side, num_views):
+    builder, oracle = smol
+    picture = texture(640, 480)
+    messages = [turn(image_part(saved(picture, "BMP"), detail="low", max_long_side_pixel=long_side))]
+    prepared, expected = compare(
+        builder, oracle, messages, images=[picture], size={"longest_edge": min(long_side, 2048)}
+    )
+    tiles = np.rint(127.5 * (expected["pixel_values"][0] + 1)).transpose(0, 2, 3, 1)
+    assert len(tiles) == num_views
     assert np.array_equal(np.concatenate([frames_of(item) for item in prepared.media]), tiles)
 
 

@@ -10,7 +10,7 @@ from farspan.services.preprocessor.media.limits import LIMITS, MAX_REQUEST_PIXEL
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.media.processor import CancelCheck, Cost, Expansion, MediaFile, MediaProcessor, Plan
 
-_CACHE_BYTES = 512 << 20  # over twice what a request may hold, so a long conversation does not evict itself
+_CACHE_BYTES = MAX_REQUEST_PIXEL_BYTES * 5 // 4  # so that the longest conversation does not evict itself
 _ENTRY_BYTES = 1024
 
 
@@ -36,7 +36,7 @@ class MediaReader:
         for part in parts:
             check_cancelled()
             with part.as_request_error():
-                file = MediaFile(part.kind, part.read(), part.source.detail, part.fps)
+                file = part.read()
                 key = None if tenant is None else _cache_key(tenant, file)
                 cached = self._cached_plan(key)
                 plan = cached or self._processor.plan(file)
@@ -44,8 +44,8 @@ class MediaReader:
                 decoded_pixels[part.kind] += plan.cost.decoded_pixels
                 if pixel_bytes > MAX_REQUEST_PIXEL_BYTES:
                     raise MediaTooLarge(
-                        f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20} MiB; "
-                        "send fewer files, or lower their detail or fps"
+                        f"takes the request's resized pixels over the limit of {MAX_REQUEST_PIXEL_BYTES >> 20:,} MiB; "
+                        "send fewer files, or lower their detail, max_long_side_pixel or fps"
                     )
                 if decoded_pixels[part.kind] > (limit := LIMITS[part.kind].decoded_pixels):
                     raise MediaTooLarge(
@@ -69,6 +69,4 @@ class MediaReader:
 
 def _cache_key(tenant: bytes, file: MediaFile) -> bytes:
     """A key that covers the tenant, so that timing cannot tell one tenant what another has sent."""
-    key = sha256(repr((tenant, file.kind, file.detail, file.fps)).encode())
-    key.update(file.data)
-    return key.digest()
+    return sha256(tenant + file.digest()).digest()
