@@ -12,6 +12,7 @@ import torch
 
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kv_store.block_hash import hash_blocks, root_hash
+from farspan.kv_store.tiers import disk as disk_tier
 from farspan.model_worker.engine.request import FinishReason
 from farspan.model_worker.rank import tiers as coordinator
 from tests.support.checkpoints import CONFIGS, write_config
@@ -131,10 +132,12 @@ def test_with_a_full_disk_only_what_outgrows_the_device_fails(folder, tmp_path, 
     engine = tiered_engine(folder, disk=tmp_path, share=0.05, max_num_batched_tokens=256)
     outputs = engine.generate([seeded(0, random_tokens(4000)), SHORT])
     assert answers(outputs) == {0: ([], [], FinishReason.KV_LOAD_FAILED), 1: expected[1]} and is_at_rest(engine)
-    assert "the disk loses its blocks" in caplog.text
+    assert "A request has failed" in caplog.text
     wire = pytest.importorskip("farspan.model_worker.server.codec")  # `make gpu-check` runs without gRPC
     wire.encode_output(message := wire.worker_pb2.WorkerOutput(), 0, outputs[0], None)
-    assert "disk tier is full or failing" in str(message)
+    (failure,) = [end.failure for end in message.ends]
+    assert failure.code == wire.grpc.StatusCode.UNAVAILABLE.value[0]
+    assert failure.message.endswith("its disk tier is failing: No space left on device")
 
 
 @pytest.fixture
@@ -168,6 +171,47 @@ def test_a_stuck_writer_holds_up_no_step_and_its_queue_is_bounded(folder, tmp_pa
     released.set()
     engine.generate([])
     assert len(block_files(tmp_path)) == 10 and is_at_rest(engine)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(disk_tier, "HUNG_AFTER_S", 0.1)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("hung", [["write"], ["read_sections"], ["has", "touch", "read", "read_sections"]], ids=str)
+def test_with_a_hung_disk_only_what_outgrows_the_device_fails_until_it_answers(
+    folder, tmp_path, expected, stall, impatient, monkeypatch, hung
+):
+    engine = tiered_engine(folder, disk=tmp_path, share=0.05, max_num_batched_tokens=256)
+    for name in hung:
+        released = stall(engine, name)
+    outputs = engine.generate([seeded(0, random_tokens(4000, 2))])
+    assert outputs[0].finish_reason is FinishReason.KV_LOAD_FAILED and "has not answered" in outputs[0].failure
+    monkeypatch.setattr(disk_tier, "HUNG_AFTER_S", 3600)  # so that waiting for the disk again would fail the test
+    if "has" in hung:
+        assert engine.scheduler.connector.tiers.locate([bytes(32)])() == bytes(1)
+    assert step_until_end(engine, SHORT) == expected[1][0]
+    released.set()
+    while not is_answering(engine):
+        engine.scheduler.connector.wait()
+    assert answers(engine.generate([LONG])) == {0: expected[0]} and is_at_rest(engine)
+
+
+def is_answering(engine):
+    own = engine.scheduler.connector.tiers.own
+    overdue = own._step_reader._overdue
+    return not own.poll()[1] and (overdue is None or overdue.done())
+
+
+def test_a_read_that_returns_late_writes_to_no_slot(folder, disk, stall, impatient):
+    engine = tiered_engine(folder, disk=disk, share=0.01)
+    own, released = engine.scheduler.connector.tiers.own, stall(engine, "read_sections")
+    block_hash = bytes.fromhex(files_of(engine)[0].name)
+    own.slots.keys[1] = 7
+    assert own.slots.source(0, [block_hash], [1]) == [False]
+    released.set()
+    assert own._step_reader._overdue.result() == [True] and (own.slots.keys[1] == 7).all()
 
 
 def test_a_stuck_restore_holds_up_nobody_else_and_never_writes_once_cancelled(folder, disk, expected, stall):

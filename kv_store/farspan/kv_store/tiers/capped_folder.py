@@ -6,6 +6,7 @@ never too low. It may be too high after a crash or a deletion, until it reaches 
 
 import errno
 import fcntl
+import math
 import os
 import secrets
 import stat
@@ -22,6 +23,8 @@ _ABANDONED_AFTER_S = 600
 _LOCK_TIMEOUT_S = 10.0  # its holder may be a stopped process
 _LOCK_RETRY_S = 0.001
 
+_File = tuple[int, int, str]
+
 
 class CappedFolder:
     """A size-capped folder. A sweep removes the oldest files, except those that `is_needed` names.
@@ -35,6 +38,7 @@ class CappedFolder:
         self.root = parent.absolute() / f"farspan-kv-{os.geteuid()}"
         self.max_bytes = max_bytes
         self.used_bytes = 0  # when last seen
+        self.progressed_at = -math.inf  # when it last got the lock, or dealt with a file in a sweep
         self._is_needed = is_needed
         self._on_count = on_count
 
@@ -88,9 +92,9 @@ class CappedFolder:
         os.pwrite(usage, b"%20d\n" % used_bytes, 0)
 
     def _sweep(self, wanted_bytes: int, limit_bytes: int) -> int:
-        files = sorted(_files(str(self.root)))
+        files = sorted(self._with_progress(_files(str(self.root))))
         used, kept, abandoned_ns = sum(size for _, size, _ in files), [], time.time_ns() - _ABANDONED_AFTER_S * 10**9
-        for modified_ns, size, path in files:
+        for modified_ns, size, path in self._with_progress(files):
             if path.endswith(_PARTIAL):
                 is_removed = modified_ns < abandoned_ns
             else:
@@ -104,6 +108,11 @@ class CappedFolder:
         self._on_count(kept)
         return used
 
+    def _with_progress(self, files: Iterable[_File]) -> Iterator[_File]:
+        for file in files:
+            self.progressed_at = time.monotonic()
+            yield file
+
     @contextmanager
     def _locked(self) -> Iterator[int]:
         self.prepare()  # the folder may have been removed
@@ -114,6 +123,7 @@ class CappedFolder:
                 if time.monotonic() > deadline:
                     raise TimeoutError(errno.ETIMEDOUT, "another process holds the folder's lock")
                 time.sleep(_LOCK_RETRY_S)
+            self.progressed_at = time.monotonic()
             yield usage
         finally:
             os.close(usage)
@@ -127,7 +137,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _files(folder: str) -> Iterator[tuple[int, int, str]]:
+def _files(folder: str) -> Iterator[_File]:
     """The modification time, size and path of each file below `folder`. No link is followed."""
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 Read = tuple[bytes, Sequence[Bytes]]
 """A block's hash, and the memory that one of its sections is to fill."""
 
+HUNG_AFTER_S = 5.0  # without an answer, after which callers stop waiting for the disk
+
 _LOG_EVERY_S = 60.0
 _OPEN_AT_ONCE = 32
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # they say nothing about the file
@@ -33,6 +35,7 @@ class DiskTier:
     def __init__(self, parent: Path, max_bytes: int, form: BlockFormat, needed: Container[bytes] = ()) -> None:
         self.form = form
         self.num_written = self.num_errors = 0
+        self.last_error = ""  # its cause, with no path
         self.folder = CappedFolder(parent, max_bytes, lambda path: self._hash_at(path) in needed, self._recount)
         self.folder.prepare()
         self._prefix = f"{self.folder.root}/v{VERSION}-{form.layout.hex()[:32]}/"
@@ -40,7 +43,15 @@ class DiskTier:
         self._lock = threading.Lock()
         self._known: set[bytes] = set()
         self._changed: set[bytes] | None = None
-        self._logged_at = -math.inf
+        self._logged_at = self._answered_at = -math.inf
+
+    @property
+    def progressed_at(self) -> float:
+        """When a write, a touch or a sweep last got further, in `time.monotonic()`."""
+        return max(self._answered_at, self.folder.progressed_at)
+
+    def report_hang(self, what: str) -> None:
+        self._report(what, TimeoutError(errno.ETIMEDOUT, f"the disk has not answered for {HUNG_AFTER_S:g} s"))
 
     def path(self, block_hash: bytes) -> str:
         name = block_hash.hex()
@@ -77,7 +88,9 @@ class DiskTier:
         return is_there
 
     def write(self, block_hash: bytes, block: Bytes) -> None:
-        if not self.has(block_hash):
+        if self.has(block_hash):
+            self._answered_at = time.monotonic()
+        else:
             try:
                 self.folder.write(self.path(block_hash), self.form.encode(block_hash, block), self.form.file_bytes)
             except OSError as error:
@@ -94,6 +107,7 @@ class DiskTier:
         for place, block_hash in enumerate(hashes):
             with suppress(OSError):
                 os.utime(self.path(block_hash), ns=(now_ns, now_ns - 1000 * place))
+            self._answered_at = time.monotonic()
 
     def read(self, block_hash: bytes, block: Bytes, num_sections: int) -> bool:
         """Fill the leading sections of `block`."""
@@ -157,10 +171,10 @@ class DiskTier:
     def _report(self, what: str, error: OSError) -> None:
         with self._lock:
             self.num_errors += 1
+            self.last_error = reason = error.strerror or str(error)
             if (now := time.monotonic()) < self._logged_at + _LOG_EVERY_S:
                 return
             self._logged_at = now
-        reason = error.strerror or error
         logger.warning("The disk tier in %s %s: %s (error %d)", self.folder.root, what, reason, self.num_errors)
 
     def _record_change(self, block_hash: bytes, is_there: bool) -> None:

@@ -174,6 +174,7 @@ class Engine:
             num_draft_tokens=job.speculation.num_draft_tokens,
             num_accepted_tokens=job.speculation.num_accepted_tokens,
             timings=job.timings,
+            failure=self.scheduler.connector.load_failure if reason is FinishReason.KV_LOAD_FAILED else "",
         )
 
     def _drop(self, sequence: Sequence) -> None:

@@ -82,3 +82,4 @@ class Output:
     num_accepted_tokens: int = 0  # of those
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # an output that has these has nothing else
     timings: Timings | None = field(default=None, compare=False)  # None only for a request that ended on arrival
+    failure: str = ""  # the cause of KV_LOAD_FAILED

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from farspan.kernels.platforms import Platform
 from farspan.kernels.transfer import fence
+from farspan.kv_store.tiers import disk as disk_tier
 from farspan.kv_store.tiers.block_file import BlockFormat
 from farspan.kv_store.tiers.disk import DiskTier
 from farspan.kv_store.tiers.host import HostTier
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.offload.pages import copy_in, copy_out, host_buffers, rows_of
 from farspan.model_worker.offload.resident_pool import ResidentPool
+from farspan.model_worker.offload.step_reader import StepReader
 
 _RESTORES_AT_ONCE = 2
 _MAX_QUEUED_TOUCHES = 64
@@ -75,12 +77,15 @@ class RankTiers:
         self._max_writes = max_writes
         self._writes: deque[tuple[Future[None], bytes]] = deque()
         self._chores: deque[Future[None]] = deque()
+        self._writing_since = 0.0  # when the writer last left rest
+        self._is_writer_hung = False
+        self._step_reader = StepReader(self.disk, platform) if self.disk and slots else None
         self._writer = ThreadPoolExecutor(1, "kv-writer")
         self._readers = ThreadPoolExecutor(_RESTORES_AT_ONCE, "kv-reader")
         if slots:
             slots.source, slots.on_clear = self._fetch, self._release_block
         if self.disk:
-            self._chores.append(self.submit(self._writer, self.disk.survey))
+            self._chores.append(self._queue(self.disk.survey))
 
     def submit(self, threads: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
         future = threads.submit(work)
@@ -88,21 +93,44 @@ class RankTiers:
         return future
 
     def poll(self) -> tuple[int, bool, list[int]]:
-        """The blocks that `store` can take, whether the writer has work, and the restores that have ended."""
+        """The blocks that `store` can take, whether the writer has work, and the restores that have ended.
+
+        A hung disk is treated as a full one: `store` takes blocks and does not write them, so nothing waits for it.
+        """
+        self._collect_writes()
+        ended = [number for number, job in self.jobs.items() if job.future and job.future.done()]
+        if self._check_for_hang():
+            return self._max_writes, False, ended
+        room = (
+            min(self.host.num_unpinned, self._max_writes - len(self._writes)) if self.disk else self.host.num_unpinned
+        )
+        return room, bool(self._writes or self._chores), ended
+
+    def _queue(self, work: Callable[[], None]) -> Future[None]:
+        if not (self._writes or self._chores):
+            self._writing_since = time.monotonic()
+        return self.submit(self._writer, work)
+
+    def _collect_writes(self) -> None:
         while self._writes and self._writes[0][0].done():
             future, block_hash = self._writes.popleft()
             future.result()
             self.host.unpin(block_hash)
         while self._chores and self._chores[0].done():
             self._chores.popleft().result()
-        room = (
-            min(self.host.num_unpinned, self._max_writes - len(self._writes)) if self.disk else self.host.num_unpinned
-        )
-        ended = [number for number, job in self.jobs.items() if job.future and job.future.done()]
-        return room, bool(self._writes or self._chores), ended
+
+    def _check_for_hang(self) -> bool:
+        was_hung, self._is_writer_hung = self._is_writer_hung, False
+        if self.disk and (self._writes or self._chores):
+            waited_s = time.monotonic() - max(self._writing_since, self.disk.progressed_at)
+            self._is_writer_hung = waited_s > disk_tier.HUNG_AFTER_S
+            if self._is_writer_hung and not was_hung:
+                self.disk.report_hang("cannot store a block")
+        return self._is_writer_hung
 
     def store(self, pages: Sequence[int], hashes: Sequence[bytes], is_new: bool) -> None:
         """A block that there is no room for is dropped."""
+        self._collect_writes()
         for page, block_hash in zip(pages, hashes, strict=True):
             buffer = self.host.pin(block_hash)
             if buffer is None and (buffer := self.host.add(block_hash)) is not None:
@@ -113,14 +141,14 @@ class RankTiers:
                 continue
             if self.disk and is_new and len(self._writes) < self._max_writes:
                 write = partial(_write, self.disk, block_hash, self._buffers[buffer], fence(self.device))
-                self._writes.append((self.submit(self._writer, write), block_hash))
+                self._writes.append((self._queue(write), block_hash))
             else:
                 self.host.unpin(block_hash)
 
     def touch(self, hashes: Sequence[bytes]) -> None:
         self.host.touch(hashes)
         if self.disk and len(self._chores) < _MAX_QUEUED_TOUCHES:
-            self._chores.append(self.submit(self._writer, partial(self.disk.touch, hashes)))
+            self._chores.append(self._queue(partial(self.disk.touch, hashes)))
 
     def hold(self, number: int, hashes: Sequence[bytes]) -> None:
         """Open a restore. Finding its pages may evict blocks, which must not push its own out of the host tier."""
@@ -153,11 +181,13 @@ class RankTiers:
         if slots is None or not slots.lost:
             return []
         lost, slots.lost = slots.lost, set()
-        for page, block_hash in slots.written_back.items():
-            if not (
-                slots.is_whole(page) or block_hash in self.host.buffer_of or (self.disk and self.disk.has(block_hash))
-            ):
-                lost.add(page)
+        below = {
+            page: block_hash
+            for page, block_hash in slots.written_back.items()
+            if not (slots.is_whole(page) or block_hash in self.host.buffer_of)
+        }
+        on_disk = self._step_reader.has(list(below.values())) if self._step_reader else [False] * len(below)
+        lost.update(page for page, is_there in zip(below, on_disk, strict=True) if not is_there)
         for page in lost:
             slots.clear(page)
         return sorted(lost)
@@ -201,7 +231,7 @@ class RankTiers:
                     job.copy_s += time.monotonic() - read
 
     def _fetch(self, layer: int, hashes: Sequence[bytes], targets: Sequence[int]) -> list[bool]:
-        """The slots' `Source`. The step cannot go on without these, so they are read on its own thread."""
+        """The slots' `Source`. The step cannot go on without these, so it waits for them."""
         assert self.slots is not None
         keys, values, number = self.slots.keys, self.slots.values, 1 + layer
         size = self.form.section_bytes[number]
@@ -213,18 +243,11 @@ class RankTiers:
                 absent.append(place)
             else:
                 copy_in(self._buffers[buffer][start : start + size], [keys[targets[place]], values[targets[place]]])
-        if not absent or self.disk is None:
-            return found
-        on_cpu = not self._platform.has_own_memory  # where the disk fills the slots themselves
-        staging = self._platform.staging_buffer((0 if on_cpu else len(absent), 2, size // 2))
-        key_rows, value_rows = (it.numpy() for it in ((keys, values) if on_cpu else staging.unbind(1)))
-        slots = [targets[place] for place in absent]
-        rows = slots if on_cpu else range(len(absent))
-        reads = [(hashes[place], (key_rows[row], value_rows[row])) for place, row in zip(absent, rows, strict=True)]
-        for place, is_found in zip(absent, self.disk.read_sections(number, reads), strict=True):
-            found[place] = is_found
-        if not on_cpu:
-            keys[slots], values[slots] = staging.to(self.device, non_blocking=True).unbind(1)
+        if self._step_reader:
+            rows = [(keys[targets[place]], values[targets[place]]) for place in absent]
+            on_disk = self._step_reader.read(number, [hashes[place] for place in absent], rows)
+            for place, is_found in zip(absent, on_disk, strict=True):
+                found[place] = is_found
         return found
 
 

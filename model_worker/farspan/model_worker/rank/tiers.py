@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from farspan.kernels.specs import PAGE_SIZE
+from farspan.kv_store.tiers import disk as disk_tier
 from farspan.kv_store.tiers.stats import DISK_TIER, HOST_TIER, TierStats
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import format_bytes
@@ -22,7 +23,6 @@ from farspan.model_worker.scheduling.lower_tiers import Lookup
 logger = logging.getLogger(__name__)
 
 _SHORT_WAIT_S = 0.002
-_LOOKUP_TIMEOUT_S = 5.0
 _MIN_RESTORE_TIMEOUT_S = 10.0
 _UNTIMED_BLOCK_S = 1.0  # stands for the time to compute a block until a prefill has been timed
 _RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
@@ -57,8 +57,13 @@ class TierCoordinator:
         self._is_stale = True  # whether a poll could tell anything new
         self._numbers = count()
         self._finder = ThreadPoolExecutor(1, "kv-finder")
+        self._lookup_deadline = math.inf  # of the lookup that the finder is in
         self._num_from_host = self._num_from_disk = 0
         _log_tiers(self.own)
+
+    @property
+    def last_disk_error(self) -> str:
+        return self.own.disk.last_error if self.own.disk else ""
 
     def poll(self) -> None:
         if self._is_stale or self.own.jobs:
@@ -85,14 +90,16 @@ class TierCoordinator:
     def locate(self, hashes: Sequence[bytes]) -> Lookup:
         in_host, disk = self.own.host.buffer_of, self.own.disk
         tiers = bytearray(HOST_TIER * (block_hash in in_host) for block_hash in hashes)
-        if disk is None or all(tiers):
+        if disk is None or all(tiers) or time.monotonic() > self._lookup_deadline:
             return lambda: tiers
-        deadline = time.monotonic() + _LOOKUP_TIMEOUT_S
+        deadline = time.monotonic() + disk_tier.HUNG_AFTER_S
 
         def look() -> None:
+            self._lookup_deadline = deadline
             for place, block_hash in enumerate(hashes):
                 if time.monotonic() < deadline and not tiers[place] and disk.has(block_hash):
                     tiers[place] = DISK_TIER
+            self._lookup_deadline = math.inf
 
         future = self.own.submit(self._finder, look)
         wait([future], _SHORT_WAIT_S)  # which most take, and then need not sit out a step

@@ -18,6 +18,8 @@ class KVLoadError(Exception):
 class KVConnector:
     """The scheduler's hooks for blocks that are stored elsewhere. This base class stores nothing."""
 
+    load_failure = ""  # why the sequences that `on_load_error` last gave cannot go on, in words for a client
+
     @property
     def is_busy(self) -> bool:
         """Whether it has work of its own, which calls to `before_step` carry on."""

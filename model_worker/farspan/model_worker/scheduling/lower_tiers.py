@@ -41,6 +41,10 @@ class LowerTiers(Holdings, Protocol):
     @property
     def is_busy(self) -> bool: ...
 
+    @property
+    def last_disk_error(self) -> str:
+        """Its cause, or "" if there has been none."""
+
     def poll(self) -> None:
         """Catch up with the work in the background."""
 

@@ -92,7 +92,9 @@ class TieredConnector(KVConnector):
             self._thrashing = oldest
         if most < _MAX_LOSSES:
             return []
-        logger.error("A request has failed: it does not fit in the device's memory, and the disk loses its blocks")
+        cause = self.tiers.last_disk_error or "its blocks keep being lost"
+        self.load_failure = f"the request does not fit on the worker's device, and its disk tier is failing: {cause}"
+        logger.error("A request has failed: %s", self.load_failure)
         return [oldest]
 
     def may_prefill(self, sequence: Sequence, num_running: int) -> bool:

@@ -69,8 +69,7 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
         reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"
         encode_failure(message, wire_id, grpc.StatusCode.INVALID_ARGUMENT, reason)
     elif output.finish_reason is FinishReason.KV_LOAD_FAILED:
-        reason = "the request does not fit on the worker's device, and its disk tier is full or failing"
-        encode_failure(message, wire_id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        encode_failure(message, wire_id, grpc.StatusCode.UNAVAILABLE, output.failure)
     elif output.finish_reason is not None:
         message.ends.add(request_id=wire_id, finish_reason=_FINISH_REASONS[output.finish_reason])
 
