@@ -1,3 +1,4 @@
+import re
 from contextlib import asynccontextmanager
 
 import grpc
@@ -58,7 +59,7 @@ async def test_an_http_chat_continues_the_callers_trace_and_holds_no_text(folder
         "request.seed": 4,
         "request.stream": stream,
         "request.choice.count": 2,
-        "response.id": "mine-1",
+        "response.id": "chatcmpl-mine-1",
         "response.model": "tiny",
         "response.finish_reasons": ["stop", "stop"],
         "usage.input_tokens": num_prompt_tokens,
@@ -68,6 +69,24 @@ async def test_an_http_chat_continues_the_callers_trace_and_holds_no_text(folder
     }
     assert not root.failed and {span.trace_id for span in collector.spans} == {TRACE}
     assert not any(word in str(collector.batches) for word in ("private", "secret", "answer"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_spans_response_id_is_the_one_that_the_client_saw(folder, collector, stream):
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 5}
+    bodies = {
+        CHAT: chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"input": "a"},
+        "/v1/completions": {"prompt": ["a", "b"]},
+    }
+    async with traced_stack(folder, collector) as stack:
+        stack.worker.script = [97]
+        seen = {None: (await stack.client.generate("a")).id}
+        for route, body in bodies.items():
+            async with stack.http.post(route, json=body | {"model": "tiny", "stream": stream}) as response:
+                seen[route] = re.search(r'"id":"(.+?)"', await response.text())[1]
+    assert {it.attributes.get("http.route"): it.attributes["gen_ai.response.id"] for it in roots(collector)} == seen
 
 
 async def test_a_grpc_call_continues_the_callers_trace(folder, collector):

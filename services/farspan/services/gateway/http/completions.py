@@ -37,6 +37,7 @@ class Completions:
         transport = {"http.request.method": http.method, "http.route": http.path}
         with root_span(operation, request_context.current(), http.headers, transport) as span:
             completion = await self._bodies.read(http, parse)
+            span.response_id_prefix = completion.encoder.id_prefix
             completion.request.routing_hint = completion.request.routing_hint or session_id(http.headers)
             if completion.is_stream:
                 return await self._stream(http, span, completion)

@@ -24,6 +24,8 @@ class Accepted:
 class ReplyEncoder(Protocol):
     """Writes one reply in its protocol. After `start` comes `whole`, or else the events of a stream."""
 
+    id_prefix: str  # what the reply's id has before the request's
+
     def start(self, accepted: Accepted) -> bytes:
         """A stream's first events."""
 

@@ -33,6 +33,7 @@ def session_id(headers: Mapping[str, str]) -> str:
 
 class RootSpan:
     def __init__(self, operation: str, span: tracing.Span) -> None:
+        self.response_id_prefix = ""  # the protocol's, such as "chatcmpl-"
         self._operation = operation
         self._span = span
 
@@ -64,7 +65,7 @@ class RootSpan:
                 "gen_ai.request.seed": header.seed,
                 "gen_ai.request.stream": is_stream,
                 "gen_ai.request.choice.count": len(generation.choices),
-                "gen_ai.response.id": header.id,
+                "gen_ai.response.id": self.response_id_prefix + header.id,
                 "gen_ai.response.model": header.model,
                 "gen_ai.usage.input_tokens": usage.prompt_tokens,
                 "gen_ai.usage.output_tokens": usage.completion_tokens,

@@ -26,6 +26,8 @@ MAX_PINGS = 20  # in a row; Claude Code gives up after ten minutes without a del
 class MessageEncoder:
     """The `ReplyEncoder` of Messages."""
 
+    id_prefix = "msg_"
+
     def __init__(self, expects_thinking: bool) -> None:
         self._first_kind = Kind.REASONING if expects_thinking else Kind.TEXT
         self._blocks, self._message = ContentBlocks(), Json()
@@ -34,8 +36,9 @@ class MessageEncoder:
 
     def start(self, accepted: Accepted) -> bytes:
         header, self._room = accepted.header, accepted.max_model_len - accepted.num_prompt_tokens
-        self._message = {"id": f"msg_{header.id}", "type": "message", "role": "assistant", "model": header.model}
-        self._message |= {"content": [], "stop_reason": None, "stop_sequence": None, "seed": header.seed}
+        self._message = {"id": self.id_prefix + header.id, "type": "message", "role": "assistant"}
+        self._message |= {"model": header.model, "content": [], "stop_reason": None, "stop_sequence": None}
+        self._message["seed"] = header.seed
         usage = _usage(Usage(prompt_tokens=accepted.num_prompt_tokens))
         return typed_event({"type": "message_start", "message": self._message | {"usage": usage}})
 

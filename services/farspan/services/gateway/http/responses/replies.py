@@ -19,6 +19,8 @@ _ERROR_CODES = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_e
 class ResponseEncoder:
     """The `ReplyEncoder` of Responses. `settings` are the request's fields that a response repeats."""
 
+    id_prefix = "resp_"
+
     def __init__(self, settings: Json, tools: Mapping[str, DeclaredTool]) -> None:
         self._settings, self._tools = settings, tools
         self._blocks, self._sequence_numbers = ContentBlocks(), count()
@@ -27,7 +29,7 @@ class ResponseEncoder:
 
     def start(self, accepted: Accepted) -> bytes:
         header = accepted.header
-        self._response = {"id": f"resp_{header.id}", "object": "response", "created_at": int(time.time())}
+        self._response = {"id": self.id_prefix + header.id, "object": "response", "created_at": int(time.time())}
         self._response |= {"model": header.model, "seed": header.seed, "status": "in_progress", "output": []}
         self._response |= {"error": None, "incomplete_details": None, "usage": None, **self._settings}
         return self._frame([(name, {"response": self._response}) for name in ("created", "in_progress")])
