@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,8 @@ from tests.support.programs import require
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, config=""):
+        """A `config` that has "sentinel monitor" makes it a Sentinel."""
         import redis  # not at the top: every test loads this module, and `make gpu-check` runs without redis
 
         with socket.socket() as probe:
@@ -22,12 +24,15 @@ class RedisServer:
         self.client = redis.Redis.from_url(self.url)
         self.process = None
         self._folder = folder
+        self._config = Path(folder) / "redis.conf"
+        self._config.write_text(config)
+        self._mode = ["--sentinel"] if "sentinel monitor" in config else []
 
     def start(self):
         import redis
 
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self._folder]
-        self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(["redis-server", self._config, *flags, *self._mode], stdout=subprocess.DEVNULL)
         deadline = time.monotonic() + 60
         while True:
             assert self.process.poll() is None and time.monotonic() < deadline, "redis-server did not start"
@@ -43,9 +48,9 @@ class RedisServer:
 
 
 @contextmanager
-def running_redis():
+def running_redis(config=""):
     with tempfile.TemporaryDirectory() as folder:
-        server = RedisServer(folder)
+        server = RedisServer(folder, config)
         try:
             server.start()
             yield server

@@ -228,7 +228,14 @@ async def test_only_the_first_lookup_waits_for_a_frozen_redis(shared, monkeypatc
     await shared.shows(hashes, a=Match(1, 1))
 
 
-@pytest.mark.parametrize("url", ["localhost:6379", "redis://:hunter2@localhost:x", "redis://:hunter2@localhost?what=1"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "localhost:6379",
+        *(f"redis://:hunter2@localhost{rest}" for rest in (":x", "?what=1")),
+        *(f"redis+sentinel://:hunter2@localhost{rest}" for rest in ("", ":x/a", ",/a", "/a/x", "/a?what=1")),
+    ],
+)
 def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(StartupError, match="--redis-url") as caught:
         RedisIndex(url)

@@ -6,32 +6,22 @@
 """
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import cast
 
-from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-
-from farspan.common.errors import StartupError, one_line
 from farspan.kv_store.index.events import BlockLedger
 from farspan.kv_store.index.memory import Match, keys_of
+from farspan.kv_store.index.redis_client import RedisClient
 from farspan.protos.v1.worker_pb2 import BlockChanges
-
-logger = logging.getLogger(__name__)
 
 LEASE_S = 10.0
 RENEWAL_S = 1.0
 LOOKUP_TIMEOUT_S = 0.5
 _TIMEOUT_S = 2.0
-_MAX_CONNECTIONS = 4
 
 _WORKERS = "farspan:v1:workers"
 _BLOCKS = "farspan:v1:blocks:"
-_FAILURES = (RedisError, OSError)  # TimeoutError is an OSError
 
 _Counts = list[list[list[int]]]  # by prompt and worker, the fields of a Match
 
@@ -66,6 +56,11 @@ if #gone > 0 then redis.call('HDEL', blocks, unpack(gone)) end
 return 1
 """
 
+_WITHDRAW = """
+redis.call('ZREM', KEYS[1], ARGV[1])
+return redis.call('UNLINK', KEYS[2])
+"""
+
 _LIST = _NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 
 _LOOKUP = """
@@ -94,51 +89,11 @@ return counts
 """
 
 
-def connection_pool(url: str) -> BlockingConnectionPool:
-    """A pool that connects on first use. Raises `StartupError` for a bad URL."""
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=_MAX_CONNECTIONS,
-            socket_timeout=None,  # the client's own timeouts can swallow a cancellation, so callers set theirs
-            retry=Retry(NoBackoff(), 0),
-        )
-        pool.make_connection()  # refuses unknown options
-    except (ValueError, TypeError, RedisError):  # their messages may quote the password
-        form = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix://PATH"
-        raise StartupError(f"--redis-url must be {form}") from None
-    return pool
-
-
-class _Connection:
-    """A Redis client that logs once when Redis is lost, and once when it is back."""
-
-    def __init__(self, url: str) -> None:
-        self._redis = Redis.from_pool(connection_pool(url))
-        self._is_lost = False
-
-    def _log_failure(self, error: Exception) -> None:
-        if not self._is_lost:
-            logger.warning("Redis is unavailable, so requests are routed by load alone: %s", one_line(error))
-        self._is_lost = True
-
-    def _log_recovery(self) -> None:
-        if self._is_lost:
-            logger.info("Redis is back")
-        self._is_lost = False
-
-    async def close(self) -> None:
-        with suppress(*_FAILURES):
-            await self._redis.aclose()
-
-
-class RedisIndex(_Connection):
+class RedisIndex:
     """A gateway's reader of the index. After a failure, lookups skip Redis until `addresses` reaches it again."""
 
     def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self._lookup = self._redis.register_script(_LOOKUP)
-        self._list = self._redis.register_script(_LIST)
+        self._redis = RedisClient(url)
         self._unsent: dict[tuple[str, ...], tuple[list[bytes], asyncio.Task[_Counts | None]]] = {}
 
     async def lookup(self, block_hashes: bytes, incarnations: Sequence[str]) -> list[Match]:
@@ -147,7 +102,7 @@ class RedisIndex(_Connection):
         Lookups in one event loop iteration share the trip. A burst would otherwise time out waiting for
         connections, and be routed without the index.
         """
-        if block_hashes and not self._is_lost:
+        if block_hashes and not self._redis.is_lost:
             if (names := tuple(incarnations)) not in self._unsent:
                 self._unsent[names] = [], asyncio.create_task(self._search(names))
             prompts, search = self._unsent[names]
@@ -159,31 +114,26 @@ class RedisIndex(_Connection):
 
     async def _search(self, incarnations: tuple[str, ...]) -> _Counts | None:
         prompts, _ = self._unsent.pop(incarnations)
-        try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                return cast(_Counts, await self._lookup([_BLOCKS + name for name in incarnations], prompts))
-        except _FAILURES as error:
-            self._log_failure(error)
-            return None
+        tables = [_BLOCKS + name for name in incarnations]
+        return cast(_Counts | None, await self._redis.run(_LOOKUP, tables, prompts, LOOKUP_TIMEOUT_S))
 
     async def addresses(self) -> set[str] | None:
         """The addresses of the workers that hold a lease, or None if Redis does not answer."""
-        try:
-            async with asyncio.timeout(_TIMEOUT_S):
-                members = await self._list([_WORKERS])
-        except _FAILURES as error:
-            self._log_failure(error)
+        if (members := await self._redis.run(_LIST, [_WORKERS], (), _TIMEOUT_S)) is None:
             return None
-        self._log_recovery()
+        if not members:  # a former primary still answers reads, while the leases are renewed elsewhere
+            await self._redis.reconnect()
         return {member.decode(errors="replace").partition(" ")[2] for member in members} - {""}
 
+    async def close(self) -> None:
+        await self._redis.close()
 
-class RedisPublisher(_Connection):
+
+class RedisPublisher:
     """A worker's writer of its lease and its index entries."""
 
     def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self._publish = self._redis.register_script(_PUBLISH)
+        self._redis = RedisClient(url)
         self._version = 0
 
     async def run(self, incarnation: str, address: str, ledger: BlockLedger) -> None:
@@ -200,11 +150,8 @@ class RedisPublisher(_Connection):
                             async with asyncio.timeout(RENEWAL_S):
                                 await has_updates.wait()
         finally:
-            with suppress(*_FAILURES):  # or else the lease runs out
-                async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                    await self._redis.zrem(_WORKERS, member)
-                    await self._redis.unlink(blocks)
-            await self.close()
+            await self._redis.run(_WITHDRAW, [_WORKERS, blocks], [member], LOOKUP_TIMEOUT_S)  # or the lease runs out
+            await self._redis.close()
 
     async def _send(self, member: str, blocks: str, changes: BlockChanges) -> bool:
         """Write one batch of changes, and return False if Redis has lost the earlier ones.
@@ -213,14 +160,7 @@ class RedisPublisher(_Connection):
         """
         version = 0 if changes.reset else self._version
         arguments = (member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys)
-        while True:
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    is_applied = await self._publish([_WORKERS, blocks], arguments)
-            except _FAILURES as error:
-                self._log_failure(error)
-                await asyncio.sleep(RENEWAL_S)
-            else:
-                self._log_recovery()
-                self._version = version + 1
-                return bool(is_applied)
+        while (is_applied := await self._redis.run(_PUBLISH, [_WORKERS, blocks], arguments, _TIMEOUT_S)) is None:
+            await asyncio.sleep(RENEWAL_S)
+        self._version = version + 1
+        return bool(is_applied)

@@ -12,7 +12,8 @@ import grpc
 import torch
 
 from farspan.kv_store.index.events import BlockLedger
-from farspan.kv_store.index.redis import RedisPublisher, connection_pool
+from farspan.kv_store.index.redis import RedisPublisher
+from farspan.kv_store.index.redis_client import RedisClient
 from farspan.model_worker.config.serving import ServingConfig
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.engine.core import Engine
@@ -26,6 +27,7 @@ from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import server as rpc_server
 from farspan.rpc.addresses import require_free
 from farspan.rpc.errors import invalid, report_errors, too_large
+from farspan.rpc.signals import stop_on_signals
 
 _DRAIN_CHECK_S = 0.05
 _FLUSH_S = 2.0  # for the last messages to leave
@@ -104,12 +106,12 @@ async def serve_engine(
     settings: ServingConfig | None = None,
 ) -> None:
     """Serve until `stop` is set, which by default is at a signal, and then drain. Raises what kills the engine."""
+    settings = settings or ServingConfig()
     if stop is None:
         stop = asyncio.Event()
-        force_stop = rpc_server.force_stop_on_signals(stop)
+        force_stop = stop_on_signals(stop, settings.shutdown_timeout_s)
     else:
         force_stop = asyncio.Event()
-    settings = settings or ServingConfig()
     servicer = WorkerServicer(engine, grammars, stop)
     register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
     server = rpc_server.Server(listen_address, "farspan.v1.Worker", register)
@@ -136,7 +138,7 @@ def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfi
     """Load the model, then serve it until the process is told to stop. Raises `StartupError`."""
     require_free(listen_address)
     if settings and settings.redis_url:
-        connection_pool(settings.redis_url)  # refuses a bad URL before the model is loaded
+        RedisClient(settings.redis_url)  # refuses a bad URL before the model is loaded
     torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
     engine = start_engine(with_default_speculation(config))
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
