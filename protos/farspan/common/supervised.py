@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,6 +34,16 @@ class StatusFiles:
 
 
 _status: StatusFiles | None = None
+_restart_flags: Sequence[str] = ()
+
+
+def is_private_folder(path: Path) -> bool:
+    """Whether it is a folder that only this user can enter. Once one is removed, anybody may take its name."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
 def attach() -> None:
@@ -60,20 +71,31 @@ def own_name() -> str | None:
     return _status.path.name if _status else None
 
 
+def has_folder() -> bool:
+    """Whether there is a supervisor, and its folder is in place."""
+    return _status is not None and is_private_folder(_status.path.parent)
+
+
 def leave_error(message: str) -> bool:
-    """Hand a start-up error to the supervisor, which prints only the first. False if there is no supervisor."""
-    if _status:
-        _status.error.write_text(message, encoding="utf-8", errors="replace")
-    return _status is not None
+    """Hand a start-up error to the supervisor, which prints only the first. False if it cannot be handed over."""
+    if _status is None or not has_folder():
+        return False
+    _status.error.write_text(message, encoding="utf-8", errors="replace")
+    return True
 
 
 def beat() -> None:
-    if _status:
+    """Report that this service is healthy, and put back its files if they were removed."""
+    if _status and has_folder():
         with suppress(OSError):
+            if _restart_flags and not _status.restart_flags.exists():
+                _status.restart_flags.write_text("\n".join(_restart_flags))
             _status.heartbeat.touch()
 
 
 def restart_with(flags: Sequence[str]) -> None:
     """Have these flags added if the service is restarted."""
-    if _status:
+    global _restart_flags
+    _restart_flags = flags
+    if _status and has_folder():
         _status.restart_flags.write_text("\n".join(flags))

@@ -10,6 +10,16 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def bracket_ipv6(address: str) -> str:
+    """`address`, with brackets around an IPv6 host that lacks them, as the host of `$(POD_IP):50052` does."""
+    host, _, port = address.rpartition(":")
+    try:
+        ipaddress.IPv6Address(host)
+    except ValueError:
+        return address
+    return f"[{host}]:{port}"
+
+
 def is_local(address: str) -> bool:
     """Whether only this machine can reach a server that listens at `address`."""
     host = address.rpartition(":")[0].strip("[]")

@@ -6,6 +6,7 @@ import grpc
 
 from farspan.common import limits, request_context
 from farspan.rpc import auth
+from farspan.rpc.service_tls import service_tls
 
 MAX_MESSAGE_BYTES = limits.GRPC_MESSAGE.maximum
 
@@ -14,6 +15,7 @@ CHANNEL_OPTIONS = (
     # Find a restarted service within a second, where the default backs off to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),  # at a new address too, where the default waits 30 s
     # Notice a peer that vanished without closing, even in the silence of a long prefill.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 60_000),
@@ -24,7 +26,10 @@ CHANNEL_OPTIONS = (
 
 def open_channel(address: str) -> grpc.aio.Channel:
     """A channel to an inner service. Each call carries the shared secret, and the current request's ids."""
-    channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+    if tls := service_tls(address):
+        channel = grpc.aio.secure_channel(address, tls.channel, CHANNEL_OPTIONS + tls.channel_options)
+    else:
+        channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
     return cast(grpc.aio.Channel, _InnerChannel(channel, auth.bearer_metadata(auth.service_secret(address))))
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-import signal
+import os
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,12 +18,20 @@ from farspan.common.errors import StartupError
 from farspan.rpc import auth, request_guard
 from farspan.rpc.addresses import require_free
 from farspan.rpc.channels import MAX_MESSAGE_BYTES
+from farspan.rpc.service_tls import service_tls
+from farspan.rpc.signals import stop_on_signals
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# Calls that have arrived and that the event loop has yet to take. Past 1,000, gRPC's default cancels some at random,
+# before the service's own limits could queue them or refuse them by name.
+_MAX_PENDING_CALLS = 65_536
+
 _SERVER_OPTIONS = (
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # or two servers share a port unnoticed
     # Let clients ping as they like; by default they are cut off for it.
@@ -49,29 +58,37 @@ class Server:
         require_free(address)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_disconnect)
         token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
-        self._name = name
+        inner_tls = service_tls(address)
+        self._address, self._name, self._register = address, name, register
+        self._credentials = public.tls if public else inner_tls.server if inner_tls else None
         self._is_gateway = public is not None
-        self._is_serving = False
+        self._is_serving = self._is_stopping = False
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
-        guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
+        self._guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
         if name in request_guard.PUBLIC_SERVICES:
-            guards.append(request_guard.DecodeRequests())
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
-        register(self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection((name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
+            self._guards.append(request_guard.DecodeRequests())
+        self._servers: list[grpc.aio.Server] = []  # the last one listens; earlier ones keep their connections
+        self.port = self._listen()
+
+    def _listen(self) -> int:
+        server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=self._guards)
+        self._register(server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection((self._name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         try:
-            if public and public.tls:
-                self.port = self._server.add_secure_port(address, public.tls)
+            if self._credentials:
+                port = server.add_secure_port(self._address, self._credentials)
             else:
-                self.port = self._server.add_insecure_port(address)
+                port = server.add_insecure_port(self._address)
         except RuntimeError:
-            raise StartupError(f"cannot listen on {address}") from None
+            raise StartupError(f"cannot listen on {self._address}") from None
+        self._servers.append(server)
+        return port
 
     async def start(self, serving: bool = True) -> None:
         await self.set_serving(serving)
-        await self._server.start()
+        await self._servers[-1].start()
         if supervised.own_name():
             supervised.beat()
             self._heartbeat = asyncio.create_task(self._beat())
@@ -84,16 +101,27 @@ class Server:
 
     async def stop(self, grace_s: float | None = None) -> None:
         """Turn NOT_SERVING, then cancel the calls that are still open after `grace_s`."""
+        self._is_stopping = True
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace_s)
+        await asyncio.gather(*(server.stop(grace_s) for server in self._servers))
         if self._heartbeat:
             self._heartbeat.cancel()
 
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(supervised.HEARTBEAT_INTERVAL_S)
+            with suppress(StartupError):  # the next heartbeat tries again
+                await self._replace_removed_socket()
             if self._is_serving or self._is_gateway:  # a gateway's health reflects the other services
                 supervised.beat()
+
+    async def _replace_removed_socket(self) -> None:
+        """A cleaner of temporary files may remove the socket. gRPC cannot add one to a server that has started."""
+        path = self._address.removeprefix("unix:")
+        if path != self._address and not self._is_stopping and not os.path.exists(path) and supervised.has_folder():
+            self._listen()
+            await self._servers[-1].start()
+            logger.warning("%s was removed; listening there again", path)
 
 
 def _is_not_a_disconnect(record: logging.LogRecord) -> bool:
@@ -101,33 +129,12 @@ def _is_not_a_disconnect(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
-def stop_on_signals() -> asyncio.Event:
-    """An event that SIGINT and SIGTERM set. Call it on the main thread's loop."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
-
-
-def force_stop_on_signals(stop: asyncio.Event) -> asyncio.Event:
-    """An event that ends a graceful shutdown early: SIGINT or a second SIGTERM sets it. Either signal sets `stop`."""
-    force_stop = asyncio.Event()
-
-    def handle(number: int) -> None:
-        if stop.is_set() or number == signal.SIGINT:
-            force_stop.set()
-        stop.set()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, handle, number)
-    return force_stop
-
-
 async def serve(
     address: str, name: str, register: Callable[[grpc.aio.Server], None], stop: asyncio.Event | None = None
 ) -> None:
     """Serve until `stop` is set, which by default is at SIGINT or SIGTERM."""
-    stop = stop or stop_on_signals()
+    if stop is None:
+        stop_on_signals(stop := asyncio.Event())
     server = Server(address, name, register)
     await server.start()
     logger.debug("%s is listening on %s", name, address)

@@ -1,4 +1,4 @@
-"""TLS on the public ports, for the gateway and for its clients."""
+"""TLS credentials from PEM files: for the gateway's public ports, for its clients, and between the services."""
 
 import ssl
 from pathlib import Path
@@ -7,6 +7,7 @@ import grpc
 
 from farspan.common.errors import StartupError, one_line
 from farspan.rpc.channels import CHANNEL_OPTIONS
+from farspan.rpc.service_tls import ServiceTls
 
 
 def server_tls(certfile: str, keyfile: str | None) -> tuple[ssl.SSLContext, grpc.ServerCredentials]:
@@ -21,6 +22,18 @@ def server_tls(certfile: str, keyfile: str | None) -> tuple[ssl.SSLContext, grpc
         reason = f" ({error.reason})" if error.reason else ""
         raise StartupError(f"cannot use {files}: TLS needs a PEM certificate and its unencrypted key{reason}") from None
     return context, grpc.ssl_server_credentials([(key, chain)])
+
+
+def load_service_tls(certfile: str, keyfile: str | None, ca_certs: str, server_name: str | None) -> ServiceTls:
+    """A server's certificate must have `server_name`, or with None the host that it is reached at."""
+    server_tls(certfile, keyfile)  # these two refuse bad files, which gRPC would report only as failed connections
+    client_context(ca_certs)
+    chain, key, authorities = _read(certfile), _read(keyfile or certfile), _read(ca_certs)
+    return ServiceTls(
+        grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=True),
+        grpc.ssl_channel_credentials(authorities, key, chain),
+        (("grpc.ssl_target_name_override", server_name),) if server_name else (),
+    )
 
 
 def client_context(ca_certs: str | Path | None) -> ssl.SSLContext:

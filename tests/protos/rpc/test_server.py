@@ -1,9 +1,11 @@
 import asyncio
 import logging
+from collections import Counter
 from functools import partial
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import server as rpc_server
@@ -58,3 +60,15 @@ async def test_a_send_to_a_caller_that_has_gone_logs_nothing_and_other_failures_
     await server.stop()
     logged = [isinstance(record.exc_info[1], ValueError) for record in caplog.records if record.exc_info]
     assert logged == ([True] if is_filtered else [False, True])
+
+
+async def test_a_burst_of_calls_waits_for_a_busy_event_loop():
+    server = rpc_server.Server("127.0.0.1:0", "farspan.v1.Worker", lambda server: None)
+    await server.start()
+    with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        await asyncio.to_thread(check, health_pb2.HealthCheckRequest())
+        calls = [check.future(health_pb2.HealthCheckRequest()) for _ in range(3200)]  # this blocks the server's loop
+        codes = await asyncio.to_thread(lambda: Counter(call.code() for call in calls))
+    await server.stop()
+    assert codes == {grpc.StatusCode.OK: len(calls)}

@@ -105,3 +105,18 @@ def test_an_inner_service_beyond_loopback_needs_the_secret():
     with pytest.raises(StartupError, match="FARSPAN_SERVICE_SECRET"):
         command.run(parse_command_line([command], ["parser", "--listen=0.0.0.0:1"], {})[1])
     assert not started
+
+
+@pytest.mark.parametrize(
+    ("given", "address"),
+    [
+        ("fd00::1:50052", "[fd00::1]:50052"),
+        ("::1:80", "[::1]:80"),
+        *((it, it) for it in ("[::1]:1", "10.0.0.1:1", "a:1", "unix:/s:1")),
+    ],
+)
+def test_an_ipv6_host_needs_no_brackets(given, address):
+    worker = parse("worker", f"--advertise-address={given}", f"--listen={given}")
+    gateway = parse("gateway", *(f"--{name}-address={given}" for name in ("worker", "parser", "preprocessor")))
+    assert {worker.advertise_address, worker.listen} == {address}
+    assert {*gateway.worker_address, gateway.parser_address, gateway.preprocessor_address} == {address}

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,8 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from farspan.common.errors import StartupError
 from farspan.services.client import Client, RequestError
-from farspan.services.supervisor.child import next_delay_s
+from farspan.services.supervisor.child import Child, Service, next_delay_s
+from farspan.services.supervisor.supervisor import Supervisor
 from tests.support.byte_tokenizer import END, write_byte_tokenizer
 from tests.support.server import FARSPAN, TINY_CONFIG, clean_env, serve, wait_until
 
@@ -71,6 +74,34 @@ def test_a_service_that_dies_before_it_has_served_takes_the_server_down_by_name(
         services["worker"].kill()
         assert server.process.wait(60) == 1
         assert "farspan: the worker was killed" in server.log and all(map(is_gone, services.values()))
+
+
+def test_the_services_outlast_a_cleaner_that_removes_their_folder(config_only):
+    with serve(config_only, *DUMMY) as server:
+        services, sockets = started_services(server)
+        shutil.rmtree(sockets, ignore_errors=True)
+        wait_until(lambda: server.log.count("listening there again") == 3 and (sockets / "gateway.flags").exists())
+        services.pop("gateway").kill()
+        wait_until(lambda: server.log.count(f"and gRPC {server.grpc_address}") == 2)
+        with Client(server.grpc_address) as client:
+            assert client.generate([1], max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+        assert sockets.stat().st_mode & 0o777 == 0o700 and not any(map(is_gone, services.values()))
+
+
+def test_a_folder_that_takes_the_name_of_the_removed_one_is_not_used(tmp_path):
+    supervisor = Supervisor(drain_s=0)
+    supervisor._folder = tmp_path
+    tmp_path.chmod(0o777)
+    with pytest.raises(StartupError, match="no longer this server's private folder"):
+        supervisor._check_children([])
+
+
+def test_a_frozen_service_whose_heartbeat_was_removed_is_still_silent(tmp_path):
+    child = Child(Service("parser", "parser", []), tmp_path)
+    (heartbeat := tmp_path / "parser.alive").touch()
+    assert child.silence_s() == 0
+    heartbeat.unlink()
+    assert wait_until(child.silence_s) and child.has_served
 
 
 SUPERVISE_A_PARSER = """

@@ -53,8 +53,12 @@ def run_follower(config: WorkerConfig, shutdown_timeout_s: float = 0.0) -> None:
 
 
 def _put_off_sigterm(delay_s: float) -> None:
+    def handle(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends us at once
+        signal.setitimer(signal.ITIMER_REAL, delay_s)  # and otherwise SIGALRM does
+
     if delay_s > 0:
-        signal.signal(signal.SIGTERM, lambda *_: signal.setitimer(signal.ITIMER_REAL, delay_s))  # SIGALRM ends us
+        signal.signal(signal.SIGTERM, handle)
 
 
 def follow(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks) -> None:

@@ -16,6 +16,7 @@ from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from farspan.rpc import server
 from farspan.rpc.addresses import is_local, join_address, require_free
+from farspan.rpc.signals import stop_on_signals
 from farspan.rpc.tls import server_tls
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.pipeline import Pipeline
@@ -123,7 +124,7 @@ def run_gateway(config: GatewayConfig) -> None:
 
     async def serve() -> None:
         stop = asyncio.Event()
-        force_stop = server.force_stop_on_signals(stop)
+        force_stop = stop_on_signals(stop, config.shutdown_timeout_s)
         async with Gateway(config) as gateway:
             await stop.wait()
             await gateway.drain(force_stop)

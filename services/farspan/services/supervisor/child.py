@@ -39,6 +39,7 @@ class Child:
         self._status = supervised.StatusFiles(folder / service.name)
         self._process: subprocess.Popen[bytes] | None = None
         self._served_before = self._was_hung = False
+        self._flags: list[str] = []  # those that it has asked to be restarted with
         self._delay_s = 0.0
         self._last_beat_ns = 0
         self._looked_at = self._uptime_s = self._silence_s = 0.0
@@ -49,22 +50,21 @@ class Child:
 
     @property
     def has_served(self) -> bool:
-        return self._served_before or self._status.heartbeat.exists()
+        return self._served_before or self._last_beat_ns > 0 or self._status.heartbeat.exists()
 
     @property
     def has_startup_error(self) -> bool:
         return self._status.error.exists()
 
     def start(self) -> None:
-        self._served_before, self._was_hung = self.has_served, False
-        self._status.path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._served_before, self._was_hung, self._last_beat_ns = self.has_served, False, 0
         self._status.error.unlink(missing_ok=True)
         self._status.heartbeat.unlink(missing_ok=True)
         self._looked_at, self._uptime_s, self._silence_s, self.restart_at = time.monotonic(), 0.0, 0.0, None
-        flags = self._status.restart_flags.read_text().split() if self._status.restart_flags.exists() else []
+        self._read_restart_flags()
         with _running_on(self.service.cores):
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "farspan", self.service.command, *self.service.argv, *flags],
+                [sys.executable, "-P", "-m", "farspan", self.service.command, *self.service.argv, *self._flags],
                 stdin=subprocess.PIPE,
                 env={**os.environ, **self.service.environ, supervised.VARIABLE: str(self._status.path)},
                 start_new_session=True,  # Ctrl-C comes to us alone
@@ -86,13 +86,20 @@ class Child:
         try:
             beat_ns = self._status.heartbeat.stat().st_mtime_ns
         except OSError:
+            beat_ns = self._last_beat_ns  # a healthy service puts a removed file back
+        if not beat_ns:
             return 0.0
+        self._read_restart_flags()
         if beat_ns == self._last_beat_ns:
             self._silence_s += gap_s
         else:
             self._uptime_s += self._silence_s + gap_s
             self._last_beat_ns, self._silence_s = beat_ns, 0.0
         return self._silence_s
+
+    def _read_restart_flags(self) -> None:
+        with suppress(OSError):
+            self._flags = self._status.restart_flags.read_text().split() or self._flags
 
     def cause_of_exit(self) -> str:
         if self.has_startup_error:
@@ -110,7 +117,7 @@ class Child:
 
     def stop_now(self) -> None:
         """Stop without draining: SIGINT, or SIGTERM for a starting service, where SIGINT would print a traceback."""
-        self.send_signal(signal.SIGINT if self._status.heartbeat.exists() else signal.SIGTERM)
+        self.send_signal(signal.SIGINT if self._last_beat_ns or self._status.heartbeat.exists() else signal.SIGTERM)
 
     def kill_as_hung(self) -> None:
         self._was_hung = True

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Self
 
+from farspan.common import supervised
 from farspan.common.errors import StartupError
 from farspan.services.supervisor.child import Child, Service
 
@@ -92,7 +93,18 @@ class Supervisor:
         is_readable = select.select([self._signals], [], [], max(0.01, min([_TICK_S, *waits])))[0]
         return self._signals.recv(1)[0] if is_readable else None
 
+    def _restore_folder(self) -> None:
+        """Make the folder again if a cleaner of temporary files has removed it. The services put their sockets back."""
+        if supervised.is_private_folder(self._folder):
+            return
+        try:
+            self._folder.mkdir(mode=0o700)
+        except OSError as error:
+            raise StartupError(f"{self._folder} is no longer this server's private folder: {error.strerror}") from None
+        logger.warning("%s was removed; making it again", self._folder)
+
     def _check_children(self, children: list[Child]) -> None:
+        self._restore_folder()
         for child in children:
             name = child.service.name
             if child.restart_at is not None:

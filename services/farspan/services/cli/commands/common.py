@@ -2,11 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farspan.common.errors import StartupError
-from farspan.rpc.addresses import is_local
+from farspan.rpc.addresses import bracket_ipv6, is_local
 from farspan.services.cli.flags import Command, Flag, port, seconds, switch, token
+
+if TYPE_CHECKING:
+    from farspan.rpc.service_tls import ServiceTls
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 INNER_ADDRESSES = {"worker": "127.0.0.1:50052", "preprocessor": "127.0.0.1:50053", "parser": "127.0.0.1:50054"}
@@ -34,26 +37,44 @@ OTLP_TRACES_ENDPOINT = Flag("--otlp-traces-endpoint", "an OpenTelemetry collecto
 SERVICE_SECRET = Flag(
     "--service-secret", "the token that services require of each other over TCP", token, is_secret=True
 )
+SERVICE_SSL_FLAGS = (
+    Flag("--service-ssl-certfile", "a PEM certificate chain; it turns on mutual TLS between services, over TCP"),
+    Flag("--service-ssl-keyfile", "that certificate's private key, unless it is in the same file"),
+    Flag("--service-ssl-ca-certs", "a PEM file of the authorities that sign the services' certificates"),
+    Flag("--service-ssl-server-name", "the name that services' certificates must have; unset is each address's host"),
+)
+
+
+def service_tls_of(args: Namespace) -> "ServiceTls | None":
+    if not any(values_of(SERVICE_SSL_FLAGS, args).values()):
+        return None
+    if not (args.service_ssl_certfile and args.service_ssl_ca_certs):
+        raise StartupError("TLS between services needs both --service-ssl-certfile and --service-ssl-ca-certs")
+    from farspan.rpc.tls import load_service_tls
+
+    return load_service_tls(*values_of(SERVICE_SSL_FLAGS, args).values())
 
 
 def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:
-    """The command of one of the four services, with tracing and the shared secret set up around `run`."""
+    """The command of one of the four services, with tracing, the shared secret and TLS set up around `run`."""
 
     def run_service(args: Namespace) -> None:
         from farspan import tracing
         from farspan.rpc import auth
+        from farspan.rpc.service_tls import set_service_tls
 
         auth.set_service_secret(args.service_secret)
+        set_service_tls(service_tls_of(args))
         with tracing.exporting(name, args.otlp_traces_endpoint):
             run(args)
 
     text = f"Run one service: {_JOBS[name]}."
-    return Command(name, text, (*flags, SERVICE_SECRET, OTLP_TRACES_ENDPOINT), run_service)
+    return Command(name, text, (*flags, SERVICE_SECRET, *SERVICE_SSL_FLAGS, OTLP_TRACES_ENDPOINT), run_service)
 
 
 def inner_service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:
     """The command of a service behind the gateway: `flags`, and those that every such service has."""
-    listen = Flag("--listen", "HOST:PORT or unix:PATH", default=INNER_ADDRESSES[name])
+    listen = Flag("--listen", "HOST:PORT or unix:PATH", bracket_ipv6, default=INNER_ADDRESSES[name])
 
     def run_guarded(args: Namespace) -> None:
         if not args.service_secret and not is_local(args.listen):

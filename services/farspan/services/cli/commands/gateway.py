@@ -5,6 +5,7 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
+from farspan.rpc.addresses import bracket_ipv6
 from farspan.services.cli.commands.common import (
     API_KEY,
     GRPC_PORT,
@@ -63,10 +64,11 @@ _ADDRESS_FLAGS = (
     Flag(
         "--worker-address",
         f"where workers listen; unset finds them in Redis, or with no Redis is {INNER_ADDRESSES['worker']}",
+        bracket_ipv6,
         is_list=True,
     ),
-    Flag("--preprocessor-address", "where the preprocessor listens", default=INNER_ADDRESSES["preprocessor"]),
-    Flag("--parser-address", "where the parser listens", default=INNER_ADDRESSES["parser"]),
+    Flag("--preprocessor-address", "where the preprocessor listens", bracket_ipv6, INNER_ADDRESSES["preprocessor"]),
+    Flag("--parser-address", "where the parser listens", bracket_ipv6, INNER_ADDRESSES["parser"]),
 )
 
 

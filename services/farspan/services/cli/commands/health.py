@@ -3,14 +3,18 @@
 import sys
 from argparse import Namespace
 
-from farspan.services.cli.commands.common import SSL, SSL_CA_CERTS
-from farspan.services.cli.flags import Command, Flag, seconds
+from farspan.common.errors import StartupError
+from farspan.rpc.addresses import bracket_ipv6
+from farspan.services.cli.commands.common import SERVICE_SSL_FLAGS, SSL, SSL_CA_CERTS, service_tls_of
+from farspan.services.cli.flags import Command, Flag, seconds, switch
 
 _FLAGS = (
     Flag("address", "any service's gRPC address, as HOST:PORT or unix:PATH", default="127.0.0.1:50051"),
     Flag("--timeout", "the seconds to wait for an answer", seconds, 5.0),
     SSL,
     SSL_CA_CERTS,
+    Flag("--service-ssl", "connect as one service does to another, with the --service-ssl-* settings", switch, False),
+    *SERVICE_SSL_FLAGS,
 )
 
 
@@ -18,9 +22,17 @@ def _run(args: Namespace) -> None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+    from farspan.rpc.channels import CHANNEL_OPTIONS
     from farspan.rpc.tls import blocking_channel
 
-    with blocking_channel(args.address, args.ssl, args.ssl_ca_certs) as channel:
+    address = bracket_ipv6(args.address)
+    if not args.service_ssl:
+        channel = blocking_channel(address, args.ssl, args.ssl_ca_certs)
+    elif tls := service_tls_of(args):
+        channel = grpc.secure_channel(address, tls.channel, CHANNEL_OPTIONS + tls.channel_options)
+    else:
+        raise StartupError("--service-ssl needs --service-ssl-certfile and --service-ssl-ca-certs")
+    with channel:
         try:
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=args.timeout)
         except grpc.RpcError as error:

@@ -13,8 +13,10 @@ from farspan.services.cli.commands.common import (
     OTLP_TRACES_ENDPOINT,
     REVISION,
     SERVICE_SECRET,
+    SERVICE_SSL_FLAGS,
     TOKENIZER,
     TOKENIZER_REVISION,
+    service_tls_of,
 )
 from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
 from farspan.services.cli.revisions import pin_revisions
@@ -31,6 +33,7 @@ _FLAGS = (
     _WORKERS,
     OTLP_TRACES_ENDPOINT,
     SERVICE_SECRET,
+    *SERVICE_SSL_FLAGS,
     *section("the API and routing", *gateway.FLAGS),
     *section("the model and its cache", *(flag for flag in worker.FLAGS if flag not in gateway.FLAGS)),
     *section("prompts", TOKENIZER, TOKENIZER_REVISION, *preprocessor.FLAGS),
@@ -63,6 +66,7 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
 def _run(args: Namespace) -> None:
     # Refuse what can be refused before anything is downloaded or loaded.
     worker.config_of(args)
+    service_tls_of(args)
     if not 1 <= args.workers <= _MAX_WORKERS:
         raise StartupError(f"--workers must be from 1 to {_MAX_WORKERS}, not {args.workers}")
     if args.port == args.grpc_port != 0:

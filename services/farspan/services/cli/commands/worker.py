@@ -8,7 +8,7 @@ from farspan.checkpoint.files import resolve_commit
 from farspan.model_worker.config.serving import ServingConfig
 from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
 from farspan.model_worker.distributed.rank_info import launched_rank_info
-from farspan.rpc.addresses import require_free
+from farspan.rpc.addresses import bracket_ipv6, require_free
 from farspan.services.cli.commands.common import (
     DEFAULT_MODEL,
     MODEL,
@@ -68,7 +68,11 @@ FLAGS = (
     Flag("--step-timeout", "turn unhealthy when a step takes more seconds", seconds, ServingConfig().step_timeout_s),
 )
 _OWN_FLAGS = (
-    Flag("--advertise-address", "the address to register in Redis; unset is --listen, with this host for 0.0.0.0"),
+    Flag(
+        "--advertise-address",
+        "the address to register in Redis; unset is --listen, with this host for 0.0.0.0",
+        bracket_ipv6,
+    ),
     Flag("--memory-share", "the fraction of host memory that a CPU's default KV cache is sized from", float, 1.0),
 )
 

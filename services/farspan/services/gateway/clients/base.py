@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar, cast
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from farspan.common.tasks import cancellable
 from farspan.rpc.channels import open_channel
 from farspan.rpc.errors import RequestError
 
@@ -23,6 +24,7 @@ MAX_TRIES = 3
 STOPPED = "it has stopped"
 _SILENCE_CHECK_S = 0.25
 _POLL_S = 0.5
+_REPORT_UNREACHABLE_S = 30.0  # until then, the service is most likely starting
 _DISCONNECTED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _MAX_BATCH_BYTES = 1 << 20
 
@@ -61,18 +63,24 @@ class Link(ABC):
 
     async def maintain(self) -> None:
         """Stay connected until cancelled."""
-        last_reason = ""
+        last_reason, quiet_until = "", time.monotonic() + _REPORT_UNREACHABLE_S
         while True:
             async with self._channel:
-                reason = await self._run_session()
-                if self.is_up:
-                    logger.warning("lost the %s at %s: %s", self.name, self.address, reason)
-                    self._set_up(False)
-                elif reason not in (STOPPED, last_reason):
-                    logger.warning("cannot use the %s at %s: %s", self.name, self.address, reason)
-                last_reason = reason
+                if failure := await cancellable(self._connect()):
+                    if failure != last_reason and time.monotonic() >= quiet_until:
+                        logger.warning("still waiting for the %s at %s: %s", self.name, self.address, failure)
+                        last_reason, quiet_until = failure, time.monotonic() + _REPORT_UNREACHABLE_S
+                else:
+                    reason = await cancellable(self._run_session())
+                    if self.is_up:
+                        logger.warning("lost the %s at %s: %s", self.name, self.address, reason)
+                        self._set_up(False)
+                    elif reason not in (STOPPED, last_reason):
+                        logger.warning("cannot use the %s at %s: %s", self.name, self.address, reason)
+                    last_reason, quiet_until = reason, time.monotonic() + _REPORT_UNREACHABLE_S
             await asyncio.sleep(RETRY_DELAY_S)
-            self._channel = open_channel(self.address)  # the old one may be pinned to a frozen replica
+            # A new channel looks the name up again. The old one may be pinned to a frozen replica, or a former address.
+            self._channel = open_channel(self.address)
 
     def raise_if_down_for(self, grace_s: float) -> None:
         if not self.is_up and time.monotonic() >= self._lost_at + grace_s:
@@ -90,11 +98,20 @@ class Link(ABC):
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         """Call `_set_up(True)` once the service answers, and return or raise when it is gone. `tasks` end with it."""
 
+    async def _connect(self) -> str:
+        """Try once to reach the service. Returns why that failed, or "" if it answered."""
+        check = health_pb2_grpc.HealthStub(self._channel).Check
+        try:
+            await check(health_pb2.HealthCheckRequest(), timeout=self._timeout_s / 2)
+        except grpc.RpcError as error:
+            failure = RequestError.from_rpc(error)
+            return failure.message or failure.status.name
+        return ""
+
     async def _run_session(self) -> str:
-        """Connect, run one session, and return why it ended."""
+        """Run one session, and return why it ended."""
         reason = STOPPED
         try:
-            await self._channel.channel_ready()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch_for_silence())
                 await self._session(tasks)
