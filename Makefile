@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := kernels:kv_store:model_worker:parser_service:protos:services
 
-.PHONY: setup serve test test-quick lint triton-check gpu-check protos
+.PHONY: setup serve test test-quick lint lowest-check triton-check gpu-check protos
 
 setup: .venv/.ready
 
@@ -41,6 +41,14 @@ lint: setup
 	$(BIN)/buf format --diff --exit-code protos
 	$(BIN)/buf breaking protos --against protos/released.binpb
 	$(BIN)/python protos/generate.py --check
+
+# Imports every module with each dependency at its lower bound. Torch and Triton take gigabytes, so they are .venv's.
+lowest-check: setup
+	rm -rf .venv/lowest
+	printf 'torch\ntriton\n' | $(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --target .venv/lowest \
+		--resolution lowest-direct --only-binary :all: --excludes /dev/stdin --requirements pyproject.toml
+	PYTHONPATH=.venv/lowest $(BIN)/python .ci/import_all.py
+	rm -rf .venv/lowest
 
 protos: setup
 	$(BIN)/python protos/generate.py
