@@ -24,7 +24,7 @@ spec:
           image: farspan
           args:
             - gateway
-            - --host=0.0.0.0
+            - --host=0.0.0.0  # on an IPv6 cluster, "--host=::"
             - --port=8000
             - --grpc-port=50051
             - --preprocessor-address=preprocessor:50053

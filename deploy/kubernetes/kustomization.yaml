@@ -9,6 +9,7 @@ resources:
   - worker.yaml
   - redis.yaml
   - network-policy.yaml
+# components: [tls]  # mutual TLS between the services
 images:
   - name: farspan
     newName: registry.example.com/farspan  # where you pushed the image

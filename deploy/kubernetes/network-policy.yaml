@@ -1,4 +1,4 @@
-# Traffic between the services is not encrypted, so only Farspan's own pods may reach any but the gateway.
+# Only Farspan's own pods may reach any but the gateway.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
