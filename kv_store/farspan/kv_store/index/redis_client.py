@@ -79,7 +79,7 @@ class RedisClient:
                 await client.aclose()
 
 
-class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):
+class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]  # their annotations differ
     """A pool of connections to the primary, in which a call waits for a free one."""
 
 
