@@ -142,7 +142,7 @@ async def measure(stack: Services, api: str, axes: list[Axis]) -> None:
         grpc.aio.insecure_channel(stack.grpc_address) as channel,
     ):
         driver = Driver(stack, api, session, channel)
-        await driver.cost(next(axis for axis in AXES if axis.name == "strict tools"), 1, 1)  # loads xgrammar
+        await driver.cost(next(axis for axis in AXES if axis.name == "strict tools"), 1, 1)  # loads the vocabulary
         print("| Axis | Size | CPU at a tenth, ms | CPU, ms | Growth | Longest silence, ms |\n" + "|---" * 6 + "|")
         for axis in axes:
             small_s, _ = await driver.cost(axis, axis.size // 10, SMALL_REPEATS)

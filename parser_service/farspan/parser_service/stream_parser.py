@@ -15,7 +15,8 @@ class StreamParser:
 
     `tools` are OpenAI function tools, whose schemas type the arguments. `starts_in_reasoning` says that the prompt
     ends by opening reasoning, and `starts_in_content` that it ends inside the answer, so a think opener is text.
-    With `calls=False` only reasoning is split off, and the markup of calls is text.
+    With `calls=False` only reasoning is split off, and the markup of calls is text. With `verbatim_content`, the
+    answer is either calls or content, and markup inside the content is text.
     An unknown dialect or a bad schema raises `ValueError`; model output never raises.
     """
 
@@ -27,11 +28,13 @@ class StreamParser:
         *,
         calls: bool = True,
         starts_in_content: bool = False,
+        verbatim_content: bool = False,
     ) -> None:
         grammar = get_dialect(dialect)
         toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools)
         self._reply = Reply(starts_in_reasoning and bool(grammar.think_closer), calls)
-        self._scanner = Scanner(grammar.read(self._reply, toolbox if calls else None, starts_in_content))
+        reader = grammar.read(self._reply, toolbox if calls else None, starts_in_content, verbatim_content)
+        self._scanner = Scanner(reader)
         self._finished = False
 
     @property

@@ -38,18 +38,13 @@ CACHE_SALT = Limit(1024, "characters")
 # Of any schema.
 SCHEMA_BRANCHES = Limit(10_000, "$refs and anyOf, oneOf or allOf branches for one value")
 SCHEMA_CHAIN = Limit(64, "nested $refs and anyOf, oneOf or allOf branches")
-# Of a schema that is enforced. Past these, xgrammar overflows its stack or takes quadratic time, and cannot be stopped.
-SCHEMA_DEPTH = Limit(32, "levels in an enforced schema")
-DEFINITIONS_DEPTH = Limit(2048, "levels of nesting, summed over all $ref targets")
-SCHEMA_WIDTH = Limit(2048, "properties or prefixItems in an enforced schema")
-LITERAL = Limit(16_384, "characters in a key or a constant")
-SCHEMA_BOUND = Limit(1_000_000, "as a maxLength, or a bound on items or properties")
-# For minLength, and maxLength in gemma4 calls. Past it, xgrammar tries every token at every step.
-STRING_LENGTH_BOUND = Limit(128, "characters as the bound on a string's length")
-PATTERN_LENGTH = Limit(8192, "characters in a pattern, once its {n,m} repeats are expanded")
-NESTED_COUNTS = Limit(128, "as the product of a pattern's nested {n,m} repeats")
+# Of what is enforced.
+SCHEMA_NODES = Limit(1 << 19, "subschemas in an enforced schema")
+PATTERN_LENGTH = Limit(16_384, "characters in a pattern")
+PATTERN_DEPTH = Limit(32, "nested groups in a pattern")
+USER_GRAMMAR = Limit(128 << 10, "characters in a Lark or GBNF grammar")
 GRAMMAR = Limit(4 << 20, "bytes of grammar")
-COMPILE_TIME = Limit(60, "seconds to compile")
+CHECK_TIME = Limit(2, "seconds to check a finished value")
 
 # Of all the requests in a gateway. A choice is open from its arrival until the client has read it.
 DEFAULT_QUEUE_LENGTH = 4096

@@ -1,9 +1,9 @@
 """Python clients for the gRPC API.
 
 Messages and tools are dicts, as OpenAI's API has them. Replies are the `Reply` messages of inference.proto. Options are
-the fields of its `SamplingParams`, and `model`, `cache_salt`, `return_token_ids` and `response_format`; a chat also
-takes `tools`, `tool_choice`, `parallel_tool_calls`, `thinking_mode`, `reasoning_effort` and `chat_template_kwargs`.
-Failures raise `RequestError`.
+the fields of its `SamplingParams`, and `model`, `cache_salt`, `return_token_ids`, `response_format` and
+`structured_outputs`; a chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `thinking_mode`,
+`thinking_token_budget`, `reasoning_effort` and `chat_template_kwargs`. Failures raise `RequestError`.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
@@ -21,6 +21,7 @@ from farspan.rpc.tls import async_channel, blocking_channel
 from farspan.services.api import openai_json
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.api.json_fields import Fields, token_ids, typed
+from farspan.services.api.response_formats import FORMAT_FIELDS
 
 __all__ = ["AsyncClient", "Client", "RequestError"]
 
@@ -31,8 +32,8 @@ _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "tool_choice", "thinking_mode", "reasoning_effort", "chat_template_kwargs", "continue_final_message"}
 )
-_OPTIONS = frozenset({"model", "cache_salt", "prompt_cache_key", "return_token_ids", "response_format"}).union(
-    pb.SamplingParams.DESCRIPTOR.fields_by_name
+_OPTIONS = frozenset({"model", "cache_salt", "prompt_cache_key", "return_token_ids"}).union(
+    pb.SamplingParams.DESCRIPTOR.fields_by_name, FORMAT_FIELDS
 )
 
 
@@ -180,7 +181,9 @@ def _fields(options: dict[str, Any], allowed: frozenset[str], **more: Any) -> Fi
 
 def _chat_request(messages: Messages, options: dict[str, Any]) -> pb.ChatRequest:
     return openai_json.chat_request(
-        _fields(options, _OPTIONS | _TEMPLATE_OPTIONS | {"parallel_tool_calls"}, messages=messages)
+        _fields(
+            options, _OPTIONS | _TEMPLATE_OPTIONS | {"parallel_tool_calls", "thinking_token_budget"}, messages=messages
+        )
     )
 
 

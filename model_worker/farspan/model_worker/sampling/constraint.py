@@ -18,7 +18,7 @@ from farspan.model_worker.sampling.params import Matcher
 
 logger = logging.getLogger(__name__)
 
-# A mask takes about 50 µs, but a long count in a pattern, or many alternatives at once, can make it a thousand times
+# A mask takes about 50 µs, but an ambiguous pattern, or thousands of optional keys, can make it a thousand times
 # that. Time beyond a mask's allowance adds up, and while the excess is large, masks are computed on a thread.
 _ALLOWANCE_S = 1e-3
 _LARGE_EXCESS_S = 5e-3

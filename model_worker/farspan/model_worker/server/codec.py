@@ -11,6 +11,7 @@ from farspan.model_worker.engine.request import FinishReason, Output, Request
 from farspan.model_worker.multimodal.item import decode_media
 from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.sampling import SamplingParams
+from farspan.model_worker.sampling.grammars.source import GrammarSource, ThinkingBudget
 from farspan.protos.v1 import common_pb2, worker_pb2
 from farspan.rpc.errors import failure
 
@@ -46,6 +47,16 @@ def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> R
     return Request(request_id, prompt_ids, params, generated_ids, block_hashes, salt, media, num_scored)
 
 
+def decode_grammar(message: worker_pb2.Grammar) -> GrammarSource:
+    budget = None
+    if message.HasField("thinking_budget"):
+        given = message.thinking_budget
+        enders = tuple(ender.encode() for ender in given.enders)
+        budget = ThinkingBudget(given.max_tokens, given.opener.encode(), given.closer.encode(), enders)
+    markers, param = frozenset(message.marker_token_ids), message.source or "grammar"
+    return GrammarSource(message.lark, message.user_lark, message.format_json, markers, param, budget)
+
+
 def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output, previous: Output | None) -> None:
     """Add one request's output to a step's message. `previous` is its output before this one."""
     if output.token_ids:
@@ -66,7 +77,10 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
         reason = "no token can be sampled: the model's logits are NaN or infinite, or every token is masked"
         encode_failure(message, wire_id, grpc.StatusCode.INTERNAL, reason)
     elif output.finish_reason is FinishReason.GRAMMAR_DEAD_END:
-        reason = "the schema cannot be met from here: nothing fits it, or it needs a token that is in stop_token_ids"
+        reason = (
+            "the schema or grammar cannot be met from here: nothing fits it, it needs a token that is in "
+            "stop_token_ids, or it is too complex to follow"
+        )
         encode_failure(message, wire_id, grpc.StatusCode.INVALID_ARGUMENT, reason)
     elif output.finish_reason is FinishReason.KV_LOAD_FAILED:
         reason = "the request does not fit on the worker's device, and its disk tier is full or failing"

@@ -127,7 +127,7 @@ class RunCall:
 
     async def _add_with_grammar(self, ticket: _Ticket, request: Request, source: Grammar) -> None:
         try:
-            grammar = await self._grammars.get(source.format_json, source.marker_token_ids)
+            grammar = await self._grammars.get(codec.decode_grammar(source))
         except GrammarError as error:
             deliver([Refusal(ticket, str(error))])
         except Exception:  # whatever it is, the request must end

@@ -19,13 +19,14 @@ from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.thread import EngineThread
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.server.codec import decode_grammar
 from farspan.model_worker.server.heartbeat import Heartbeat, reachable_address
 from farspan.model_worker.server.run_stream import RunCall, deliver
 from farspan.model_worker.startup.build_engine import start_engine, with_default_speculation
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import server as rpc_server
 from farspan.rpc.addresses import require_free
-from farspan.rpc.errors import invalid, report_errors, too_large
+from farspan.rpc.errors import invalid, report_errors
 
 _DRAIN_CHECK_S = 0.05
 _FLUSH_S = 2.0  # for the last messages to leave
@@ -81,9 +82,9 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     async def CompileGrammar(self, request: worker_pb2.Grammar, context: Any) -> worker_pb2.CompileGrammarResponse:
         async with report_errors(context):
             try:
-                await self._grammars.get(request.format_json, request.marker_token_ids)
+                await self._grammars.get(decode_grammar(request))
             except GrammarError as error:
-                raise (too_large if error.is_over_limit else invalid)(error.source, error.problem) from None
+                raise invalid(error.source, error.problem) from None
             return worker_pb2.CompileGrammarResponse()
 
     async def Run(  # type: ignore[override]  # the stubs know only handlers that yield

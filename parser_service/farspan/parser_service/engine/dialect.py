@@ -6,7 +6,7 @@ from functools import cached_property
 
 from farspan.parser_service.engine.limits import MalformedCallError
 from farspan.parser_service.engine.reply import Reply
-from farspan.parser_service.engine.scanner import EndOfOutput, Markers, Reader, hold_blank, match, scan
+from farspan.parser_service.engine.scanner import NOTHING, EndOfOutput, Markers, Reader, hold_blank, match, scan
 from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.engine.syntax.base import Call, Syntax
 
@@ -39,14 +39,33 @@ class Dialect:
         """(name, arguments) pairs as the model would write them."""
         return self.syntax.write_calls(calls)
 
-    def read(self, reply: Reply, tools: Toolbox | None, starts_in_content: bool) -> Reader[None]:
+    def read(
+        self, reply: Reply, tools: Toolbox | None, starts_in_content: bool, verbatim_content: bool
+    ) -> Reader[None]:
         """Reads a whole reply. With no `tools`, the markup of calls is ordinary text."""
         if not starts_in_content:
             yield from self._read_lead(reply)
-        if tools is None:
+        if verbatim_content and not (yield from self._read_to_answer(reply, has_calls=tools is not None)):
+            yield scan(NOTHING, reply.write)
+        elif tools is None:
             yield from self._read_without_calls(reply)
         else:
             yield from self._read_with_calls(reply, tools)
+
+    def _read_to_answer(self, reply: Reply, has_calls: bool) -> Reader[bool]:
+        """Reads the reasoning, and returns whether the answer that follows begins with a block of calls."""
+        ends = self._reasoning_ends if has_calls else self._think_closers
+        blank: list[str] = []
+        try:
+            if (yield scan(ends, reply.write) if reply.in_reasoning else match(ends)) == self.think_closer:
+                reply.set_reasoning(False)
+            yield hold_blank(blank)
+            is_call = has_calls and bool((yield match(self._before_block)))
+        except EndOfOutput as end:
+            reply.write("".join(blank) + end.partial)
+            raise
+        reply.write("".join(blank))
+        return is_call
 
     def _read_with_calls(self, reply: Reply, tools: Toolbox) -> Reader[None]:
         syntax = self.syntax
@@ -112,6 +131,14 @@ class Dialect:
     @cached_property
     def _think_closers(self) -> Markers:
         return Markers(self.think_closer)
+
+    @cached_property
+    def _before_block(self) -> Markers:
+        return Markers(before=self.syntax.openers)
+
+    @cached_property
+    def _reasoning_ends(self) -> Markers:
+        return Markers(self.think_closer, before=self.syntax.openers)
 
     @cached_property
     def _in_reasoning(self) -> Markers:

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from farspan.parser_service.checks.collector import Collector
 from farspan.parser_service.engine.dialects import get_dialect
 from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.events import (
@@ -23,9 +24,10 @@ CHARS_PER_TOKEN = 16  # what reading a token costs, in characters of text
 
 
 class OutputStream:
-    def __init__(self, text: TokenStream, num_replayed_tokens: int = 0) -> None:
+    def __init__(self, text: TokenStream, num_replayed_tokens: int = 0, collector: Collector | None = None) -> None:
         """The first `num_replayed_tokens` only restore the state that an earlier stream had reached."""
         self._text = text
+        self.collector = collector
         self._parser: StreamParser | None = None
         self._lead: Lead | None = None
         self._num_marker_chars = 0  # of the think marker that starts the output, which the parser has yet to read
@@ -51,6 +53,7 @@ class OutputStream:
             settings.starts_in_reasoning,
             calls=not settings.reasoning_only,
             starts_in_content=settings.starts_in_content,
+            verbatim_content=settings.verbatim_content,
         )
         dialect = get_dialect(settings.dialect)
         start_is_known = settings.starts_in_reasoning or settings.starts_in_content or not dialect.think_opener
@@ -61,6 +64,8 @@ class OutputStream:
         step = CHARS_PER_TURN if isinstance(piece, str) else CHARS_PER_TURN // CHARS_PER_TOKEN
         self._unread += (piece[start : start + step] for start in range(0, len(piece), step))
         self.backlog_chars += _cost(piece)
+        if self.collector and piece and isinstance(piece, list):
+            self.collector.last_token = piece[-1]
 
     def take_turn(self, delta: ParseDelta) -> None:
         if self._lead and not self._settle(self._lead):
@@ -83,6 +88,8 @@ class OutputStream:
                 reported: list[Event] = []
                 self._read_tokens(replayed, reported)
                 self._write(reported, ParseDelta())
+                if self.collector:
+                    self.collector.take()  # a call that was reported has passed its check
             if piece and self._text.matched_stop is None:
                 num_read = self._text.num_tokens
                 delta.num_reasoning_tokens += self._read_tokens(piece, events)
@@ -96,6 +103,8 @@ class OutputStream:
         if delta.finished and self._parser:
             events += self._parser.finish()
         self._write(events, delta)
+        if self.collector and delta.finished and not delta.matched_stop:
+            self.collector.finish()
 
     def _settle(self, lead: Lead) -> bool:
         """Shows the lead the unread input. Once it is settled, that input is unread again, and this returns true."""
@@ -141,6 +150,8 @@ class OutputStream:
         return self._parser.feed(text) if self._parser else [ContentDelta(text)]
 
     def _write(self, events: list[Event], delta: ParseDelta) -> None:
+        if self.collector:
+            self.collector.add(events)
         content, reasoning, calls = [], [], delta.tool_calls
         for event in events:
             if isinstance(event, ContentDelta):

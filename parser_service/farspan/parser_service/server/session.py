@@ -10,12 +10,15 @@ from farspan import tracing
 from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.common import limits, request_context
 from farspan.common.request_context import RequestContext
+from farspan.parser_service.checks.checker import shared_checker
+from farspan.parser_service.checks.collector import Collector, Finished
 from farspan.parser_service.engine.dialects import DIALECTS, get_dialect
 from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.server.detokenizer import TokenStream
 from farspan.parser_service.server.output_stream import CHARS_PER_TURN, OutputStream
 from farspan.parser_service.server.stop_strings import check_stops
 from farspan.parser_service.server.toolboxes import Toolboxes
+from farspan.protos.v1.common_pb2 import Failure
 from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseSettings, ParseStream
 from farspan.rpc.errors import RequestError, failure, invalid, refusal, too_large
 
@@ -52,25 +55,32 @@ class ParseSession:
         self._turns: dict[int, None] = {}  # the streams with work, next first
         self._tools: dict[int, Future[Toolbox]] = {}  # holding one keeps it shared
         self._waiting: dict[int, ParseSettings] = {}  # the streams whose tools are being read
-        self._refusals = ParseResponse()
+        self._checking: dict[int, tuple[Future[Failure | None], ParseDelta]] = {}  # each with the delta that waits
+        self._ready = ParseResponse()  # refusals, and deltas that have been checked
         self.backlog_chars = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._turns or self._refusals.deltas)
+        return bool(self._turns or self._ready.deltas)
 
     def is_backlogged(self, max_backlog_chars: int) -> bool:
         """Whether so much waits to be parsed or sent that no more should be accepted."""
-        return self.backlog_chars > max_backlog_chars or len(self._refusals.deltas) > limits.PARSER_STREAMS.maximum
+        return self.backlog_chars > max_backlog_chars or len(self._ready.deltas) > limits.PARSER_STREAMS.maximum
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._checking)
 
     def resume(self) -> None:
-        """Begin the streams whose tools have been read."""
+        """Begin the streams whose tools have been read, and go on with those whose output has been checked."""
         for stream_id in [it for it in self._waiting if self._tools[it].done()]:
             self._begin(stream_id, self._waiting.pop(stream_id))
+        for stream_id in [it for it, (verdict, _) in self._checking.items() if verdict.done()]:
+            verdict, delta = self._checking.pop(stream_id)
+            if problem := verdict.result():
+                delta = ParseDelta(stream_id=stream_id, finished=True, failure=problem)
+            self._ready.deltas.append(delta)
+            self._after_turn(delta)
 
     def accept(self, request: ParseRequest) -> None:
         token_ids, counts = request.token_ids[:], request.token_counts[:]
@@ -97,7 +107,7 @@ class ParseSession:
 
     def next_response(self) -> ParseResponse:
         """The next delta of each stream with work, or of as many as a bounded amount of work allows."""
-        response, self._refusals = self._refusals, ParseResponse()
+        response, self._ready = self._ready, ParseResponse()
         enough = self.backlog_chars - _CHARS_PER_RESPONSE
         for stream_id in list(self._turns):
             del self._turns[stream_id]
@@ -108,10 +118,10 @@ class ParseSession:
             except Exception:  # Ending the call would have the caller replay this very stream, and hold up the others.
                 self._fail(delta)
             self.backlog_chars += stream.backlog_chars
-            if delta.finished:
-                self._remove(stream_id)
-            elif stream.has_work:
-                self._turns[stream_id] = None
+            if stream.collector and not delta.HasField("failure") and (values := stream.collector.take()):
+                self._check(values, response.deltas.pop())
+            else:
+                self._after_turn(delta)
             if self.backlog_chars <= enough:
                 break
         return response
@@ -119,6 +129,18 @@ class ParseSession:
     def close(self) -> None:
         for stream_id in list(self._streams):
             self._remove(stream_id)
+
+    def _after_turn(self, delta: ParseDelta) -> None:
+        if delta.finished:
+            self._remove(delta.stream_id)
+        elif self._streams[delta.stream_id].has_work:
+            self._turns[delta.stream_id] = None
+
+    def _check(self, values: list[Finished], delta: ParseDelta) -> None:
+        """Hold `delta` back, so that no client acts on a value that has yet to pass."""
+        verdict = shared_checker().check(values)
+        self._checking[delta.stream_id] = verdict, delta
+        verdict.add_done_callback(lambda done: done.cancelled() or self._wake())
 
     def _fail(self, delta: ParseDelta) -> None:
         span = self._spans.get(delta.stream_id)
@@ -145,7 +167,11 @@ class ParseSession:
             except ValueError as error:
                 return self._refuse(settings.id, RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
         text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
-        self._streams[settings.id] = OutputStream(text, settings.num_replayed_tokens)
+        collector = None
+        if settings.checks:
+            collector = Collector(settings.checks, settings.hidden_token_ids)
+            shared_checker()  # its process starts while the output is generated
+        self._streams[settings.id] = OutputStream(text, settings.num_replayed_tokens, collector)
         if tracing.is_sampled(settings.traceparent):
             attributes: tracing.Attributes = {
                 "farspan.dialect": parsing.dialect,
@@ -178,7 +204,7 @@ class ParseSession:
             self._schedule(stream_id)
 
     def _schedule(self, stream_id: int) -> None:
-        if stream_id not in self._waiting:
+        if stream_id not in self._waiting and stream_id not in self._checking:
             self._turns[stream_id] = None
 
     def _remove(self, stream_id: int) -> bool:
@@ -187,6 +213,8 @@ class ParseSession:
         self._turns.pop(stream_id, None)
         self._tools.pop(stream_id, None)
         self._waiting.pop(stream_id, None)
+        if checking := self._checking.pop(stream_id, None):
+            checking[0].cancel()
         if span := self._spans.pop(stream_id, None):
             span.set({"farspan.parsed_tokens": stream.num_tokens})
             span.end()
@@ -194,4 +222,4 @@ class ParseSession:
         return True
 
     def _refuse(self, stream_id: int, error: RequestError) -> None:
-        self._refusals.deltas.add(stream_id=stream_id, finished=True, failure=failure(error.status, error.message))
+        self._ready.deltas.add(stream_id=stream_id, finished=True, failure=failure(error.status, error.message))

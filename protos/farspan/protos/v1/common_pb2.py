@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/common.proto\x12\nfarspan.v1\"z\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x12\x14\n\x0cshows_strict\x18\x05 \x01(\x08\x12\x10\n\x08\x64\x65\x66\x65rred\x18\x06 \x01(\x08\"\x8c\x01\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x15\n\x08\x63omplete\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x16\n\x0e\x63ontent_offset\x18\x06 \x01(\rB\x0b\n\t_complete\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/common.proto\x12\nfarspan.v1\"\xb7\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x12\x14\n\x0cshows_strict\x18\x05 \x01(\x08\x12\x10\n\x08\x64\x65\x66\x65rred\x18\x06 \x01(\x08\x12\x15\n\x0binput_regex\x18\x07 \x01(\tH\x00\x12\x14\n\ninput_lark\x18\x08 \x01(\tH\x00\x42\x0e\n\x0cinput_format\"\x8c\x01\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x15\n\x08\x63omplete\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x16\n\x0e\x63ontent_offset\x18\x06 \x01(\rB\x0b\n\t_complete\"G\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farspan.protos.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=355
-  _globals['_FINISHREASON']._serialized_end=480
-  _globals['_TOOL']._serialized_start=46
-  _globals['_TOOL']._serialized_end=168
-  _globals['_TOOLCALLDELTA']._serialized_start=171
-  _globals['_TOOLCALLDELTA']._serialized_end=311
-  _globals['_FAILURE']._serialized_start=313
-  _globals['_FAILURE']._serialized_end=353
+  _globals['_FINISHREASON']._serialized_start=448
+  _globals['_FINISHREASON']._serialized_end=573
+  _globals['_TOOL']._serialized_start=47
+  _globals['_TOOL']._serialized_end=230
+  _globals['_TOOLCALLDELTA']._serialized_start=233
+  _globals['_TOOLCALLDELTA']._serialized_end=373
+  _globals['_FAILURE']._serialized_start=375
+  _globals['_FAILURE']._serialized_end=446
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,8 @@ class Tool(_message.Message):
     STRICT_FIELD_NUMBER: _builtins.int
     SHOWS_STRICT_FIELD_NUMBER: _builtins.int
     DEFERRED_FIELD_NUMBER: _builtins.int
+    INPUT_REGEX_FIELD_NUMBER: _builtins.int
+    INPUT_LARK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What calls refer to it by."""
     description: _builtins.str
@@ -69,6 +71,10 @@ class Tool(_message.Message):
     """Inference only: the chat template gets the key "strict" even if it is false, as when a client has written it."""
     deferred: _builtins.bool
     """Inference only: it may be called, but the prompt's list of tools leaves it out. Describe it in a message."""
+    input_regex: _builtins.str
+    """A regular expression that the whole text matches."""
+    input_lark: _builtins.str
+    """A Lark grammar of the text."""
     def __init__(
         self,
         *,
@@ -78,12 +84,16 @@ class Tool(_message.Message):
         strict: _builtins.bool = ...,
         shows_strict: _builtins.bool = ...,
         deferred: _builtins.bool = ...,
+        input_regex: _builtins.str = ...,
+        input_lark: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input_format", b"input_format", "input_lark", b"input_lark", "input_regex", b"input_regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "description", b"description", "name", b"name", "parameters_json", b"parameters_json", "shows_strict", b"shows_strict", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deferred", b"deferred", "description", b"description", "input_format", b"input_format", "input_lark", b"input_lark", "input_regex", b"input_regex", "name", b"name", "parameters_json", b"parameters_json", "shows_strict", b"shows_strict", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_input_format: _TypeAlias = _typing.Literal["input_regex", "input_lark"]  # noqa: Y015
+    _WhichOneofArgType_input_format: _TypeAlias = _typing.Literal["input_format", b"input_format"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input_format) -> _WhichOneofReturnType_input_format | None: ...
 
 Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
@@ -139,19 +149,27 @@ class Failure(_message.Message):
 
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    PARAM_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code, such as 3 for INVALID_ARGUMENT."""
     message: _builtins.str
     """One line that names the cause."""
+    param: _builtins.str
+    """The request field that it concerns, if any."""
+    reason: _builtins.str
+    """A code that programs can match, such as "invalid_output", or empty."""
     def __init__(
         self,
         *,
         code: _builtins.int = ...,
         message: _builtins.str = ...,
+        param: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

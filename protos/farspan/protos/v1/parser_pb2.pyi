@@ -120,6 +120,7 @@ class ParseStream(_message.Message):
     PARSING_FIELD_NUMBER: _builtins.int
     NUM_REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    CHECKS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the caller, and unique among the open streams of one call."""
     min_tokens: _builtins.int
@@ -142,6 +143,10 @@ class ParseStream(_message.Message):
     def parsing(self) -> Global___ParseSettings:
         """Unset: the output is all content."""
 
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputCheck]:
+        """Output that does not pass ends the stream with a failure, whose reason is "invalid_output"."""
+
     def __init__(
         self,
         *,
@@ -152,14 +157,57 @@ class ParseStream(_message.Message):
         parsing: Global___ParseSettings | None = ...,
         num_replayed_tokens: _builtins.int = ...,
         traceparent: _builtins.str = ...,
+        checks: _abc.Iterable[Global___OutputCheck] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "num_replayed_tokens", b"num_replayed_tokens", "parsing", b"parsing", "stop", b"stop", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "num_replayed_tokens", b"num_replayed_tokens", "parsing", b"parsing", "stop", b"stop", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ParseStream: _TypeAlias = ParseStream  # noqa: Y015
+
+@_typing.final
+class OutputCheck(_message.Message):
+    """What a tool's arguments, or the content, must be. A call is checked before it is reported as complete. The content
+    is checked if there was no call and the stream's last token is one of hidden_token_ids.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    PARAM_FIELD_NUMBER: _builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    """The tool's name, or empty for the content."""
+    param: _builtins.str
+    """The request field that a failure names."""
+    json_schema: _builtins.str
+    """A JSON Schema of draft 2020-12, with local $refs, and patterns in Python's syntax."""
+    regex: _builtins.str
+    """A regular expression in Python's syntax, which the whole text matches."""
+    lark: _builtins.str
+    """A grammar in llguidance's Lark syntax."""
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+        param: _builtins.str = ...,
+        json_schema: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        lark: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["json_schema", b"json_schema", "lark", b"lark", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_schema", b"json_schema", "lark", b"lark", "param", b"param", "regex", b"regex", "rule", b"rule", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_rule: _TypeAlias = _typing.Literal["json_schema", "regex", "lark"]  # noqa: Y015
+    _WhichOneofArgType_rule: _TypeAlias = _typing.Literal["rule", b"rule"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_rule) -> _WhichOneofReturnType_rule | None: ...
+
+Global___OutputCheck: _TypeAlias = OutputCheck  # noqa: Y015
 
 @_typing.final
 class ParseSettings(_message.Message):
@@ -172,6 +220,7 @@ class ParseSettings(_message.Message):
     STARTS_IN_REASONING_FIELD_NUMBER: _builtins.int
     REASONING_ONLY_FIELD_NUMBER: _builtins.int
     STARTS_IN_CONTENT_FIELD_NUMBER: _builtins.int
+    VERBATIM_CONTENT_FIELD_NUMBER: _builtins.int
     dialect: _builtins.str
     """Such as "minimax_m3" or "hermes"."""
     starts_in_reasoning: _builtins.bool
@@ -180,6 +229,8 @@ class ParseSettings(_message.Message):
     """Find no tool calls: their markup is ordinary text."""
     starts_in_content: _builtins.bool
     """The prompt ended inside the answer, so a think opener at the start of the output is ordinary text."""
+    verbatim_content: _builtins.bool
+    """The answer is either calls or content. Once the content has begun, all markup in it is ordinary text."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Tool]:
         """Their schemas give the arguments their types."""
@@ -192,10 +243,11 @@ class ParseSettings(_message.Message):
         starts_in_reasoning: _builtins.bool = ...,
         reasoning_only: _builtins.bool = ...,
         starts_in_content: _builtins.bool = ...,
+        verbatim_content: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "reasoning_only", b"reasoning_only", "starts_in_content", b"starts_in_content", "starts_in_reasoning", b"starts_in_reasoning", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "reasoning_only", b"reasoning_only", "starts_in_content", b"starts_in_content", "starts_in_reasoning", b"starts_in_reasoning", "tools", b"tools", "verbatim_content", b"verbatim_content"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -173,12 +173,15 @@ class PrepareRequest(_message.Message):
     RESPONSE_FORMAT_FIELD_NUMBER: _builtins.int
     SINGLE_TOOL_CALL_FIELD_NUMBER: _builtins.int
     OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """To tokenize."""
     single_tool_call: _builtins.bool
     """ChatRequest.parallel_tool_calls is false."""
     omit_special_tokens: _builtins.bool
     """The request's add_special_tokens is false."""
+    thinking_token_budget: _builtins.int
+    """The request's."""
     @_builtins.property
     def conversation(self) -> _inference_pb2.Conversation:
         """To render and tokenize."""
@@ -205,13 +208,19 @@ class PrepareRequest(_message.Message):
         response_format: _inference_pb2.ResponseFormat | None = ...,
         single_tool_call: _builtins.bool = ...,
         omit_special_tokens: _builtins.bool = ...,
+        thinking_token_budget: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "target", b"target", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "omit_special_tokens", b"omit_special_tokens", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "omit_special_tokens", b"omit_special_tokens", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["conversation", "text", "token_ids"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
@@ -265,6 +274,7 @@ class PreparedPrompt(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     PARSING_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
+    CHECKS_FIELD_NUMBER: _builtins.int
     token_ids: _builtins.bytes
     """Little-endian int32s."""
     block_hashes: _builtins.bytes
@@ -281,6 +291,10 @@ class PreparedPrompt(_message.Message):
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
         """What the prompt's placeholder tokens stand for, in order. The block hashes cover each run of each item."""
 
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[_parser_pb2.OutputCheck]:
+        """What the parser checks the finished output against."""
+
     def __init__(
         self,
         *,
@@ -289,10 +303,11 @@ class PreparedPrompt(_message.Message):
         grammar: _worker_pb2.Grammar | None = ...,
         parsing: _parser_pb2.ParseSettings | None = ...,
         media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
+        checks: _abc.Iterable[_parser_pb2.OutputCheck] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "grammar", b"grammar", "media", b"media", "parsing", b"parsing", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "checks", b"checks", "grammar", b"grammar", "media", b"media", "parsing", b"parsing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

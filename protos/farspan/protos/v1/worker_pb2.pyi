@@ -355,25 +355,81 @@ class Grammar(_message.Message):
 
     FORMAT_JSON_FIELD_NUMBER: _builtins.int
     MARKER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
+    USER_LARK_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     format_json: _builtins.str
-    """The "format" of an xgrammar structural tag, as JSON. Any part may have "source": the request field it came from."""
+    """The older form, read if lark is empty: the "format" of a structural tag, as JSON. Its schemas must have the
+    style "json".
+    """
+    lark: _builtins.str
+    """The grammar, in llguidance's Lark syntax. If format_json is empty too, only thinking_budget applies."""
+    user_lark: _builtins.str
+    """A client's own grammar, which lark refers to as @user."""
+    source: _builtins.str
+    """The request field that a refusal names."""
     @_builtins.property
     def marker_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Special tokens that count as their text. No other special token can be sampled."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """Unset: the reasoning may be of any length."""
 
     def __init__(
         self,
         *,
         format_json: _builtins.str = ...,
         marker_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        lark: _builtins.str = ...,
+        user_lark: _builtins.str = ...,
+        source: _builtins.str = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_json", b"format_json", "marker_token_ids", b"marker_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_json", b"format_json", "lark", b"lark", "marker_token_ids", b"marker_token_ids", "source", b"source", "thinking_budget", b"thinking_budget", "user_lark", b"user_lark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Grammar: _TypeAlias = Grammar  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """A limit on the reasoning. Once it is reached, only the closing marker can be sampled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    OPENER_FIELD_NUMBER: _builtins.int
+    CLOSER_FIELD_NUMBER: _builtins.int
+    ENDERS_FIELD_NUMBER: _builtins.int
+    max_tokens: _builtins.int
+    """Tokens of reasoning, without its markers."""
+    opener: _builtins.str
+    """What opens the reasoning at the start of the output. Empty: the prompt has opened it."""
+    closer: _builtins.str
+    """What closes it."""
+    @_builtins.property
+    def enders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other text that ends it: the openers of tool calls."""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: _builtins.int = ...,
+        opener: _builtins.str = ...,
+        closer: _builtins.str = ...,
+        enders: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closer", b"closer", "enders", b"enders", "max_tokens", b"max_tokens", "opener", b"opener"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class CompileGrammarResponse(_message.Message):

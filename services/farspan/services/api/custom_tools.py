@@ -5,12 +5,16 @@ import json
 from farspan.common.json_text import read_json_text
 from farspan.protos.v1.common_pb2 import Tool
 
-_PARAMETERS = json.dumps({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})
+PARAMETERS = json.dumps({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})
 
 
 def as_function(name: str, description: str, syntax: str = "", grammar: str = "") -> Tool:
+    """`syntax` is "lark" or "regex", or empty for free text."""
     rule = f"The input must match this {syntax} grammar:\n{grammar}" if grammar else ""
-    return Tool(name=name, description="\n\n".join(filter(None, (description, rule))), parameters_json=_PARAMETERS)
+    tool = Tool(name=name, description="\n\n".join(filter(None, (description, rule))), parameters_json=PARAMETERS)
+    if syntax:
+        setattr(tool, f"input_{syntax}", grammar)
+    return tool
 
 
 def as_arguments(text: str) -> str:

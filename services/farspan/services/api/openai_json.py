@@ -8,6 +8,7 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.rpc.errors import check_limit, invalid
 from farspan.services.api.custom_tools import as_arguments, as_function
 from farspan.services.api.json_fields import Fields, token_ids, typed
+from farspan.services.api.response_formats import response_format
 
 SCALAR_SAMPLING_FIELDS: dict[str, type] = {
     "temperature": float,
@@ -45,8 +46,12 @@ TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": 
 
 def chat_request(body: Fields) -> pb.ChatRequest:
     """The request for a chat body, in which `logprobs` is a count, as in SamplingParams."""
-    parallel = body.get("parallel_tool_calls", bool)
-    return pb.ChatRequest(conversation=conversation(body), parallel_tool_calls=parallel, **_shared_fields(body))
+    return pb.ChatRequest(
+        conversation=conversation(body),
+        parallel_tool_calls=body.get("parallel_tool_calls", bool),
+        thinking_token_budget=body.get("thinking_token_budget", int),
+        **_shared_fields(body),
+    )
 
 
 def generate_request(body: Fields) -> pb.GenerateRequest:
@@ -122,18 +127,6 @@ def _definition(fields: Fields) -> Fields:
     return fields.child(fields.get("type", str) or "function")
 
 
-def _response_format(body: Fields) -> pb.ResponseFormat | None:
-    if body.get("response_format", dict) is None:
-        return None
-    fields = body.child("response_format")
-    kind = fields.require("type", str)
-    schema = fields.one_of("type", {"text": "", "json_object": '{"type": "object"}', "json_schema": ""})
-    if kind == "json_schema":
-        fields.child("json_schema").require("schema", dict)
-        schema = fields.child("json_schema").object_as_text("schema")
-    return pb.ResponseFormat(json_schema=schema) if schema else None
-
-
 def _shared_fields(body: Fields) -> dict[str, Any]:
     return {
         "model": body.get("model", str),
@@ -141,7 +134,7 @@ def _shared_fields(body: Fields) -> dict[str, Any]:
         "routing_hint": body.get("prompt_cache_key", str),
         "cache_salt": body.get("cache_salt", str),
         "return_token_ids": body.get("return_token_ids", bool),
-        "response_format": _response_format(body),
+        "response_format": response_format(body),
     }
 
 
@@ -229,8 +222,11 @@ def _tool(fields: Fields) -> Tool:
     definition = _definition(fields)
     name, description = definition.require("name", str), definition.get("description", str) or ""
     if fields.get("type", str) == "custom":
+        if not definition.child("format").one_of("type", {"text": False, "grammar": True}):
+            return as_function(name, description)
         grammar = definition.child("format").child("grammar")
-        return as_function(name, description, grammar.get("syntax", str) or "", grammar.get("definition", str) or "")
+        grammar.one_of("syntax", dict.fromkeys(("lark", "regex")))
+        return as_function(name, description, grammar.require("syntax", str), grammar.require("definition", str))
     strict, parameters = definition.get("strict", bool), definition.object_as_text("parameters")
     return Tool(
         name=name,

@@ -1,23 +1,30 @@
-"""How a request's output is parsed, and the grammar that constrains it."""
+"""How a request's output is parsed, the grammar that constrains it, and the checks of its finished values."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from farspan.common import limits
+from farspan.common.lark_text import TooComplex
 from farspan.parser_service.engine.dialects import Dialect
-from farspan.parser_service.engine.schema import check_schema
 from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseSettings
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
-from farspan.protos.v1.worker_pb2 import Grammar
-from farspan.rpc.errors import check_limit, invalid, refusal, too_large
-from farspan.services.preprocessor.chat.render import json_object
+from farspan.protos.v1.worker_pb2 import ThinkingBudget
+from farspan.rpc.errors import invalid, too_large
 from farspan.services.preprocessor.chat.thinking import ChatPrompt
-from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.reply import Calling, Function, Reasoning, chat_reply, json_reply
-from farspan.services.preprocessor.grammars.schemas import Schema
+from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX
+from farspan.services.preprocessor.grammars.demands import (
+    CONTENT_PARAM,
+    Arguments,
+    is_binding,
+    read_arguments,
+    read_content,
+)
+from farspan.services.preprocessor.grammars.merging import Budget
+from farspan.services.preprocessor.grammars.reply import Calling, Reasoning, ReplyWriter, UserLark
+from farspan.services.preprocessor.grammars.tag_notation import Tags
+from farspan.services.preprocessor.grammars.values import ANY, ANY_OBJECT, Value, typing_schema
 
 _CALLING = {
     pb.TOOL_MODE_UNSPECIFIED: Calling.OPTIONAL,
@@ -28,98 +35,137 @@ _CALLING = {
 
 
 def text_rules(request: PrepareRequest) -> PreparedPrompt:
-    """The rules for output that is not parsed: a `PreparedPrompt` with at most its grammar set."""
-    content = _content(request)
-    return PreparedPrompt(grammar=_grammar(content, (), "response_format") if content else None)
+    """The rules for output that is not parsed: a `PreparedPrompt` with at most its grammar and checks set."""
+    rules = PreparedPrompt()
+    if _has_format(request):
+        _constrain(rules, request, None, Reasoning.NONE, Calling.FORBIDDEN, {}, Budget())
+    return rules
 
 
 def chat_rules(
     request: PrepareRequest, dialect: Dialect | None, prompt: ChatPrompt, marker_ids: Iterable[int]
 ) -> PreparedPrompt:
-    conversation, reasoning = request.conversation, prompt.reasoning
-    if prompt.has_content and request.response_format.HasField("json_schema"):
+    conversation, reasoning, tools = request.conversation, prompt.reasoning, request.conversation.tools
+    if prompt.has_content and _has_format(request):
         raise invalid("continue_final_message", "cannot be used with response_format once the content has begun")
-    functions = [_function(tool, f"tools[{index}].parameters") for index, tool in enumerate(conversation.tools)]
-    calling, chosen = _choose(conversation.tool_choice, functions)
-    single_call = request.single_tool_call or conversation.tool_choice.HasField("name")
-    limits_choice = calling is Calling.REQUIRED or (calling is Calling.OPTIONAL and len(chosen) < len(functions))
+    if request.thinking_token_budget < -1:
+        raise invalid("thinking_token_budget", f"must be at least -1, not {request.thinking_token_budget}")
+    calling, chosen = _choose(conversation.tool_choice, tools)
+    limits_choice = calling is Calling.REQUIRED or (calling is Calling.OPTIONAL and len(chosen) < len(tools))
     limits_calls = limits_choice or (
-        calling is Calling.OPTIONAL and (single_call or any(function.strict for function in functions))
+        calling is Calling.OPTIONAL and (_is_single(request) or any(map(is_binding, tools)))
     )
     if dialect is None:
         if limits_calls:
-            param = "tool_choice" if limits_choice else "parallel_tool_calls" if single_call else "tools"
+            param = "tool_choice" if limits_choice else "parallel_tool_calls" if _is_single(request) else "tools"
             raise invalid(
                 param, "cannot be enforced, since this model's tool call format is unknown (see --tool-call-parser)"
             )
         return text_rules(request)
 
-    rules = PreparedPrompt()
-    if calling is not Calling.FORBIDDEN:
-        rules.parsing.tools.extend(Tool(name=t.name, parameters_json=t.parameters_json) for t in conversation.tools)
+    rules, budget = PreparedPrompt(), Budget()
+    arguments = {
+        tool.name: read_arguments(tool, f"tools[{index}]", calling is Calling.REQUIRED, tool.name in chosen, budget)
+        for index, tool in enumerate(tools if calling is not Calling.FORBIDDEN else ())
+    }
+    if _has_format(request) or limits_calls or (tools and calling is Calling.FORBIDDEN):
+        allowed = {name: it for name, it in arguments.items() if name in chosen}
+        _constrain(rules, request, dialect, reasoning, calling, allowed, budget)
+    if request.HasField("thinking_token_budget") and request.thinking_token_budget >= 0 and reasoning != Reasoning.NONE:
+        opener = (
+            "" if reasoning is Reasoning.OPEN else min([dialect.think_opener, *dialect.short_think_openers], key=len)
+        )
+        rules.grammar.thinking_budget.CopyFrom(
+            ThinkingBudget(
+                max_tokens=min(request.thinking_token_budget, 2**32 - 1),
+                opener=opener,
+                closer=dialect.think_closer,
+                enders=dialect.block_openers if arguments else (),
+            )
+        )
+    if rules.HasField("grammar"):
+        rules.grammar.marker_token_ids.extend(marker_ids)
     if calling is not Calling.FORBIDDEN or dialect.think_closer:
         settings = ParseSettings(
             dialect=dialect.name,
+            tools=[Tool(name=name, parameters_json=it.parameters_json) for name, it in arguments.items()],
             starts_in_reasoning=reasoning is Reasoning.OPEN,
-            starts_in_content=conversation.continue_final_message and reasoning is Reasoning.NONE,
+            starts_in_content=reasoning is Reasoning.NONE
+            and (conversation.continue_final_message or _has_format(request)),
             reasoning_only=calling is Calling.FORBIDDEN,
+            verbatim_content=_has_format(request),
         )
-        rules.parsing.MergeFrom(settings)
-    content = _content(request)
-    if content or limits_calls or (functions and calling is Calling.FORBIDDEN):
-        reply = chat_reply(dialect, reasoning, calling, chosen, single_call, content)
-        rules.grammar.CopyFrom(_grammar(reply, marker_ids, "tools" if chosen else "response_format"))
+        rules.parsing.CopyFrom(settings)
     return rules
 
 
-def _function(tool: Tool, param: str) -> Function:
-    parameters = _schema(tool.parameters_json, param) if tool.parameters_json.strip() else {"properties": {}}
-    return Function(tool.name, parameters, tool.strict, param)
+def enforced_bytes(request: PrepareRequest) -> int:
+    """The size of the schemas and grammars that the request has enforced."""
+    choice, tools = request.conversation.tool_choice, request.conversation.tools
+    enforced = (it for it in tools if is_binding(it) or choice.mode == pb.TOOL_MODE_REQUIRED or it.name == choice.name)
+    return request.response_format.ByteSize() + sum(len(it.parameters_json) + len(it.input_lark) for it in enforced)
 
 
-def _schema(text: str, param: str) -> Schema:
-    schema = json_object(text, param)
+def _has_format(request: PrepareRequest) -> bool:
+    return request.response_format.WhichOneof("kind") is not None
+
+
+def _is_single(request: PrepareRequest) -> bool:
+    return request.single_tool_call or request.conversation.tool_choice.HasField("name")
+
+
+def _constrain(
+    rules: PreparedPrompt,
+    request: PrepareRequest,
+    dialect: Dialect | None,
+    reasoning: Reasoning,
+    calling: Calling,
+    arguments: dict[str, Arguments],
+    budget: Budget,
+) -> None:
+    """Sets the grammar and the checks. If the grammar would be too large, it keeps only the syntax."""
+    content, content_check = read_content(request.response_format, budget)
+    if calling is Calling.REQUIRED:
+        content = content_check = None
+    rules.grammar.source = "tools" if arguments and not isinstance(content, UserLark) else CONTENT_PARAM
+    rules.grammar.user_lark = content.text if isinstance(content, UserLark) else ""
+    values = {name: it.value for name, it in arguments.items()}
     try:
-        check_schema(schema)
-    except ValueError as error:
-        raise refusal(param, error, "" if isinstance(error, limits.OverLimit) else "is a bad schema: ") from None
-    return schema
+        writer = ReplyWriter(dialect, reasoning)
+        rules.grammar.lark = writer.write(content, calling, values, _is_single(request))
+        enforced = {it.grammar for it in arguments.values() if it.grammar} - writer.scalars.unenforced
+    except TooComplex:
+        values, enforced = dict.fromkeys(arguments, ANY_OBJECT), set()
+        try:
+            loose = ANY if isinstance(content, Value) else content
+            rules.grammar.lark = ReplyWriter(dialect, reasoning).write(loose, calling, values, _is_single(request))
+        except TooComplex:
+            raise too_large(rules.grammar.source, limits.GRAMMAR) from None
+    rules.checks.extend(it.check for it in arguments.values() if it.check and it.grammar not in enforced)
+    rules.checks.extend([content_check] if content_check else [])
+    if dialect and isinstance(CALL_SYNTAX[dialect.name].notation, Tags):
+        for name, value in values.items():
+            if value is not ANY_OBJECT:
+                arguments[name].parameters_json = json.dumps(typing_schema(value), ensure_ascii=False)
 
 
-def _choose(choice: pb.ToolChoice, functions: list[Function]) -> tuple[Calling, list[Function]]:
+def _choose(choice: pb.ToolChoice, tools: Sequence[Tool]) -> tuple[Calling, set[str]]:
+    """Whether there are calls, and the names of the tools that may be called."""
     names: set[str] = set()
-    for index, function in enumerate(functions):
-        if function.name in names:
-            raise invalid(f"tools[{index}].name", f"repeats {function.name[:200]!r}")
-        names.add(function.name)
+    for index, tool in enumerate(tools):
+        if tool.name in names:
+            raise invalid(f"tools[{index}].name", f"repeats {tool.name[:200]!r}")
+        names.add(tool.name)
     if unknown := [name for name in choice.allowed_names if name not in names]:
         raise invalid("tool_choice", f"allows {unknown[0][:200]!r}, which is not one of the tools")
     names = set(choice.allowed_names) or names
-    functions = [function for function in functions if function.name in names]
     if choice.HasField("name"):
         if choice.name not in names:
             allowed = "allowed " * bool(choice.allowed_names)
             raise invalid("tool_choice", f"names {choice.name[:200]!r}, which is not one of the {allowed}tools")
-        return Calling.REQUIRED, [function for function in functions if function.name == choice.name]
+        return Calling.REQUIRED, {choice.name}
     if (calling := _CALLING.get(choice.mode)) is None:
         raise invalid("tool_choice", f"has the unknown mode {choice.mode}")
-    if calling is Calling.REQUIRED and not functions:
+    if calling is Calling.REQUIRED and not names:
         raise invalid("tool_choice", "requires a call, but there are no tools")
-    return (calling, functions) if functions and calling is not Calling.FORBIDDEN else (Calling.FORBIDDEN, [])
-
-
-def _content(request: PrepareRequest) -> Format | None:
-    if not request.response_format.HasField("json_schema"):
-        return None
-    return json_reply(_schema(request.response_format.json_schema, "response_format"))
-
-
-def _grammar(reply: Any, marker_ids: Iterable[int], param: str) -> Grammar:
-    try:
-        encoded = json.dumps(reply, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-    except RecursionError:
-        raise too_large(param, limits.SCHEMA_DEPTH) from None
-    except ValueError:
-        raise invalid(param, "cannot be enforced: it has a number that is NaN or infinite") from None
-    check_limit(param, len(encoded), limits.GRAMMAR)
-    return Grammar(format_json=encoded.decode(), marker_token_ids=marker_ids)
+    return (calling, names) if names and calling is not Calling.FORBIDDEN else (Calling.FORBIDDEN, set())

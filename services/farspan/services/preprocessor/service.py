@@ -27,6 +27,7 @@ from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import MediaPart
+from farspan.services.preprocessor.output_rules import enforced_bytes
 from farspan.services.preprocessor.prompts import PromptBuilder
 from farspan.services.preprocessor.tokenizing.detokenize import detokenize
 
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 SERVICE_NAME = "farspan.v1.Preprocessor"
 _LONG_REQUEST_BYTES = 256 << 10
 _HUGE_REQUEST_BYTES = 8 << 20  # twice a million tokens of prose
+_LONG_SCHEMA_BYTES = 8 << 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -79,6 +81,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         self._short_executor = ThreadPoolExecutor(2, "short-prompts")
         self._long_executor = ThreadPoolExecutor(1, "long-prompts")
         self._huge_executor = ThreadPoolExecutor(1, "huge-prompts")
+        self._schema_executor = ThreadPoolExecutor(2, "long-schemas")
         self._image_executor = ThreadPoolExecutor(2, "images")
         self._video_executor = ThreadPoolExecutor(1, "videos")
 
@@ -120,7 +123,10 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return self._video_executor if any(part.kind == "video" for part in parts) else self._image_executor
         if (num_bytes := request.ByteSize()) > _HUGE_REQUEST_BYTES:
             return self._huge_executor
-        return self._long_executor if num_bytes > _LONG_REQUEST_BYTES else self._short_executor
+        if num_bytes > _LONG_REQUEST_BYTES:
+            return self._long_executor
+        has_long_schemas = isinstance(request, pb.PrepareRequest) and enforced_bytes(request) > _LONG_SCHEMA_BYTES
+        return self._schema_executor if has_long_schemas else self._short_executor
 
 
 def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:

@@ -1,1 +1,1 @@
-"""Compiles grammars with xgrammar, which is imported when the first one is asked for."""
+"""Compiles grammars with llguidance, and limits the length of the reasoning."""

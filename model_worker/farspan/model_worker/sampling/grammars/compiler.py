@@ -1,101 +1,68 @@
-"""xgrammar behind the sampler's `Grammar` and `Matcher`."""
+"""llguidance behind the sampler's `Grammar` and `Matcher`."""
 
-import json
-import logging
-import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
-import xgrammar
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from farspan.checkpoint.vocabulary import Vocabulary
-from farspan.common.errors import one_line
+from farspan.common.guidance import new_matcher, new_tokenizer
 from farspan.model_worker.sampling.grammars.errors import GrammarError
+from farspan.model_worker.sampling.grammars.source import GrammarSource
+from farspan.model_worker.sampling.grammars.structural_tags import as_lark
 
-logger = logging.getLogger(__name__)
 
-_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Check failed: .* is false: )?")
-_COUNTED_CHAR = r"::= (([^\"\\\r\n]))"
-_PLAIN_CHAR = r"[^\"\\\0-\x1f]"
-_NO_MAXIMUM = re.compile(r'(_characters\w*)\{(\d+), -1\} "\\""')
-_REST_OF_STRING = rf'rest_of_string ::= "\"" | {_PLAIN_CHAR} rest_of_string | "\\" [\"\\/bfnrt] rest_of_string'
+def _token_bits(is_set: NDArray[np.bool_]) -> NDArray[np.int32]:
+    return np.packbits(np.pad(is_set, (0, -len(is_set) % 32)), bitorder="little").view("<i4")
 
 
 class _Matcher:
-    def __init__(self, matcher: xgrammar.GrammarMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, is_text: NDArray[np.bool_], stop_token_ids: Sequence[int]) -> None:
+        is_stop = np.zeros_like(is_text)
+        is_stop[list(stop_token_ids)] = True
         self._matcher = matcher
+        self._stop_ids = frozenset(stop_token_ids)
+        self._text_bits, self._stop_bits = _token_bits(is_text & ~is_stop), _token_bits(is_stop)
+        self._end_id = len(is_text)
 
     def accept(self, token_id: int) -> bool:
-        try:
-            return self._matcher.accept_token(token_id) and not self._matcher.is_terminated()
-        except RuntimeError as error:
-            logger.error("a grammar failed: %s", one_line(error))
-            return False
+        return token_id not in self._stop_ids and self._matcher.consume_token(token_id)
 
     def fill(self, bits: NDArray[np.int32]) -> None:
-        self._matcher.fill_next_token_bitmask(bits[None])
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():  # nothing fits, or the grammar is past llguidance's limits
+            bits[:] = 0
+            return
+        np.bitwise_and(np.frombuffer(mask, "<i4", len(bits)), self._text_bits, out=bits)
+        if mask[self._end_id // 8] >> self._end_id % 8 & 1:
+            bits |= self._stop_bits
 
 
 class CompiledGrammar:
-    def __init__(self, compiled: xgrammar.CompiledGrammar) -> None:
-        self._compiled = compiled
-        self.num_bytes: int = compiled.memory_size_bytes
+    def __init__(self, matcher: LLMatcher, is_text: NDArray[np.bool_]) -> None:
+        self._matcher = matcher
+        self._is_text = is_text
 
     def start(self, stop_token_ids: Sequence[int]) -> _Matcher:
-        return _Matcher(xgrammar.GrammarMatcher(self._compiled, override_stop_tokens=list(stop_token_ids) or None))
+        return _Matcher(self._matcher.deep_copy(), self._is_text, stop_token_ids)
 
 
 class Compiler:
-    """The grammar compiler for one vocabulary. Compiling releases the GIL."""
+    """The grammar compiler for one vocabulary, in which no special token but the markers can be sampled."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, marker_ids: Collection[int]) -> None:
-        banned = vocabulary.special_ids.difference(marker_ids)  # xgrammar never allows an empty token
+        banned = vocabulary.special_ids.difference(marker_ids)
         tokens = [b"" if index in banned else token for index, token in enumerate(vocabulary.token_bytes[:vocab_size])]
-        info = xgrammar.TokenizerInfo(tokens, xgrammar.VocabType.RAW, vocab_size=vocab_size, stop_token_ids=[])
-        self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+        self.token_bytes = tokens + [b""] * (vocab_size - len(tokens))
+        self.token_ids = {token: index for index, token in enumerate(tokens)}
+        self._is_text = np.array([bool(token) for token in self.token_bytes])
+        self._tokenizer = new_tokenizer(self.token_bytes)
 
-    def compile(self, format_json: str) -> CompiledGrammar:
+    def compile(self, source: GrammarSource) -> CompiledGrammar:
         try:
-            grammar = xgrammar.Grammar.from_structural_tag(_structural_tag(format_json))
-            if "Length" in format_json:
-                grammar = xgrammar.Grammar.from_ebnf(_with_lengths_mended(str(grammar)))
-            return CompiledGrammar(self._compiler.compile_grammar(grammar))
-        except (RuntimeError, ValueError) as error:
-            reason = _LOG_PREFIX.sub("", one_line(error))
-            raise GrammarError(_source_at_fault(format_json), f"cannot be enforced: {reason}") from None
-
-
-def _with_lengths_mended(ebnf: str) -> str:
-    """In a JSON string with a length, xgrammar allows raw control characters, which are not JSON, and no escapes.
-
-    Escapes come back only after a minimum with no maximum: counting them makes a mask a thousand times slower.
-    """
-    ebnf = _NO_MAXIMUM.sub(r"\1{\2, \2} rest_of_string", ebnf.replace(_COUNTED_CHAR, f"::= {_PLAIN_CHAR}"))
-    return f"{ebnf}\n{_REST_OF_STRING}\n"
-
-
-def _structural_tag(format_json: str) -> str:
-    return f'{{"type": "structural_tag", "format": {format_json}}}'
-
-
-def _source_at_fault(format_json: str) -> str:
-    try:
-        parts = list(_parts_with_sources(json.loads(format_json)))
-    except (ValueError, RecursionError):
-        parts = []
-    for part in parts:
-        try:
-            xgrammar.Grammar.from_structural_tag(_structural_tag(json.dumps(part)))
-        except (RuntimeError, ValueError):
-            return str(part["source"])
-    return "grammar"
-
-
-def _parts_with_sources(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict) and "source" in value:
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _parts_with_sources(item)
+            matcher = new_matcher(self._tokenizer, source.lark or as_lark(source.format_json), source.user_lark)
+        except ValueError as error:
+            raise GrammarError(source.param, f"cannot be enforced: {error}") from None
+        matcher.compute_bitmask()  # here, so that every copy begins with the lexer states that it builds
+        return CompiledGrammar(matcher, self._is_text)

@@ -4,8 +4,7 @@
 class GrammarError(ValueError):
     """A grammar that is refused. `source` is the request field at fault, and `problem` is worded to follow it."""
 
-    def __init__(self, source: str, problem: str, is_over_limit: bool = False) -> None:
+    def __init__(self, source: str, problem: str) -> None:
         super().__init__(f"{source} {problem}")
         self.source = source
         self.problem = problem
-        self.is_over_limit = is_over_limit

@@ -160,7 +160,7 @@ class Pipeline:
         )
         with self.hold_bytes(request.ByteSize()):
             prompt = await self._preprocessor.prepare(_prepare_request(request, target))
-        if prompt.HasField("grammar"):
+        if prompt.grammar.lark or prompt.grammar.format_json:
             check_can_stop(params, checkpoint)
         token_ids, num_choices = prompt.token_ids, params.n or 1
         num_tokens = len(token_ids) // 4
@@ -225,6 +225,16 @@ class Pipeline:
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
 
 
+def _thinking_budget(request: pb.ChatRequest) -> int | None:
+    """None for a budget that max_tokens would never let the reasoning reach."""
+    if (
+        not request.HasField("thinking_token_budget")
+        or 0 < request.sampling.max_tokens <= request.thinking_token_budget
+    ):
+        return None
+    return request.thinking_token_budget
+
+
 def _prepare_request(
     request: pb.ChatRequest | pb.GenerateRequest | pb.TokenizeRequest, target: PromptTarget | None = None
 ) -> PrepareRequest:
@@ -232,7 +242,11 @@ def _prepare_request(
     if isinstance(request, pb.ChatRequest):
         single = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
         return PrepareRequest(
-            conversation=request.conversation, target=target, response_format=response_format, single_tool_call=single
+            conversation=request.conversation,
+            target=target,
+            response_format=response_format,
+            single_tool_call=single,
+            thinking_token_budget=_thinking_budget(request),
         )
     kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")
     if kind is None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from farspan.common import request_context
+from farspan.protos.v1.inference_pb2 import Reply
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.gateway.core.pipeline import Pipeline
@@ -44,7 +45,7 @@ class Completions:
                 completion.encoder.start(self._accepted(output))
                 joiner = ReplyJoiner()
                 while not output.is_over:
-                    joiner.add(await output.read())
+                    joiner.add(await _read(output, completion))
                 return json_response(completion.encoder.whole(joiner.whole()))
 
     async def _start(self, completion: Completion) -> Generation | Batch:
@@ -73,11 +74,11 @@ class Completions:
                 with span.track(await self._start(completion), is_stream=True) as output:
                     events, is_accepted = encoder.start(self._accepted(output)), True
                     await stream.write(events)
-                    events = encoder.add(await output.read())
+                    events = encoder.add(await _read(output, completion))
                     while not output.is_over:
                         if events:  # or it would put off the next keep-alive
                             await stream.write(events)
-                        events = encoder.add(await output.read())
+                        events = encoder.add(await _read(output, completion))
         except Exception as error:
             if not response.prepared or client_left(http, error):
                 raise
@@ -86,6 +87,13 @@ class Completions:
         with suppress(ConnectionError):  # the client has left
             await response.write_eof(events)
         return response
+
+
+async def _read(output: Generation | Batch, completion: Completion) -> Reply:
+    try:
+        return await output.read()
+    except RequestError as error:
+        raise error.renamed(completion.field_names) from None
 
 
 def client_left(http: web.BaseRequest, error: Exception) -> bool:

@@ -132,7 +132,10 @@ class Generation:
         choice.is_parsed = True
         outcome = FINISH_REASON_STOP if has_stopped else choice.worker_outcome
         if outcome is None or delta.HasField("failure"):
-            self.fail(RequestError.from_failure(delta.failure))
+            error = RequestError.from_failure(delta.failure)
+            self.fail(
+                RequestError(error.status, error.message, delta.failure.param or None, delta.failure.reason or None)
+            )
         elif isinstance(outcome, RequestError):
             self.fail(outcome)
         elif self.is_prompt_only:

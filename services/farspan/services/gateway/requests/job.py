@@ -58,6 +58,7 @@ class Job:
     def send_to_parser(self, outbox: Outbox[ParseRequest]) -> None:
         prompt, sampling = self.prompt, self.generation.sampling
         shared_bytes = 4 * sum(map(len, self.stop)) + prompt.parsing.ByteSize()
+        shared_bytes += sum(check.ByteSize() for check in prompt.checks)
         for choice in self.generation.choices:
             if choice.is_parsed:
                 continue
@@ -68,6 +69,7 @@ class Job:
                 min_tokens=sampling.min_tokens,
                 hidden_token_ids=sampling.stop_token_ids,
                 parsing=prompt.parsing if prompt.HasField("parsing") else None,
+                checks=prompt.checks,
                 num_replayed_tokens=choice.num_parsed_tokens,
                 traceparent=self.context.traceparent,
             )

@@ -75,6 +75,10 @@ class Dispatcher:
                     await worker.compile_grammar(job.prompt.grammar)
             except ServiceLost:
                 self._unassign(assignment)
+                if not worker.is_draining:  # the grammar may be the cause, so this is a crash like any other
+                    assignment.crashes.add_crash(was_alone=False)
+                    self._unassigned[assignment] = time.monotonic()
+                    return self._changed.set()
             if assignment.worker:
                 return self._send(assignment, worker)
         raise unavailable(NO_WORKER)

@@ -1,1 +1,1 @@
-"""Writes what a request demands of its output as an xgrammar structural tag, for the worker to enforce."""
+"""Writes what a request demands of its output as a Lark grammar for llguidance, and as checks for the parser."""

@@ -4,11 +4,14 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from farspan.common.limits import STRING_LENGTH_BOUND, OverLimit
-from farspan.services.preprocessor.grammars import formats as f
-from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import Schema, with_lengths_rewritten
-from farspan.services.preprocessor.grammars.tagged_arguments import Tags
+from farspan.common.lark_text import Rules, literal
+from farspan.services.preprocessor.grammars.json_notation import GemmaNotation, JsonNotation
+from farspan.services.preprocessor.grammars.notation import Notation
+from farspan.services.preprocessor.grammars.scalars import Scalars
+from farspan.services.preprocessor.grammars.tag_notation import Tags
+from farspan.services.preprocessor.grammars.values import Value
+
+BLANKS = r"/[ \n]{0,4}/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,38 +20,25 @@ class CallSyntax:
 
     lead: str | None  # before the first call; None is a list's bracket, which blanks may come before
     opener: str  # of a call: NAME stands for the name, and "NAME" in JSON for the name as a string
-    arguments: Callable[[Schema], Format]
+    notation: Callable[[Rules, Scalars], Notation]
     closer: str
     block_closer: str
     separator: str | None = None  # between the calls of a block; None if each call has a block of its own
     strays: tuple[str, ...] = ()  # markup that could begin a call without the block's opener
 
-    def block(self, arguments_by_name: Mapping[str, Format], single: bool) -> Format:
-        tags = [
-            {"type": "tag", "begin": self._begin(name), "content": arguments, "end": self.closer}
-            for name, arguments in arguments_by_name.items()
-        ]
-        calls = f.either(tags)
-        if self.separator is not None and not single:
-            calls = {"type": "tags_with_separator", "tags": tags, "separator": self.separator, "at_least_one": True}
-        return f.sequence(f.sequence(f.blanks(), "[") if self.lead is None else self.lead, calls, self.block_closer)
+    def block(self, rules: Rules, scalars: Scalars, arguments_by_name: Mapping[str, Value], single: bool) -> str:
+        notation = self.notation(rules, scalars)
+        layout = self.notation.lead if isinstance(self.notation, Tags) else ""
+        closer = rules.terminal(layout and f"{literal(layout)}?", literal(self.closer))
+        calls = (f"{literal(self._begin(name))} {notation.write(value)}" for name, value in arguments_by_name.items())
+        call = rules.rule(rules.rule(" | ".join(calls)), closer)
+        more = "" if self.separator is None or single else f"({literal(self.separator)} {call})*"
+        lead = rules.terminal(BLANKS, '"["') if self.lead is None else literal(self.lead)
+        return rules.rule(lead, call, more, literal(self.block_closer))
 
     def _begin(self, name: str) -> str:
         in_json = self.opener.startswith("{")
         return self.opener.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1] if in_json else name)
-
-
-def _gemma_arguments(schema: Schema) -> Format:
-    return f.json_value(with_lengths_rewritten(schema, _gemma_length), "gemma")
-
-
-def _gemma_length(at_least: int, at_most: int | None) -> Schema:
-    """A pattern for a string's length, which xgrammar's Gemma style ignores. It must not match the delimiter."""
-    if at_most is None:
-        return {"pattern": f"^([^<]|<+[^<|]){{{at_least}}}([^<]|<+[^<|])*$"}
-    if at_most > STRING_LENGTH_BOUND.maximum:
-        raise OverLimit(STRING_LENGTH_BOUND, "a maxLength in a gemma4 tool call")
-    return {"pattern": f"^[^<]{{{at_least},{at_most}}}$"}
 
 
 _M3 = "]<]minimax[>["
@@ -79,7 +69,7 @@ CALL_SYNTAX = {
         "</tool_call>",
         "",
     ),
-    "gemma4": CallSyntax("", "call:NAME", _gemma_arguments, "<tool_call|>", ""),
+    "gemma4": CallSyntax("", "call:NAME", GemmaNotation, "<tool_call|>", ""),
     "qwen3_xml": CallSyntax(
         "\n",
         "<function=NAME>\n",
@@ -96,6 +86,6 @@ CALL_SYNTAX = {
         "</tool_call>",
         strays=("<function=",),
     ),
-    "hermes": CallSyntax("\n", _JSON_CALL, f.json_value, "}", "\n</tool_call>"),
-    "granite": CallSyntax(None, _JSON_CALL, f.json_value, "}", "]", separator=", "),
+    "hermes": CallSyntax("\n", _JSON_CALL, JsonNotation, "}", "\n</tool_call>"),
+    "granite": CallSyntax(None, _JSON_CALL, JsonNotation, "}", "]", separator=", "),
 }

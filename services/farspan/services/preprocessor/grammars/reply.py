@@ -1,17 +1,16 @@
 """The grammar of a whole reply: free reasoning, then what the request demands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
-from farspan.common.limits import SCHEMA_DEPTH, OverLimit
+from farspan.common import limits
+from farspan.common.lark_text import ANY_TEXT, Rules, either, literal, text_without
 from farspan.parser_service.engine.dialects import Dialect
-from farspan.rpc.errors import invalid, refusal, too_large
-from farspan.services.preprocessor.grammars import formats as f
-from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX, CallSyntax
-from farspan.services.preprocessor.grammars.formats import Format
-from farspan.services.preprocessor.grammars.schemas import Budget, Schema, SchemaError, enforceable
+from farspan.services.preprocessor.grammars.calls import BLANKS, CALL_SYNTAX
+from farspan.services.preprocessor.grammars.json_notation import JsonNotation
+from farspan.services.preprocessor.grammars.scalars import Quoting, Scalars
+from farspan.services.preprocessor.grammars.values import Constants, String, Value
 
 
 class Reasoning(Enum):
@@ -27,73 +26,76 @@ class Calling(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Function:
-    name: str
-    parameters: Schema
-    strict: bool
-    param: str  # the field that the parameters came from
+class UserLark:
+    """A client's grammar of the content, which llguidance takes as it is."""
+
+    text: str
 
 
-def json_reply(schema: Any) -> Format:
-    return _from_schema(schema, True, "response_format", f.json_value, Budget())
+Content = Value | String | Constants | UserLark
+"""JSON, or plain text: a match, or one of some choices."""
 
 
-def chat_reply(
-    dialect: Dialect,
-    reasoning: Reasoning,
-    calling: Calling,
-    functions: Sequence[Function],
-    single_call: bool,
-    content: Format | None,
-) -> Format:
-    """The grammar of a chat reply. `content` constrains a reply without calls, if it is not free."""
-    syntax, openers = CALL_SYNTAX[dialect.name], list(dialect.block_openers)
-    call_starts = sorted({*openers, *syntax.strays})
-    if calling is Calling.FORBIDDEN:
-        return _after_reasoning(dialect, reasoning, content, []) if content else f.any_text(call_starts)
-    budget = Budget()
-    arguments = {function.name: _arguments(function, calling, syntax, budget) for function in functions}
-    block = syntax.block(arguments, single_call)
-    openers = [opener for opener in openers if opener not in syntax.strays]
-    if calling is Calling.OPTIONAL and content is None:
-        rules = [[opener, block] for opener in openers]
-        return {"type": "dispatch", "rules": rules, "loop": not single_call, "excludes": list(syntax.strays)}
-    calls = f.sequence(f.either(map(f.text, openers)), block)
-    if syntax.separator is None and not single_call:
-        calls = f.repeat(f.sequence(f.optional(f.text("\n")), calls), at_least=1)
-    if calling is Calling.OPTIONAL and content:
-        return _after_reasoning(dialect, reasoning, f.either([content, calls]), call_starts)
-    return _after_reasoning(dialect, reasoning, calls, call_starts, needs_closer=False)
+class ReplyWriter:
+    """Writes one grammar. Its methods raise `TooComplex`."""
 
+    def __init__(self, dialect: Dialect | None = None, reasoning: Reasoning = Reasoning.NONE) -> None:
+        self._dialect = dialect
+        self._reasoning = reasoning if dialect else Reasoning.NONE
+        self._rules = Rules(limits.GRAMMAR.maximum)
+        self.scalars = Scalars(self._rules)
 
-def _arguments(function: Function, calling: Calling, syntax: CallSyntax, budget: Budget) -> Format:
-    """The grammar of a call's arguments. A schema that is not strict applies only to a forced call."""
-    schema = function.parameters if function.strict or calling is Calling.REQUIRED else {}
-    if schema.get("type") not in ("object", None):
-        raise invalid(function.param, "must describe an object")
-    return _from_schema(schema | {"type": "object"}, function.strict, function.param, syntax.arguments, budget)
+    def write(
+        self, content: Content | None, calling: Calling, arguments: Mapping[str, Value], single_call: bool
+    ) -> str:
+        """`content` constrains a reply without calls, if it is not free. `arguments` are by the tool's name."""
+        rules = self._rules
+        if calling is Calling.FORBIDDEN and content:
+            return rules.text(self._content(content, ()))
+        assert self._dialect
+        syntax = CALL_SYNTAX[self._dialect.name]
+        call_starts = sorted({*self._dialect.block_openers, *syntax.strays})
+        prose = rules.terminal(text_without(call_starts))
+        if calling is Calling.FORBIDDEN:
+            return rules.text(prose)
+        opener = rules.terminal(either(literal(it) for it in call_starts if it not in syntax.strays))
+        block = syntax.block(rules, self.scalars, arguments, single_call)
+        if calling is Calling.OPTIONAL and content is None:
+            call = rules.rule(rules.terminal(prose, opener), block)
+            return rules.text(f"{call} | {prose}" if single_call else f"{call}* {prose}")
 
+        more = ""
+        if syntax.separator is None and not single_call:
+            more = f"({rules.terminal(literal(chr(10)) + '?', opener)} {block})*"
+        thought = self._thought(call_starts, needs_closer=calling is Calling.OPTIONAL)
+        calls = rules.rule(rules.terminal(thought, BLANKS, opener), block, more)
+        if calling is Calling.OPTIONAL and content:
+            return rules.text(f"{calls} | {self._content(content, call_starts)}")
+        return rules.text(calls)
 
-def _after_reasoning(
-    dialect: Dialect, reasoning: Reasoning, answer: Format, call_starts: list[str], needs_closer: bool = True
-) -> Format:
-    if reasoning is Reasoning.NONE:
-        return answer
-    closer = f.sequence(dialect.think_closer, f.blanks())
-    thought = f.sequence(
-        f.any_text([dialect.think_closer, *call_starts]), closer if needs_closer else f.optional(closer)
-    )
-    if reasoning is Reasoning.OPEN:
-        return f.sequence(thought, answer)
-    opened = f.sequence(f.optional(f.text("\n")), dialect.think_opener, thought)
-    return f.sequence(f.optional(f.either([opened, closer])), answer)  # a bare closer skips the reasoning
+    def _content(self, content: Content, call_starts: tuple[str, ...] | list[str]) -> str:
+        rules, thought = self._rules, self._thought(call_starts, needs_closer=True)
+        if isinstance(content, Value):
+            lead = thought and rules.terminal(self._thought(call_starts, needs_closer=True, then=BLANKS))
+            return f"{lead} {JsonNotation(rules, self.scalars).write(content)}"
+        if isinstance(content, UserLark):
+            return f"{thought and rules.terminal(thought)} @user"
+        if isinstance(content, String):
+            text = self.scalars.text(content, Quoting())
+        else:
+            text = either(map(literal, content.values))
+        markers = [*call_starts, *([self._dialect.think_opener] if thought and self._dialect else [])]
+        if markers:  # or the lexer would take them for the start of the text
+            text = f"({text} & ~(/\\s*/ {either(map(literal, markers))} {ANY_TEXT}))"
+        return rules.terminal(thought, text)
 
-
-def _from_schema(schema: Any, strict: bool, param: str, write: Callable[[Schema], Format], budget: Budget) -> Format:
-    try:
-        budget.spend_on(written := write(enforceable(schema, strict)))
-    except (SchemaError, OverLimit) as error:
-        raise refusal(param, error) from None
-    except RecursionError:  # through $refs, each of which is deep
-        raise too_large(param, SCHEMA_DEPTH) from None
-    return written | {"source": param}
+    def _thought(self, call_starts: tuple[str, ...] | list[str], needs_closer: bool, then: str = "") -> str:
+        """The part of a terminal for the reasoning, with `then` after its closer."""
+        if self._dialect is None or self._reasoning is Reasoning.NONE:
+            return ""
+        closer = f"({literal(self._dialect.think_closer)} {then})"
+        text = text_without([self._dialect.think_closer, *call_starts])
+        thought = f"{self._rules.terminal(text)} {closer}{'?' * (not needs_closer)}"
+        if self._reasoning is Reasoning.OPEN:
+            return thought
+        return f'("\\n"? {literal(self._dialect.think_opener)} {thought} | {closer})?'  # a bare closer skips it

@@ -1,211 +1,247 @@
-"""Checks a JSON Schema, and rewrites it as the part that a grammar enforces.
-
-xgrammar ignores keywords that it does not know, and takes an object or array that says nothing of its members to
-have none. Neither may happen silently.
-"""
+"""Rewrites a JSON Schema of any draft as a well-formed one of 2020-12, with only the keywords that constrain."""
 
 import json
-from collections.abc import Callable
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from farspan.common import limits
 from farspan.common.limits import OverLimit
-from farspan.parser_service.engine.schema import JSON_TYPES, resolve_ref
-from farspan.services.preprocessor.grammars.patterns import check_pattern, without_inner_anchors
+from farspan.common.string_formats import STRING_FORMATS
+from farspan.parser_service.engine.schema import JSON_TYPES, check_schema, resolve_ref
+from farspan.services.preprocessor.grammars.patterns import read_pattern
+from farspan.services.preprocessor.grammars.regular import Tree
 
 Schema = dict[str, Any]
+Node = Schema | bool
 
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_KEPT: dict[str, Any] = {
-    "const": object,
-    "enum": list,
-    "required": list,
-    "pattern": str,
-    "format": str,
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), int | float),
-    **dict.fromkeys(_COUNTS, int),
-}
-# Kept only if strict: xgrammar refuses some patterns, and in raw text a length rules out some characters.
-_STRING_RULES = frozenset({"pattern", "minLength", "maxLength"})
-_UNENFORCED = (
-    *("not", "if", "contains", "uniqueItems", "multipleOf", "patternProperties", "propertyNames"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "$dynamicRef"),
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_COUNTS = frozenset(end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains"))
+_ONE_SCHEMA = frozenset(
+    {"items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"}
+    | {"unevaluatedItems", "unevaluatedProperties"}
 )
-_IMPLIED_TYPES = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
+_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_TYPE_ALIASES = {"int": "integer", "long": "integer", "float": "number", "double": "number", "bool": "boolean"}
+_TYPE_ALIASES |= {"str": "string", "list": "array", "tuple": "array", "dict": "object"}
+_PYTHON_TYPES = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _DEFINITIONS = "#/$defs/"
-_NODE_BYTES = 8
+_MAX_PATTERN_CHARS = limits.Limit(4 << 20, "characters in a schema's patterns, with their classes written out")
 
 
-class SchemaError(ValueError):
-    """The error for a schema that cannot be enforced, worded to follow the field's name."""
+@dataclass(frozen=True, slots=True)
+class CleanSchema:
+    """Every `$ref` names a member of the root's `$defs`, and patterns are in Python's syntax."""
+
+    root: Schema
+    patterns: dict[str, Tree]
+
+    def referent(self, node: Schema) -> Node:
+        found: Node = self.root["$defs"][node["$ref"].removeprefix(_DEFINITIONS)]
+        return found
 
 
-class Budget:
-    """Counts a grammar's bytes as it is written, since a small schema can stand for one of any size."""
-
-    def __init__(self) -> None:
-        self.spent = 0
-
-    def spend(self, num_bytes: int) -> None:
-        self.spent += num_bytes
-        if self.spent > limits.GRAMMAR.maximum:
-            raise OverLimit(limits.GRAMMAR)
-
-    def spend_on(self, value: Any) -> None:
-        self.spend(len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))))
+def clean_schema(schema: Schema, strict: bool) -> CleanSchema:
+    """A malformed keyword is left out, or if `strict` raises `ValueError`, in words that follow the field's name."""
+    cleaner = _Cleaner(schema, strict)
+    root = cleaner.clean(schema, "#")
+    assert isinstance(root, dict)
+    definitions = {}
+    for index, (target, path) in enumerate(cleaner.targets):  # it grows meanwhile
+        definitions[f"d{index}"] = cleaner.clean(target, path)
+    root = root | {"$defs": definitions} if definitions else root
+    check_schema(root)
+    return CleanSchema(root, cleaner.patterns)
 
 
-def enforceable(schema: Any, strict: bool) -> Schema:
-    """The part of `schema`, which has passed `check_schema`, that a grammar can enforce.
-
-    The rest is refused if `strict`, or else left out. The targets of `$ref`s move to `$defs`.
-    """
-    rewriter = _Rewriter(strict)
-    result = rewriter.rewrite(schema, "#", 0)
-    definitions, levels = {}, 0
-    for index, pointer in enumerate(rewriter.pointers):  # it grows meanwhile
-        rewriter.deepest = 0
-        definitions[f"d{index}"] = rewriter.rewrite(resolve_ref(schema, pointer), pointer, 0)
-        _check(levels := levels + rewriter.deepest + 1, limits.DEFINITIONS_DEPTH, pointer[:200])
-    return {**result, "$defs": definitions} if definitions else result
+def types_of(value: Any) -> set[str]:
+    if isinstance(value, float) or type(value) is int:
+        return {"number", "integer"} if isinstance(value, int) or value.is_integer() else {"number"}
+    return {_PYTHON_TYPES[type(value)]}
 
 
-def referent(schema: Schema, root: Schema) -> Schema:
-    """What the `$ref` of a part of an enforceable schema names."""
-    found: Schema = root["$defs"][schema["$ref"].removeprefix(_DEFINITIONS)]
-    return found
-
-
-def with_lengths_rewritten(node: Any, rewrite: Callable[[int, int | None], Schema]) -> Any:
-    """An enforceable schema in which each string with a length is `rewrite(minLength, maxLength)`."""
-    if isinstance(node, list):
-        return [with_lengths_rewritten(item, rewrite) for item in node]
-    if not isinstance(node, dict) or isinstance(node.get("enum"), list):
-        return node
-    if node.get("type") == "string" and node.keys() & {"minLength", "maxLength"}:
-        return {"type": "string", **rewrite(node.get("minLength", 0), node.get("maxLength"))}
-    return {key: with_lengths_rewritten(value, rewrite) for key, value in node.items()}
-
-
-def _check(size: int, limit: limits.Limit, path: str) -> None:
-    if size > limit.maximum:
-        raise OverLimit(limit, path)
-
-
-class _Rewriter:
-    def __init__(self, strict: bool) -> None:
+class _Cleaner:
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self._root = root
         self._strict = strict
-        self._indices: dict[str, int] = {}
-        self._budget = Budget()
-        self.deepest = 0
-        self.pointers: list[str] = []
+        self._ref_hides_siblings = "/draft-0" in str(root.get("$schema"))
+        self._indices: dict[int, int] = {}  # by the id of a target
+        self._translations: dict[str, str] = {}
+        self._num_nodes = self._num_pattern_chars = 0
+        self.targets: list[tuple[Any, str]] = []
+        self.patterns: dict[str, Tree] = {}
 
-    def rewrite(self, node: Any, path: str, depth: int) -> Schema:
+    def clean(self, node: Any, path: str) -> Node:
         path = path if len(path) <= 200 else "..." + path[-197:]
-        _check(depth, limits.SCHEMA_DEPTH, path)
-        self.deepest = max(self.deepest, depth)
-        self._budget.spend(_NODE_BYTES)
-        if node is True:
-            return {}
+        self._num_nodes += 1
+        if self._num_nodes > limits.SCHEMA_NODES.maximum:
+            raise OverLimit(limits.SCHEMA_NODES)
         if not isinstance(node, dict):
-            raise SchemaError(f"needs a schema at {path}")
-        self._budget.spend(len(node))
-        node = {key: value for key, value in node.items() if value is not None or key == "const"}
-        for keyword in _UNENFORCED:
-            if node.get(keyword, False) is not False:
-                self._cannot_enforce(keyword, path)
-        if node.get("nullable") is True:
-            return {"anyOf": [self.rewrite({**node, "nullable": False}, path, depth + 1), {"type": "null"}]}
-        for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
-            if keyword in node:
-                return self._combination(node, keyword, path, depth)
-        kind = node.get("type", next((kind for key, kind in _IMPLIED_TYPES.items() if key in node), None))
-        if isinstance(kind, list) and kind and "enum" not in node and "const" not in node:
-            return {"anyOf": [self.rewrite({**node, "type": one}, path, depth + 1) for one in kind]}
-        result = self._plain_keywords(node, path)
-        if "enum" in result or "const" in result:
-            members = [result["const"]] if "const" in result else result["enum"]
-            _check(max(len(it if isinstance(it, str) else json.dumps(it)) for it in members), limits.LITERAL, path)
-            return {"enum": members}
-        if kind is None:
-            return {"type": "string", **result} if result.keys() & _STRING_RULES else {}
-        if kind not in JSON_TYPES:
-            raise SchemaError(f"has the unknown type {str(kind)[:40]!r} at {path}")
-        if kind == "object":
-            result |= self._members(node, path, depth)
-        elif kind == "array":
-            if "prefixItems" in node:
-                result["prefixItems"] = self._each(node, "prefixItems", path, depth)
-                _check(len(result["prefixItems"]), limits.SCHEMA_WIDTH, path)
-            items = node.get("items", "prefixItems" not in node)
-            result["items"] = items is not False and self.rewrite(items, f"{path}/items", depth + 1)
-        return {"type": kind, **result}
+            if self._strict and not isinstance(node, bool):
+                raise ValueError(f"needs a schema at {path}")
+            return node is not False
+        is_nullable, result = node.get("nullable") is True, Schema()
+        if self._ref_hides_siblings and isinstance(node.get("$ref"), str):
+            node = {"$ref": node["$ref"]}
+        for keyword, value in node.items():
+            if value is not None or keyword == "const":
+                try:
+                    result |= self._keyword(keyword, value, node, path)
+                except ValueError as error:
+                    if self._strict or (isinstance(error, OverLimit) and error.limit is limits.SCHEMA_NODES):
+                        raise
+        _reconcile(result, node)
+        return {"anyOf": [result, {"type": "null"}]} if is_nullable else result
 
-    def _plain_keywords(self, node: Schema, path: str) -> Schema:
-        result = {key: node[key] for key in _KEPT if key in node and (self._strict or key not in _STRING_RULES)}
-        for keyword, value in result.items():
-            if not isinstance(value, _KEPT[keyword]) or (keyword == "enum" and not value):
-                raise SchemaError(f"has a bad {keyword} at {path}")
-            if keyword in _COUNTS and value < 0:
-                raise SchemaError(f"has a negative {keyword} at {path}")
-            if keyword in _COUNTS:
-                limit = limits.STRING_LENGTH_BOUND if keyword == "minLength" else limits.SCHEMA_BOUND
-                _check(value, limit, f"{path}/{keyword}")
-        if result:
-            self._budget.spend_on(result)
-        if "pattern" in result:
-            check_pattern(result["pattern"], f"{path}/pattern")
-            result["pattern"] = without_inner_anchors(result["pattern"])
-            if result["pattern"] is None:
-                self._cannot_enforce("a pattern with ^ or $ in the middle of an alternative", path)
-        if result.keys() & _STRING_RULES:
-            result.pop("format", None)  # xgrammar would follow it in their place
-        for low, high in zip(_COUNTS[::2], _COUNTS[1::2], strict=True):
-            if high in result and result.get(low, 0) > result[high]:
-                raise SchemaError(f"has a {low} above its {high} at {path}")
-        if "pattern" in result and result.keys() & {"minLength", "maxLength"}:
-            self._cannot_enforce("pattern beside minLength or maxLength", path)
+    def _keyword(self, keyword: str, value: Any, node: Schema, path: str) -> Schema:
+        def expect(is_right: object) -> None:
+            if not is_right:
+                raise ValueError(f"has a bad {keyword} at {path}")
+
+        def each(items: list[Any]) -> list[Node]:
+            return [self.clean(item, f"{path}/{keyword}/{index}") for index, item in enumerate(items)]
+
+        if keyword in ("const", "enum"):
+            expect(keyword == "const" or (isinstance(value, list) and value))
+            expect(_is_finite(value))
+            return {keyword: value}
+        if keyword == "items" and isinstance(value, list):
+            rest = node.get("additionalItems")
+            after = {"items": self.clean(rest, f"{path}/additionalItems")} if isinstance(rest, dict | bool) else {}
+            return {"prefixItems": each(value), **after} if value else after
+        if keyword in _ONE_SCHEMA:
+            return {keyword: self.clean(value, f"{path}/{keyword}")}
+        if value is False:
+            return {}
+        if keyword in _SCHEMA_LISTS:
+            expect(isinstance(value, list) and value)
+            return {keyword: each(value)}
+        if keyword in ("properties", "patternProperties"):
+            expect(isinstance(value, dict))
+            spell = str if keyword == "properties" else lambda key: self._pattern(key, f"{path}/{keyword}")
+            members = {key: it for key, it in value.items() if it is not None or self._strict}
+            return {keyword: {spell(key): self.clean(it, f"{path}/{keyword}/{key}") for key, it in members.items()}}
+        if keyword in _DEPENDENCIES:
+            expect(isinstance(value, dict))
+            return self._dependencies(node, f"{path}/{keyword}")
+        if keyword in _REFERENCES:
+            return {"$ref": self._reference(value, path)}
+        if keyword in BOUNDS or keyword in _COUNTS:
+            if value is True and keyword.startswith("exclusive"):  # draft 4's flag on the plain bound
+                return (
+                    {} if (bound := _number(node.get(keyword.replace("exclusiveM", "m")))) is None else {keyword: bound}
+                )
+            expect((number := _number(value)) is not None)
+            assert number is not None
+            expect(number > 0 if keyword == "multipleOf" else keyword in BOUNDS or (number >= 0 and number % 1 == 0))
+            return {keyword: number if keyword in BOUNDS else int(number)}
+        if keyword == "required" and value is not True:
+            expect(isinstance(value, list) and all(isinstance(key, str) for key in value))
+            return {keyword: list(dict.fromkeys(value))}
+        if keyword == "pattern":
+            expect(isinstance(value, str))
+            return {keyword: self._pattern(value, f"{path}/pattern")}
+        if keyword == "type":
+            return self._type(value, path)
+        is_kept = keyword == "uniqueItems" or (keyword == "format" and str(value) in STRING_FORMATS)
+        return {keyword: value} if is_kept else {}
+
+    def _type(self, value: Any, path: str) -> Schema:
+        names = [str(name) for name in (value if isinstance(value, list) else [value])]
+        if not self._strict:
+            names = [_TYPE_ALIASES.get(name.lower(), name.lower()) for name in names]
+        if "any" in names or not names:
+            return {}
+        if unknown := [name for name in names if name not in JSON_TYPES]:
+            raise ValueError(f"has the unknown type {unknown[0][:40]!r} at {path}")
+        return {"type": list(dict.fromkeys(names))}
+
+    def _dependencies(self, node: Schema, path: str) -> Schema:
+        result: Schema = {}
+        for table in (node[keyword] for keyword in _DEPENDENCIES if isinstance(node.get(keyword), dict)):
+            for key, value in table.items():
+                if isinstance(value, list | str):
+                    keys = [value] if isinstance(value, str) else list(map(str, value))
+                    result.setdefault("dependentRequired", {})[key] = keys
+                else:
+                    result.setdefault("dependentSchemas", {})[key] = self.clean(value, f"{path}/{key}")
         return result
 
-    def _members(self, node: Schema, path: str, depth: int) -> Schema:
-        declared, required = node.get("properties", {}), node.get("required", [])
-        if not isinstance(declared, dict) or not all(isinstance(key, str) for key in required):
-            raise SchemaError(f"has bad properties or required at {path}")
-        others, spent = node.get("additionalProperties", "properties" not in node), self._budget.spent
-        others = others is not False and self.rewrite(others, f"{path}/additionalProperties", depth + 1)
-        others_bytes = self._budget.spent - spent
-        properties = {
-            key: self.rewrite(value, f"{path}/properties/{key}", depth + 1)
-            for key, value in declared.items()
-            if value is not False
-        }
-        undeclared = [key for key in required if key not in properties]
-        self._budget.spend(sum(map(len, declared)) + len(declared) + others_bytes * len(undeclared))
-        properties |= {key: others or {} for key in undeclared}
-        _check(len(properties), limits.SCHEMA_WIDTH, path)
-        _check(max(map(len, properties), default=0), limits.LITERAL, path)
-        return {"properties": properties, "additionalProperties": others}
+    def _pattern(self, source: str, path: str) -> str:
+        if source not in self._translations:
+            if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
+                raise OverLimit(_MAX_PATTERN_CHARS)
+            try:
+                pattern = read_pattern(source)
+            except OverLimit as error:
+                raise OverLimit(error.limit, path) from None
+            except ValueError as error:
+                raise ValueError(f"{error} at {path}") from None
+            self._translations[source], self.patterns[pattern.python] = pattern.python, pattern.tree
+        self._num_pattern_chars += len(self._translations[source])
+        if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
+            raise OverLimit(_MAX_PATTERN_CHARS)
+        return self._translations[source]
 
-    def _combination(self, node: Schema, keyword: str, path: str, depth: int) -> Schema:
-        rest = {key: value for key, value in node.items() if key != keyword}
-        beside = rest.keys() & {*_KEPT, *_IMPLIED_TYPES, "$ref", "allOf", "anyOf", "oneOf"}
-        if beside or (keyword == "allOf" and isinstance(node[keyword], list) and len(node[keyword]) > 1):
-            self._cannot_enforce(f"{keyword} beside {min(beside)}" if beside else "allOf with several schemas", path)
-            return self.rewrite(rest, path, depth + 1)
-        if keyword != "$ref":
-            branches = self._each(node, keyword, path, depth)
-            return branches[0] if len(branches) == 1 else {"anyOf": branches}
-        pointer = node[keyword]
-        if pointer not in self._indices:
-            self._indices[pointer] = len(self.pointers)
-            self.pointers.append(pointer)
-        return {"$ref": f"{_DEFINITIONS}d{self._indices[pointer]}"}
+    def _reference(self, reference: Any, path: str) -> str:
+        name = str(reference)
+        document, _, fragment = name.partition("#")
+        try:
+            if name.startswith("#/") or name in ("#", ""):
+                target = resolve_ref(self._root, name or "#", path)
+            elif (target := self._named.get(name)) is None:
+                base = self._named.get(document)
+                target = resolve_ref(base or self._root, f"#{fragment}" if base else reference, path)
+        except ValueError as error:
+            raise ValueError(f"is a bad schema: {error}") from None
+        if id(target) not in self._indices:
+            self._indices[id(target)] = len(self.targets)
+            self.targets.append((target, name))
+        return f"{_DEFINITIONS}d{self._indices[id(target)]}"
 
-    def _each(self, node: Schema, keyword: str, path: str, depth: int) -> list[Schema]:
-        if not isinstance(node[keyword], list) or not node[keyword]:
-            raise SchemaError(f"needs a list of schemas at {path}/{keyword}")
-        return [self.rewrite(item, f"{path}/{keyword}/{i}", depth + 1) for i, item in enumerate(node[keyword])]
+    @cached_property
+    def _named(self) -> dict[str, Schema]:
+        """The subschemas that have an id or an anchor."""
+        named: dict[str, Schema] = {}
+        pending: list[Any] = [self._root]
+        for node in pending:
+            if isinstance(node, dict):
+                for keyword, prefix in (("$id", ""), ("id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
+                    if isinstance(name := node.get(keyword), str):
+                        named.setdefault(prefix + name.removesuffix("#"), node)
+            children = node.values() if isinstance(node, dict) else node
+            pending += (child for child in children if isinstance(child, dict | list))
+        return named
 
-    def _cannot_enforce(self, what: str, path: str) -> None:
-        if self._strict:
-            raise SchemaError(f"uses {what} at {path}, which cannot be enforced")
+
+def _reconcile(result: Schema, node: Schema) -> None:
+    """Reads draft 3's `required`, and settles the contradictions whose intent is clear."""
+    declared = node["properties"] if "properties" in result else {}
+    if flagged := [key for key, it in declared.items() if isinstance(it, dict) and it.get("required") is True]:
+        result["required"] = list(dict.fromkeys([*result.get("required", ()), *flagged]))
+    if result.get("additionalProperties") is False and "patternProperties" not in result:
+        for key in result.get("required", ()):
+            result.setdefault("properties", {}).setdefault(key, True)
+    members = [result["const"]] if "const" in result else result.get("enum")
+    if members and "type" in result and not any(types_of(member) & set(result["type"]) for member in members):
+        del result["type"]
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number else None
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True

@@ -24,6 +24,7 @@ _FIELD_NAMES = {
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
+    "thinking_token_budget": "thinking.budget_tokens",
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
 
@@ -46,6 +47,7 @@ def read_messages(data: bytes) -> Completion:
         ),
         cache_salt=body.cache_salt or "",
         parallel_tool_calls=not (body.tool_choice and body.tool_choice.disable_parallel_tool_use),
+        thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
     )
     if output_format:
         request.response_format.json_schema = json_text(output_format.schema, "output_config.format")

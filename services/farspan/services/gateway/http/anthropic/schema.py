@@ -94,6 +94,7 @@ class ToolChoice(Struct):
 
 class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Int64 | None = None
 
 
 class OutputFormat(Struct):

@@ -7,6 +7,7 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.rpc.errors import invalid
 from farspan.services.api import openai_json
 from farspan.services.api.json_fields import Fields
+from farspan.services.api.response_formats import format_field
 from farspan.services.api.sampling_ranges import RANGES, check_ranges
 from farspan.services.gateway.http.body import check_counts, check_inner_counts, parse_json
 from farspan.services.gateway.http.openai.replies import ChatFormat, TextFormat
@@ -16,11 +17,6 @@ _DEFAULT_COMPLETION_TOKENS = 16
 
 # Fields that other servers act on, with the values that have no effect. Ignoring one would give a wrong reply.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
     "best_of": (1,),
     "use_beam_search": (False,),
     "priority": (0,),
@@ -40,11 +36,10 @@ _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = _UNSUPPORTED | {
     "media_io_kwargs": ({},),
     "chat_template": (),
     "echo": (False,),
-    "thinking_token_budget": (),
     "web_search_options": (),
     "add_special_tokens": (False,),
 }
-_UNSUPPORTED_IN_TEXT = _UNSUPPORTED | {"suffix": ("",)}
+_UNSUPPORTED_IN_TEXT = _UNSUPPORTED | {"suffix": ("",), "thinking_token_budget": (-1,)}
 
 
 def read_chat(data: bytes) -> Completion:
@@ -68,7 +63,7 @@ def read_chat(data: bytes) -> Completion:
         custom_tools={tool.name for given, tool in tools if given.get("type", str) == "custom"},
         with_reasoning=body.get("include_reasoning", bool) is not False,
     )
-    return Completion(request, encoder, bool(body.get("stream", bool)))
+    return Completion(request, encoder, bool(body.get("stream", bool)), {"response_format": format_field(body)})
 
 
 def read_text(data: bytes) -> Completion:
@@ -82,7 +77,7 @@ def read_text(data: bytes) -> Completion:
     if request.echo and sampling.HasField("logprobs"):
         check_ranges(sampling)  # while each field still has the value that the client gave it
         sampling.prompt_logprobs = max(sampling.prompt_logprobs, sampling.logprobs)
-    return Completion(request, encoder, bool(body.get("stream", bool)))
+    return Completion(request, encoder, bool(body.get("stream", bool)), {"response_format": format_field(body)})
 
 
 def read_conversation(body: Fields) -> pb.Conversation:

@@ -77,4 +77,6 @@ def _function(given: dict[str, Any], param: str) -> Tool:
 def _custom(given: dict[str, Any], param: str) -> Tool:
     tool = convert(given, schema.Custom, param)
     form = tool.format or schema.CustomFormat()
+    if (form.syntax is None) != (form.definition is None):
+        raise invalid(f"{param}.format", "needs both syntax and definition")
     return as_function(tool.name, tool.description or "", form.syntax or "", form.definition or "")

@@ -1,0 +1,1 @@
+"""Checks finished content and arguments against the rules that a grammar may have enforced only in part."""
