@@ -40,6 +40,7 @@ class ScriptedEngine:
         self.speculation_counts = SpeculationCounts()
         self._tokens = cycle(random.Random(0).choices(range(1000, VOCAB_SIZE), k=100_003))
         self._streams: dict[Hashable, _Stream] = {}
+        self.num_waiting = 0
         self._step_s = step_s
         self._due = 0.0
 
@@ -50,7 +51,8 @@ class ScriptedEngine:
     def add(self, request: Request) -> None:
         if not self._streams:
             self._due = time.monotonic()
-        self._streams[request.id] = _Stream(request.params.max_tokens, Timings(time.time_ns()))
+        for choice in (request, *request.forks):
+            self._streams[choice.id] = _Stream(choice.params.max_tokens, Timings(time.time_ns()))
 
     def cancel(self, request_id: Hashable) -> None:
         self._streams.pop(request_id, None)

@@ -14,7 +14,7 @@ from farspan.services.cli.commands import DEFAULT_MODEL
 from tests.support import programs
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.pages import PAGES, page_named
-from tests.support.scripted import scripted_stack, until
+from tests.support.scripted import scripted_stack
 
 pytestmark = pytest.mark.slow
 
@@ -33,13 +33,8 @@ async def serving(model):
         text = CALL if "get_weather" in prompt and "17 C" not in prompt else REPLY
         return [*tokenizer.encode(text, add_special_tokens=False).ids, request.sampling.stop_token_ids[0]]
 
-    async with scripted_stack(folder, vocab_size=tokenizer.get_vocab_size()) as stack:
+    async with scripted_stack(folder, tokenizer.get_vocab_size(), has_tower=model == SMOLVLM) as stack:
         stack.worker.script = script
-        if model == SMOLVLM:
-            stack.worker.info.accepts_media = True
-            await stack.stop("worker")
-            await stack.start("worker")
-            await until(lambda: any(link.info.accepts_media for link in stack.gateway.pipeline.workers))
         yield stack
 
 

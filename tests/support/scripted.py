@@ -5,6 +5,7 @@ import math
 import tempfile
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.engine.admission import new_sequence
 from farspan.model_worker.engine.core import check_stop
 from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
+from farspan.model_worker.multimodal.item import RemotePixels
 from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
@@ -62,6 +64,9 @@ class ScriptedWorker:
         self.has_crashed = False  # it makes no steps
         self.compiles_grammars = True  # or else compiling hangs
         self.requests = []
+        self.num_received_bytes = 0
+        self.encodes_media = False  # it asks for all the pixels that it lacks, and waits for them
+        self.encoded = []  # their pixels, item by item
         self.grammars = []
         self.running = {}
         self.num_steps = 0  # those with output
@@ -89,7 +94,7 @@ class _RecordingServicer(WorkerServicer):
     def __init__(self, worker):
         self._worker, self._scripted_engine = worker, _ScriptedEngine(worker)
         grammars = SimpleNamespace(get=lambda *source: until(lambda: worker.compiles_grammars))
-        super().__init__(self._scripted_engine, grammars, asyncio.Event())
+        super().__init__(self._scripted_engine, grammars, asyncio.Event(), worker.info.vocabulary_id)
 
     async def CompileGrammar(self, request, context):
         self._worker.grammars.append(request)
@@ -108,11 +113,22 @@ class _RecordingServicer(WorkerServicer):
 
     async def _recorded(self, messages):
         async for message in messages:
-            for request in message.add:
+            self._worker.num_received_bytes += message.ByteSize()
+            for request in (choice for added in message.add for choice in _choices_of(added)):
                 self._worker.requests.append(request)
                 script = self._worker.script(request) if callable(self._worker.script) else self._worker.script
                 self._scripted_engine.scripts[request.prompt_token_ids, request.sampling.seed] = list(script)
             yield message
+
+
+def _choices_of(request):
+    """A request for each choice, as if it had come alone."""
+    yield request
+    for fork in request.forks:
+        choice = copy(request)
+        choice.id, choice.sampling.seed, choice.generated_token_ids = fork.id, fork.seed, fork.generated_token_ids
+        choice.sampling.ClearField("num_prompt_logprobs")
+        yield choice
 
 
 @dataclass
@@ -123,6 +139,7 @@ class _RunningRequest:
     pause_at: int | None
     timings: Timings
     speculation: SpeculationCounts
+    num_encoded: int = 0
 
     @property
     def num_generated(self):
@@ -138,6 +155,7 @@ class _ScriptedEngine:
         self.info = replace(self.info, accepts_media=info.accepts_media, arithmetic=info.arithmetic)
         self.scheduler = Scheduler(KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1)  # only for its load
         self.speculation_counts = SpeculationCounts()
+        self.num_waiting = 0
         self.scripts = {}  # by packed prompt and seed, which decide a model's reply too
         self._worker = worker
         self._running = worker.running = {}
@@ -147,6 +165,10 @@ class _ScriptedEngine:
         return any(map(self._can_advance, self._running.values()))
 
     def add(self, request):
+        for choice in (request, *request.forks):
+            self._add(choice)
+
+    def _add(self, request):
         script = self.scripts[request.prompt_ids.tobytes(), request.params.seed]
         pause_at = script.index(PAUSE) if PAUSE in script else None
         script = [token for token in script if token != PAUSE]
@@ -166,8 +188,20 @@ class _ScriptedEngine:
         return outputs
 
     def _can_advance(self, running):
+        if self._worker.encodes_media and not self._encode(running):
+            return False
         is_paused = self._worker.is_paused and running.num_generated == running.pause_at
         return not (self._worker.has_crashed or is_paused or running.script[running.num_generated] == HANG)
+
+    def _encode(self, running):
+        for item in running.request.media[running.num_encoded :]:
+            if isinstance(pixels := item.pixels, RemotePixels):
+                pixels.request()
+                if (pixels := pixels.array) is None:
+                    return False
+            self._worker.encoded.append(pixels.tobytes())
+            running.num_encoded += 1
+        return True
 
     def _advance(self, running):
         worker, params, token_ids, reason = self._worker, running.request.params, [], None
@@ -212,15 +246,19 @@ class Stack:
         self.worker = workers[0]
         self._sockets = sockets
         self._servers = {}
-        self._registers = {
-            **{name: worker.register for name, worker in self.workers.items()},
-            "parser": partial(parser_pb2_grpc.add_ParserServicer_to_server, ParserServicer(Vocabulary.load(folder))),
-            "preprocessor": partial(
-                preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, PreprocessorServicer(str(folder))
-            ),
-        }
+        self._registers = {name: worker.register for name, worker in self.workers.items()}
+        self.load("parser", folder)
+        self.load("preprocessor", folder)
         self.names = list(self._registers)
         self.gateway = self.client = self.http = None
+
+    def load(self, name, folder):
+        """Give the parser or the preprocessor a new servicer, with empty caches, for its next start."""
+        if name == "parser":
+            add, servicer = parser_pb2_grpc.add_ParserServicer_to_server, ParserServicer(Vocabulary.load(folder))
+        else:
+            add, servicer = preprocessor_pb2_grpc.add_PreprocessorServicer_to_server, PreprocessorServicer(str(folder))
+        self._registers[name] = partial(add, servicer)
 
     def address(self, name):
         return f"unix:{self._sockets}/{name}"
@@ -251,10 +289,14 @@ class Stack:
 
 
 @asynccontextmanager
-async def scripted_stack(folder, vocab_size=400, max_model_len=4096, num_workers=1, **gateway_settings):
+async def scripted_stack(
+    folder, vocab_size=400, max_model_len=4096, num_workers=1, has_tower=False, **gateway_settings
+):
     async with AsyncExitStack() as exits:
         sockets = exits.enter_context(tempfile.TemporaryDirectory())
         stack = Stack(folder, sockets, [ScriptedWorker(vocab_size, max_model_len) for _ in range(num_workers)])
+        for worker in stack.workers.values():
+            worker.info.accepts_media = has_tower
         for name in stack.names:
             await stack.start(name)
             exits.push_async_callback(stack.stop, name)

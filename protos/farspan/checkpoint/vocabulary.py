@@ -6,6 +6,7 @@ With these, detokenizing is a table look-up and a UTF-8 decoder, and never looks
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Vocabulary:
     token_bytes: list[bytes]  # by id; a model may have more ids than its tokenizer
     special_ids: frozenset[int]
+    id: str = ""  # see `vocabulary_id`
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -35,13 +37,28 @@ class Vocabulary:
             to_bytes = _piece_decoder(tokenizer["decoder"], path)
             table = {index: to_bytes(piece) for piece, index in ids.items()}
             special = {ids[piece] for piece in also_special if piece in ids}
-            for token in tokenizer.get("added_tokens") or ():
+            added = tokenizer.get("added_tokens") or ()
+            ordinary = sorted(table.keys() - {token["id"] for token in added})
+            digest = sha256(b"\0".join([b"%d %b" % (index, table[index]) for index in ordinary]))
+            for token in added:
                 table[token["id"]] = token["content"].encode()
                 if token["special"] or token["content"] in also_special:
                     special.add(token["id"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise StartupError(f"cannot read {path}: it is not a tokenizer ({error!r})") from None
-        return cls([table.get(index, b"") for index in range(max(table, default=-1) + 1)], frozenset(special))
+        token_bytes = [table.get(index, b"") for index in range(max(table, default=-1) + 1)]
+        return cls(token_bytes, frozenset(special), digest.hexdigest()[:16])
+
+
+def vocabulary_id(folder: Path) -> str:
+    """A digest of the vocabulary in `folder`, or "" if none can be read.
+
+    It leaves out added tokens, in which the tokenizers of one model's base and chat versions may differ.
+    """
+    try:
+        return Vocabulary.load(folder).id
+    except StartupError:
+        return ""
 
 
 def _piece_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str], bytes]:

@@ -15,9 +15,6 @@ class Limit:
 HTTP_BODY = Limit(64 << 20, "bytes in an HTTP body")
 # A million tokens are 4 MB as ids and about as much as text; the rest is room for their logprobs and for media.
 GRPC_MESSAGE = Limit(256 << 20, "bytes in a gRPC message")
-REQUEST_PIXELS = Limit(1 << 30, "bytes of resized pixels in a request")
-# From the preprocessor and to a worker, one message holds a request's pixels beside the rest of it.
-INNER_MESSAGE = Limit(GRPC_MESSAGE.maximum + REQUEST_PIXELS.maximum, "bytes in a message between services")
 # A byte or two can stand for an object of a hundred, so bytes alone do not bound what decoding costs.
 VALUES = Limit(1 << 21, "JSON or protobuf values")
 JSON_DEPTH = Limit(128, "levels of JSON")
@@ -51,7 +48,8 @@ CHECK_TIME = Limit(2, "seconds to check a finished value")
 
 # Of all the requests in a gateway. A choice is open from its arrival until the client has read it.
 DEFAULT_QUEUE_LENGTH = 4096
-QUEUED_BYTES = Limit(2 << 30, "bytes of requests being prepared")
+QUEUED_BYTES = Limit(2 << 30, "bytes of open requests and whole replies")
+GRPC_UPLOADS = Limit(1 << 30, "bytes of gRPC requests that are still arriving")
 QUEUED_TOKENS = Limit(1 << 27, "prompt tokens in open choices")
 QUEUED_PIXELS = Limit(4 << 30, "bytes of pixels in open choices")
 

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from farspan.common import limits
 from farspan.rpc.errors import RequestError, abort, invalid, too_large
+from farspan.rpc.uploads import Uploads
 
 PUBLIC_SERVICES = ("farspan.v1.Inference", "farspan.v1.Parser")
 
@@ -31,6 +32,10 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 class DecodeRequests(grpc.aio.ServerInterceptor):
     """An interceptor that refuses a message that is damaged, or that has too many fields to decode."""
 
+    def __init__(self, timeout_s: float) -> None:
+        """`timeout_s` is for the message of a call that takes one."""
+        self._uploads = Uploads(timeout_s)
+
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
@@ -43,7 +48,7 @@ class DecodeRequests(grpc.aio.ServerInterceptor):
             try:
                 if handler.request_streaming:
                     decoded = _each(messages, message_type)
-                elif (data := await context.read()) is grpc.aio.EOF:
+                elif (data := await self._uploads.receive(context.read())) is grpc.aio.EOF:
                     raise invalid("request", "is missing: the call was closed with no message")
                 else:
                     decoded = await _decode(data, message_type)

@@ -27,6 +27,7 @@ T = TypeVar("T")
 # Calls that have arrived and that the event loop has yet to take. Past 1,000, gRPC's default cancels some at random,
 # before the service's own limits could queue them or refuse them by name.
 _MAX_PENDING_CALLS = 65_536
+_HANDSHAKE_S = 5.0
 
 _SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
@@ -42,10 +43,20 @@ _SERVER_OPTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class PublicAccess:
-    """The API key and TLS credentials of a public port, which does not use the service secret."""
+    """The API key, TLS credentials and limits of a public port, which does not use the service secret."""
 
     api_key: str | None = field(default=None, repr=False)
     tls: grpc.ServerCredentials | None = None
+    max_connections: int = 16_384
+    client_timeout_s: float = 60.0
+
+    @property
+    def options(self) -> list[tuple[str, int]]:
+        return [
+            ("grpc.max_allowed_incoming_connections", self.max_connections),
+            ("grpc.server_handshake_timeout_ms", round(1000 * min(_HANDSHAKE_S, self.client_timeout_s))),
+            ("grpc.max_connection_idle_ms", round(1000 * self.client_timeout_s)),  # a client reconnects unnoticed
+        ]
 
 
 class Server:
@@ -60,18 +71,19 @@ class Server:
         inner_tls = service_tls(address)
         self._address, self._name, self._register = address, name, register
         self._credentials = public.tls if public else inner_tls.server if inner_tls else None
+        self._options = (*_SERVER_OPTIONS, *(public.options if public else ()))
         self._is_gateway = public is not None
         self._is_serving = self._is_stopping = False
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
         self._guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
         if name in request_guard.PUBLIC_SERVICES:
-            self._guards.append(request_guard.DecodeRequests())
+            self._guards.append(request_guard.DecodeRequests((public or PublicAccess()).client_timeout_s))
         self._servers: list[grpc.aio.Server] = []  # the last one listens; earlier ones keep their connections
         self.port = self._listen()
 
     def _listen(self) -> int:
-        server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=self._guards)
+        server = grpc.aio.server(options=self._options, interceptors=self._guards)
         self._register(server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection((self._name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)

@@ -32,7 +32,7 @@ _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "tool_choice", "thinking_mode", "reasoning_effort", "chat_template_kwargs", "continue_final_message"}
 )
-_OPTIONS = frozenset({"model", "cache_salt", "prompt_cache_key", "return_token_ids"}).union(
+_OPTIONS = frozenset({"model", "cache_salt", "prompt_cache_key", "priority", "return_token_ids"}).union(
     pb.SamplingParams.DESCRIPTOR.fields_by_name, FORMAT_FIELDS
 )
 

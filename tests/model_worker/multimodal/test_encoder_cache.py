@@ -1,6 +1,9 @@
 """The engine's side of media, with a tower that counts its passes."""
 
+import itertools
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +11,8 @@ import torch
 
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.model_worker.multimodal.encoder_cache import MediaEmbedder
-from farspan.model_worker.multimodal.item import MediaItem, decode_media
+from farspan.model_worker.multimodal.item import MediaItem, RemotePixels
+from farspan.model_worker.server.media import RequestMedia
 from farspan.protos.v1 import media_pb2
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.drafts import eagle3, save_draft
@@ -28,6 +32,7 @@ class CountingTower:
         return 300
 
     def encode(self, item):
+        assert isinstance(item.pixels, np.ndarray)
         self.passes.append(item.digest)
         return torch.randn(self.num_tokens(item), 128, generator=torch.Generator().manual_seed(item.digest[0]))
 
@@ -66,6 +71,43 @@ def test_outputs_are_kept_by_content_and_tenant_within_a_bound(new_engine):
         items = [item(name, 30 * place) for place, name in enumerate(names)]
         engine.generate([replace(request(100, *items), cache_salt=salt)])
     assert b"".join(engine.media.encoder.passes) == b"abcbb"
+
+
+def with_remote_pixels(engine, shown):
+    """The request's answers when its pixels come a few steps after they are asked for, and the items asked for."""
+    asked, items = [], []
+    for each in shown.media:
+        items.append(replace(each, pixels=RemotePixels(each.pixels.shape, partial(asked.append, len(items)))))
+    step, steps = engine.step, itertools.count()
+
+    def late_step():
+        for remote, each in zip(items, shown.media, strict=True):
+            if remote.pixels.is_requested and next(steps) % 3 == 0:
+                remote.pixels.array = each.pixels
+        return step()
+
+    with mock.patch.object(engine, "step", late_step):
+        return answers(engine.generate([replace(shown, media=items)])), asked
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_only_pixels_that_no_cache_stands_in_for_are_asked_for(new_engine, overlap):
+    first = request(300, item("a", 10), item("b", 100, 130), item("c", 280))
+    later = request(500, *first.media, item("d", 480))
+    expected = [answers(new_engine().generate([it])) for it in (first, later)]
+    engine = new_engine(0, max_num_batched_tokens=13, overlap=overlap)
+    assert with_remote_pixels(engine, first) == (expected[0], [0, 1, 2])
+    assert with_remote_pixels(engine, later) == (expected[1], [2, 3])  # the rest is in the prefix cache
+    engine = new_engine(enable_prefix_caching=False, overlap=overlap)
+    engine.generate([first])
+    assert with_remote_pixels(engine, later) == (expected[1], [3])
+
+
+def test_an_output_that_the_same_step_evicts_is_still_there_for_its_request(new_engine):
+    shown = request(100, item("b", 10), item("a", 50))
+    expected, engine = answers(new_engine().generate([shown])), new_engine(20 * 128 * 4)
+    engine.generate([request(30, item("a", 0))])
+    assert with_remote_pixels(engine, shown) == (expected, [0])
 
 
 def test_the_towers_work_counts_in_a_step_so_streams_keep_flowing(new_engine):
@@ -107,4 +149,4 @@ def test_items_that_do_not_fit_the_prompt_are_refused(new_engine, items, words):
 
 def test_pixels_must_have_their_shape():
     with pytest.raises(ValueError, match=r"media\[0\] has 5 bytes"):
-        decode_media([media_pb2.MediaItem(pixels=b"12345", num_frames=1, height=1, width=2)])
+        RequestMedia([media_pb2.MediaItem(pixels=b"12345", num_frames=1, height=1, width=2)], print)

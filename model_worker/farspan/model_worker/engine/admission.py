@@ -28,9 +28,12 @@ def new_sequence(request: Request, info: EngineInfo, media: MediaEmbedder | None
             f"block_hashes has {len(request.block_hashes)} hashes for {num_prompt_tokens // BLOCK_SIZE} blocks"
         )
     token_ids += _checked_token_ids("generated_token_ids", request.generated_ids, info.vocab_size)
+    for fork in request.forks:
+        _checked_token_ids("generated_token_ids", fork.generated_ids, info.vocab_size)
     max_len = min(num_prompt_tokens + request.params.max_tokens, info.max_model_len)
     root = root_hash(info.model_identity, request.cache_salt)
     sequence = Sequence(token_ids, num_prompt_tokens, max_len, root, list(request.block_hashes))
+    sequence.priority, sequence.queued_at = request.priority, request.queued_at
     if request.params.num_prompt_logprobs is not None and len(token_ids) == num_prompt_tokens:
         sequence.unscored = range(request.num_scored_tokens, num_prompt_tokens - 1)
         sequence.num_top_logprobs = request.params.num_prompt_logprobs

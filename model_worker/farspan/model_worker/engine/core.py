@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from farspan.model_worker.engine.admission import new_sequence
+from farspan.model_worker.engine.choices import Choices
 from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
 from farspan.model_worker.multimodal.encoder_cache import MediaEmbedder
 from farspan.model_worker.runner.model_runner import LaunchedStep, ModelRunner
@@ -50,21 +51,33 @@ class Engine:
         self._overlap = overlap and runner.can_overlap
         self._sequences: dict[Hashable, Sequence] = {}
         self._jobs: dict[Sequence, _Job] = {}
+        self._choices = Choices(max(1, scheduler.max_num_seqs // 2))  # one request leaves room for others
         self._ended_on_arrival: dict[Hashable, FinishReason] = {}
         self._in_flight: LaunchedStep | None = None
         self._busy_since = 0.0  # when the device began the oldest step that has not been collected
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._ended_on_arrival or self._in_flight or self.scheduler.connector.is_busy)
+        has_requests = self._jobs or self._ended_on_arrival or self._choices.num_unforked
+        return bool(has_requests or self._in_flight or self.scheduler.connector.is_busy)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.scheduler.waiting) + self._choices.num_unforked
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `ValueError` naming what is wrong with it."""
-        if request.id in self._sequences or request.id in self._ended_on_arrival:
-            raise ValueError("id belongs to a request that is still running")
+        for each in (request, *request.forks):
+            if each.id in self._sequences or each.id in self._ended_on_arrival or each.id in self._choices:
+                raise ValueError("id belongs to a request that is still running")
         sequence = new_sequence(request, self.info, self.media)
+        self._choices.add(request)
+        self._start(request, sequence)
+
+    def _start(self, request: Request, sequence: Sequence) -> None:
         if reason := check_stop(sequence, request.params, ()):
             self._ended_on_arrival[request.id] = reason
+            self._choices.on_end(request.id)
             return
         self.scheduler.add(sequence)
         self._sequences[request.id] = sequence
@@ -73,10 +86,13 @@ class Engine:
     def cancel(self, request_id: Hashable) -> None:
         """Drop a request, which gets no further output. Unknown ids are ignored."""
         self._ended_on_arrival.pop(request_id, None)
+        self._choices.on_end(request_id)
         if request_id in self._sequences:
             self._drop(self._sequences[request_id])
 
     def step(self) -> list[Output]:
+        for fork in self._choices.forks():
+            self._start(fork, new_sequence(fork, self.info, self.media))
         outputs = [Output(request_id, finish_reason=reason) for request_id, reason in self._ended_on_arrival.items()]
         self._ended_on_arrival.clear()
         if self._in_flight is None:
@@ -143,7 +159,9 @@ class Engine:
     def _accept(self, chunk: Chunk, tokens: abc.Sequence[SampledToken], num_drafted: int) -> Output:
         """Keep the sampled tokens up to the one that ends the request, if any does."""
         sequence, job = chunk.sequence, self._jobs[chunk.sequence]
-        job.timings.first_token_ns = job.timings.first_token_ns or time.time_ns()
+        if not job.timings.first_token_ns:
+            job.timings.first_token_ns = time.time_ns()
+            self._choices.on_first_token(job.request_id)
         token_ids, reason = [], None
         for token in tokens:
             if token.failed:
@@ -178,7 +196,8 @@ class Engine:
         )
 
     def _drop(self, sequence: Sequence) -> None:
-        del self._sequences[self._jobs.pop(sequence).request_id]
+        del self._sequences[request_id := self._jobs.pop(sequence).request_id]
+        self._choices.on_end(request_id)
         self.scheduler.end(sequence)
 
 

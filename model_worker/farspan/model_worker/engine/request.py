@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out."""
 
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -33,6 +34,9 @@ class Request:
     cache_salt: str = ""
     media: Sequence[MediaItem] = ()  # in the order of their placeholders
     num_scored_tokens: int = 0  # prompt logprobs that an earlier attempt has given
+    forks: Sequence["Request"] = ()  # its other choices, which have the same prompt
+    priority: int = 0  # lower goes first
+    queued_at: float = field(default_factory=time.monotonic)  # for a resumed request, when its first attempt was
 
 
 class FinishReason(Enum):

@@ -88,7 +88,7 @@ class EngineThread:
         if (commands := self._next_commands()) is None:
             return False
         self.current_step = number
-        if refusals := [refusal for command in commands if (refusal := self._apply(command))]:
+        if refusals := [refusal for command in commands for refusal in self._apply(command)]:
             self._deliver(refusals)
         outputs = self._engine.step()
         self.load = self._measure_load()
@@ -113,22 +113,22 @@ class EngineThread:
             release_free_heap()
             return self._commands.get()
 
-    def _apply(self, command: Request | Cancel) -> Refusal | None:
+    def _apply(self, command: Request | Cancel) -> list[Refusal]:
         if isinstance(command, Cancel):
             self._engine.cancel(command.request_id)
-            return None
+            return []
         try:
             self._engine.add(command)
         except ValueError as error:
-            return Refusal(command.id, str(error))
-        return None
+            return [Refusal(it.id, str(error)) for it in (command, *command.forks)]
+        return []
 
     def _measure_load(self) -> Load:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.cache.pool
         speculation = self._engine.speculation_counts
         return Load(
             len(scheduler.running),
-            len(scheduler.waiting),
+            self._engine.num_waiting,
             pool.num_pages,
             pool.num_free,
             scheduler.num_preemptions,

@@ -1,15 +1,18 @@
 """Runs the tower for the placeholders that a step computes, and keeps its output by content."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from farspan.model_worker.multimodal.item import Encoder, MediaItem
+from farspan.model_worker.multimodal.item import Encoder, MediaItem, RemotePixels
 from farspan.model_worker.scheduling.sequence import Media
 
 CACHE_BYTES = 256 << 20
+_PREFETCH_BYTES = 32 << 20  # of pixels, beyond those that the next chunk may need
 
 
 class MediaEmbedder:
@@ -39,13 +42,17 @@ class MediaEmbedder:
                 end = start + item.run_length
         return PromptMedia(self, items, root_hash)
 
+    def cached(self, key: bytes) -> Tensor | None:
+        if key in self._outputs:
+            self._outputs.move_to_end(key)
+        return self._outputs.get(key)
+
     def cost(self, key: bytes, item: MediaItem) -> float:
         return 0.0 if key in self._outputs else self.encoder.multiplications(item) / self._multiplications_per_token
 
     def output(self, key: bytes, item: MediaItem) -> Tensor:
-        if key in self._outputs:
-            self._outputs.move_to_end(key)
-            return self._outputs[key]
+        if (cached := self.cached(key)) is not None:
+            return cached
         output = self._outputs[key] = self.encoder.encode(item)
         self._room -= output.nbytes
         while self._room < 0:
@@ -61,16 +68,40 @@ class PromptMedia(Media):
         self._items = items
         self._root_hash = root_hash
         self._cut: dict[MediaItem, Tensor] = {}
+        self._held: dict[MediaItem, Tensor | MediaItem] = {}  # a remote item's output, or the item with its pixels
+
+    def is_ready(self, start: int, end: int) -> bool:
+        """Holds what these tokens' remote items need, since other requests may evict it before the step reads it."""
+        held, self._held, is_ready, ahead_bytes = self._held, {}, True, 0
+        for item in self._items[bisect_right(self._items, start, key=lambda item: item.end) :]:
+            if not (is_needed := item.run_starts[0] < end):
+                ahead_bytes += math.prod(item.pixels.shape)
+            if ahead_bytes > _PREFETCH_BYTES:
+                break
+            if isinstance(item.pixels, RemotePixels) and item not in self._cut:
+                found = held[item] if item in held else self._find(item, item.pixels)
+                if is_needed and found is None:
+                    is_ready = False
+                elif is_needed and found is not None:
+                    self._held[item] = found
+        return is_ready
+
+    def _find(self, item: MediaItem, remote: RemotePixels) -> Tensor | MediaItem | None:
+        if (output := self._embedder.cached(self._root_hash + item.digest)) is not None:
+            return output
+        remote.request()
+        return None if (pixels := remote.array) is None else replace(item, pixels=pixels)
 
     def encoder_costs(self, start: int, end: int) -> Iterator[tuple[int, float]]:
         for item in self._between(start, end):
-            if item not in self._cut and (cost := self._embedder.cost(self._root_hash + item.digest, item)):
+            is_encoded = item in self._cut or isinstance(self._held.get(item), Tensor)
+            if not is_encoded and (cost := self._embedder.cost(self._root_hash + item.digest, item)):
                 yield max(start, item.run_starts[0]), cost
 
     def embeddings(self, start: int, end: int) -> list[tuple[int, Tensor]]:
-        pieces, held, self._cut = [], self._cut, {}
+        pieces, cut, self._cut = [], self._cut, {}
         for item in self._between(start, end):
-            output = held[item] if item in held else self._embedder.output(self._root_hash + item.digest, item)
+            output = cut[item] if item in cut else self._output(item)
             for run_start, rows in zip(item.run_starts, output.split(item.run_length), strict=True):
                 first, last = max(start, run_start), min(end, run_start + item.run_length)
                 if first < last:
@@ -78,6 +109,12 @@ class PromptMedia(Media):
             if item.end > end:
                 self._cut[item] = output
         return pieces
+
+    def _output(self, item: MediaItem) -> Tensor:
+        if isinstance(item.pixels, RemotePixels):
+            item.pixels.release()
+        source = self._held.pop(item, item)
+        return source if isinstance(source, Tensor) else self._embedder.output(self._root_hash + item.digest, source)
 
     def _between(self, start: int, end: int) -> Sequence[MediaItem]:
         first = bisect_right(self._items, start, key=lambda item: item.end)

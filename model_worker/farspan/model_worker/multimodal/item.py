@@ -1,6 +1,6 @@
 """One pass of a vision tower, and what the engine asks of a tower."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,7 +12,24 @@ from farspan.kv_store.block_hash import MediaSpan
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from farspan.protos.v1 import media_pb2
+
+@dataclass(slots=True, eq=False)
+class RemotePixels:
+    """Pixels that the gateway sends only when asked. The engine's thread asks, and the event loop fills in `array`."""
+
+    shape: tuple[int, ...]
+    send_request: Callable[[], object]
+    array: NDArray[np.uint8] | None = None
+    is_requested: bool = False
+
+    def request(self) -> None:
+        if not self.is_requested:
+            self.is_requested = True
+            self.send_request()
+
+    def release(self) -> None:
+        if self.array is not None:
+            self.array, self.is_requested = None, False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,7 +37,7 @@ class MediaItem:
     """An image, a tile of one, or a segment of a video. The tower's output fills its runs of placeholders in order."""
 
     digest: bytes
-    pixels: NDArray[np.uint8]  # [frames, height, width, 3], perhaps read-only
+    pixels: NDArray[np.uint8] | RemotePixels  # [frames, height, width, 3], perhaps read-only
     run_starts: tuple[int, ...]  # positions in the prompt, ascending
     run_length: int
 
@@ -41,14 +58,3 @@ class Encoder(Protocol):
 
     def encode(self, item: MediaItem) -> "Tensor":
         """[tokens, hidden] float32 on the device, without waiting for it."""
-
-
-def decode_media(messages: Iterable["media_pb2.MediaItem"]) -> tuple[MediaItem, ...]:
-    """Raises `ValueError` for an item whose pixels do not have its shape."""
-    items = []
-    for number, message in enumerate(messages):
-        shape, pixels = (message.num_frames, message.height, message.width, 3), np.frombuffer(message.pixels, np.uint8)
-        if pixels.size != shape[0] * shape[1] * shape[2] * 3 or not pixels.size:
-            raise ValueError(f"media[{number}] has {pixels.size} bytes of pixels for the shape {list(shape)}")
-        items.append(MediaItem(message.digest, pixels.reshape(shape), tuple(message.run_starts), message.run_length))
-    return tuple(items)

@@ -131,13 +131,17 @@ class Scheduler:
                 self.cache.take_cached_blocks(sequence)
                 if any(_is_computing_for(older, sequence) for older in computing):
                     continue
-                if self.connector.may_prefill(sequence, len(self.running)):
+                if self.connector.may_prefill(sequence, len(self.running)) and self._has_media(sequence):
                     prefills.append(sequence)
-            elif sequence.num_tokens < sequence.max_len and sequence.can_sample():
+            elif sequence.num_tokens < sequence.max_len and sequence.can_sample() and self._has_media(sequence):
                 decodes.append(sequence)
             if sequence.num_cached_blocks < len(sequence.block_hashes):
                 computing.append(sequence)
         return decodes, prefills
+
+    def _has_media(self, sequence: Sequence) -> bool:
+        start = sequence.num_computed
+        return start >= sequence.num_prompt_tokens or sequence.media.is_ready(start, start + self.budget.max_tokens)
 
     def _allocate(self, sequence: Sequence, num_tokens: int) -> bool:
         """Grow the block table, preempting as needed. False if the sequence itself has been preempted."""

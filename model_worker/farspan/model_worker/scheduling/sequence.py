@@ -15,6 +15,10 @@ Order = tuple[int, float, int]
 class Media:
     """The images and videos of a sequence's prompt. This base class has none."""
 
+    def is_ready(self, start: int, end: int) -> bool:
+        """False while pixels that these tokens need are on their way, which this may start."""
+        return True
+
     def encoder_costs(self, start: int, end: int) -> Iterable[tuple[int, float]]:
         """For each item that these tokens need and that is not yet encoded: its first position, and its cost."""
         return ()

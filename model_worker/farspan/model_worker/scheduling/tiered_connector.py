@@ -98,7 +98,7 @@ class TieredConnector(KVConnector):
         return [oldest]
 
     def may_prefill(self, sequence: Sequence, num_running: int) -> bool:
-        if self._thrashing and self._thrashing.row >= 0 and self._thrashing.arrival < sequence.arrival:
+        if self._thrashing and self._thrashing.row >= 0 and self._thrashing.order < sequence.order:
             return False
         if self.tiers.is_partly_resident and len(self._unstored) > blocks_for(self.budget.max_tokens) + num_running:
             return False  # the disk has fallen behind

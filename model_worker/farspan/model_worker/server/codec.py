@@ -1,6 +1,8 @@
 """Between the worker's protobuf messages and the engine's dataclasses."""
 
-from collections.abc import Hashable
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import grpc
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 
 from farspan.kv_store.block_hash import split_hashes
 from farspan.model_worker.engine.request import FinishReason, Output, Request
-from farspan.model_worker.multimodal.item import decode_media
+from farspan.model_worker.multimodal.item import MediaItem
 from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.sampling import SamplingParams
 from farspan.model_worker.sampling.grammars.source import GrammarSource, ThinkingBudget
@@ -21,8 +23,8 @@ _FINISH_REASONS = {
 }
 
 
-def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> Request:
-    """Raises `ValueError` for a field that cannot be read."""
+def decode_request(message: worker_pb2.WorkerRequest, ids: Sequence[Hashable], media: Sequence[MediaItem]) -> Request:
+    """`ids` are those of the request and its forks. Raises `ValueError` for a field that cannot be read."""
     sampling = message.sampling
     params = SamplingParams(
         temperature=sampling.temperature,
@@ -40,11 +42,30 @@ def decode_request(message: worker_pb2.WorkerRequest, request_id: Hashable) -> R
         num_logprobs=sampling.num_logprobs if sampling.HasField("num_logprobs") else None,
         num_prompt_logprobs=sampling.num_prompt_logprobs if sampling.HasField("num_prompt_logprobs") else None,
     )
-    prompt_ids = _token_ids("prompt_token_ids", message.prompt_token_ids)
-    generated_ids = _token_ids("generated_token_ids", message.generated_token_ids)
-    block_hashes, media = split_hashes(message.block_hashes), decode_media(message.media)
-    salt, num_scored = message.cache_salt, message.num_scored_tokens
-    return Request(request_id, prompt_ids, params, generated_ids, block_hashes, salt, media, num_scored)
+    if not message.age_s >= 0:
+        raise ValueError("age_s must be 0 or more")
+    first = Request(
+        ids[0],
+        _token_ids("prompt_token_ids", message.prompt_token_ids),
+        params,
+        _token_ids("generated_token_ids", message.generated_token_ids),
+        split_hashes(message.block_hashes),
+        message.cache_salt,
+        media,
+        message.num_scored_tokens,
+        priority=message.priority,
+        queued_at=time.monotonic() - message.age_s,
+    )
+    forks = [
+        replace(
+            first,
+            id=fork_id,
+            params=replace(params, seed=fork.seed, num_prompt_logprobs=None),
+            generated_ids=_token_ids("generated_token_ids", fork.generated_token_ids),
+        )
+        for fork_id, fork in zip(ids[1:], message.forks, strict=True)
+    ]
+    return replace(first, forks=forks)
 
 
 def decode_grammar(message: worker_pb2.Grammar) -> GrammarSource:

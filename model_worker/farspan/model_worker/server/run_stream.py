@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import grpc
 import numpy as np
@@ -17,6 +18,7 @@ from farspan.model_worker.engine.thread import Cancel, EngineThread, Refusal
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
 from farspan.model_worker.server import codec
+from farspan.model_worker.server.media import RequestMedia
 from farspan.model_worker.server.spans import RequestSpans
 from farspan.protos.v1.worker_pb2 import Grammar, WorkerInput, WorkerOutput, WorkerRequest
 
@@ -36,8 +38,8 @@ class _Ticket:
     call: "RunCall"
     wire_id: int
     context: RequestContext
+    media: RequestMedia
     spans: RequestSpans | None = None
-    compiling: asyncio.Task[None] | None = None  # its grammar, before it goes to the engine
     last_output: Output | None = None
     num_tokens: int = 0
 
@@ -61,6 +63,8 @@ class RunCall:
         self._grammars = grammars
         self._incarnation = incarnation
         self._tickets: dict[int, _Ticket] = {}
+        self._media: WeakValueDictionary[int, RequestMedia] = WeakValueDictionary()  # while any choice has it
+        self._compiling: set[asyncio.Task[None]] = set()  # for requests that wait for their grammars
         self._message = WorkerOutput()  # the next to post
         self._outbox: asyncio.Queue[WorkerOutput | Failure | None] = asyncio.Queue()  # the last two end the call
         self._has_more_input = True
@@ -96,51 +100,77 @@ class RunCall:
         self._post()
 
     def _accept(self, message: WorkerInput) -> None:
-        commands = [self._open(request) for request in message.add]
-        commands += map(self._cancel, message.cancel)
-        self._thread.send([command for command in commands if command])
+        commands = [command for request in message.add for command in self._open(request)]
+        for item in message.pixels:
+            if media := self._media.get(item.request_id):
+                media.receive(item.index, item.pixels)
+        self._thread.send([*commands, *self._cancel(message.cancel)])
         self._post()
 
-    def _open(self, request: WorkerRequest) -> Request | Cancel | None:
-        """What to tell the engine now, if anything."""
-        if request.id in self._tickets:  # Its RequestEnd would be taken for the first one's, so both end.
-            codec.encode_failure(self._message, request.id, grpc.StatusCode.ALREADY_EXISTS, "id is already in use")
-            return self._cancel(request.id)
-        if len(self._tickets) >= MAX_REQUESTS_PER_CALL:
+    def _open(self, request: WorkerRequest) -> Sequence[Request | Cancel]:
+        """What to tell the engine now."""
+        wire_ids = [request.id, *(fork.id for fork in request.forks)]
+        if len(set(wire_ids) - self._tickets.keys()) < len(wire_ids):
+            # Its RequestEnd would be taken for the first one's, so both end.
+            self._fail(set(wire_ids), grpc.StatusCode.ALREADY_EXISTS, "id is already in use")
+            return self._cancel(wire_ids)
+        if len(self._tickets) + len(wire_ids) > MAX_REQUESTS_PER_CALL:
             reason = f"the worker's queue is full: it takes {MAX_REQUESTS_PER_CALL} requests from a gateway"
-            codec.encode_failure(self._message, request.id, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-            return None
-        ticket = _Ticket(self, request.id, RequestContext.checked(request.client_request_id, request.traceparent))
+            self._fail(wire_ids, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+            return ()
+        context = RequestContext.checked(request.client_request_id, request.traceparent)
+        loop, request_id = asyncio.get_running_loop(), request.id
         try:
-            decoded = codec.decode_request(request, ticket)
+            media = RequestMedia(request.media, lambda it: loop.call_soon_threadsafe(self._ask_for, request_id, it))
+            tickets = [_Ticket(self, wire_id, context, media) for wire_id in wire_ids]
+            decoded = codec.decode_request(request, tickets, media.items)
         except ValueError as error:
-            codec.encode_failure(self._message, request.id, grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            return None
-        self._tickets[request.id] = ticket
-        if tracing.is_sampled(parent := ticket.context.traceparent):
-            lengths = np.size(decoded.prompt_ids), np.size(decoded.generated_ids)
-            ticket.spans = RequestSpans(parent, self._incarnation, *lengths)
-        if request.HasField("grammar"):
-            ticket.compiling = asyncio.create_task(self._add_with_grammar(ticket, decoded, request.grammar))
-            return None
-        return decoded
+            self._fail(wire_ids, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            return ()
+        self._media[request.id] = media
+        for ticket, choice in zip(tickets, (decoded, *decoded.forks), strict=True):
+            self._tickets[ticket.wire_id] = ticket
+            if tracing.is_sampled(context.traceparent):
+                lengths = np.size(choice.prompt_ids), np.size(choice.generated_ids)
+                ticket.spans = RequestSpans(context.traceparent, self._incarnation, *lengths)
+        if not request.HasField("grammar"):
+            return [decoded]
+        self._compiling.add(task := asyncio.create_task(self._add_with_grammar(tickets, decoded, request.grammar)))
+        task.add_done_callback(self._compiling.remove)
+        return ()
 
-    async def _add_with_grammar(self, ticket: _Ticket, request: Request, source: Grammar) -> None:
+    async def _add_with_grammar(self, tickets: list[_Ticket], request: Request, source: Grammar) -> None:
         try:
             grammar = await self._grammars.get(codec.decode_grammar(source))
         except GrammarError as error:
-            deliver([Refusal(ticket, str(error))])
+            deliver([Refusal(ticket, str(error)) for ticket in tickets])
         except Exception:  # whatever it is, the request must end
-            with request_context.bound(ticket.context):
+            with request_context.bound(tickets[0].context):
                 logger.exception("compiling a grammar failed")
-            codec.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INTERNAL, _COMPILER_FAILED)
-            self._close(ticket, FinishReason.SAMPLING_FAILED.value)
+            for ticket in filter(self._is_open, tickets):
+                self._fail([ticket.wire_id], grpc.StatusCode.INTERNAL, _COMPILER_FAILED)
+                self._close(ticket, FinishReason.SAMPLING_FAILED.value)
             self._post()
         else:
-            self._thread.send([replace(request, params=replace(request.params, grammar=grammar))])
+            choices = zip(tickets, (request, *request.forks), strict=True)
+            left = [
+                replace(it, params=replace(it.params, grammar=grammar)) for key, it in choices if self._is_open(key)
+            ]
+            self._thread.send([replace(first, forks=left[1:]) for first in left[:1]])
+
+    def _ask_for(self, request_id: int, index: int) -> None:
+        self._message.wanted_pixels.add(request_id=request_id, index=index)
+        self._post()
+
+    def _fail(self, wire_ids: Iterable[int], status: grpc.StatusCode, reason: str) -> None:
+        for wire_id in wire_ids:
+            codec.encode_failure(self._message, wire_id, status, reason)
+
+    def _is_open(self, ticket: _Ticket) -> bool:
+        return self._tickets.get(ticket.wire_id) is ticket
 
     def _note(self, ticket: _Ticket, event: Output | Refusal) -> None:
-        if self._tickets.get(ticket.wire_id) is not ticket:
+        if not self._is_open(ticket):
             return  # cancelled meanwhile
         if isinstance(event, Refusal):
             codec.encode_failure(self._message, ticket.wire_id, grpc.StatusCode.INVALID_ARGUMENT, event.reason)
@@ -161,7 +191,7 @@ class RunCall:
             self._close(ticket, event.finish_reason.value)
 
     def _post(self) -> None:
-        if self._message.request_ids or self._message.ends or self._message.prompt_logprobs:
+        if self._message.ListFields():
             self._outbox.put_nowait(self._message)
             self._message = WorkerOutput()
         if self._outbox.qsize() > MAX_UNREAD_MESSAGES:
@@ -176,15 +206,15 @@ class RunCall:
         self.end((status, reason))
 
     def _cancel_all(self) -> None:
-        self._thread.send([cancel for wire_id in list(self._tickets) if (cancel := self._cancel(wire_id))])
+        self._thread.send([*self._cancel(list(self._tickets))])
+        for task in self._compiling:
+            task.cancel()
 
-    def _cancel(self, wire_id: int) -> Cancel | None:
-        if (ticket := self._tickets.get(wire_id)) is None:
-            return None
-        if ticket.compiling:
-            ticket.compiling.cancel()
-        self._close(ticket, "cancelled")
-        return Cancel(ticket)
+    def _cancel(self, wire_ids: Iterable[int]) -> list[Cancel]:
+        tickets = [self._tickets[it] for it in dict.fromkeys(wire_ids) if it in self._tickets]
+        for ticket in tickets:
+            self._close(ticket, "cancelled")
+        return [Cancel(ticket) for ticket in tickets]
 
     def _close(self, ticket: _Ticket, ending: str) -> None:
         del self._tickets[ticket.wire_id]

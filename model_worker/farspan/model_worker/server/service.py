@@ -27,6 +27,7 @@ from farspan.model_worker.startup.build_engine import start_engine, with_default
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import server as rpc_server
 from farspan.rpc.addresses import require_free
+from farspan.rpc.contract import CONTRACT_VERSION
 from farspan.rpc.errors import invalid, report_errors
 from farspan.rpc.signals import stop_on_signals
 
@@ -37,7 +38,7 @@ _FLUSH_S = 2.0  # for the last messages to leave
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     """The `Worker` service, on the event loop. `stop` is set if the engine dies."""
 
-    def __init__(self, engine: Engine, grammars: GrammarLibrary, stop: asyncio.Event) -> None:
+    def __init__(self, engine: Engine, grammars: GrammarLibrary, stop: asyncio.Event, vocabulary_id: str = "") -> None:
         loop = asyncio.get_running_loop()
 
         def on_exit() -> None:
@@ -45,7 +46,12 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop.set)
 
-        self.info = worker_pb2.WorkerInfo(**asdict(engine.info), incarnation=secrets.token_hex(8))
+        self.info = worker_pb2.WorkerInfo(
+            **asdict(engine.info),
+            incarnation=secrets.token_hex(8),
+            vocabulary_id=vocabulary_id,
+            contract_version=CONTRACT_VERSION,
+        )
         self.ledger = BlockLedger(max_evicted=2 * engine.scheduler.cache.pool.num_pages)
         self._calls: set[RunCall] = set()
         self._engine_has_exited = False
@@ -113,7 +119,7 @@ async def serve_engine(
         force_stop = stop_on_signals(stop, settings.shutdown_timeout_s)
     else:
         force_stop = asyncio.Event()
-    servicer = WorkerServicer(engine, grammars, stop)
+    servicer = WorkerServicer(engine, grammars, stop, grammars.vocabulary_id())
     register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
     server = rpc_server.Server(listen_address, "farspan.v1.Worker", register)
     publisher = RedisPublisher(settings.redis_url) if settings.redis_url else None

@@ -1,6 +1,6 @@
 """Gathers the values of one stream that have a check."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from farspan.parser_service.events import ContentDelta, Event, ToolCallArguments, ToolCallEnd, ToolCallStart
@@ -16,8 +16,9 @@ class Finished:
 
 
 class Collector:
-    def __init__(self, checks: Iterable[OutputCheck], stop_token_ids: Iterable[int]) -> None:
-        self._checks = {check.tool: check for check in checks}
+    def __init__(self, checks: Mapping[str, OutputCheck], stop_token_ids: Iterable[int]) -> None:
+        """`checks` are by tool."""
+        self._checks = checks
         self._stop_ids = frozenset(stop_token_ids)
         self._open = self._checks.get("")  # the check of the text that is being written
         self._pieces: list[str] = []

@@ -11,8 +11,9 @@ from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.parser_service.server.session import ParseSession, marker_ids
 from farspan.parser_service.server.toolboxes import Toolboxes
 from farspan.protos.v1 import parser_pb2_grpc
-from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse
+from farspan.protos.v1.parser_pb2 import GetParserInfoRequest, ParseRequest, ParseResponse, ParserInfo
 from farspan.rpc import server
+from farspan.rpc.contract import CONTRACT_VERSION
 from farspan.rpc.errors import report_errors
 
 SERVICE_NAME = "farspan.v1.Parser"
@@ -24,6 +25,10 @@ class ParserServicer(parser_pb2_grpc.ParserServicer):
         self._vocabulary = vocabulary
         self._markers = marker_ids(vocabulary) if vocabulary else {}
         self._toolboxes = Toolboxes()
+
+    async def GetInfo(self, request: GetParserInfoRequest, context: object) -> ParserInfo:
+        vocabulary_id = self._vocabulary.id if self._vocabulary else ""
+        return ParserInfo(vocabulary_id=vocabulary_id, contract_version=CONTRACT_VERSION)
 
     async def Parse(  # type: ignore[override]  # the stubs know only handlers that yield
         self,

@@ -1,6 +1,7 @@
 """The streams of one Parse call, served round-robin."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -19,7 +20,7 @@ from farspan.parser_service.server.output_stream import CHARS_PER_TURN, OutputSt
 from farspan.parser_service.server.stop_strings import check_stops
 from farspan.parser_service.server.toolboxes import Toolboxes
 from farspan.protos.v1.common_pb2 import Failure
-from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest, ParseResponse, ParseSettings, ParseStream
+from farspan.protos.v1.parser_pb2 import ParseDelta, ParseFork, ParseRequest, ParseResponse, ParseSettings, ParseStream
 from farspan.rpc.errors import RequestError, failure, invalid, refusal, too_large
 
 logger = logging.getLogger(__name__)
@@ -152,39 +153,53 @@ class ParseSession:
         delta.CopyFrom(ParseDelta(stream_id=delta.stream_id, finished=True, failure=reason))
 
     def _open(self, settings: ParseStream) -> None:
-        if settings.id in self._streams:
-            raise invalid("open.id", f"{settings.id} is already open")
-        if len(self._streams) >= limits.PARSER_STREAMS.maximum:
-            return self._refuse(settings.id, too_large("open", limits.PARSER_STREAMS))
+        """Open a stream and its forks, which share the work of reading the settings."""
+        streams = [ParseFork(id=settings.id, num_replayed_tokens=settings.num_replayed_tokens), *settings.forks]
+        if reused := [it for it, count in Counter(it.id for it in streams).items() if count > 1 or it in self._streams]:
+            raise invalid("open.id", f"{reused[0]} is already open")
+        try:
+            markers = self._check_settings(settings, len(streams))
+        except RequestError as error:
+            for stream in streams:
+                self._refuse(stream.id, error)
+            return
+        parsing, checks = settings.parsing, {check.tool: check for check in settings.checks}
+        tools = self._toolboxes.read(parsing) if settings.HasField("parsing") else None
+        if checks:
+            shared_checker()  # its process starts while the output is generated
+        for stream in streams:
+            text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
+            collector = Collector(checks, settings.hidden_token_ids) if checks else None
+            self._streams[stream.id] = OutputStream(text, stream.num_replayed_tokens, collector)
+            if tracing.is_sampled(settings.traceparent):
+                attributes: tracing.Attributes = {
+                    "farspan.dialect": parsing.dialect,
+                    "farspan.replayed_tokens": stream.num_replayed_tokens,
+                }
+                self._spans[stream.id] = tracing.start("parse", settings.traceparent, attributes)
+            if tools:
+                self._tools[stream.id] = tools
+                if tools.done():
+                    self._begin(stream.id, parsing)
+                else:
+                    self._waiting[stream.id] = parsing
+        if tools and settings.id in self._waiting:
+            tools.add_done_callback(lambda _: self._wake())
+
+    def _check_settings(self, settings: ParseStream, num_streams: int) -> frozenset[int]:
+        """Returns the special tokens that the dialect needs to see."""
+        if len(self._streams) + num_streams > limits.PARSER_STREAMS.maximum:
+            raise too_large("open", limits.PARSER_STREAMS)
         try:
             check_stops(settings.stop)
         except ValueError as error:
-            return self._refuse(settings.id, refusal("stop", error))
-        markers, parsing = frozenset[int](), settings.parsing
-        if settings.HasField("parsing"):
-            try:
-                markers = self._markers.get(get_dialect(parsing.dialect).name, markers)
-            except ValueError as error:
-                return self._refuse(settings.id, RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
-        text = TokenStream(self._vocabulary, settings.stop, settings.min_tokens, settings.hidden_token_ids, markers)
-        collector = None
-        if settings.checks:
-            collector = Collector(settings.checks, settings.hidden_token_ids)
-            shared_checker()  # its process starts while the output is generated
-        self._streams[settings.id] = OutputStream(text, settings.num_replayed_tokens, collector)
-        if tracing.is_sampled(settings.traceparent):
-            attributes: tracing.Attributes = {
-                "farspan.dialect": parsing.dialect,
-                "farspan.replayed_tokens": settings.num_replayed_tokens,
-            }
-            self._spans[settings.id] = tracing.start("parse", settings.traceparent, attributes)
+            raise refusal("stop", error) from None
         if not settings.HasField("parsing"):
-            return None
-        tools = self._tools[settings.id] = self._toolboxes.read(parsing)
-        if tools.done():
-            return self._begin(settings.id, parsing)
-        self._waiting[settings.id] = parsing
-        return tools.add_done_callback(lambda _: self._wake())
+            return frozenset()
+        try:
+            return self._markers.get(get_dialect(settings.parsing.dialect).name, frozenset())
+        except ValueError as error:
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
 
     def _begin(self, stream_id: int, parsing: ParseSettings) -> None:
         stream, tools = self._streams[stream_id], self._tools[stream_id]

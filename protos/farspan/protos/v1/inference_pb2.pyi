@@ -115,6 +115,7 @@ class ChatRequest(_message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     ROUTING_HINT_FIELD_NUMBER: _builtins.int
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name, or empty."""
     cache_salt: _builtins.str
@@ -127,6 +128,8 @@ class ChatRequest(_message.Message):
     """Names a conversation. Requests with the same hint tend to go to the same worker. It never changes a reply."""
     thinking_token_budget: _builtins.int
     """The reasoning is closed once it has this many tokens. Unset or -1: no limit."""
+    priority: _builtins.int
+    """A lower value is scheduled first, and may preempt a higher one. It never changes a reply."""
     @_builtins.property
     def conversation(self) -> Global___Conversation:
         """What the chat template renders."""
@@ -151,10 +154,11 @@ class ChatRequest(_message.Message):
         parallel_tool_calls: _builtins.bool | None = ...,
         routing_hint: _builtins.str = ...,
         thinking_token_budget: _builtins.int | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "parallel_tool_calls", b"parallel_tool_calls", "response_format", b"response_format", "sampling", b"sampling", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking_token_budget", b"_thinking_token_budget", "cache_salt", b"cache_salt", "conversation", b"conversation", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "response_format", b"response_format", "return_token_ids", b"return_token_ids", "routing_hint", b"routing_hint", "sampling", b"sampling", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking_token_budget", b"_thinking_token_budget", "cache_salt", b"cache_salt", "conversation", b"conversation", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "response_format", b"response_format", "return_token_ids", b"return_token_ids", "routing_hint", b"routing_hint", "sampling", b"sampling", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -184,6 +188,7 @@ class GenerateRequest(_message.Message):
     ROUTING_HINT_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name, or empty."""
     text: _builtins.str
@@ -198,6 +203,8 @@ class GenerateRequest(_message.Message):
     """Each choice's content begins with its prompt's text."""
     add_special_tokens: _builtins.bool
     """False: text gets none of the tokens that the tokenizer puts around a document, such as BOS. Default true."""
+    priority: _builtins.int
+    """As ChatRequest.priority."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Token ids, used as they are."""
@@ -228,10 +235,11 @@ class GenerateRequest(_message.Message):
         routing_hint: _builtins.str = ...,
         echo: _builtins.bool = ...,
         add_special_tokens: _builtins.bool | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "prompt", b"prompt", "prompts", b"prompts", "response_format", b"response_format", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "model", b"model", "prompt", b"prompt", "prompts", b"prompts", "response_format", b"response_format", "return_token_ids", b"return_token_ids", "routing_hint", b"routing_hint", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "response_format", b"response_format", "return_token_ids", b"return_token_ids", "routing_hint", b"routing_hint", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

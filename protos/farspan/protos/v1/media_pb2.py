@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x61rspan/protos/v1/media.proto\x12\nfarspan.v1\"\x86\x01\n\tMediaItem\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\x12\n\nnum_frames\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\x12\r\n\x05width\x18\x05 \x01(\r\x12\x12\n\nrun_starts\x18\x06 \x03(\r\x12\x12\n\nrun_length\x18\x07 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x61rspan/protos/v1/media.proto\x12\nfarspan.v1\"\xb1\x01\n\tMediaItem\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\x12\n\nnum_frames\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\x12\r\n\x05width\x18\x05 \x01(\r\x12\x12\n\nrun_starts\x18\x06 \x03(\r\x12\x12\n\nrun_length\x18\x07 \x01(\r\x12\x15\n\rmessage_index\x18\x08 \x01(\r\x12\x12\n\npart_index\x18\t \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,5 +32,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farspan.protos.v1.media_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MEDIAITEM']._serialized_start=46
-  _globals['_MEDIAITEM']._serialized_end=180
+  _globals['_MEDIAITEM']._serialized_end=223
 # @@protoc_insertion_point(module_scope)

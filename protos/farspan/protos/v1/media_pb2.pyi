@@ -31,10 +31,14 @@ class MediaItem(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     RUN_STARTS_FIELD_NUMBER: _builtins.int
     RUN_LENGTH_FIELD_NUMBER: _builtins.int
+    MESSAGE_INDEX_FIELD_NUMBER: _builtins.int
+    PART_INDEX_FIELD_NUMBER: _builtins.int
     digest: _builtins.bytes
     """A digest of the pixels and their shape. It names the tower's output, and goes into the block hashes."""
     pixels: _builtins.bytes
-    """[num_frames, height, width, 3] RGB bytes, at the size that the tower takes. The worker normalizes them."""
+    """[num_frames, height, width, 3] RGB bytes, at the size that the tower takes. The worker normalizes them.
+    Empty: the worker asks for them if it needs them.
+    """
     num_frames: _builtins.int
     """1 for an image."""
     height: _builtins.int
@@ -43,6 +47,10 @@ class MediaItem(_message.Message):
     """In pixels."""
     run_length: _builtins.int
     """The tokens in each run."""
+    message_index: _builtins.int
+    """The message of the conversation that has its file."""
+    part_index: _builtins.int
+    """That message's part."""
     @_builtins.property
     def run_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Where each run of placeholder tokens begins in the prompt, ascending. The tower's output fills the runs in order."""
@@ -57,10 +65,12 @@ class MediaItem(_message.Message):
         width: _builtins.int = ...,
         run_starts: _abc.Iterable[_builtins.int] | None = ...,
         run_length: _builtins.int = ...,
+        message_index: _builtins.int = ...,
+        part_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "height", b"height", "num_frames", b"num_frames", "pixels", b"pixels", "run_length", b"run_length", "run_starts", b"run_starts", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "height", b"height", "message_index", b"message_index", "num_frames", b"num_frames", "part_index", b"part_index", "pixels", b"pixels", "run_length", b"run_length", "run_starts", b"run_starts", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

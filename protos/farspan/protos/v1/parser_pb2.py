@@ -25,27 +25,33 @@ _sym_db = _symbol_database.Default()
 from farspan.protos.v1 import common_pb2 as farspan_dot_protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/parser.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\"\xb8\x01\n\x0cParseRequest\x12%\n\x04open\x18\x01 \x03(\x0b\x32\x17.farspan.v1.ParseStream\x12\x12\n\nstream_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x0e\n\x06\x66inish\x18\x05 \x03(\x04\x12\x0e\n\x06\x63\x61ncel\x18\x06 \x03(\x04\x12$\n\x05texts\x18\x07 \x03(\x0b\x32\x15.farspan.v1.ParseText\",\n\tParseText\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xdc\x01\n\x0bParseStream\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x12\n\nmin_tokens\x18\x03 \x01(\r\x12\x18\n\x10hidden_token_ids\x18\x04 \x03(\r\x12*\n\x07parsing\x18\x05 \x01(\x0b\x32\x19.farspan.v1.ParseSettings\x12\x1b\n\x13num_replayed_tokens\x18\x06 \x01(\r\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\'\n\x06\x63hecks\x18\x08 \x03(\x0b\x32\x17.farspan.v1.OutputCheck\"j\n\x0bOutputCheck\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\r\n\x05param\x18\x02 \x01(\t\x12\x15\n\x0bjson_schema\x18\x03 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x04 \x01(\tH\x00\x12\x0e\n\x04lark\x18\x05 \x01(\tH\x00\x42\x06\n\x04rule\"\xab\x01\n\rParseSettings\x12\x0f\n\x07\x64ialect\x18\x01 \x01(\t\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.farspan.v1.Tool\x12\x1b\n\x13starts_in_reasoning\x18\x03 \x01(\x08\x12\x16\n\x0ereasoning_only\x18\x04 \x01(\x08\x12\x19\n\x11starts_in_content\x18\x05 \x01(\x08\x12\x18\n\x10verbatim_content\x18\x06 \x01(\x08\"7\n\rParseResponse\x12&\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x16.farspan.v1.ParseDelta\"\xf2\x01\n\nParseDelta\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x12\n\nnum_tokens\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x14\n\x0cmatched_stop\x18\x05 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.farspan.v1.Failure\x12\x11\n\treasoning\x18\x07 \x01(\t\x12-\n\ntool_calls\x18\x08 \x03(\x0b\x32\x19.farspan.v1.ToolCallDelta\x12\x1c\n\x14num_reasoning_tokens\x18\t \x01(\r2J\n\x06Parser\x12@\n\x05Parse\x12\x18.farspan.v1.ParseRequest\x1a\x19.farspan.v1.ParseResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/parser.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\"\x16\n\x14GetParserInfoRequest\"=\n\nParserInfo\x12\x15\n\rvocabulary_id\x18\x01 \x01(\t\x12\x18\n\x10\x63ontract_version\x18\x02 \x01(\r\"\xb8\x01\n\x0cParseRequest\x12%\n\x04open\x18\x01 \x03(\x0b\x32\x17.farspan.v1.ParseStream\x12\x12\n\nstream_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x0e\n\x06\x66inish\x18\x05 \x03(\x04\x12\x0e\n\x06\x63\x61ncel\x18\x06 \x03(\x04\x12$\n\x05texts\x18\x07 \x03(\x0b\x32\x15.farspan.v1.ParseText\",\n\tParseText\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x82\x02\n\x0bParseStream\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x12\n\nmin_tokens\x18\x03 \x01(\r\x12\x18\n\x10hidden_token_ids\x18\x04 \x03(\r\x12*\n\x07parsing\x18\x05 \x01(\x0b\x32\x19.farspan.v1.ParseSettings\x12\x1b\n\x13num_replayed_tokens\x18\x06 \x01(\r\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\'\n\x06\x63hecks\x18\x08 \x03(\x0b\x32\x17.farspan.v1.OutputCheck\x12$\n\x05\x66orks\x18\t \x03(\x0b\x32\x15.farspan.v1.ParseFork\"4\n\tParseFork\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1b\n\x13num_replayed_tokens\x18\x02 \x01(\r\"j\n\x0bOutputCheck\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\r\n\x05param\x18\x02 \x01(\t\x12\x15\n\x0bjson_schema\x18\x03 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x04 \x01(\tH\x00\x12\x0e\n\x04lark\x18\x05 \x01(\tH\x00\x42\x06\n\x04rule\"\xab\x01\n\rParseSettings\x12\x0f\n\x07\x64ialect\x18\x01 \x01(\t\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.farspan.v1.Tool\x12\x1b\n\x13starts_in_reasoning\x18\x03 \x01(\x08\x12\x16\n\x0ereasoning_only\x18\x04 \x01(\x08\x12\x19\n\x11starts_in_content\x18\x05 \x01(\x08\x12\x18\n\x10verbatim_content\x18\x06 \x01(\x08\"7\n\rParseResponse\x12&\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x16.farspan.v1.ParseDelta\"\xf2\x01\n\nParseDelta\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x12\n\nnum_tokens\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x14\n\x0cmatched_stop\x18\x05 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.farspan.v1.Failure\x12\x11\n\treasoning\x18\x07 \x01(\t\x12-\n\ntool_calls\x18\x08 \x03(\x0b\x32\x19.farspan.v1.ToolCallDelta\x12\x1c\n\x14num_reasoning_tokens\x18\t \x01(\r2\x8f\x01\n\x06Parser\x12@\n\x05Parse\x12\x18.farspan.v1.ParseRequest\x1a\x19.farspan.v1.ParseResponse(\x01\x30\x01\x12\x43\n\x07GetInfo\x12 .farspan.v1.GetParserInfoRequest\x1a\x16.farspan.v1.ParserInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farspan.protos.v1.parser_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PARSEREQUEST']._serialized_start=79
-  _globals['_PARSEREQUEST']._serialized_end=263
-  _globals['_PARSETEXT']._serialized_start=265
-  _globals['_PARSETEXT']._serialized_end=309
-  _globals['_PARSESTREAM']._serialized_start=312
-  _globals['_PARSESTREAM']._serialized_end=532
-  _globals['_OUTPUTCHECK']._serialized_start=534
-  _globals['_OUTPUTCHECK']._serialized_end=640
-  _globals['_PARSESETTINGS']._serialized_start=643
-  _globals['_PARSESETTINGS']._serialized_end=814
-  _globals['_PARSERESPONSE']._serialized_start=816
-  _globals['_PARSERESPONSE']._serialized_end=871
-  _globals['_PARSEDELTA']._serialized_start=874
-  _globals['_PARSEDELTA']._serialized_end=1116
-  _globals['_PARSER']._serialized_start=1118
-  _globals['_PARSER']._serialized_end=1192
+  _globals['_GETPARSERINFOREQUEST']._serialized_start=78
+  _globals['_GETPARSERINFOREQUEST']._serialized_end=100
+  _globals['_PARSERINFO']._serialized_start=102
+  _globals['_PARSERINFO']._serialized_end=163
+  _globals['_PARSEREQUEST']._serialized_start=166
+  _globals['_PARSEREQUEST']._serialized_end=350
+  _globals['_PARSETEXT']._serialized_start=352
+  _globals['_PARSETEXT']._serialized_end=396
+  _globals['_PARSESTREAM']._serialized_start=399
+  _globals['_PARSESTREAM']._serialized_end=657
+  _globals['_PARSEFORK']._serialized_start=659
+  _globals['_PARSEFORK']._serialized_end=711
+  _globals['_OUTPUTCHECK']._serialized_start=713
+  _globals['_OUTPUTCHECK']._serialized_end=819
+  _globals['_PARSESETTINGS']._serialized_start=822
+  _globals['_PARSESETTINGS']._serialized_end=993
+  _globals['_PARSERESPONSE']._serialized_start=995
+  _globals['_PARSERESPONSE']._serialized_end=1050
+  _globals['_PARSEDELTA']._serialized_start=1053
+  _globals['_PARSEDELTA']._serialized_end=1295
+  _globals['_PARSER']._serialized_start=1298
+  _globals['_PARSER']._serialized_end=1441
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,49 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class GetParserInfoRequest(_message.Message):
+    """Asks for ParserInfo."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetParserInfoRequest: _TypeAlias = GetParserInfoRequest  # noqa: Y015
+
+@_typing.final
+class ParserInfo(_message.Message):
+    """What a gateway checks before it uses a parser."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOCABULARY_ID_FIELD_NUMBER: _builtins.int
+    CONTRACT_VERSION_FIELD_NUMBER: _builtins.int
+    vocabulary_id: _builtins.str
+    """A digest of the tokenizer's vocabulary, without its added tokens. Empty if there is no tokenizer."""
+    contract_version: _builtins.int
+    """Rises when a gateway comes to rely on something new in the services."""
+    def __init__(
+        self,
+        *,
+        vocabulary_id: _builtins.str = ...,
+        contract_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contract_version", b"contract_version", "vocabulary_id", b"vocabulary_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ParserInfo: _TypeAlias = ParserInfo  # noqa: Y015
+
+@_typing.final
 class ParseRequest(_message.Message):
     """Work on any number of streams. It applies in this order: open, tokens, texts, finish, cancel. Ids of streams that
     are not open are ignored, since input may cross the response that ended a stream.
@@ -121,6 +164,7 @@ class ParseStream(_message.Message):
     NUM_REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CHECKS_FIELD_NUMBER: _builtins.int
+    FORKS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the caller, and unique among the open streams of one call."""
     min_tokens: _builtins.int
@@ -147,6 +191,10 @@ class ParseStream(_message.Message):
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputCheck]:
         """Output that does not pass ends the stream with a failure, whose reason is "invalid_output"."""
 
+    @_builtins.property
+    def forks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ParseFork]:
+        """More streams to begin with these settings, which are then sent and read only once."""
+
     def __init__(
         self,
         *,
@@ -158,14 +206,41 @@ class ParseStream(_message.Message):
         num_replayed_tokens: _builtins.int = ...,
         traceparent: _builtins.str = ...,
         checks: _abc.Iterable[Global___OutputCheck] | None = ...,
+        forks: _abc.Iterable[Global___ParseFork] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parsing", b"parsing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "num_replayed_tokens", b"num_replayed_tokens", "parsing", b"parsing", "stop", b"stop", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "forks", b"forks", "hidden_token_ids", b"hidden_token_ids", "id", b"id", "min_tokens", b"min_tokens", "num_replayed_tokens", b"num_replayed_tokens", "parsing", b"parsing", "stop", b"stop", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ParseStream: _TypeAlias = ParseStream  # noqa: Y015
+
+@_typing.final
+class ParseFork(_message.Message):
+    """A stream that has all else in common with a ParseStream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NUM_REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """As ParseStream.id."""
+    num_replayed_tokens: _builtins.int
+    """As ParseStream.num_replayed_tokens."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        num_replayed_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "num_replayed_tokens", b"num_replayed_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ParseFork: _TypeAlias = ParseFork  # noqa: Y015
 
 @_typing.final
 class OutputCheck(_message.Message):

@@ -40,6 +40,11 @@ class ParserStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParseRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParseResponse.FromString,
                 _registered_method=True)
+        self.GetInfo = channel.unary_unary(
+                '/farspan.v1.Parser/GetInfo',
+                request_serializer=farspan_dot_protos_dot_v1_dot_parser__pb2.GetParserInfoRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParserInfo.FromString,
+                _registered_method=True)
 
 
 class ParserServicer:
@@ -55,6 +60,13 @@ class ParserServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetInfo(self, request, context):
+        """Constant for the life of the process.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ParserServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -62,6 +74,11 @@ def add_ParserServicer_to_server(servicer, server):
                     servicer.Parse,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParseRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParseResponse.SerializeToString,
+            ),
+            'GetInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetInfo,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_parser__pb2.GetParserInfoRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_parser__pb2.ParserInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -92,6 +109,33 @@ class Parser:
             '/farspan.v1.Parser/Parse',
             farspan_dot_protos_dot_v1_dot_parser__pb2.ParseRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_parser__pb2.ParseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Parser/GetInfo',
+            farspan_dot_protos_dot_v1_dot_parser__pb2.GetParserInfoRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_parser__pb2.ParserInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,8 @@ class ParserStub:
     responses, and holds up no other stream. Each stream's deltas are in order. Once the caller has no more to send,
     what it sent is answered and the call ends; streams that it did not finish are forgotten.
     """
+    GetInfo: _grpc.UnaryUnaryMultiCallable[_parser_pb2.GetParserInfoRequest, _parser_pb2.ParserInfo]
+    """Constant for the life of the process."""
 
 @_typing.type_check_only
 class ParserAsyncStub(ParserStub):
@@ -49,6 +51,8 @@ class ParserAsyncStub(ParserStub):
     responses, and holds up no other stream. Each stream's deltas are in order. Once the caller has no more to send,
     what it sent is answered and the call ends; streams that it did not finish are forgotten.
     """
+    GetInfo: _aio.UnaryUnaryMultiCallable[_parser_pb2.GetParserInfoRequest, _parser_pb2.ParserInfo]  # type: ignore[assignment]
+    """Constant for the life of the process."""
 
 class ParserServicer(metaclass=_abc_1.ABCMeta):
     """Splits model output, as text or token ids, into reasoning, content and tool calls, and watches for stop strings."""
@@ -63,5 +67,13 @@ class ParserServicer(metaclass=_abc_1.ABCMeta):
         responses, and holds up no other stream. Each stream's deltas are in order. Once the caller has no more to send,
         what it sent is answered and the call ends; streams that it did not finish are forgotten.
         """
+
+    @_abc_1.abstractmethod
+    def GetInfo(
+        self,
+        request: _parser_pb2.GetParserInfoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_parser_pb2.ParserInfo, _abc.Awaitable[_parser_pb2.ParserInfo]]:
+        """Constant for the life of the process."""
 
 def add_ParserServicer_to_server(servicer: ParserServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -28,7 +28,7 @@ from farspan.protos.v1 import parser_pb2 as farspan_dot_protos_dot_v1_dot_parser
 from farspan.protos.v1 import worker_pb2 as farspan_dot_protos_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$farspan/protos/v1/preprocessor.proto\x12\nfarspan.v1\x1a!farspan/protos/v1/inference.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\x1a\x1e\x66\x61rspan/protos/v1/parser.proto\x1a\x1e\x66\x61rspan/protos/v1/worker.proto\"\x1c\n\x1aGetPreprocessorInfoRequest\"\xb7\x02\n\x10PreprocessorInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12,\n\x08\x64\x65\x66\x61ults\x18\x02 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x15\n\rhas_tokenizer\x18\x04 \x01(\x08\x12\x0f\n\x07\x64ialect\x18\x05 \x01(\t\x12\x17\n\x0ftokenizer_class\x18\x06 \x01(\t\x12\x43\n\x0cnamed_tokens\x18\x07 \x03(\x0b\x32-.farspan.v1.PreprocessorInfo.NamedTokensEntry\x12\x15\n\rchat_template\x18\x08 \x01(\t\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x16\n\x14GetVocabularyRequest\"+\n\nVocabulary\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\"\xdb\x02\n\x0ePrepareRequest\x12\x30\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x18.farspan.v1.ConversationH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.farspan.v1.TokenIdsH\x00\x12(\n\x06target\x18\x04 \x01(\x0b\x32\x18.farspan.v1.PromptTarget\x12\x33\n\x0fresponse_format\x18\x05 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormat\x12\x18\n\x10single_tool_call\x18\x06 \x01(\x08\x12\x1b\n\x13omit_special_tokens\x18\x07 \x01(\x08\x12\"\n\x15thinking_token_budget\x18\x08 \x01(\x03H\x01\x88\x01\x01\x42\x08\n\x06promptB\x18\n\x16_thinking_token_budget\"|\n\x0cPromptTarget\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x15\n\raccepts_media\x18\x05 \x01(\x08\"\xda\x01\n\x0ePreparedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x01(\x0c\x12$\n\x07grammar\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12*\n\x07parsing\x18\x04 \x01(\x0b\x32\x19.farspan.v1.ParseSettings\x12$\n\x05media\x18\x05 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\'\n\x06\x63hecks\x18\x06 \x03(\x0b\x32\x17.farspan.v1.OutputCheck2\xba\x02\n\x0cPreprocessor\x12O\n\x07GetInfo\x12&.farspan.v1.GetPreprocessorInfoRequest\x1a\x1c.farspan.v1.PreprocessorInfo\x12I\n\rGetVocabulary\x12 .farspan.v1.GetVocabularyRequest\x1a\x16.farspan.v1.Vocabulary\x12\x41\n\x07Prepare\x12\x1a.farspan.v1.PrepareRequest\x1a\x1a.farspan.v1.PreparedPrompt\x12K\n\nDetokenize\x12\x1d.farspan.v1.DetokenizeRequest\x1a\x1e.farspan.v1.DetokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$farspan/protos/v1/preprocessor.proto\x12\nfarspan.v1\x1a!farspan/protos/v1/inference.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\x1a\x1e\x66\x61rspan/protos/v1/parser.proto\x1a\x1e\x66\x61rspan/protos/v1/worker.proto\"\x1c\n\x1aGetPreprocessorInfoRequest\"\xe8\x02\n\x10PreprocessorInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12,\n\x08\x64\x65\x66\x61ults\x18\x02 \x01(\x0b\x32\x1a.farspan.v1.SamplingParams\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x15\n\rhas_tokenizer\x18\x04 \x01(\x08\x12\x0f\n\x07\x64ialect\x18\x05 \x01(\t\x12\x17\n\x0ftokenizer_class\x18\x06 \x01(\t\x12\x43\n\x0cnamed_tokens\x18\x07 \x03(\x0b\x32-.farspan.v1.PreprocessorInfo.NamedTokensEntry\x12\x15\n\rchat_template\x18\x08 \x01(\t\x12\x15\n\rvocabulary_id\x18\t \x01(\t\x12\x18\n\x10\x63ontract_version\x18\n \x01(\r\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"t\n\x11ReadPixelsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12(\n\x06target\x18\x02 \x01(\x0b\x32\x18.farspan.v1.PromptTarget\x12%\n\x04part\x18\x03 \x01(\x0b\x32\x17.farspan.v1.ContentPart\"$\n\x12ReadPixelsResponse\x12\x0e\n\x06pixels\x18\x01 \x01(\x0c\"\x16\n\x14GetVocabularyRequest\"+\n\nVocabulary\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\"\xf2\x02\n\x0ePrepareRequest\x12\x30\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x18.farspan.v1.ConversationH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.farspan.v1.TokenIdsH\x00\x12(\n\x06target\x18\x04 \x01(\x0b\x32\x18.farspan.v1.PromptTarget\x12\x33\n\x0fresponse_format\x18\x05 \x01(\x0b\x32\x1a.farspan.v1.ResponseFormat\x12\x18\n\x10single_tool_call\x18\x06 \x01(\x08\x12\x1b\n\x13omit_special_tokens\x18\x07 \x01(\x08\x12\"\n\x15thinking_token_budget\x18\x08 \x01(\x03H\x01\x88\x01\x01\x12\x15\n\rdefers_pixels\x18\t \x01(\x08\x42\x08\n\x06promptB\x18\n\x16_thinking_token_budget\"\x93\x01\n\x0cPromptTarget\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x15\n\raccepts_media\x18\x05 \x01(\x08\x12\x15\n\rvocabulary_id\x18\x06 \x01(\t\"\xda\x01\n\x0ePreparedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x01(\x0c\x12$\n\x07grammar\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12*\n\x07parsing\x18\x04 \x01(\x0b\x32\x19.farspan.v1.ParseSettings\x12$\n\x05media\x18\x05 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\'\n\x06\x63hecks\x18\x06 \x03(\x0b\x32\x17.farspan.v1.OutputCheck2\x87\x03\n\x0cPreprocessor\x12O\n\x07GetInfo\x12&.farspan.v1.GetPreprocessorInfoRequest\x1a\x1c.farspan.v1.PreprocessorInfo\x12I\n\rGetVocabulary\x12 .farspan.v1.GetVocabularyRequest\x1a\x16.farspan.v1.Vocabulary\x12\x41\n\x07Prepare\x12\x1a.farspan.v1.PrepareRequest\x1a\x1a.farspan.v1.PreparedPrompt\x12K\n\nReadPixels\x12\x1d.farspan.v1.ReadPixelsRequest\x1a\x1e.farspan.v1.ReadPixelsResponse\x12K\n\nDetokenize\x12\x1d.farspan.v1.DetokenizeRequest\x1a\x1e.farspan.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,19 +40,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETPREPROCESSORINFOREQUEST']._serialized_start=182
   _globals['_GETPREPROCESSORINFOREQUEST']._serialized_end=210
   _globals['_PREPROCESSORINFO']._serialized_start=213
-  _globals['_PREPROCESSORINFO']._serialized_end=524
-  _globals['_PREPROCESSORINFO_NAMEDTOKENSENTRY']._serialized_start=474
-  _globals['_PREPROCESSORINFO_NAMEDTOKENSENTRY']._serialized_end=524
-  _globals['_GETVOCABULARYREQUEST']._serialized_start=526
-  _globals['_GETVOCABULARYREQUEST']._serialized_end=548
-  _globals['_VOCABULARY']._serialized_start=550
-  _globals['_VOCABULARY']._serialized_end=593
-  _globals['_PREPAREREQUEST']._serialized_start=596
-  _globals['_PREPAREREQUEST']._serialized_end=943
-  _globals['_PROMPTTARGET']._serialized_start=945
-  _globals['_PROMPTTARGET']._serialized_end=1069
-  _globals['_PREPAREDPROMPT']._serialized_start=1072
-  _globals['_PREPAREDPROMPT']._serialized_end=1290
-  _globals['_PREPROCESSOR']._serialized_start=1293
-  _globals['_PREPROCESSOR']._serialized_end=1607
+  _globals['_PREPROCESSORINFO']._serialized_end=573
+  _globals['_PREPROCESSORINFO_NAMEDTOKENSENTRY']._serialized_start=523
+  _globals['_PREPROCESSORINFO_NAMEDTOKENSENTRY']._serialized_end=573
+  _globals['_READPIXELSREQUEST']._serialized_start=575
+  _globals['_READPIXELSREQUEST']._serialized_end=691
+  _globals['_READPIXELSRESPONSE']._serialized_start=693
+  _globals['_READPIXELSRESPONSE']._serialized_end=729
+  _globals['_GETVOCABULARYREQUEST']._serialized_start=731
+  _globals['_GETVOCABULARYREQUEST']._serialized_end=753
+  _globals['_VOCABULARY']._serialized_start=755
+  _globals['_VOCABULARY']._serialized_end=798
+  _globals['_PREPAREREQUEST']._serialized_start=801
+  _globals['_PREPAREREQUEST']._serialized_end=1171
+  _globals['_PROMPTTARGET']._serialized_start=1174
+  _globals['_PROMPTTARGET']._serialized_end=1321
+  _globals['_PREPAREDPROMPT']._serialized_start=1324
+  _globals['_PREPAREDPROMPT']._serialized_end=1542
+  _globals['_PREPROCESSOR']._serialized_start=1545
+  _globals['_PREPROCESSOR']._serialized_end=1936
 # @@protoc_insertion_point(module_scope)

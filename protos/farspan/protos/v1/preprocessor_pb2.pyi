@@ -75,6 +75,8 @@ class PreprocessorInfo(_message.Message):
     TOKENIZER_CLASS_FIELD_NUMBER: _builtins.int
     NAMED_TOKENS_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    VOCABULARY_ID_FIELD_NUMBER: _builtins.int
+    CONTRACT_VERSION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the preprocessor was started with."""
     has_tokenizer: _builtins.bool
@@ -85,6 +87,12 @@ class PreprocessorInfo(_message.Message):
     """The class that tokenizer_config.json names, or empty."""
     chat_template: _builtins.str
     """The default chat template's source, or empty."""
+    vocabulary_id: _builtins.str
+    """A digest of the tokenizer's vocabulary, without its added tokens. Empty if there is no tokenizer. Services whose
+    digests differ must not serve one request.
+    """
+    contract_version: _builtins.int
+    """Rises when a gateway comes to rely on something new in the services. It uses none whose version is below its own."""
     @_builtins.property
     def defaults(self) -> _inference_pb2.SamplingParams:
         """The sampling settings in generation_config.json."""
@@ -108,14 +116,72 @@ class PreprocessorInfo(_message.Message):
         tokenizer_class: _builtins.str = ...,
         named_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         chat_template: _builtins.str = ...,
+        vocabulary_id: _builtins.str = ...,
+        contract_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "defaults", b"defaults", "dialect", b"dialect", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model", "named_tokens", b"named_tokens", "tokenizer_class", b"tokenizer_class"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "contract_version", b"contract_version", "defaults", b"defaults", "dialect", b"dialect", "eos_token_ids", b"eos_token_ids", "has_tokenizer", b"has_tokenizer", "model", b"model", "named_tokens", b"named_tokens", "tokenizer_class", b"tokenizer_class", "vocabulary_id", b"vocabulary_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PreprocessorInfo: _TypeAlias = PreprocessorInfo  # noqa: Y015
+
+@_typing.final
+class ReadPixelsRequest(_message.Message):
+    """Names a media item."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """MediaItem.digest."""
+    @_builtins.property
+    def target(self) -> Global___PromptTarget:
+        """As in the PrepareRequest."""
+
+    @_builtins.property
+    def part(self) -> _inference_pb2.ContentPart:
+        """The part that the item came from. Unset: only the cache is searched."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        target: Global___PromptTarget | None = ...,
+        part: _inference_pb2.ContentPart | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "target", b"target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "part", b"part", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadPixelsRequest: _TypeAlias = ReadPixelsRequest  # noqa: Y015
+
+@_typing.final
+class ReadPixelsResponse(_message.Message):
+    """The answer to a ReadPixelsRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIXELS_FIELD_NUMBER: _builtins.int
+    pixels: _builtins.bytes
+    """As MediaItem.pixels. Empty if there is no such item."""
+    def __init__(
+        self,
+        *,
+        pixels: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadPixelsResponse: _TypeAlias = ReadPixelsResponse  # noqa: Y015
 
 @_typing.final
 class GetVocabularyRequest(_message.Message):
@@ -174,6 +240,7 @@ class PrepareRequest(_message.Message):
     SINGLE_TOOL_CALL_FIELD_NUMBER: _builtins.int
     OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    DEFERS_PIXELS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """To tokenize."""
     single_tool_call: _builtins.bool
@@ -182,6 +249,8 @@ class PrepareRequest(_message.Message):
     """The request's add_special_tokens is false."""
     thinking_token_budget: _builtins.int
     """The request's."""
+    defers_pixels: _builtins.bool
+    """The caller uses ReadPixels. Then a file that has been seen before is not decoded, and few items come with pixels."""
     @_builtins.property
     def conversation(self) -> _inference_pb2.Conversation:
         """To render and tokenize."""
@@ -209,10 +278,11 @@ class PrepareRequest(_message.Message):
         single_tool_call: _builtins.bool = ...,
         omit_special_tokens: _builtins.bool = ...,
         thinking_token_budget: _builtins.int | None = ...,
+        defers_pixels: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "prompt", b"prompt", "response_format", b"response_format", "target", b"target", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "omit_special_tokens", b"omit_special_tokens", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "conversation", b"conversation", "defers_pixels", b"defers_pixels", "omit_special_tokens", b"omit_special_tokens", "prompt", b"prompt", "response_format", b"response_format", "single_tool_call", b"single_tool_call", "target", b"target", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
@@ -236,6 +306,7 @@ class PromptTarget(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ACCEPTS_MEDIA_FIELD_NUMBER: _builtins.int
+    VOCABULARY_ID_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """WorkerInfo.model_identity."""
     vocab_size: _builtins.int
@@ -246,6 +317,8 @@ class PromptTarget(_message.Message):
     """The request's salt."""
     accepts_media: _builtins.bool
     """Whether the worker has a vision tower. If not, an image or a video is refused."""
+    vocabulary_id: _builtins.str
+    """The PreprocessorInfo.vocabulary_id that the caller expects, or empty. Another preprocessor answers UNAVAILABLE."""
     def __init__(
         self,
         *,
@@ -254,10 +327,11 @@ class PromptTarget(_message.Message):
         max_model_len: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         accepts_media: _builtins.bool = ...,
+        vocabulary_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "cache_salt", b"cache_salt", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "cache_salt", b"cache_salt", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

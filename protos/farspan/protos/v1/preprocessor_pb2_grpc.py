@@ -51,6 +51,11 @@ class PreprocessorStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.FromString,
                 _registered_method=True)
+        self.ReadPixels = channel.unary_unary(
+                '/farspan.v1.Preprocessor/ReadPixels',
+                request_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsResponse.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/farspan.v1.Preprocessor/Detokenize',
                 request_serializer=farspan_dot_protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
@@ -83,6 +88,13 @@ class PreprocessorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadPixels(self, request, context):
+        """The pixels of an item that Prepare gave without them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Detokenize(self, request, context):
         """As Inference.Detokenize.
         """
@@ -107,6 +119,11 @@ def add_PreprocessorServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.SerializeToString,
+            ),
+            'ReadPixels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadPixels,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsResponse.SerializeToString,
             ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
@@ -196,6 +213,33 @@ class Preprocessor:
             '/farspan.v1.Preprocessor/Prepare',
             farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PrepareRequest.SerializeToString,
             farspan_dot_protos_dot_v1_dot_preprocessor__pb2.PreparedPrompt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPixels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Preprocessor/ReadPixels',
+            farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_preprocessor__pb2.ReadPixelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

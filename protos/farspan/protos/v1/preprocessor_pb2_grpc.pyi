@@ -42,6 +42,8 @@ class PreprocessorStub:
     """The bytes of every token, for naming tokens in logprobs."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PreparedPrompt]
     """Turns one prompt into what a worker needs."""
+    ReadPixels: _grpc.UnaryUnaryMultiCallable[_preprocessor_pb2.ReadPixelsRequest, _preprocessor_pb2.ReadPixelsResponse]
+    """The pixels of an item that Prepare gave without them."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     """As Inference.Detokenize."""
 
@@ -56,6 +58,8 @@ class PreprocessorAsyncStub(PreprocessorStub):
     """The bytes of every token, for naming tokens in logprobs."""
     Prepare: _aio.UnaryUnaryMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PreparedPrompt]  # type: ignore[assignment]
     """Turns one prompt into what a worker needs."""
+    ReadPixels: _aio.UnaryUnaryMultiCallable[_preprocessor_pb2.ReadPixelsRequest, _preprocessor_pb2.ReadPixelsResponse]  # type: ignore[assignment]
+    """The pixels of an item that Prepare gave without them."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """As Inference.Detokenize."""
 
@@ -85,6 +89,14 @@ class PreprocessorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_preprocessor_pb2.PreparedPrompt, _abc.Awaitable[_preprocessor_pb2.PreparedPrompt]]:
         """Turns one prompt into what a worker needs."""
+
+    @_abc_1.abstractmethod
+    def ReadPixels(
+        self,
+        request: _preprocessor_pb2.ReadPixelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_preprocessor_pb2.ReadPixelsResponse, _abc.Awaitable[_preprocessor_pb2.ReadPixelsResponse]]:
+        """The pixels of an item that Prepare gave without them."""
 
     @_abc_1.abstractmethod
     def Detokenize(

@@ -26,7 +26,7 @@ from farspan.protos.v1 import common_pb2 as farspan_dot_protos_dot_v1_dot_common
 from farspan.protos.v1 import media_pb2 as farspan_dot_protos_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/worker.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\"\x16\n\x14GetWorkerInfoRequest\"\xc5\x01\n\nWorkerInfo\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\x12\x15\n\raccepts_media\x18\x07 \x01(\x08\x12\x13\n\x0bincarnation\x18\x08 \x01(\t\x12\x12\n\narithmetic\x18\t \x01(\t\"\x17\n\x15GetWorkerStatsRequest\"\xee\x01\n\x0bWorkerStats\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x12\n\nnum_blocks\x18\x03 \x01(\r\x12\x17\n\x0fnum_free_blocks\x18\x04 \x01(\r\x12\x17\n\x0fnum_preemptions\x18\x05 \x01(\x04\x12\x12\n\nnum_drafts\x18\x06 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x07 \x01(\x04\x12\x1b\n\x13num_accepted_tokens\x18\x08 \x01(\x04\x12$\n\x05tiers\x18\t \x01(\x0b\x32\x15.farspan.v1.TierStats\"\x9d\x02\n\tTierStats\x12\x17\n\x0fnum_host_blocks\x18\x01 \x01(\x04\x12\x1c\n\x14num_used_host_blocks\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fused_disk_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16num_restored_from_host\x18\x05 \x01(\x04\x12\x1e\n\x16num_restored_from_disk\x18\x06 \x01(\x04\x12\x1b\n\x13num_written_to_disk\x18\x07 \x01(\x04\x12\x17\n\x0fnum_disk_errors\x18\x08 \x01(\x04\x12\x19\n\x11num_resident_hits\x18\t \x01(\x04\x12\x1b\n\x13num_resident_misses\x18\n \x01(\x04\"$\n\x12WatchWorkerRequest\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x08\"\x86\x01\n\nWorkerNews\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.farspan.v1.WorkerState\x12&\n\x05stats\x18\x02 \x01(\x0b\x32\x17.farspan.v1.WorkerStats\x12(\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x18.farspan.v1.BlockChanges\"R\n\x0c\x42lockChanges\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\x12\x16\n\x0e\x66orgotten_keys\x18\x04 \x01(\x0c\"\x9e\x01\n\x07Grammar\x12\x13\n\x0b\x66ormat_json\x18\x01 \x01(\t\x12\x18\n\x10marker_token_ids\x18\x02 \x03(\r\x12\x0c\n\x04lark\x18\x03 \x01(\t\x12\x11\n\tuser_lark\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x33\n\x0fthinking_budget\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.ThinkingBudget\"T\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x0e\n\x06opener\x18\x02 \x01(\t\x12\x0e\n\x06\x63loser\x18\x03 \x01(\t\x12\x0e\n\x06\x65nders\x18\x04 \x03(\t\"\x18\n\x16\x43ompileGrammarResponse\"E\n\x0bWorkerInput\x12&\n\x03\x61\x64\x64\x18\x01 \x03(\x0b\x32\x19.farspan.v1.WorkerRequest\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\"\xc1\x02\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x01(\x0c\x12\x1b\n\x13generated_token_ids\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.WorkerSampling\x12$\n\x07grammar\x18\x07 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12$\n\x05media\x18\x08 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\n \x01(\t\x12\x19\n\x11num_scored_tokens\x18\x0b \x01(\r\"\xc8\x03\n\x0eWorkerSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.WorkerSampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x19\n\x0cnum_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x12 \n\x13num_prompt_logprobs\x18\x0e \x01(\rH\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_num_logprobsB\x16\n\x14_num_prompt_logprobs\"\xac\x02\n\x0cWorkerOutput\x12(\n\x06starts\x18\x01 \x03(\x0b\x32\x18.farspan.v1.RequestStart\x12\x13\n\x0brequest_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12-\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\x12$\n\x04\x65nds\x18\x06 \x03(\x0b\x32\x16.farspan.v1.RequestEnd\x12)\n\x06\x64rafts\x18\x07 \x03(\x0b\x32\x19.farspan.v1.RequestDrafts\x12\x34\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\"a\n\x0cRequestStart\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\r\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x11\n\tprefill_s\x18\x04 \x01(\x02\"Z\n\rRequestDrafts\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x02 \x01(\r\x12\x1b\n\x13num_accepted_tokens\x18\x03 \x01(\r\"s\n\x0fRequestLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\r\n\x05ranks\x18\x05 \x03(\r\"w\n\nRequestEnd\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Failure*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x18\n\x14WORKER_STATE_STALLED\x10\x03\x32\xe1\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12 .farspan.v1.GetWorkerInfoRequest\x1a\x16.farspan.v1.WorkerInfo\x12\x46\n\x08GetStats\x12!.farspan.v1.GetWorkerStatsRequest\x1a\x17.farspan.v1.WorkerStats\x12\x41\n\x05Watch\x12\x1e.farspan.v1.WatchWorkerRequest\x1a\x16.farspan.v1.WorkerNews0\x01\x12I\n\x0e\x43ompileGrammar\x12\x13.farspan.v1.Grammar\x1a\".farspan.v1.CompileGrammarResponse\x12<\n\x03Run\x12\x17.farspan.v1.WorkerInput\x1a\x18.farspan.v1.WorkerOutput(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x61rspan/protos/v1/worker.proto\x12\nfarspan.v1\x1a\x1e\x66\x61rspan/protos/v1/common.proto\x1a\x1d\x66\x61rspan/protos/v1/media.proto\"\x16\n\x14GetWorkerInfoRequest\"\xf6\x01\n\nWorkerInfo\x12\x16\n\x0emodel_identity\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x06 \x01(\t\x12\x15\n\raccepts_media\x18\x07 \x01(\x08\x12\x13\n\x0bincarnation\x18\x08 \x01(\t\x12\x12\n\narithmetic\x18\t \x01(\t\x12\x15\n\rvocabulary_id\x18\n \x01(\t\x12\x18\n\x10\x63ontract_version\x18\x0b \x01(\r\"\x17\n\x15GetWorkerStatsRequest\"\xee\x01\n\x0bWorkerStats\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x12\n\nnum_blocks\x18\x03 \x01(\r\x12\x17\n\x0fnum_free_blocks\x18\x04 \x01(\r\x12\x17\n\x0fnum_preemptions\x18\x05 \x01(\x04\x12\x12\n\nnum_drafts\x18\x06 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x07 \x01(\x04\x12\x1b\n\x13num_accepted_tokens\x18\x08 \x01(\x04\x12$\n\x05tiers\x18\t \x01(\x0b\x32\x15.farspan.v1.TierStats\"\x9d\x02\n\tTierStats\x12\x17\n\x0fnum_host_blocks\x18\x01 \x01(\x04\x12\x1c\n\x14num_used_host_blocks\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fused_disk_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16num_restored_from_host\x18\x05 \x01(\x04\x12\x1e\n\x16num_restored_from_disk\x18\x06 \x01(\x04\x12\x1b\n\x13num_written_to_disk\x18\x07 \x01(\x04\x12\x17\n\x0fnum_disk_errors\x18\x08 \x01(\x04\x12\x19\n\x11num_resident_hits\x18\t \x01(\x04\x12\x1b\n\x13num_resident_misses\x18\n \x01(\x04\"$\n\x12WatchWorkerRequest\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x08\"\x86\x01\n\nWorkerNews\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.farspan.v1.WorkerState\x12&\n\x05stats\x18\x02 \x01(\x0b\x32\x17.farspan.v1.WorkerStats\x12(\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x18.farspan.v1.BlockChanges\"R\n\x0c\x42lockChanges\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\x12\x16\n\x0e\x66orgotten_keys\x18\x04 \x01(\x0c\"\x9e\x01\n\x07Grammar\x12\x13\n\x0b\x66ormat_json\x18\x01 \x01(\t\x12\x18\n\x10marker_token_ids\x18\x02 \x03(\r\x12\x0c\n\x04lark\x18\x03 \x01(\t\x12\x11\n\tuser_lark\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x33\n\x0fthinking_budget\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.ThinkingBudget\"T\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x0e\n\x06opener\x18\x02 \x01(\t\x12\x0e\n\x06\x63loser\x18\x03 \x01(\t\x12\x0e\n\x06\x65nders\x18\x04 \x03(\t\"\x18\n\x16\x43ompileGrammarResponse\"m\n\x0bWorkerInput\x12&\n\x03\x61\x64\x64\x18\x01 \x03(\x0b\x32\x19.farspan.v1.WorkerRequest\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x12&\n\x06pixels\x18\x03 \x03(\x0b\x32\x16.farspan.v1.ItemPixels\"?\n\nItemPixels\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0e\n\x06pixels\x18\x03 \x01(\x0c\"\x83\x03\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x01(\x0c\x12\x1b\n\x13generated_token_ids\x18\x03 \x01(\x0c\x12\x14\n\x0c\x62lock_hashes\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.farspan.v1.WorkerSampling\x12$\n\x07grammar\x18\x07 \x01(\x0b\x32\x13.farspan.v1.Grammar\x12$\n\x05media\x18\x08 \x03(\x0b\x32\x15.farspan.v1.MediaItem\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\n \x01(\t\x12\x19\n\x11num_scored_tokens\x18\x0b \x01(\r\x12\x1f\n\x05\x66orks\x18\x0c \x03(\x0b\x32\x10.farspan.v1.Fork\x12\x10\n\x08priority\x18\r \x01(\x03\x12\r\n\x05\x61ge_s\x18\x0e \x01(\x01\"=\n\x04\x46ork\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x1b\n\x13generated_token_ids\x18\x03 \x01(\x0c\"\xc8\x03\n\x0eWorkerSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).farspan.v1.WorkerSampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\t \x01(\x04\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x19\n\x0cnum_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x12 \n\x13num_prompt_logprobs\x18\x0e \x01(\rH\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_num_logprobsB\x16\n\x14_num_prompt_logprobs\"\xdb\x02\n\x0cWorkerOutput\x12(\n\x06starts\x18\x01 \x03(\x0b\x32\x18.farspan.v1.RequestStart\x12\x13\n\x0brequest_ids\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12-\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\x12$\n\x04\x65nds\x18\x06 \x03(\x0b\x32\x16.farspan.v1.RequestEnd\x12)\n\x06\x64rafts\x18\x07 \x03(\x0b\x32\x19.farspan.v1.RequestDrafts\x12\x34\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x1b.farspan.v1.RequestLogprobs\x12-\n\rwanted_pixels\x18\t \x03(\x0b\x32\x16.farspan.v1.ItemPixels\"a\n\x0cRequestStart\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\r\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x11\n\tprefill_s\x18\x04 \x01(\x02\"Z\n\rRequestDrafts\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x18\n\x10num_draft_tokens\x18\x02 \x01(\r\x12\x1b\n\x13num_accepted_tokens\x18\x03 \x01(\r\"s\n\x0fRequestLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\r\n\x05ranks\x18\x05 \x03(\r\"w\n\nRequestEnd\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.farspan.v1.FinishReason\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.farspan.v1.Failure*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x18\n\x14WORKER_STATE_STALLED\x10\x03\x32\xe1\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12 .farspan.v1.GetWorkerInfoRequest\x1a\x16.farspan.v1.WorkerInfo\x12\x46\n\x08GetStats\x12!.farspan.v1.GetWorkerStatsRequest\x1a\x17.farspan.v1.WorkerStats\x12\x41\n\x05Watch\x12\x1e.farspan.v1.WatchWorkerRequest\x1a\x16.farspan.v1.WorkerNews0\x01\x12I\n\x0e\x43ompileGrammar\x12\x13.farspan.v1.Grammar\x1a\".farspan.v1.CompileGrammarResponse\x12<\n\x03Run\x12\x17.farspan.v1.WorkerInput\x1a\x18.farspan.v1.WorkerOutput(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,48 +35,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERSAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_WORKERSTATE']._serialized_start=3005
-  _globals['_WORKERSTATE']._serialized_end=3127
+  _globals['_WORKERSTATE']._serialized_start=3335
+  _globals['_WORKERSTATE']._serialized_end=3457
   _globals['_GETWORKERINFOREQUEST']._serialized_start=109
   _globals['_GETWORKERINFOREQUEST']._serialized_end=131
   _globals['_WORKERINFO']._serialized_start=134
-  _globals['_WORKERINFO']._serialized_end=331
-  _globals['_GETWORKERSTATSREQUEST']._serialized_start=333
-  _globals['_GETWORKERSTATSREQUEST']._serialized_end=356
-  _globals['_WORKERSTATS']._serialized_start=359
-  _globals['_WORKERSTATS']._serialized_end=597
-  _globals['_TIERSTATS']._serialized_start=600
-  _globals['_TIERSTATS']._serialized_end=885
-  _globals['_WATCHWORKERREQUEST']._serialized_start=887
-  _globals['_WATCHWORKERREQUEST']._serialized_end=923
-  _globals['_WORKERNEWS']._serialized_start=926
-  _globals['_WORKERNEWS']._serialized_end=1060
-  _globals['_BLOCKCHANGES']._serialized_start=1062
-  _globals['_BLOCKCHANGES']._serialized_end=1144
-  _globals['_GRAMMAR']._serialized_start=1147
-  _globals['_GRAMMAR']._serialized_end=1305
-  _globals['_THINKINGBUDGET']._serialized_start=1307
-  _globals['_THINKINGBUDGET']._serialized_end=1391
-  _globals['_COMPILEGRAMMARRESPONSE']._serialized_start=1393
-  _globals['_COMPILEGRAMMARRESPONSE']._serialized_end=1417
-  _globals['_WORKERINPUT']._serialized_start=1419
-  _globals['_WORKERINPUT']._serialized_end=1488
-  _globals['_WORKERREQUEST']._serialized_start=1491
-  _globals['_WORKERREQUEST']._serialized_end=1812
-  _globals['_WORKERSAMPLING']._serialized_start=1815
-  _globals['_WORKERSAMPLING']._serialized_end=2271
-  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_start=2182
-  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_end=2230
-  _globals['_WORKEROUTPUT']._serialized_start=2274
-  _globals['_WORKEROUTPUT']._serialized_end=2574
-  _globals['_REQUESTSTART']._serialized_start=2576
-  _globals['_REQUESTSTART']._serialized_end=2673
-  _globals['_REQUESTDRAFTS']._serialized_start=2675
-  _globals['_REQUESTDRAFTS']._serialized_end=2765
-  _globals['_REQUESTLOGPROBS']._serialized_start=2767
-  _globals['_REQUESTLOGPROBS']._serialized_end=2882
-  _globals['_REQUESTEND']._serialized_start=2884
-  _globals['_REQUESTEND']._serialized_end=3003
-  _globals['_WORKER']._serialized_start=3130
-  _globals['_WORKER']._serialized_end=3483
+  _globals['_WORKERINFO']._serialized_end=380
+  _globals['_GETWORKERSTATSREQUEST']._serialized_start=382
+  _globals['_GETWORKERSTATSREQUEST']._serialized_end=405
+  _globals['_WORKERSTATS']._serialized_start=408
+  _globals['_WORKERSTATS']._serialized_end=646
+  _globals['_TIERSTATS']._serialized_start=649
+  _globals['_TIERSTATS']._serialized_end=934
+  _globals['_WATCHWORKERREQUEST']._serialized_start=936
+  _globals['_WATCHWORKERREQUEST']._serialized_end=972
+  _globals['_WORKERNEWS']._serialized_start=975
+  _globals['_WORKERNEWS']._serialized_end=1109
+  _globals['_BLOCKCHANGES']._serialized_start=1111
+  _globals['_BLOCKCHANGES']._serialized_end=1193
+  _globals['_GRAMMAR']._serialized_start=1196
+  _globals['_GRAMMAR']._serialized_end=1354
+  _globals['_THINKINGBUDGET']._serialized_start=1356
+  _globals['_THINKINGBUDGET']._serialized_end=1440
+  _globals['_COMPILEGRAMMARRESPONSE']._serialized_start=1442
+  _globals['_COMPILEGRAMMARRESPONSE']._serialized_end=1466
+  _globals['_WORKERINPUT']._serialized_start=1468
+  _globals['_WORKERINPUT']._serialized_end=1577
+  _globals['_ITEMPIXELS']._serialized_start=1579
+  _globals['_ITEMPIXELS']._serialized_end=1642
+  _globals['_WORKERREQUEST']._serialized_start=1645
+  _globals['_WORKERREQUEST']._serialized_end=2032
+  _globals['_FORK']._serialized_start=2034
+  _globals['_FORK']._serialized_end=2095
+  _globals['_WORKERSAMPLING']._serialized_start=2098
+  _globals['_WORKERSAMPLING']._serialized_end=2554
+  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_start=2465
+  _globals['_WORKERSAMPLING_LOGITBIASENTRY']._serialized_end=2513
+  _globals['_WORKEROUTPUT']._serialized_start=2557
+  _globals['_WORKEROUTPUT']._serialized_end=2904
+  _globals['_REQUESTSTART']._serialized_start=2906
+  _globals['_REQUESTSTART']._serialized_end=3003
+  _globals['_REQUESTDRAFTS']._serialized_start=3005
+  _globals['_REQUESTDRAFTS']._serialized_end=3095
+  _globals['_REQUESTLOGPROBS']._serialized_start=3097
+  _globals['_REQUESTLOGPROBS']._serialized_end=3212
+  _globals['_REQUESTEND']._serialized_start=3214
+  _globals['_REQUESTEND']._serialized_end=3333
+  _globals['_WORKER']._serialized_start=3460
+  _globals['_WORKER']._serialized_end=3813
 # @@protoc_insertion_point(module_scope)

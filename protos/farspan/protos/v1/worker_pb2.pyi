@@ -81,6 +81,8 @@ class WorkerInfo(_message.Message):
     ACCEPTS_MEDIA_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
+    VOCABULARY_ID_FIELD_NUMBER: _builtins.int
+    CONTRACT_VERSION_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """A digest of the weights, dtype and quantization: the root of every chain of block hashes."""
     vocab_size: _builtins.int
@@ -103,6 +105,10 @@ class WorkerInfo(_message.Message):
     """The numerics id: the kernels, with their instruction set or chip. Workers with equal values here and in
     model_identity give the same bits. The field keeps its released name.
     """
+    vocabulary_id: _builtins.str
+    """As PreprocessorInfo.vocabulary_id, for the tokenizer that belongs to the weights."""
+    contract_version: _builtins.int
+    """As PreprocessorInfo.contract_version."""
     def __init__(
         self,
         *,
@@ -115,10 +121,12 @@ class WorkerInfo(_message.Message):
         accepts_media: _builtins.bool = ...,
         incarnation: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
+        vocabulary_id: _builtins.str = ...,
+        contract_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "contract_version", b"contract_version", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -456,6 +464,7 @@ class WorkerInput(_message.Message):
 
     ADD_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def add(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerRequest]:
         """Requests to start."""
@@ -466,19 +475,54 @@ class WorkerInput(_message.Message):
         are ignored.
         """
 
+    @_builtins.property
+    def pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ItemPixels]:
+        """Answers to WorkerOutput.wanted_pixels."""
+
     def __init__(
         self,
         *,
         add: _abc.Iterable[Global___WorkerRequest] | None = ...,
         cancel: _abc.Iterable[_builtins.int] | None = ...,
+        pixels: _abc.Iterable[Global___ItemPixels] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "cancel", b"cancel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "cancel", b"cancel", "pixels", b"pixels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInput: _TypeAlias = WorkerInput  # noqa: Y015
+
+@_typing.final
+class ItemPixels(_message.Message):
+    """The pixels of one of a request's media items, or a request for them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """WorkerRequest.id. It stands for the forks too, even once its own sequence has ended."""
+    index: _builtins.int
+    """The item's place in WorkerRequest.media."""
+    pixels: _builtins.bytes
+    """As MediaItem.pixels."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        index: _builtins.int = ...,
+        pixels: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "pixels", b"pixels", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ItemPixels: _TypeAlias = ItemPixels  # noqa: Y015
 
 @_typing.final
 class WorkerRequest(_message.Message):
@@ -497,6 +541,9 @@ class WorkerRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
     NUM_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
+    FORKS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    AGE_S_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -515,6 +562,10 @@ class WorkerRequest(_message.Message):
     """The id of the client's request, for logs, or empty."""
     num_scored_tokens: _builtins.int
     """With num_prompt_logprobs: how many of them an earlier attempt has sent."""
+    priority: _builtins.int
+    """Lower goes first."""
+    age_s: _builtins.float
+    """For a request that is resumed: the seconds since it first went to a worker, so that it keeps its place in line."""
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -526,6 +577,10 @@ class WorkerRequest(_message.Message):
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
         """What the prompt's placeholder tokens stand for. block_hashes must cover it."""
+
+    @_builtins.property
+    def forks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fork]:
+        """The request's other choices. They start once the prompt has been computed, and get no prompt logprobs."""
 
     def __init__(
         self,
@@ -541,14 +596,47 @@ class WorkerRequest(_message.Message):
         traceparent: _builtins.str = ...,
         client_request_id: _builtins.str = ...,
         num_scored_tokens: _builtins.int = ...,
+        forks: _abc.Iterable[Global___Fork] | None = ...,
+        priority: _builtins.int = ...,
+        age_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "forks", b"forks", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerRequest: _TypeAlias = WorkerRequest  # noqa: Y015
+
+@_typing.final
+class Fork(_message.Message):
+    """A sequence that has all else in common with a WorkerRequest. It has its own output, and is cancelled by its own id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """As WorkerRequest.id."""
+    seed: _builtins.int
+    """As WorkerSampling.seed."""
+    generated_token_ids: _builtins.bytes
+    """As WorkerRequest.generated_token_ids."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        seed: _builtins.int = ...,
+        generated_token_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated_token_ids", b"generated_token_ids", "id", b"id", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class WorkerSampling(_message.Message):
@@ -669,6 +757,7 @@ class WorkerOutput(_message.Message):
     ENDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    WANTED_PIXELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStart]:
         """Requests whose first token is in this message."""
@@ -701,6 +790,10 @@ class WorkerOutput(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestLogprobs]:
         """The next of each request's prompt tokens that this step scored."""
 
+    @_builtins.property
+    def wanted_pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ItemPixels]:
+        """Items that came without pixels, and that must now be encoded. Their requests wait for WorkerInput.pixels."""
+
     def __init__(
         self,
         *,
@@ -712,10 +805,11 @@ class WorkerOutput(_message.Message):
         ends: _abc.Iterable[Global___RequestEnd] | None = ...,
         drafts: _abc.Iterable[Global___RequestDrafts] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___RequestLogprobs] | None = ...,
+        wanted_pixels: _abc.Iterable[Global___ItemPixels] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "ends", b"ends", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "ends", b"ends", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_ids", b"request_ids", "starts", b"starts", "token_counts", b"token_counts", "token_ids", b"token_ids", "wanted_pixels", b"wanted_pixels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -133,6 +133,7 @@ def _shared_fields(body: Fields) -> dict[str, Any]:
         "sampling": _sampling(body),
         "routing_hint": body.get("prompt_cache_key", str),
         "cache_salt": body.get("cache_salt", str),
+        "priority": body.get("priority", int),
         "return_token_ids": body.get("return_token_ids", bool),
         "response_format": response_format(body),
     }

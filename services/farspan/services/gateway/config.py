@@ -23,6 +23,7 @@ class GatewayConfig:
     routing_policy: str = "prefix"
     worker_timeout_s: float = 10.0  # a service that is silent for this long counts as down
     failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
+    client_timeout_s: float = 60.0  # how long a client may keep the gateway waiting to send or to read
     shutdown_timeout_s: float = 30.0
     max_queued_requests: int = DEFAULT_QUEUE_LENGTH  # waiting or running; each choice counts
     api_key: str | None = field(default=None, repr=False)
@@ -36,6 +37,8 @@ class GatewayConfig:
             raise StartupError(f"--routing-policy must be {' or '.join(ROUTING_POLICIES)}, not {self.routing_policy!r}")
         if self.worker_timeout_s < _MIN_WORKER_TIMEOUT_S:
             raise StartupError(f"--worker-timeout must be at least {_MIN_WORKER_TIMEOUT_S:g} seconds")
+        if self.client_timeout_s <= 0:
+            raise StartupError("--client-timeout must be above 0")
         if self.max_queued_requests < 1:
             raise StartupError("--max-num-queued-reqs must be at least 1")
         if self.ssl_keyfile and not self.ssl_certfile:

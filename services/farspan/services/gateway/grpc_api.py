@@ -1,5 +1,7 @@
 """The gRPC front end: the public Inference service."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,30 +36,45 @@ class InferenceServicer(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with report_errors(context):
-            with _root_span(context, "Tokenize"):
+            with self._pipeline.calls.open(), _root_span(context, "Tokenize"):
                 return await self._pipeline.tokenize(request)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with report_errors(context):
-            return await self._pipeline.detokenize(request)
+            with self._pipeline.calls.open():
+                return await self._pipeline.detokenize(request)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         async with report_errors(context):
             return self._pipeline.model_info()
 
     async def _stream(self, request: pb.ChatRequest | pb.GenerateRequest, context: Context, method: str) -> None:
+        async def write(reply: pb.Reply) -> None:
+            with call.waiting(lambda error: interruption.reschedule(0)):
+                await context.write(reply)
+
         async with report_errors(context):
-            with (
-                _root_span(context, method) as span,
-                span.track(await self._pipeline.start(request), is_stream=True) as generation,
-            ):
-                await context.write(generation.header)
-                async with KeepAliveWriter(context.write, pb.Reply, self._keep_alive_s) as stream:
+            try:
+                async with asyncio.timeout(None) as interruption:
+                    with self._pipeline.calls.open() as call, _root_span(context, method) as span:
+                        await self._generate(request, span, write)
+            except TimeoutError:
+                if call.error is None:
+                    raise
+                context.set_code(call.error.status)  # `abort` would keep the request until the client reads on
+                context.set_details(call.error.message)
+
+    async def _generate(
+        self, request: pb.ChatRequest | pb.GenerateRequest, span: RootSpan, write: Callable[[pb.Reply], Awaitable[None]]
+    ) -> None:
+        with span.track(await self._pipeline.start(request), is_stream=True) as generation:
+            await write(generation.header)
+            async with KeepAliveWriter(write, pb.Reply, self._keep_alive_s) as stream:
+                reply = await generation.read()
+                while not generation.is_over:
+                    await stream.write(reply)
                     reply = await generation.read()
-                    while not generation.is_over:
-                        await stream.write(reply)
-                        reply = await generation.read()
-                await context.write(reply)  # nothing follows the usage
+            await write(reply)  # nothing follows the usage
 
 
 def _root_span(context: Context, method: str) -> AbstractContextManager[RootSpan]:

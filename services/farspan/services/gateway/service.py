@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from functools import partial
 from ssl import SSLContext
 from typing import Self
@@ -19,8 +20,10 @@ from farspan.rpc.addresses import is_local, join_address, require_free
 from farspan.rpc.signals import stop_on_signals
 from farspan.rpc.tls import server_tls
 from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.connections import ConnectionLimits
 from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
+from farspan.services.gateway.http.listener import Listener
 from farspan.services.gateway.http.server import HttpApi
 from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
 from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
@@ -28,6 +31,7 @@ from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
 logger = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_S = 1.0  # for open streams to deliver their error
+_SWITCH_INTERVAL_S = 0.0005  # beside a busy thread, the event loop waits this long for the GIL after each system call
 
 
 class Gateway:
@@ -42,14 +46,12 @@ class Gateway:
         self._request_metrics = RequestMetrics()
         self.pipeline = Pipeline(config, self._request_metrics.record_step, self._request_metrics.record_request)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline, config.keep_alive_s))
-        access = server.PublicAccess(config.api_key, credentials)
+        connections = ConnectionLimits.claim()
+        access = server.PublicAccess(config.api_key, credentials, connections.grpc, config.client_timeout_s)
         self._grpc = server.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         server_logger.addFilter(_is_server_error)
-        api = HttpApi(self.pipeline, config, collector=self)
-        self._http = web.ServerRunner(
-            web.Server(api.handle, handler_cancellation=True, access_log=None),  # a disconnect stops the generation
-            shutdown_timeout=_SHUTDOWN_GRACE_S,
-        )
+        api = HttpApi(self.pipeline, config, self, connections.http_requests)
+        self._http = Listener(api.handle, connections.http, config.client_timeout_s, self._ssl)
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -58,27 +60,26 @@ class Gateway:
 
     @property
     def http_url(self) -> str:
-        return ("https://" if self._ssl else "http://") + join_address(self._config.host, self._http.addresses[0][1])
+        return ("https://" if self._ssl else "http://") + join_address(self._config.host, self._http.port)
 
     async def __aenter__(self) -> Self:
         host, port = self._config.host, self._config.port
         await self._grpc.start(serving=False)
-        await self._http.setup()
         try:
             require_free(join_address(host, port))
-            await web.TCPSite(self._http, host, port, ssl_context=self._ssl, backlog=1024).start()
+            self._http.listen(host, port)
         except (OSError, StartupError) as error:
             await self.__aexit__()
             if isinstance(error, OSError):
                 raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
             raise
-        supervised.restart_with([f"--port={self._http.addresses[0][1]}", f"--grpc-port={self._grpc.port}"])
+        supervised.restart_with([f"--port={self._http.port}", f"--grpc-port={self._grpc.port}"])
         self._tasks = [asyncio.create_task(self.pipeline.run()), asyncio.create_task(self._publish_readiness())]
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.pipeline.close()
-        await asyncio.gather(self._grpc.stop(_SHUTDOWN_GRACE_S), self._http.cleanup())
+        await asyncio.gather(self._grpc.stop(_SHUTDOWN_GRACE_S), self._http.stop(_SHUTDOWN_GRACE_S))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -121,6 +122,7 @@ def run_gateway(config: GatewayConfig) -> None:
     """Serve until the process is told to stop."""
     if not config.api_key and not is_local(join_address(config.host, config.port)):
         logger.warning("there is no --api-key, so anyone who can reach %s can use the model", config.host)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
     async def serve() -> None:
         stop = asyncio.Event()

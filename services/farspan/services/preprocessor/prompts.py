@@ -20,7 +20,7 @@ from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.media import placeholders
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import MediaPart, find_media
-from farspan.services.preprocessor.media.processor import CancelCheck, Item, MediaProcessor
+from farspan.services.preprocessor.media.processor import Item, MediaProcessor
 from farspan.services.preprocessor.media.reader import MediaReader
 from farspan.services.preprocessor.output_rules import chat_rules, text_rules
 from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer, TooManyTokens
@@ -77,11 +77,11 @@ class PromptBuilder:
                 raise invalid(part.param, f"cannot be used: the checkpoint's tokenizer has no {missing[0]} token")
         return parts
 
-    def prepare(self, request: PrepareRequest, check_cancelled: CancelCheck = lambda: None) -> PreparedPrompt:
+    def prepare(self, request: PrepareRequest) -> PreparedPrompt:
         """Renders, tokenizes and hashes a prompt. Web URLs among `media_parts` must have been fetched."""
         param = "messages" if request.HasField("conversation") else "prompt"
         target = request.target if request.HasField("target") else None
-        root = root_hash(target.model_identity, target.cache_salt) if target else b""
+        root = _root_hash(target) if target else b""
         if request.HasField("token_ids"):
             if target:
                 _check_length(len(request.token_ids.ids), target, param)
@@ -89,9 +89,10 @@ class PromptBuilder:
         else:
             marks = MediaMarks(self.media_parts(request))
             text, prepared = self._text_and_rules(request, marks, param)
-            items: list[Item] = []
+            placed: list[tuple[MediaPart, Item]] = []
             if marks.shown:
-                text, items = self._with_media(text, marks.shown, target, root, check_cancelled)
+                text, placed = self._with_media(text, marks.shown, request)
+            items = [item for _, item in placed]
             try:
                 token_ids = self._tokenize(text, request, root).view("<u4")
             except TooManyTokens as excess:
@@ -102,7 +103,7 @@ class PromptBuilder:
             if items:
                 token_ids, run_starts = placeholders.repeat_placeholders(token_ids, self._placeholder_ids(), items)
                 if target:
-                    placeholders.attach_items(prepared, items, run_starts, root)
+                    placeholders.attach_items(prepared, placed, run_starts)
         if target is None:
             return PreparedPrompt(token_ids=token_ids.tobytes())
         _check_length(len(token_ids), target, param)
@@ -111,6 +112,17 @@ class PromptBuilder:
         hashes = hash_blocks(root, token_ids.data, placeholders.media_spans(prepared.media))
         prepared.token_ids, prepared.block_hashes = token_ids.tobytes(), b"".join(hashes)
         return prepared
+
+    def cached_pixels(self, digest: bytes) -> bytes:
+        """A media item's pixels, or b"" if they are not in the cache."""
+        return (self._media and self._media.pixels.get(digest)) or b""
+
+    def read_pixels(self, part: MediaPart, target: PromptTarget, digest: bytes) -> bytes:
+        """The pixels of one of the part's items, or b"" if it has none with this digest."""
+        assert self._media is not None
+        (planned,) = self._media.plan([part], tenant := _root_hash(target))
+        items = self._media.decode(planned, tenant).items
+        return next((item.pixels for item in items if item.digest == digest), b"")
 
     def _text_and_rules(self, request: PrepareRequest, marks: MediaMarks, param: str) -> tuple[str, PreparedPrompt]:
         if request.WhichOneof("prompt") is None:
@@ -131,25 +143,25 @@ class PromptBuilder:
         self,
         text: str,
         parts: Sequence[MediaPart],
-        target: PromptTarget | None,
-        root: bytes,
-        check_cancelled: CancelCheck,
-    ) -> tuple[str, list[Item]]:
+        request: PrepareRequest,
+    ) -> tuple[str, list[tuple[MediaPart, Item]]]:
         """`text` with each part's markup in place of its placeholder, and the items that the markup stands for."""
         assert self._media is not None and self.tokenizer is not None
-        trust = self.tokenizer.trust
+        trust, target = self.tokenizer.trust, request.target if request.HasField("target") else None
+        tenant = _root_hash(target) if target else None
         stand_ins = {kind: trust(token) for kind, token in self._placeholders.items()}
         first, *after = placeholders.split_at_placeholders(text, parts, stand_ins)
         with tracing.span("media", {"farspan.media.files": len(parts)}) as span:
-            planned = self._media.plan(parts, root if target else None, check_cancelled)
-            num_tokens = sum(each.plan.cost.num_tokens for each in planned)
-            span.set({"farspan.media.tokens": num_tokens, "farspan.media.cached": sum(p.is_cached for p in planned)})
+            planned = self._media.plan(parts, tenant)
+            num_tokens = sum(each.cost.num_tokens for each in planned)
+            span.set({"farspan.media.tokens": num_tokens, "farspan.media.cached": sum(not p.plan for p in planned)})
             if target and num_tokens >= target.max_model_len:
                 num_tokens += round(len(text) * self.tokenizer.tokens_per_char(text))
                 raise overflow(target.max_model_len, num_tokens, "messages", is_estimate=True)
-            expansions = [self._media.expand(each, check_cancelled) for each in planned]
+            expansions = list(self._media.expand(planned, tenant, request.defers_pixels))
         rest = (trust(expansion.markup) + piece for expansion, piece in zip(expansions, after, strict=True))
-        return first + "".join(rest), [item for expansion in expansions for item in expansion.items]
+        placed = [(part, item) for part, it in zip(parts, expansions, strict=True) for item in it.items]
+        return first + "".join(rest), placed
 
     def _placeholder_ids(self) -> list[int]:
         assert self.tokenizer is not None
@@ -168,6 +180,10 @@ class PromptBuilder:
         if not has_target and len(token_ids) > limit:
             raise TooManyTokens(len(token_ids), is_estimate=False)
         return token_ids
+
+
+def _root_hash(target: PromptTarget) -> bytes:
+    return root_hash(target.model_identity, target.cache_salt)
 
 
 def _check_length(num_tokens: int, target: PromptTarget, param: str) -> None:

@@ -1,11 +1,8 @@
 """The Preprocessor gRPC service."""
 
 import asyncio
-import contextvars
 import logging
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,14 +12,16 @@ import numpy as np
 
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
-from farspan.checkpoint.vocabulary import Vocabulary
+from farspan.checkpoint.vocabulary import Vocabulary, vocabulary_id
 from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1 import preprocessor_pb2 as pb
 from farspan.protos.v1 import preprocessor_pb2_grpc
-from farspan.protos.v1.inference_pb2 import DetokenizeRequest, DetokenizeResponse
+from farspan.protos.v1.inference_pb2 import Conversation, DetokenizeRequest, DetokenizeResponse, Message
 from farspan.rpc import server
+from farspan.rpc.contract import CONTRACT_VERSION
 from farspan.rpc.errors import RequestError, report_errors
 from farspan.services.preprocessor.generation_config import read_defaults, read_eos_ids
+from farspan.services.preprocessor.lanes import Lane, Lanes
 from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
@@ -36,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 SERVICE_NAME = "farspan.v1.Preprocessor"
 _LONG_REQUEST_BYTES = 256 << 10
-_HUGE_REQUEST_BYTES = 8 << 20  # twice a million tokens of prose
 _LONG_SCHEMA_BYTES = 8 << 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -69,6 +67,8 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             eos_token_ids=sorted(self._builder.eos_ids),
             has_tokenizer=self._builder.tokenizer is not None,
             dialect=self._builder.dialect.name if self._builder.dialect else "",
+            vocabulary_id=vocabulary_id(self._tokenizer_folder),
+            contract_version=CONTRACT_VERSION,
         )
         if templates := self._builder.templates:
             config = TokenizerConfig.load(self._tokenizer_folder)
@@ -80,13 +80,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
                     "the chat template takes tools, but the model's tool call format is unknown, so calls will come "
                     "back as content; if it is a supported one, name it with --tool-call-parser"
                 )
-        # One executor for each size of prompt bounds the memory of large ones, and small ones never wait behind them.
-        self._short_executor = ThreadPoolExecutor(2, "short-prompts")
-        self._long_executor = ThreadPoolExecutor(1, "long-prompts")
-        self._huge_executor = ThreadPoolExecutor(1, "huge-prompts")
-        self._schema_executor = ThreadPoolExecutor(2, "long-schemas")
-        self._image_executor = ThreadPoolExecutor(2, "images")
-        self._video_executor = ThreadPoolExecutor(1, "videos")
+        self._lanes = Lanes()
 
     async def GetInfo(self, request: pb.GetPreprocessorInfoRequest, context: Context) -> pb.PreprocessorInfo:
         return self._info
@@ -98,38 +92,36 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return pb.Vocabulary(data=b"".join(token_bytes), offsets=offsets.tobytes())
 
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PreparedPrompt:
-        is_cancelled = threading.Event()
-
-        def check_cancelled() -> None:
-            if is_cancelled.is_set():
-                raise RequestError(grpc.StatusCode.CANCELLED, "the caller cancelled the request")
-
         async with report_errors(context):
-            has_parts = request.HasField("conversation")
-            parts = await asyncio.to_thread(self._builder.media_parts, request) if has_parts else []
-            work = partial(contextvars.copy_context().run, self._builder.prepare, request, check_cancelled)
-            try:
+            if request.target.vocabulary_id not in ("", self._info.vocabulary_id):
+                raise RequestError(grpc.StatusCode.UNAVAILABLE, "the preprocessor's tokenizer has changed")
+            parts, lane, num_bytes = await asyncio.to_thread(self._survey, request)
+            async with self._fetcher.fetched(parts):
+                return await lane.run(partial(self._builder.prepare, request), num_bytes)
+
+    async def ReadPixels(self, request: pb.ReadPixelsRequest, context: Context) -> pb.ReadPixelsResponse:
+        async with report_errors(context):
+            pixels = self._builder.cached_pixels(request.digest)
+            if not pixels and request.HasField("part"):
+                conversation = Conversation(messages=[Message(parts=[request.part])])
+                parts = self._builder.media_parts(pb.PrepareRequest(conversation=conversation))
                 async with self._fetcher.fetched(parts):
-                    return await asyncio.get_running_loop().run_in_executor(self._executor_for(request, parts), work)
-            finally:
-                is_cancelled.set()
+                    work = partial(self._builder.read_pixels, parts[0], request.target, request.digest)
+                    pixels = await self._lanes.media.run(work, 0)
+            return pb.ReadPixelsResponse(pixels=pixels)
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
         async with report_errors(context):
-            work = partial(detokenize, request, self._builder.tokenizer)
-            return await asyncio.get_running_loop().run_in_executor(self._executor_for(request), work)
+            work, num_bytes = partial(detokenize, request, self._builder.tokenizer), 4 * len(request.token_ids)
+            return await self._lanes.for_text(num_bytes).run(work, num_bytes)
 
-    def _executor_for(
-        self, request: pb.PrepareRequest | DetokenizeRequest, parts: Sequence[MediaPart] = ()
-    ) -> ThreadPoolExecutor:
+    def _survey(self, request: pb.PrepareRequest) -> tuple[list[MediaPart], Lane, int]:
+        """A request's media, its first lane and its size."""
+        parts, num_bytes = self._builder.media_parts(request), request.ByteSize()
         if parts:
-            return self._video_executor if any(part.kind == "video" for part in parts) else self._image_executor
-        if (num_bytes := request.ByteSize()) > _HUGE_REQUEST_BYTES:
-            return self._huge_executor
-        if num_bytes > _LONG_REQUEST_BYTES:
-            return self._long_executor
-        has_long_schemas = isinstance(request, pb.PrepareRequest) and enforced_bytes(request) > _LONG_SCHEMA_BYTES
-        return self._schema_executor if has_long_schemas else self._short_executor
+            return parts, self._lanes.media, num_bytes
+        has_long_schemas = enforced_bytes(request) > _LONG_SCHEMA_BYTES and num_bytes <= _LONG_REQUEST_BYTES
+        return parts, self._lanes.schemas if has_long_schemas else self._lanes.for_text(num_bytes), num_bytes
 
 
 def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+import time
 from contextlib import asynccontextmanager
 
 import grpc
@@ -273,17 +274,16 @@ async def test_pixels_follow_a_stream_and_count_toward_the_gateways_memory(folde
         return prompt
 
     monkeypatch.setattr(PreprocessorServicer, "Prepare", with_pixels)
-    monkeypatch.setattr(limits, "QUEUED_PIXELS", limits.Limit(700, "bytes of pixels"))
+    monkeypatch.setattr(limits, "QUEUED_PIXELS", limits.Limit(500, "bytes of pixels"))
     async with fleet(folder, [65, PAUSE, 66], num_workers=1) as stack:
         stack.worker.info.accepts_media = stack.worker.is_paused = True
         await restart(stack, "worker")
         await until(lambda: any(link.info.accepts_media for link in stack.gateway.pipeline.workers))
         reader = Reader(stack.client.generate_stream("q", n=2, return_token_ids=True))
         await until(lambda: reader.num_tokens == 2)
-        for n, reason in ((1, "queue_full"), (3, "request_too_large")):
-            with pytest.raises(RequestError, match="700 bytes of pixels") as caught:
-                await stack.client.generate("q", n=n)
-            assert (caught.value.status, caught.value.reason) == (grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        with pytest.raises(RequestError, match="500 bytes of pixels") as caught:
+            await stack.client.generate("q")
+        assert (caught.value.status, caught.value.reason) == (grpc.StatusCode.RESOURCE_EXHAUSTED, "queue_full")
         await stack.stop("worker")
         stack.worker.resume()
         await stack.start("worker")
@@ -373,3 +373,18 @@ async def test_a_stream_moves_to_a_worker_with_the_same_numerics_or_warns(folder
         await stack.stop("worker2")
         assert [(await reader.task).choices[0].content for reader in readers] == ["AB"] * 12
         assert caplog.text.count("the rest of the reply may differ") == 8
+
+
+async def test_a_resumed_request_keeps_its_place_and_priority(folder):
+    async with fleet(folder, [65, PAUSE, 66], num_workers=1) as stack:
+        stack.worker.is_paused = True
+        reader = Reader(stack.client.generate_stream("q", n=2, priority=-3, return_token_ids=True))
+        await until(lambda: reader.num_tokens == 2)
+        await restart(stack, "worker")
+        await until(lambda: len(stack.worker.running) == 2)
+        for running in stack.worker.running.values():
+            age_s = time.monotonic() - running.sequence.queued_at
+            assert running.sequence.priority == -3 and age_s >= stack.worker.requests[-1].age_s
+        assert [request.age_s > 0 for request in stack.worker.requests] == [False, False, True, True]
+        stack.worker.resume()
+        await reader.task

@@ -1,10 +1,13 @@
+import contextvars
 import io
+import itertools
 import random
 import re
 import struct
 import tracemalloc
 from dataclasses import replace
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -12,6 +15,7 @@ import pytest
 from PIL import Image
 
 from farspan.rpc.errors import RequestError
+from farspan.services.preprocessor import time_slice
 from farspan.services.preprocessor.media import limits, videos
 from tests.support.media_files import (
     CORNERS,
@@ -241,19 +245,13 @@ def test_only_the_frames_that_the_sample_needs_are_decoded(m3, monkeypatch):
     ]
 
 
-def test_decoding_stops_when_the_caller_has_gone(m3):
-    calls = []
-
-    def check_cancelled():
-        calls.append(None)
-        if len(calls) == 10:
-            raise InterruptedByCaller
-
-    class InterruptedByCaller(Exception):
-        pass
-
-    with pytest.raises(InterruptedByCaller):
-        m3.prepare(request_for([video_part(encoded(numbered_frames(50)))]), check_cancelled)
+def test_decoding_stops_when_the_caller_has_gone(m3, monkeypatch):
+    context, ticks = contextvars.copy_context(), itertools.count()
+    context.run(time_slice.current.set, time_slice.TimeSlice(ends_at=10))
+    monkeypatch.setattr(time_slice, "time", SimpleNamespace(thread_time=lambda: next(ticks)))
+    with pytest.raises(time_slice.Interrupted) as caught:
+        context.run(m3.prepare, request_for([video_part(encoded(numbered_frames(50)))]))
+    assert caught.traceback[-2].name == "_decode_packets"
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])

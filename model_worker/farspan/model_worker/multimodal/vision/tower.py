@@ -10,7 +10,7 @@ from torch import Tensor
 
 from farspan.kernels.interface import Ops
 from farspan.kernels.interface.vision import Affine, LayerNorm, VisionOps
-from farspan.model_worker.multimodal.item import MediaItem
+from farspan.model_worker.multimodal.item import MediaItem, RemotePixels
 from farspan.model_worker.multimodal.vision.patches import axial_cos_sin, cut_patches, patch_grid, patch_places
 from farspan.model_worker.multimodal.vision.spec import ROUND_PATCHES, TowerSpec
 
@@ -48,6 +48,7 @@ class Tower:
         return self.spec.multiplications(patch_grid(self.spec, item.pixels.shape).patches)
 
     def encode(self, item: MediaItem) -> Tensor:
+        assert not isinstance(item.pixels, RemotePixels)
         return self.forward(item.pixels)
 
     def warm_up(self) -> None:

@@ -39,6 +39,13 @@ class GrammarLibrary:
         self._compilers = LRUCache[frozenset[int], Compiler](_MAX_COMPILERS)
         self._loading = threading.Lock()
 
+    def vocabulary_id(self) -> str:
+        """The tokenizer's, or "" if there is none."""
+        try:
+            return self._load_vocabulary("").id
+        except GrammarError:
+            return ""
+
     async def get(self, source: GrammarSource) -> Grammar:
         """Raises `GrammarError`. Requests for the same grammar share one compilation."""
         if source.thinking_budget is None:

@@ -53,6 +53,12 @@ FLAGS = (
         _DEFAULTS["failover_timeout_s"],
     ),
     Flag(
+        "--client-timeout",
+        "drop a client that neither sends nor reads for this many seconds",
+        seconds,
+        _DEFAULTS["client_timeout_s"],
+    ),
+    Flag(
         "--max-num-queued-reqs",
         "refuse a request when this many are waiting or running; each of n choices counts",
         size,
@@ -86,6 +92,7 @@ def _run(args: Namespace) -> None:
         routing_policy=args.routing_policy,
         worker_timeout_s=args.worker_timeout,
         failover_timeout_s=args.failover_timeout,
+        client_timeout_s=args.client_timeout,
         shutdown_timeout_s=args.shutdown_timeout,
         max_queued_requests=args.max_num_queued_reqs,
         api_key=args.api_key,

@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from farspan.common.tasks import cancellable
 from farspan.rpc.channels import open_channel
+from farspan.rpc.contract import CONTRACT_VERSION
 from farspan.rpc.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 RETRY_DELAY_S = 0.2
 MAX_TRIES = 3
 STOPPED = "it has stopped"
+OUTDATED = "it is of an older release than this gateway, and must be updated"
 _SILENCE_CHECK_S = 0.25
 _POLL_S = 0.5
 _REPORT_UNREACHABLE_S = 30.0  # until then, the service is most likely starting
@@ -107,6 +109,11 @@ class Link(ABC):
             failure = RequestError.from_rpc(error)
             return failure.message or failure.status.name
         return ""
+
+    @staticmethod
+    def _require_contract(version: int) -> None:
+        if version < CONTRACT_VERSION:
+            raise LinkError(OUTDATED)
 
     async def _run_session(self) -> str:
         """Run one session, and return why it ended."""

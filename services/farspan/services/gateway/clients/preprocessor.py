@@ -33,6 +33,9 @@ class PreprocessorLink(Link):
     async def prepare(self, request: pb.PrepareRequest) -> pb.PreparedPrompt:
         return await self._call(lambda: self._stub.Prepare(request))
 
+    async def read_pixels(self, request: pb.ReadPixelsRequest) -> bytes:
+        return (await self._call(lambda: self._stub.ReadPixels(request))).pixels
+
     async def detokenize(self, request: DetokenizeRequest) -> DetokenizeResponse:
         return await self._call(lambda: self._stub.Detokenize(request))
 
@@ -57,6 +60,7 @@ class PreprocessorLink(Link):
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         self._stub = PreprocessorStub(self._channel)
         self.info = await self._stub.GetInfo(pb.GetPreprocessorInfoRequest())
+        self._require_contract(self.info.contract_version)
         self._token_bytes = None
         tasks.create_task(self._poll_health())
         async for answer in health_pb2_grpc.HealthStub(self._channel).Watch(health_pb2.HealthCheckRequest()):

@@ -47,6 +47,7 @@ class WorkerLink(Link):
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         self._stub = WorkerStub(self._channel)
         self.info = await self._stub.GetInfo(pb.GetWorkerInfoRequest())
+        self._require_contract(self.info.contract_version)
         self.is_draining = False
         heartbeats = self._stub.Watch(pb.WatchWorkerRequest(blocks=self._index is not None))
         try:

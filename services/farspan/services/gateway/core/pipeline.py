@@ -1,6 +1,7 @@
 """The one path that a request takes, whichever API it came through: check, preprocess, admit, route, generate."""
 
 import asyncio
+import logging
 import secrets
 import time
 from array import array
@@ -16,20 +17,25 @@ from farspan.protos.v1 import inference_pb2 as pb
 from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PreprocessorInfo, PromptTarget
 from farspan.protos.v1.worker_pb2 import WorkerInfo
 from farspan.rpc.errors import RequestError, check_limit, invalid
-from farspan.services.gateway.clients.base import unavailable
+from farspan.services.gateway.clients.base import Link, unavailable
 from farspan.services.gateway.clients.preprocessor import PreprocessorLink
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.admission import Quota
-from farspan.services.gateway.core.relay import OnStep, Relay
+from farspan.services.gateway.core.calls import Calls
+from farspan.services.gateway.core.relay import WRONG_PARSER, OnStep, Relay
 from farspan.services.gateway.requests.batch import Batch, start_batch
 from farspan.services.gateway.requests.generation import Generation
-from farspan.services.gateway.requests.job import Job, media_bytes
+from farspan.services.gateway.requests.job import Job, pixel_bytes
+from farspan.services.gateway.requests.pixels import PixelSource
 from farspan.services.gateway.requests.prompt_echo import PromptEcho
 from farspan.services.gateway.requests.sampling import check_can_stop, check_sampling, is_prompt_only, resolve_sampling
 from farspan.services.gateway.routing.dispatcher import NO_WORKER
 
+logger = logging.getLogger(__name__)
+
 _SHUTTING_DOWN = "the server is shutting down"
+_WRONG_WORKERS = "the workers have another tokenizer than the preprocessor; give every service the same model"
 
 
 class Pipeline:
@@ -37,21 +43,24 @@ class Pipeline:
         self._config = config
         self._on_finish = on_finish
         self.readiness_changed = asyncio.Event()
-        self._preprocessor = PreprocessorLink(config, lambda link: self.readiness_changed.set())
-        self._relay = Relay(config, self.readiness_changed.set, on_step)
+        self._preprocessor = PreprocessorLink(config, self._on_change)
+        self._relay = Relay(config, self._on_change, on_step)
         self._text_services = (self._preprocessor, self._relay.parser)
-        self._is_draining = self._is_closed = False
+        self._is_draining = self._is_closed = self._was_mismatched = False
         self._choice_ids = count(1)
-        self._open_choices = Quota(limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)"))
-        self._open_bytes = Quota(limits.QUEUED_BYTES)
-        self._open_tokens = Quota(limits.QUEUED_TOKENS)
-        self._open_media = Quota(limits.QUEUED_PIXELS)
+        self.calls = calls = Calls(config.client_timeout_s)
+        queue_length = limits.Limit(config.max_queued_requests, "queued requests (--max-num-queued-reqs)")
+        self._open_choices = Quota(queue_length, calls)
+        self._open_bytes = Quota(limits.QUEUED_BYTES, calls)
+        self._open_tokens = Quota(limits.QUEUED_TOKENS, calls)
+        self._open_media = Quota(limits.QUEUED_PIXELS, calls)
 
     async def run(self) -> None:
         """Maintain the links to the other services until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._preprocessor.maintain())
             group.create_task(self._relay.run())
+            group.create_task(self.calls.enforce_deadlines())
 
     @property
     def model_name(self) -> str:
@@ -69,8 +78,11 @@ class Pipeline:
 
     @property
     def is_ready(self) -> bool:
-        has_worker = self._relay.fleet.info is not None
-        return has_worker and not self._is_draining and all(link.is_up for link in self._text_services)
+        try:
+            self.require_ready()
+        except RequestError:
+            return False
+        return True
 
     def require_ready(self) -> None:
         self._worker_info(grace_s=0)
@@ -78,15 +90,15 @@ class Pipeline:
     def require_queue_slot(self) -> None:
         self._open_choices.require(1)
 
-    def hold_bytes(self, num_bytes: int) -> AbstractContextManager[None]:
-        """Count a request's bytes against the queue's limit while it is parsed or preprocessed."""
+    def hold_bytes(self, num_bytes: int = 0) -> AbstractContextManager[Callable[[int], None]]:
+        """Count a request or a whole reply against the queue's limit. Yields a function that adds more bytes."""
         return self._open_bytes.hold(num_bytes)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait until the open ones have been read."""
         self._is_draining = True
         self.readiness_changed.set()
-        await self._open_choices.is_unused.wait()
+        await self.calls.are_over.wait()
 
     def close(self) -> None:
         self._is_draining = self._is_closed = True
@@ -157,15 +169,16 @@ class Pipeline:
             max_model_len=worker.max_model_len,
             cache_salt=request.cache_salt,
             accepts_media=worker.accepts_media,
+            vocabulary_id=checkpoint.vocabulary_id,
         )
-        with self.hold_bytes(request.ByteSize()):
-            prompt = await self._preprocessor.prepare(_prepare_request(request, target))
+        holds.enter_context(self.hold_bytes(request.ByteSize()))
+        prompt = await self._preprocessor.prepare(_prepare_request(request, target))
         if prompt.grammar.lark or prompt.grammar.format_json:
             check_can_stop(params, checkpoint)
         token_ids, num_choices = prompt.token_ids, params.n or 1
         num_tokens = len(token_ids) // 4
         holds.enter_context(self._open_tokens.hold(num_tokens * num_choices))
-        holds.enter_context(self._open_media.hold(media_bytes(prompt) * num_choices))
+        holds.enter_context(self._open_media.hold(pixel_bytes(prompt)))
         header = pb.Reply(
             id=context.request_id,
             model=self.model_name,
@@ -189,9 +202,10 @@ class Pipeline:
         check_limit("prompt_logprobs", generation.num_prompt_logprobs, limits.PROMPT_LOGPROBS)
         holds.enter_context(self._open_tokens.hold(2 * generation.num_prompt_logprobs // num_choices))
         routing_key = hash((request.cache_salt, request.routing_hint)) if request.routing_hint else None
-        return Job(
-            generation, prompt, list(params.stop), request.cache_salt, worker.model_identity, context, routing_key
-        )
+        job = Job(generation, prompt, list(params.stop), target, context, routing_key, request.priority)
+        if isinstance(request, pb.ChatRequest) and prompt.media:
+            job.pixels = PixelSource(self._preprocessor, request.conversation, target, prompt.media)
+        return job
 
     async def _echo(
         self, request: pb.ChatRequest | pb.GenerateRequest, packed_ids: bytes, with_ids: bool
@@ -214,10 +228,21 @@ class Pipeline:
         if self._is_draining:
             raise unavailable(_SHUTTING_DOWN)
         if (info := self._relay.fleet.info) is None:
-            raise unavailable(NO_WORKER)
+            raise unavailable(_WRONG_WORKERS if self._relay.fleet.available else NO_WORKER)
         for link in self._text_services:
             link.raise_if_down_for(grace_s)
+        if not self._relay.can_parse(self.checkpoint.vocabulary_id):
+            raise unavailable(WRONG_PARSER)
         return info
+
+    def _on_change(self, link: Link | None = None) -> None:
+        if self._preprocessor.is_up:
+            self._relay.fleet.set_vocabulary(self.checkpoint.vocabulary_id)
+        is_mismatched = not self._relay.can_parse(self.checkpoint.vocabulary_id)
+        if is_mismatched and not self._was_mismatched:
+            logger.warning(WRONG_PARSER)
+        self._was_mismatched = is_mismatched
+        self.readiness_changed.set()
 
     def _check_name(self, name: str) -> None:
         if name and name != self.model_name:
@@ -246,6 +271,7 @@ def _prepare_request(
             target=target,
             response_format=response_format,
             single_tool_call=single,
+            defers_pixels=True,
             thinking_token_budget=_thinking_budget(request),
         )
     kind = request.WhichOneof("prompt") if isinstance(request, pb.GenerateRequest) else request.WhichOneof("input")

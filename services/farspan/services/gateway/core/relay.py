@@ -14,15 +14,17 @@ from farspan.services.gateway.clients.parser import ParserLink
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.pacer import Pacer
+from farspan.services.gateway.core.pixel_supply import PixelSupply
 from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.job import Job
 from farspan.services.gateway.requests.logprobs import unpack
 from farspan.services.gateway.routing.dispatcher import Dispatcher
-from farspan.services.gateway.routing.workers import Fleet
+from farspan.services.gateway.routing.workers import Fleet, vocabularies_match
 
 logger = logging.getLogger(__name__)
 
 MAX_RETRIES_WITHOUT_PROGRESS = 5
+WRONG_PARSER = "the parser has another tokenizer than the preprocessor; give every service the same model"
 
 OnStep = Callable[[int, list[float]], None]  # takes a worker step's token count and inter-token latencies
 
@@ -38,6 +40,7 @@ class Relay:
         self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
         self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
         self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
+        self._pixels = PixelSupply(self._dispatcher.worker_of, self._fail)
         self._on_change = on_change
         self._on_step = on_step
         self._pacer = Pacer()
@@ -55,16 +58,23 @@ class Relay:
     async def start(self, job: Job) -> None:
         """Send a job to a worker and the parser. Whether it returns or raises, `stop` must follow."""
         await self.parser.wait_until_up(self._failover_timeout_s)
+        self._pixels.start(job)
         await self._dispatcher.start(job)
         self.parser.raise_if_down_for(self._failover_timeout_s)
+        if not self.can_parse(job.target.vocabulary_id):
+            raise unavailable(WRONG_PARSER)
         self._jobs[job.generation] = job
         self._choices.update((choice.id, choice) for choice in job.generation.choices)
         if self.parser.is_up:
             job.send_to_parser(self.parser.outbox)
 
+    def can_parse(self, vocabulary_id: str) -> bool:
+        return vocabularies_match(self.parser.info.vocabulary_id, vocabulary_id)
+
     def stop(self, generation: Generation) -> None:
         """Cancel whatever is still running."""
         self._dispatcher.stop(generation)
+        self._pixels.stop(generation)
         self._jobs.pop(generation, None)
         for choice in generation.choices:
             if self._choices.pop(choice.id, None) and self.parser.is_up:
@@ -94,8 +104,11 @@ class Relay:
             choice.num_retries_without_progress += choice.num_parsed_tokens < len(choice.token_ids)
             if choice.num_retries_without_progress > MAX_RETRIES_WITHOUT_PROGRESS:
                 self._fail(choice.generation, unavailable("the parser stopped repeatedly during the request"))
-        for job in self._jobs.values():
-            job.send_to_parser(self.parser.outbox)
+        for job in list(self._jobs.values()):
+            if self.can_parse(job.target.vocabulary_id):
+                job.send_to_parser(self.parser.outbox)
+            elif not all(choice.is_parsed for choice in job.generation.choices):
+                self._fail(job.generation, unavailable(WRONG_PARSER))
 
     def _give_up(self, job: Job, error: RequestError) -> None:
         """End the choices as a worker's failure would, so that the tokens received so far still reach the client."""
@@ -112,6 +125,8 @@ class Relay:
 
     def _on_worker_output(self, output: WorkerOutput) -> None:
         now, choices = time.monotonic(), self._choices
+        for wanted in output.wanted_pixels:
+            self._pixels.request(wanted)
         for scores in output.prompt_logprobs:
             if (choice := choices.get(scores.request_id)) and choice.generation.echo:
                 choice.generation.echo.add_scores(scores)

@@ -15,11 +15,12 @@ from farspan.common.json_text import count_values, without_lone_surrogates
 from farspan.rpc.errors import check_limit, invalid, too_large
 from farspan.services.api.json_fields import Fields, replace_lone_surrogates
 from farspan.services.gateway.core.pipeline import Pipeline
+from farspan.services.gateway.http.sending import this_call
 
 Parsed = TypeVar("Parsed")
 
-_LARGE_BODY_BYTES = 32 << 10  # parsing this much can block the event loop for some milliseconds
-_HUGE_BODY_BYTES = 1 << 20
+SMALL_BYTES = 32 << 10  # more JSON than this is counted against the queue, and parsed or written on a thread
+HUGE_BYTES = 1 << 20
 
 
 class BodyReader:
@@ -32,12 +33,12 @@ class BodyReader:
 
     async def read(self, http: web.BaseRequest, parse: Callable[[bytes], Parsed]) -> Parsed:
         self._pipeline.require_queue_slot()  # before the body is read
-        body = await _read_body(http)
-        if len(body) <= _LARGE_BODY_BYTES:
-            return parse(body)
-        thread = self._large_body_thread if len(body) <= _HUGE_BODY_BYTES else self._huge_body_thread
-        with self._pipeline.hold_bytes(len(body)):
-            return await asyncio.get_running_loop().run_in_executor(thread, parse, body)
+        with self._pipeline.hold_bytes() as hold:
+            body = await _read_body(http, hold)
+            if len(body) <= SMALL_BYTES:
+                return parse(bytes(body))
+            thread = self._large_body_thread if len(body) <= HUGE_BYTES else self._huge_body_thread
+            return await asyncio.get_running_loop().run_in_executor(thread, lambda: parse(bytes(body)))
 
 
 def parse_json(data: bytes) -> Fields:
@@ -69,17 +70,23 @@ def check_inner_counts(body: Fields, name: str, **counted: limits.Limit) -> None
         check_limit(name, sum(len(field) for field in fields if isinstance(field, list)), limit)
 
 
-async def _read_body(http: web.BaseRequest) -> bytes:
-    """Read the body. The size limit applies both before and after decompression."""
+async def _read_body(http: web.BaseRequest, hold: Callable[[int], None]) -> bytearray:
+    """Read the body, which is counted as it comes. The size limit applies both before and after decompression."""
     check_limit("body", http.content_length or 0, limits.HTTP_BODY)
     if http.headers.get("Expect", "").lower() == "100-continue" and http.version >= HttpVersion11 and http.transport:
         http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # only now, so that a refusal spares the upload
-    pieces, num_bytes = [], 0
+    body, call = bytearray(), this_call()
     try:
-        async for piece in http.content.iter_any():
-            num_bytes += len(piece)
-            check_limit("body", num_bytes, limits.HTTP_BODY)
-            pieces.append(piece)
+        with call.waiting(http.content.set_exception):
+            async for piece in http.content.iter_any():
+                check_limit("body", size := len(body) + len(piece), limits.HTTP_BODY)
+                call.progress(len(piece))
+                if size > SMALL_BYTES:
+                    hold(len(piece) if len(body) > SMALL_BYTES else size)
+                body += piece
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("body", "does not match its Content-Length, Content-Encoding or Transfer-Encoding") from None
-    return b"".join(pieces)
+    except BaseException:
+        body.clear()  # a traceback may keep this frame for as long as the connection lingers
+        raise
+    return body

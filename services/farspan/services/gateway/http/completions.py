@@ -1,6 +1,8 @@
 """Runs a request of any protocol through the pipeline, and answers with its whole reply or with server-sent events."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from aiohttp import web
@@ -10,7 +12,8 @@ from farspan.protos.v1.inference_pb2 import Reply
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.gateway.core.pipeline import Pipeline
-from farspan.services.gateway.http.body import BodyReader
+from farspan.services.gateway.http import sending
+from farspan.services.gateway.http.body import HUGE_BYTES, SMALL_BYTES, BodyReader
 from farspan.services.gateway.http.errors import json_response, public_error
 from farspan.services.gateway.http.protocol import Accepted, Completion
 from farspan.services.gateway.keep_alive import KeepAliveWriter
@@ -19,6 +22,7 @@ from farspan.services.gateway.requests.generation import Generation
 from farspan.services.gateway.telemetry.request_span import RootSpan, root_span, session_id
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_MEMORY_PER_BYTE = 16  # of a whole reply in protobuf: it is kept decoded, joined, and then written as JSON
 
 
 class Completions:
@@ -31,6 +35,8 @@ class Completions:
     ) -> None:
         self._common_headers = common_headers
         self._pipeline, self._bodies, self._keep_alive_s = pipeline, bodies, keep_alive_s
+        self._large_reply_thread = ThreadPoolExecutor(1, "large-replies")
+        self._huge_reply_thread = ThreadPoolExecutor(1, "huge-replies")
 
     async def handle(
         self, operation: str, parse: Callable[[bytes], Completion], http: web.BaseRequest
@@ -42,12 +48,28 @@ class Completions:
             completion.request.routing_hint = completion.request.routing_hint or session_id(http.headers)
             if completion.is_stream:
                 return await self._stream(http, span, completion)
+            return await self._whole(span, completion)
+
+    async def _whole(self, span: RootSpan, completion: Completion) -> web.Response:
+        joiner = ReplyJoiner()
+
+        def encode() -> web.Response:
+            return json_response(completion.encoder.whole(joiner.whole()))
+
+        with self._pipeline.hold_bytes() as hold:
             with span.track(await self._start(completion), is_stream=False) as output:
                 completion.encoder.start(self._accepted(output))
-                joiner = ReplyJoiner()
+                num_bytes = output.header.ByteSize()
                 while not output.is_over:
-                    joiner.add(await _read(output, completion))
-                return json_response(completion.encoder.whole(joiner.whole()))
+                    reply = await _read(output, completion)
+                    size = reply.ByteSize()
+                    if (num_bytes := num_bytes + size) > SMALL_BYTES:
+                        hold(size * _MEMORY_PER_BYTE)
+                    joiner.add(reply)
+            if num_bytes <= SMALL_BYTES:
+                return encode()
+            thread = self._large_reply_thread if num_bytes <= HUGE_BYTES else self._huge_reply_thread
+            return await asyncio.get_running_loop().run_in_executor(thread, encode)
 
     async def _start(self, completion: Completion) -> Generation | Batch:
         try:
@@ -66,8 +88,7 @@ class Completions:
         async def write(events: bytes) -> None:
             if not response.prepared and (events or is_accepted):
                 await response.prepare(http)
-            if events:
-                await response.write(events)
+            await sending.write(http, response, events)
 
         try:
             is_accepted = False
@@ -86,7 +107,7 @@ class Completions:
             span.fail(error)
             events = encoder.fail(public_error(error))
         with suppress(ConnectionError):  # the client has left
-            await response.write_eof(events)
+            await sending.finish(http, response, events)
         return response
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
 
@@ -11,14 +12,17 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
 from farspan.common import request_context
+from farspan.common.limits import Limit
 from farspan.protos.v1.inference_pb2 import ModelInfo
 from farspan.rpc import auth
 from farspan.rpc.errors import RequestError
 from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.core.admission import Quota
 from farspan.services.gateway.core.pipeline import Pipeline
+from farspan.services.gateway.http import sending
 from farspan.services.gateway.http.anthropic import errors as anthropic_errors
 from farspan.services.gateway.http.anthropic.requests import read_messages
-from farspan.services.gateway.http.body import BodyReader
+from farspan.services.gateway.http.body import SMALL_BYTES, BodyReader
 from farspan.services.gateway.http.completions import Completions, client_left
 from farspan.services.gateway.http.cors import cors_headers
 from farspan.services.gateway.http.errors import http_status, json_response, public_error
@@ -36,9 +40,10 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class HttpApi:
-    def __init__(self, pipeline: Pipeline, config: GatewayConfig, collector: Collector) -> None:
+    def __init__(self, pipeline: Pipeline, config: GatewayConfig, collector: Collector, max_requests: int) -> None:
         self._pipeline, self._config, self._collector = pipeline, config, collector
         self._started_at, self._version = int(time.time()), version("farspan")
+        self._connections = Quota(Limit(max_requests, "HTTP requests (ulimit -n)"), pipeline.calls)
         bodies = BodyReader(pipeline)
         complete = Completions(pipeline, bodies, config.keep_alive_s, self._common_headers).handle
         tokenizer = TokenizerRoutes(pipeline, bodies)
@@ -59,17 +64,21 @@ class HttpApi:
         }
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        with request_context.bound(caller_context(http.headers)):
+        with request_context.bound(caller_context(http.headers)), self._pipeline.calls.open(), ExitStack() as holds:
             try:
+                if http.path != "/health":
+                    holds.enter_context(self._connections.hold(1))
                 response = await self._route(http)
+                holds.enter_context(self._pipeline.hold_bytes(_counted_bytes(response)))
             except Exception as error:
                 if client_left(http, error):
                     return web.Response(status=400)  # it is never sent
                 if http.writer.output_size:  # a response has begun: aiohttp logs the error and closes the connection
                     raise
                 response = _error_response(http, public_error(error))
-            if not response.prepared:
+            if isinstance(response, web.Response):
                 response.headers.update(self._common_headers(http))
+                return await _send(http, response)
         return response
 
     def _common_headers(self, http: web.BaseRequest) -> dict[str, str]:
@@ -112,6 +121,23 @@ class HttpApi:
     def _model_card(self, info: ModelInfo) -> Json:
         card = {"id": info.name, "object": "model", "created": self._started_at, "owned_by": "farspan"}
         return card | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
+
+
+def _body_of(response: web.StreamResponse) -> bytes:
+    return response.body if isinstance(response, web.Response) and isinstance(response.body, bytes) else b""
+
+
+def _counted_bytes(response: web.StreamResponse) -> int:
+    return size if (size := len(_body_of(response))) > SMALL_BYTES else 0
+
+
+async def _send(http: web.BaseRequest, whole: web.Response) -> web.StreamResponse:
+    """Sends a response here, where aiohttp would send it with no deadline and not wait for the end."""
+    response = web.StreamResponse(status=whole.status, headers=whole.headers)
+    response.content_length = len(body := _body_of(whole))
+    with suppress(ConnectionError):
+        await sending.finish(http, response, b"" if http.method == "HEAD" else body)
+    return response
 
 
 def _check_key(http: web.BaseRequest, api_key: str) -> None:

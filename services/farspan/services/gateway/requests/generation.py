@@ -18,11 +18,9 @@ from farspan.protos.v1.parser_pb2 import ParseDelta
 from farspan.protos.v1.worker_pb2 import RequestStart, WorkerSampling
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import join_output
-from farspan.services.gateway.requests.logprobs import Row, add_logprob
+from farspan.services.gateway.requests.logprobs import Row, add_logprob, tokens_per_message
 from farspan.services.gateway.requests.prompt_echo import PromptEcho
 
-# With 20 logprobs each, this many tokens stay well under the 4 MiB that a gRPC client accepts by default.
-_MAX_TOKENS_PER_REPLY = 1024
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
 _MAX_UNCOPIED_DELTAS = 8
 
@@ -83,6 +81,7 @@ class Generation:
         self.num_failovers = 0
         self.is_over = False  # the last message has been read
         self._reason_after_calls = FINISH_REASON_STOP if self.forces_tool else FINISH_REASON_TOOL_CALLS
+        self._has_backlog = False
         self._num_open = len(self.choices)
         self._unread_choices: dict[Choice, None] = {}
         self._changed = asyncio.Event()
@@ -152,19 +151,22 @@ class Generation:
     async def read(self) -> Reply:
         """Wait for new output, and return it merged. A failure is raised after the output before it. Safe to cancel."""
         while True:
+            if self._has_backlog:
+                await asyncio.sleep(0)  # a reader that keeps up would otherwise hold the event loop
             await self._changed.wait()  # even with output buffered, so that a busy gateway can pace its readers
             has_output = self._unread_choices and (self.echo is None or self.echo.is_complete)
             if (error := self.error) and not has_output:
                 # A copy: the stored error's traceback would hold the whole request in a reference cycle.
                 raise RequestError(error.status, error.message, error.param, error.reason)
             reply = self._take_reply() if has_output else Reply()
-            if not (has_output and self._unread_choices) and not self.error:
+            self._has_backlog = bool(has_output and self._unread_choices)
+            if not self._has_backlog and not self.error:
                 self._changed.clear()
             if reply.choices:
                 return reply
 
     def _take_reply(self) -> Reply:
-        reply, budget = Reply(), _MAX_TOKENS_PER_REPLY
+        reply, budget = Reply(), tokens_per_message(self.sampling.num_logprobs)
         while self._unread_choices and budget > 0:
             choice = next(iter(self._unread_choices))
             if choice.unsent_echo and (echoed := next(choice.unsent_echo, None)):

@@ -11,6 +11,11 @@ Row = tuple[float, Sequence[int], Sequence[float]]
 """A token's logprob, and the ids and logprobs of the likeliest tokens."""
 
 
+def tokens_per_message(num_top: int) -> int:
+    """So many take a few milliseconds to write, and stay well under the 4 MiB that a gRPC client accepts."""
+    return min(1024, 2048 // (1 + num_top))
+
+
 def unpack(packed: RequestLogprobs) -> Iterator[Row]:
     top_ids, top_logprobs = packed.top_token_ids[:], packed.top_logprobs[:]
     width = len(top_ids) // len(packed.logprobs)

@@ -6,9 +6,8 @@ from itertools import chain, islice
 
 from farspan.protos.v1.inference_pb2 import ChoiceDelta
 from farspan.protos.v1.worker_pb2 import RequestLogprobs
-from farspan.services.gateway.requests.logprobs import add_logprob, unpack
+from farspan.services.gateway.requests.logprobs import add_logprob, tokens_per_message, unpack
 
-_TOKENS_PER_DELTA = 1024
 _CHARS_PER_DELTA = 1 << 18
 
 
@@ -39,7 +38,8 @@ class PromptEcho:
             return
         rows = chain([(0.0, (), ())], *map(unpack, self._scores))
         entries = zip(self.token_ids, rows, chain([0], *(it.ranks for it in self._scores)), strict=True)
-        while piece := list(islice(entries, _TOKENS_PER_DELTA)):
+        num_top = max((len(it.top_token_ids) // len(it.logprobs) for it in self._scores[:1]), default=0)
+        while piece := list(islice(entries, tokens_per_message(num_top))):
             delta = ChoiceDelta(index=index)
             for token, row, rank in piece:
                 add_logprob(delta.prompt_logprobs.add, token, row, self.token_bytes).rank = rank

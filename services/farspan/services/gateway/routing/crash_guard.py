@@ -98,6 +98,6 @@ def _crash_error(message: str) -> RequestError:
 def _fingerprint(job: Job) -> bytes:
     """A hash of the request without its seed, which the gateway picks again for a retry."""
     prompt, sampling = job.prompt, job.generation.sampling.SerializeToString(deterministic=True)
-    parts = [prompt.token_ids, sampling, prompt.grammar.SerializeToString(), job.cache_salt.encode()]
+    parts = [prompt.token_ids, sampling, prompt.grammar.SerializeToString(), job.target.cache_salt.encode()]
     parts += (item.digest for item in prompt.media)
     return sha256(b"".join(sha256(part).digest() for part in parts)).digest()

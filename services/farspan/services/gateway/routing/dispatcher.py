@@ -24,7 +24,7 @@ from farspan.services.gateway.requests.job import Job
 from farspan.services.gateway.routing.crash_guard import Bans, CrashRecord, Quarantine
 from farspan.services.gateway.routing.policy import POLICIES, Candidate, num_shared_blocks
 from farspan.services.gateway.routing.route_span import RouteSpan
-from farspan.services.gateway.routing.workers import Fleet
+from farspan.services.gateway.routing.workers import Fleet, vocabularies_match
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +88,11 @@ class Dispatcher:
         if assignment := self._assignments.pop(generation, None):
             self._unassigned.pop(assignment, None)
             self._unassign(assignment)
+
+    def worker_of(self, generation: Generation) -> WorkerLink | None:
+        """The worker that is running the request, if any is."""
+        assignment = self._assignments.get(generation)
+        return assignment.worker if assignment and assignment.is_sent else None
 
     def choice_started(self, choice: Choice, num_cached_tokens: int) -> None:
         assignment = self._assignments[choice.generation]
@@ -167,7 +172,9 @@ class Dispatcher:
         same_model = [
             worker
             for worker in self._fleet.available
-            if worker.info.model_identity == job.model_identity and (worker.info.accepts_media or not has_media)
+            if worker.info.model_identity == job.target.model_identity
+            and vocabularies_match(worker.info.vocabulary_id, job.target.vocabulary_id)
+            and (worker.info.accepts_media or not has_media)
         ]
         longest = max((len(choice.token_ids) for choice in job.unfinished), default=0)
         for num_new_tokens in (generation.sampling.max_tokens, longest + 1):

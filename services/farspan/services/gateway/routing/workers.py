@@ -31,7 +31,7 @@ class Fleet:
         )
         self._on_change = on_change
         self._links = {address: self._new_link(address) for address in sorted(set(config.worker_addresses))}
-        self._identity = ""
+        self._identity = self._vocabulary_id = ""
         self.up: list[WorkerLink] = []
         self.available: list[WorkerLink] = []  # those that take requests
         self.info: WorkerInfo | None = None  # what every worker of the served model can do, if one is available
@@ -65,6 +65,12 @@ class Fleet:
                 listed = latest
             await asyncio.sleep(DISCOVERY_S)
 
+    def set_vocabulary(self, vocabulary_id: str) -> None:
+        """Serve only a model that has the preprocessor's vocabulary."""
+        if vocabulary_id != self._vocabulary_id:
+            self._vocabulary_id = vocabulary_id
+            self._refresh()
+
     def _link_changed(self, link: WorkerLink) -> None:
         self._refresh()
         self._on_change(link)
@@ -73,17 +79,27 @@ class Fleet:
         """Update the lists of workers and the served model, which is the majority's. A tie changes nothing."""
         self.up = list({link.info.incarnation: link for link in self._links.values() if link.is_up}.values())
         self.available = [link for link in self.up if not link.is_draining]
-        votes = Counter(link.info.model_identity for link in self.available)
+        usable = [it for it in self.available if vocabularies_match(it.info.vocabulary_id, self._vocabulary_id)]
+        if others := ", ".join(link.address for link in self.available if link not in usable):
+            logger.warning(
+                "these workers have another tokenizer than the preprocessor, and get no requests: %s", others
+            )
+        votes = Counter(link.info.model_identity for link in usable)
         if not votes:
             self.info = None
             return
         self._identity = max(votes, key=lambda identity: (votes[identity], identity == self._identity))
-        infos = [link.info for link in self.available if link.info.model_identity == self._identity]
+        infos = [link.info for link in usable if link.info.model_identity == self._identity]
         if len(votes) > 1:
-            idle = ", ".join(link.address for link in self.available if link.info.model_identity != self._identity)
+            idle = ", ".join(link.address for link in usable if link.info.model_identity != self._identity)
             logger.warning("these workers have other weights or settings than the rest, and get no requests: %s", idle)
         if len(kinds := sorted({info.arithmetic for info in infos})) > 1:
             logger.warning("the workers' numerics differ, so a reply depends on its worker: %s", "; ".join(kinds))
         self.info = WorkerInfo()
         self.info.CopyFrom(min(infos, key=lambda info: info.max_model_len))
         self.info.accepts_media = all(info.accepts_media for info in infos)
+
+
+def vocabularies_match(one: str, other: str) -> bool:
+    """Whether two services may serve one request, by their vocabulary ids. One with no tokenizer matches any."""
+    return one == other or not (one and other)

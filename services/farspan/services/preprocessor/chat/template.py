@@ -15,9 +15,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from farspan.common import limits
 from farspan.common.errors import StartupError, one_line
 from farspan.common.limits import OverLimit
+from farspan.services.preprocessor.time_slice import check_time
 from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer, any_of
 
 JsonObject = dict[str, Any]
+
+_PIECES_PER_CHECK = 256
 
 
 class TemplateRefusal(Exception):
@@ -120,7 +123,9 @@ def _environment() -> jinja2.Environment:
 def _joined(pieces: Iterable[str]) -> str:
     """Joins pieces within the prompt size limit. Indentation can make a prompt hundreds of times its request."""
     kept, remaining = [], limits.PROMPT_CHARS.maximum
-    for piece in pieces:
+    for count, piece in enumerate(pieces):
+        if count % _PIECES_PER_CHECK == 0:
+            check_time()
         if (remaining := remaining - len(piece)) < 0:
             raise OverLimit(limits.PROMPT_CHARS)
         kept.append(piece)

@@ -1,11 +1,12 @@
 """A video that is sent as a list of images, as in `data:video/jpeg;base64,FRAME,FRAME`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import BadMedia, check_picture_size, in_frame
+from farspan.services.preprocessor.time_slice import check_time
 
 
 class FrameList:
@@ -23,11 +24,11 @@ class FrameList:
         self.size = headers[0].size
         """Width and height, before any rotation."""
 
-    def frames(self, check_cancelled: Callable[[], None]) -> Iterator[Image.Image]:
+    def frames(self) -> Iterator[Image.Image]:
         """Every frame, upright and in RGB."""
         first_size = None
         for index, data in enumerate(self._files):
-            check_cancelled()
+            check_time()
             with in_frame(index):
                 frame = images.decode(data)
                 if frame.size != (first_size := first_size or frame.size):

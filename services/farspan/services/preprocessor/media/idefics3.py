@@ -11,7 +11,6 @@ from farspan.protos.v1.inference_pb2 import DETAIL_LOW
 from farspan.services.preprocessor.media import images
 from farspan.services.preprocessor.media.limits import Kind
 from farspan.services.preprocessor.media.processor import (
-    CancelCheck,
     Cost,
     Expansion,
     Item,
@@ -45,7 +44,7 @@ class Idefics3Processor:
         num_views = num_tiles + (num_tiles > 1)
         cost = Cost(num_views * self._tile_tokens, num_views * 3 * self._tile**2, header.decoded_pixels)
 
-        def expand(check_cancelled: CancelCheck) -> Expansion:
+        def expand() -> Expansion:
             return self._expand(images.decode(file.data), long_side, splits)
 
         return Plan(cost, expand)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from farspan.common.limits import REQUEST_PIXELS
-
 Kind = Literal["image", "video"]
 
 
@@ -27,7 +25,7 @@ MAX_VIDEO_FRAMES = 1 << 20  # stored, not sampled
 MAX_LISTED_FRAMES = 4096  # in a data URL; a model may take fewer
 MIN_FPS, MAX_FPS = 0.2, 5.0
 MIN_LONG_SIDE = 28
-MAX_REQUEST_PIXEL_BYTES = REQUEST_PIXELS.maximum
+MAX_REQUEST_PIXEL_BYTES = 1 << 30
 MAX_DOWNLOAD_BYTES = 256 << 20  # in a request
 
 

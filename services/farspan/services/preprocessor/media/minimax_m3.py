@@ -14,7 +14,6 @@ from farspan.services.preprocessor.media.frame_lists import FrameList
 from farspan.services.preprocessor.media.limits import BadMedia, Kind, MediaTooLarge
 from farspan.services.preprocessor.media.minimax_m3_sizes import M3Sizes, Size
 from farspan.services.preprocessor.media.processor import (
-    CancelCheck,
     Cost,
     Expansion,
     Item,
@@ -60,7 +59,7 @@ class MiniMaxM3Processor:
         area = math.prod(fit(header.size))
         num_tokens = area // self._unit**2
 
-        def expand(check_cancelled: CancelCheck) -> Expansion:
+        def expand() -> Expansion:
             image = images.decode(file.data)
             image = image.resize(fit(image.size), Image.Resampling.BICUBIC)
             return Expansion(_START + _IMAGE + _END, [Item.of([image], 1, num_tokens)])
@@ -86,7 +85,7 @@ class MiniMaxM3Processor:
         size: Size,
         seconds: Sequence[float],
         decoded_pixels: int,
-        frames: Callable[[CancelCheck], Iterator[Image.Image]],
+        frames: Callable[[], Iterator[Image.Image]],
     ) -> Plan:
         num_runs = math.ceil(len(seconds) / self._run_frames)
         num_frames = num_runs * self._run_frames
@@ -94,8 +93,8 @@ class MiniMaxM3Processor:
         area = math.prod(fit(size))
         run_length = area // self._unit**2
 
-        def expand(check_cancelled: CancelCheck) -> Expansion:
-            resized = (frame.resize(fit(frame.size), Image.Resampling.BICUBIC) for frame in frames(check_cancelled))
+        def expand() -> Expansion:
+            resized = (frame.resize(fit(frame.size), Image.Resampling.BICUBIC) for frame in frames())
             times = seconds[:: self._run_frames]
             markup = "".join(f"]<]{time:.1f} seconds[>[{_START}{_VIDEO}{_END}" for time in times)
             return Expansion(markup, list(self._segments(resized, run_length)))

@@ -29,9 +29,15 @@ _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(frozen=True, slots=True)
 class MediaPart:
-    param: str  # its name in errors
+    message_index: int
+    part_index: int
     kind: Kind
     source: Image | Video  # within the conversation
+
+    @property
+    def param(self) -> str:
+        """Its name in errors."""
+        return part_name(self.message_index, self.part_index)
 
     @property
     def fps(self) -> float | None:
@@ -73,7 +79,7 @@ def find_media(conversation: Conversation) -> list[MediaPart]:
             kind = content.WhichOneof("kind")
             if kind != "image" and kind != "video":
                 continue
-            part = MediaPart(part_name(message_index, part_index), kind, getattr(content, kind))
+            part = MediaPart(message_index, part_index, kind, getattr(content, kind))
             counts[kind] += 1
             if counts[kind] > LIMITS[kind].count:
                 raise too_large(part.param, f"is over the limit of {LIMITS[kind].count} {kind}s in a request")

@@ -1,7 +1,6 @@
 """Expands a prompt's media placeholders. The text has one for each run, which is repeated after tokenizing."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,12 +35,13 @@ def repeat_placeholders(
     return np.repeat(token_ids, counts), (np.cumsum(counts) - counts)[places].tolist()
 
 
-def attach_items(prepared: PreparedPrompt, items: Sequence[Item], run_starts: Sequence[int], tenant: bytes) -> None:
-    """Adds `items` to `prepared`. Digests cover the tenant, which separates tenants in the encoder cache too."""
+def attach_items(prepared: PreparedPrompt, items: Sequence[tuple[MediaPart, Item]], run_starts: Sequence[int]) -> None:
     starts = iter(run_starts)
-    for item in items:
+    for part, item in items:
         prepared.media.add(
-            digest=sha256(tenant + item.digest).digest(),
+            message_index=part.message_index,
+            part_index=part.part_index,
+            digest=item.digest,
             pixels=item.pixels,
             num_frames=item.num_frames,
             height=item.height,

@@ -14,9 +14,6 @@ from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2 import Detail
 from farspan.services.preprocessor.media.limits import Kind
 
-CancelCheck = Callable[[], None]
-"""Called between pieces of long work. It raises if the request has been cancelled."""
-
 SizeRule = Literal["vendor", "area"]
 """The value of --media-size-rule."""
 
@@ -45,7 +42,7 @@ class Item:
     """What the tower reads in one pass: a MediaItem that has no place in a prompt yet."""
 
     digest: bytes
-    pixels: bytes
+    pixels: bytes  # empty if they are left to `ReadPixels`
     num_frames: int
     height: int
     width: int
@@ -79,7 +76,7 @@ class Plan:
     """The cost of a file, known from its header, and the work that incurs it."""
 
     cost: Cost
-    expand: Callable[[CancelCheck], Expansion]
+    expand: Callable[[], Expansion]
 
 
 class MediaProcessor(Protocol):

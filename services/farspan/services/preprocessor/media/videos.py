@@ -6,7 +6,7 @@ before anything is decoded. The second decodes from the key frame before each sa
 
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -21,6 +21,7 @@ from farspan.services.preprocessor.media import limits
 from farspan.services.preprocessor.media.containers import DECODER_OPTIONS, open_video
 from farspan.services.preprocessor.media.images import flatten
 from farspan.services.preprocessor.media.limits import BadMedia, check_picture_size
+from farspan.services.preprocessor.time_slice import check_time
 
 # By the signs of the display matrix's upper left 2x2.
 _TRANSPOSES = {
@@ -97,25 +98,25 @@ class Video:
         seconds = [self._seconds(pick) for pick in picks]
         return Sample(shown[picks].tolist(), seconds, needed, int(needed.sum()) * self._stored_pixels)
 
-    def frames(self, sample: Sample, check_cancelled: Callable[[], None]) -> Iterator[Image.Image]:
-        """The sampled frames, upright and in RGB. `check_cancelled` is called often, and may raise to stop the work."""
+    def frames(self, sample: Sample) -> Iterator[Image.Image]:
+        """The sampled frames, upright and in RGB."""
         transpose = None
-        for index, frame in enumerate(self._sampled(sample, check_cancelled)):
+        for index, frame in enumerate(self._sampled(sample)):
             if index == 0:  # reading side data ties a frame into a cycle, which only the collector frees
                 transpose = _transpose_for(frame)
             image = _to_image(frame, self.size)
             yield image if transpose is None else image.transpose(transpose)
 
-    def _sampled(self, sample: Sample, check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
+    def _sampled(self, sample: Sample) -> Iterator[VideoFrame]:
         done = 0
-        for frame in self._decode(sample.needed, check_cancelled):
+        for frame in self._decode(sample.needed):
             if frame.pts == sample.ticks[done]:
                 yield frame
                 if (done := done + 1) == len(sample.ticks):
                     return
         # A packet gave no picture, as when it is hidden or its key frame is not whole. Take what is on screen then.
         showing = None
-        for frame in self._decode(np.ones_like(sample.needed), check_cancelled):
+        for frame in self._decode(np.ones_like(sample.needed)):
             while frame.pts is not None and frame.pts > sample.ticks[done]:
                 yield showing or frame
                 if (done := done + 1) == len(sample.ticks):
@@ -125,9 +126,9 @@ class Video:
             raise BadMedia(f"is a damaged video: nothing can be decoded from {sample.seconds[done]:.1f} s on")
         yield showing
 
-    def _decode(self, needed: NDArray[np.bool_], check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
+    def _decode(self, needed: NDArray[np.bool_]) -> Iterator[VideoFrame]:
         remaining = limits.LIMITS["video"].decoded_pixels
-        for frame in self._decode_packets(needed, check_cancelled):
+        for frame in self._decode_packets(needed):
             if frame.is_corrupt:
                 raise BadMedia("is a damaged video: a frame cannot be decoded whole")
             if (remaining := remaining - frame.width * frame.height) < 0:  # frames can be larger than the header says
@@ -136,14 +137,14 @@ class Video:
                 )
             yield frame
 
-    def _decode_packets(self, needed: NDArray[np.bool_], check_cancelled: Callable[[], None]) -> Iterator[VideoFrame]:
+    def _decode_packets(self, needed: NDArray[np.bool_]) -> Iterator[VideoFrame]:
         with open_video(self._data) as (container, stream):
             decoder = stream.codec_context
             decoder.options = dict(DECODER_OPTIONS)
             decoder.thread_count = 1  # the worker has the cores, and each thread would hold frames of its own
             is_running = False
             for is_needed, packet in zip(needed, (p for p in container.demux(stream) if p.size), strict=False):
-                check_cancelled()
+                check_time()
                 if is_needed:
                     yield from decoder.decode(packet)
                 elif is_running:

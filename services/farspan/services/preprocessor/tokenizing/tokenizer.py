@@ -17,7 +17,9 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 from farspan.checkpoint.files import read_checkpoint_text
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common.errors import StartupError, one_line
+from farspan.services.preprocessor.time_slice import check_time
 
+_SECONDS_PER_CHAR = 4e-7  # to tokenize, roughly
 _SLICE_CHARS = 1 << 16
 _MAX_EXTRA_TOKENS_PER_CUT = 64  # what cutting a word, a run of spaces or a stand-in can add to a count
 
@@ -91,11 +93,13 @@ class PromptTokenizer:
 
     def encode(self, text: str, *, add_bos: bool = False) -> NDArray[np.int32]:
         """Token ids. `add_bos` adds whatever the tokenizer puts around a document, which may be nothing."""
+        check_time(len(text) * _SECONDS_PER_CHAR)
         # The batch form releases the GIL and skips the offsets.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
         return self._true_ids[np.array(encoding.ids, dtype=np.intp)]
 
     def encode_each(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        check_time(sum(map(len, texts)) * _SECONDS_PER_CHAR)
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [self._true_ids[np.array(encoding.ids, dtype=np.intp)] for encoding in encodings]
 

@@ -45,6 +45,7 @@ def read_messages(data: bytes) -> Completion:
             stop=body.stop_sequences,
         ),
         cache_salt=body.cache_salt or "",
+        priority=body.priority or 0,
         parallel_tool_calls=not (body.tool_choice and body.tool_choice.disable_parallel_tool_use),
         thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
     )

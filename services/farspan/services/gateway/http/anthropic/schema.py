@@ -128,4 +128,5 @@ class Request(Prompt, kw_only=True):
     top_k: Int64 | None = None
     seed: Int64 | None = None
     cache_salt: str | None = None
+    priority: Int64 | None = None
     output_format: OutputFormat | None = None  # the older place of output_config.format

@@ -93,7 +93,9 @@ class ReplyFormat(ABC):
                 for rank, it in reversed(ranked)
             }
 
-        return {"prompt_logprobs": [position(token) if token.rank else None for token in delta.prompt_logprobs]}
+        return {
+            "prompt_logprobs": [_encoded(position(token)) if token.rank else None for token in delta.prompt_logprobs]
+        }
 
     @abstractmethod
     def _text(self, delta: ChoiceDelta, streaming: bool) -> Json: ...
@@ -148,7 +150,8 @@ class ChatFormat(ReplyFormat):
         def entry(token: TokenLogprob) -> Json:
             return {"token": _token_name(token), "logprob": token.logprob, "bytes": list(token.token_bytes)}
 
-        return {"content": [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in delta.logprobs]}
+        entries = (entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in delta.logprobs)
+        return {"content": list(map(_encoded, entries))}
 
 
 class TextFormat(ReplyFormat):
@@ -176,11 +179,19 @@ class TextFormat(ReplyFormat):
             offsets.append(self._num_chars[delta.index])
             self._num_chars[delta.index] += sum(byte & 0xC0 != 0x80 for byte in token.token_bytes)  # UTF-8 lead bytes
         logprobs: list[float | None] = [token.logprob for token in tokens]
-        tops: list[Json | None] = [{_token_name(t): t.logprob for t in (*it.top[: self._num_top], it)} for it in tokens]
+        tops: list[orjson.Fragment | None] = [
+            _encoded({_token_name(top): top.logprob for top in (*token.top[: self._num_top], token)})
+            for token in tokens
+        ]
         if echoed and not echoed[0].rank:  # nothing predicts the prompt's first token
             logprobs[0] = tops[0] = None
         names = [_token_name(token) for token in tokens]
         return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+
+def _encoded(value: Json) -> orjson.Fragment:
+    """A token's part of a reply. Millions of objects would hold the GIL to be written, collected and freed."""
+    return orjson.Fragment(orjson.dumps(value).decode())  # the bytes would keep a buffer of a kilobyte or more
 
 
 def _events(bodies: Iterable[Json]) -> bytes:

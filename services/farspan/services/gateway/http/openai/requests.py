@@ -19,7 +19,6 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
-    "priority": (0,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "truncate_prompt_tokens": (),

@@ -47,6 +47,7 @@ def read_response(data: bytes) -> Completion:
             seed=body.seed,
         ),
         cache_salt=body.cache_salt or "",
+        priority=body.priority or 0,
         routing_hint=body.prompt_cache_key or "",
         parallel_tool_calls=body.parallel_tool_calls,
         response_format=_response_format(body.text.format if body.text else None),

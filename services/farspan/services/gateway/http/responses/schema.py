@@ -138,4 +138,5 @@ class Request(Struct):
     stream: bool | None = None
     prompt_cache_key: str | None = None
     cache_salt: str | None = None
+    priority: Int64 | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -1,0 +1,116 @@
+"""Accepts HTTP connections, up to a limit. At the limit, the one that has been idle longest makes room."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from ssl import SSLContext
+from typing import Any
+
+from aiohttp import web
+from aiohttp.web_protocol import RequestHandler
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 1024
+_RETRY_S = 0.1
+
+Connection = RequestHandler
+
+
+class Listener(web.Server):
+    """aiohttp's server with an accept loop of its own, so that a connection counts before its TLS handshake."""
+
+    def __init__(
+        self,
+        handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+        max_connections: int,
+        timeout_s: float,
+        ssl: SSLContext | None,
+    ) -> None:
+        """`timeout_s` is for a connection's first request to begin."""
+        super().__init__(self._serve, handler_cancellation=True, access_log=None)  # a disconnect stops the generation
+        self._handle, self._max_connections, self._timeout_s, self._ssl = handle, max_connections, timeout_s, ssl
+        self._sockets: dict[Connection, socket.socket] = {}
+        self._idle: dict[Connection, asyncio.TimerHandle | None] = {}  # longest first
+        self._listeners: list[socket.socket] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.port = 0
+
+    def listen(self, host: str, port: int) -> None:
+        """Listen on each of the host's addresses. Raises `OSError`."""
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        for family, address in dict.fromkeys((it[0], it[4]) for it in found):
+            listener = socket.create_server(
+                (address[0], self.port or port, *address[2:]), family=family, backlog=_BACKLOG
+            )
+            listener.setblocking(False)
+            self.port = listener.getsockname()[1]
+            self._listeners.append(listener)
+            self._spawn(self._accept(listener))
+
+    async def stop(self, grace_s: float) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for listener in self._listeners:
+            listener.close()
+        self.pre_shutdown()
+        await self.shutdown(grace_s)
+
+    def connection_lost(self, handler: Connection, exc: BaseException | None = None) -> None:
+        super().connection_lost(handler, exc)
+        self._forget(handler)
+
+    async def _serve(self, http: web.BaseRequest) -> web.StreamResponse:
+        connection = http.protocol
+        self._end_idling(connection)
+        try:
+            return await self._handle(http)
+        finally:
+            if connection in self._sockets:
+                self._idle[connection] = None
+
+    async def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                accepted, _ = await loop.sock_accept(listener)
+            except OSError as error:
+                logger.warning("cannot accept a connection: %s", error.strerror)
+                await asyncio.sleep(_RETRY_S)
+                continue
+            if len(self._sockets) >= self._max_connections and self._idle:
+                self._close(next(iter(self._idle)))
+            connection = self()
+            self._sockets[connection] = accepted
+            self._idle[connection] = loop.call_later(self._timeout_s, self._close, connection)
+            self._spawn(self._connect(connection, accepted))
+            await asyncio.sleep(0)  # lets a closed connection's descriptor go
+
+    async def _connect(self, connection: Connection, accepted: socket.socket) -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, ssl=self._ssl)
+        except OSError:  # the handshake failed
+            self._forget(connection)
+
+    def _close(self, connection: Connection) -> None:
+        if connection.transport:
+            connection.transport.abort()
+        else:
+            with suppress(OSError):
+                self._sockets[connection].shutdown(socket.SHUT_RDWR)  # which fails its handshake
+        self._forget(connection)
+
+    def _forget(self, connection: Connection) -> None:
+        self._sockets.pop(connection, None)
+        self._end_idling(connection)
+
+    def _end_idling(self, connection: Connection) -> None:
+        if timer := self._idle.pop(connection, None):
+            timer.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
