@@ -14,7 +14,7 @@ from benchmarks.gpu.parts import PARTS, Part
 
 ROOT = Path(__file__).parents[2]
 ABSENT = ["aiohttp", "av", "cachetools", "google", "grpc", "jiter", "openai", "opentelemetry", "orjson", "redis"]
-ABSENT += ["transformers", "trustme", "xgrammar"]
+ABSENT += ["llguidance", "transformers", "trustme"]
 
 pytestmark = pytest.mark.slow
 

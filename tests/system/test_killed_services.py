@@ -8,7 +8,6 @@ import tempfile
 import grpc
 import pytest
 
-from farspan.protos.v1.worker_pb2 import Grammar
 from farspan.services.api.deltas import ReplyJoiner
 from farspan.services.client import AsyncClient, RequestError
 from farspan.services.gateway.config import GatewayConfig
@@ -121,8 +120,6 @@ async def test_the_reply_is_the_same_whatever_is_killed_or_frozen(processes):
             while not pipeline.is_ready or len(pipeline.workers) < 2:
                 assert all(process.poll() is None for process in processes.running.values())
                 await asyncio.sleep(0.05)
-        for link in pipeline.workers:  # the first grammar takes seconds, even at full speed
-            await link.compile_grammar(Grammar(format_json='{"type": "const_string", "value": "a"}'))
         expected = await chat(client)
         assert expected[0].token_ids != expected[1].token_ids and len(expected[0].tool_calls[0].arguments_json) > 300
 

@@ -203,11 +203,13 @@ async def test_limits_on_what_a_request_turns_into(stack, monkeypatch):
     )
     for outcome in await both_ways(stack, {"chat_template_kwargs": nested(40, "deep")}):
         assert_refused(outcome, limits.PROMPT_CHARS, "messages")
-    await both_ways(stack, enforcing({"const": ""}))
-    room = 1000 - len(stack.worker.grammars[0].format_json)
-    assert [it.status for it in await both_ways(stack, enforcing({"const": "a" * room}))] == [200, "OK"]
-    for outcome in await both_ways(stack, enforcing({"const": "a" * (room + 1)})):
-        assert_refused(outcome, limits.GRAMMAR, "response_format")
+    await both_ways(stack, {"guided_choice": [""]})
+    room = 1000 - len(stack.worker.grammars[0].lark)
+    assert [it.status for it in await both_ways(stack, {"guided_choice": ["a" * room]})] == [200, "OK"]
+    for outcome, param in zip(
+        await both_ways(stack, {"guided_choice": ["a" * (room + 1)]}), ("guided_choice", "response_format"), strict=True
+    ):
+        assert_refused(outcome, limits.GRAMMAR, param)
 
 
 async def assert_full(stack, unit):

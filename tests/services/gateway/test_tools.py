@@ -155,8 +155,8 @@ def tool(**function):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"tools": [TOOL, tool(parameters={"properties": {"a": {"type": "text"}}})]}, "tools[1].parameters"),
-        ({"tools": [tool(parameters={"properties": {"a": {"not": {}}}}, strict=True)]}, "tools[0].parameters"),
+        ({"tools": [TOOL, tool(parameters={"items": {"type": "text"}}, strict=True)]}, "tools[1].parameters"),
+        ({"tools": [tool(parameters={"type": "array"}, strict=True)]}, "tools[0].parameters"),
         ({"tools": [TOOL, TOOL]}, "tools[1].name"),
         ({"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": "required", "ignore_eos": True}, "ignore_eos"),

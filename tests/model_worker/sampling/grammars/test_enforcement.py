@@ -1,7 +1,8 @@
-"""Real xgrammar on a random model, which writes JSON only if it is made to."""
+"""Real llguidance on a random model, which writes JSON only if it is made to."""
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,13 +11,16 @@ import time
 from dataclasses import replace
 
 import grpc
+import numpy as np
 import pytest
 
 from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.model_worker.engine.request import FinishReason
 from farspan.model_worker.models.registry import model_spec
 from farspan.model_worker.sampling.grammars.compiler import Compiler
-from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.sampling.grammars.errors import GrammarError
+from farspan.model_worker.sampling.grammars.library import GrammarLibrary, estimated_bytes
+from farspan.model_worker.sampling.grammars.source import GrammarSource, ThinkingBudget
 from farspan.model_worker.server.service import serve_engine
 from farspan.protos.v1.worker_pb2 import Grammar, WorkerInput, WorkerRequest, WorkerSampling
 from farspan.protos.v1.worker_pb2_grpc import WorkerStub
@@ -25,8 +29,8 @@ from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engines import answers, random_tokens, seeded, small_engine
 
 VOCAB_SIZE = model_spec(CONFIGS["m3_short"]).vocab_size
-WORDS = {"type": "array", "items": {"enum": ["yes", "no", "maybe"]}, "minItems": 4, "maxItems": 4}
-FORMAT = json.dumps({"type": "json_schema", "json_schema": WORDS, "max_whitespace_cnt": 1})
+LARK = r'start: "[" WORD ("," " "? WORD){3} "]"' + "\n" + r'WORD: /"(yes|no|maybe)"/'
+SOURCE = GrammarSource(LARK)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +41,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def requests(folder):
     """The odd ones have the grammar. Each soon needs a second page."""
-    grammar = Compiler(Vocabulary.load(folder), VOCAB_SIZE, ()).compile(FORMAT)
+    grammar = Compiler(Vocabulary.load(folder), VOCAB_SIZE, ()).compile(SOURCE)
     settings = {"max_tokens": 50, "stop_token_ids": (END,), "frequency_penalty": 0.1}
     return [seeded(n, random_tokens(120, n), grammar=grammar if n % 2 else None, **settings) for n in range(6)]
 
@@ -78,10 +82,38 @@ def test_a_grammar_that_allows_no_token_is_the_requests_own_fault(folder, reques
     )
 
 
-def test_an_error_inside_xgrammar_fails_only_its_request(folder, requests, expected):
-    unfit = Compiler(Vocabulary.load(folder), 2 * VOCAB_SIZE, ()).compile(FORMAT)
-    outputs = small_engine(folder).generate([requests[1], seeded(9, [5], grammar=unfit)])
-    assert outputs[9].finish_reason is FinishReason.SAMPLING_FAILED and outputs[1].token_ids == expected[1][0]
+async def test_a_thinking_budget_gives_the_same_reply_when_resumed_or_drafted(folder):
+    source = GrammarSource(thinking_budget=ThinkingBudget(9, b"", b"</think>"))
+    grammar = await GrammarLibrary(str(folder), VOCAB_SIZE).get(source)
+    bias = dict.fromkeys(b"ab", 100)
+    request = seeded(0, [*b"ab" * 20, *b"</think>ab"], grammar=grammar, max_tokens=24, logit_bias=bias)
+    tokens = small_engine(folder).generate([request])[0].token_ids
+    assert re.fullmatch(b"[ab]{9}</think>[ab]{7}", bytes(tokens))
+    engine = small_engine(
+        folder, speculative_config='{"method": "ngram", "num_speculative_tokens": 4, "adaptive": false}'
+    )
+    outputs = engine.generate([replace(request, id=cut, generated_ids=tokens[:cut]) for cut in (0, 8, 9, 12, 17)])
+    assert all(output.token_ids == tokens[cut:] for cut, output in outputs.items())
+    assert outputs[0].num_accepted_tokens
+
+
+def test_a_structural_tag_from_an_older_preprocessor_is_enforced(folder):
+    def text(value):
+        return {"type": "const_string", "value": value}
+
+    def allows(output):
+        matcher, bits = grammar.start([END]), np.zeros(-(-VOCAB_SIZE // 32), "<i4")
+        return all(map(matcher.accept, output)) and (matcher.fill(bits) or bits[END // 32] >> END % 32 & 1)
+
+    raw = {"type": "sequence", "elements": [text("<s>"), {"type": "any_text", "excludes": ["</s>"]}, text("</s>")]}
+    number = {"type": "json_schema", "json_schema": {"type": "integer"}, "style": "json", "source": "tools"}
+    call = {"type": "sequence", "elements": [{"type": "optional", "content": raw}, number, text("</call>")]}
+    compiler = Compiler(Vocabulary.load(folder), VOCAB_SIZE, ())
+    grammar = compiler.compile(GrammarSource(format_json=json.dumps({"type": "dispatch", "rules": [["<call>", call]]})))
+    assert allows(b"a <call><s>b</ <</s>1</call> c<call>2</call>") and not allows(b"<call>x</call>")
+    for unread in ("", "[]", json.dumps(number | {"style": "gemma"})):
+        with pytest.raises(GrammarError):
+            compiler.compile(GrammarSource(format_json=unread))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -116,10 +148,10 @@ def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected,
 async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):
     may_compile, compiled, compile_now = threading.Event(), [], Compiler.compile
 
-    def compile_later(self, format_json):
+    def compile_later(self, source):
         may_compile.wait(120)
-        compiled.append(format_json)
-        return compile_now(self, format_json)
+        compiled.append(source)
+        return compile_now(self, source)
 
     def request(number, **fields):
         sampling = WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=3, stop_token_ids=[END])
@@ -127,7 +159,7 @@ async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):
 
     monkeypatch.setattr(Compiler, "compile", compile_later)
     with tempfile.TemporaryDirectory() as sockets:
-        address, stop, grammar = f"unix:{sockets}/worker", asyncio.Event(), Grammar(format_json=FORMAT)
+        address, stop, grammar = f"unix:{sockets}/worker", asyncio.Event(), Grammar(lark=LARK)
         serving = asyncio.create_task(
             serve_engine(small_engine(folder), GrammarLibrary(str(folder), VOCAB_SIZE), address, stop)
         )
@@ -140,35 +172,49 @@ async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):
                 ended += [end.request_id for end in message.ends if end.finish_reason]
                 if ended:
                     may_compile.set()
-            assert ended == [4, 1, 2] and compiled == [FORMAT]
+            assert ended == [4, 1, 2] and compiled == [SOURCE]
             with pytest.raises(grpc.RpcError, match="tools cannot be enforced"):
-                bad = Grammar(format_json='{"type": "regex", "pattern": "(", "source": "tools"}')
+                bad = Grammar(lark="start: /(/", source="tools")
                 await WorkerStub(channel).CompileGrammar(bad)
         stop.set()
         await serving
 
 
+async def test_slow_compilations_keep_no_other_waiting_and_a_refusal_stays_out_of_the_log(folder, monkeypatch, caplog):
+    may_compile, compile_now, library = threading.Event(), Compiler.compile, GrammarLibrary(str(folder), VOCAB_SIZE)
+    monkeypatch.setattr(
+        Compiler, "compile", lambda self, it: (it == SOURCE or may_compile.wait(60)) and compile_now(self, it)
+    )
+    slow = [asyncio.create_task(library.get(GrammarSource(f"start: /(private{n}/"))) for n in range(4)]
+    await asyncio.sleep(0)
+    assert await library.get(SOURCE) and not any(task.done() for task in slow)
+    slow.pop().cancel()
+    may_compile.set()
+    assert all(isinstance(it, GrammarError) for it in await asyncio.gather(*slow, return_exceptions=True))
+    assert "private" not in caplog.text
+
+
 async def test_the_cache_drops_the_least_recently_used_grammar(folder):
-    a, b, c = (json.dumps({"type": "const_string", "value": letter}) for letter in "abc")
-    size = (await GrammarLibrary(str(folder), VOCAB_SIZE).get(a)).num_bytes + len(a)
+    a, b, c = (GrammarSource(f'start: "{letter}"') for letter in "abc")
+    size = estimated_bytes(a)
     library = GrammarLibrary(str(folder), VOCAB_SIZE, max_bytes=int(2.5 * size))
-    first_a, first_b, _, _ = [await library.get(format_json) for format_json in (a, b, a, c)]
+    first_a, first_b, _, _ = [await library.get(source) for source in (a, b, a, c)]
     assert await library.get(a) is first_a and await library.get(b) is not first_b
 
 
 @pytest.mark.slow
-def test_the_worker_imports_xgrammar_only_for_a_grammar():
+def test_the_engine_imports_no_grpc_and_the_worker_no_transformers():
     code = (
         "import sys, farspan.model_worker.startup.build_engine;"
         "assert not {'grpc', 'google.protobuf'} & set(sys.modules);"
-        "import farspan.model_worker.server.service; assert not {'xgrammar', 'transformers'} & set(sys.modules)"
+        "import farspan.model_worker.server.service; assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 async def test_a_fault_of_the_compiler_is_the_workers_and_its_text_stays_in_the_log(folder, monkeypatch, caplog):
     monkeypatch.setattr(Compiler, "compile", lambda *_: {}["private"])
-    sampling, grammar = WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=3), Grammar(format_json=FORMAT)
+    sampling, grammar = WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=3), Grammar(lark=LARK)
     request = WorkerRequest(id=1, prompt_token_ids=b"\5\0\0\0", sampling=sampling, grammar=grammar)
     with tempfile.TemporaryDirectory() as sockets:
         address, stop, library = f"unix:{sockets}/worker", asyncio.Event(), GrammarLibrary(str(folder), VOCAB_SIZE)

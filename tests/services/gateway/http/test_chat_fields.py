@@ -56,7 +56,7 @@ async def test_a_custom_tool_takes_text_and_can_be_the_only_one_allowed(m3, m3_f
         for it in chunk.choices[0].delta.tool_calls or ()
     ]
     assert message.tool_calls[0].custom.input == streamed.model_dump()["custom"]["input"] == 'echo "ø"'
-    assert "weather" in last_prompt(m3, m3_folder) and "weather" not in m3.worker.grammars[-1].format_json
+    assert "weather" in last_prompt(m3, m3_folder) and "weather" not in m3.worker.grammars[-1].lark
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ø"}
     assert '<input>echo "ø"</input>' in await prompt_of(m3, m3_folder, message.model_dump(), result, tools=[SHELL])
 
@@ -76,7 +76,7 @@ async def test_a_final_message_is_continued_with_vllms_two_fields(m3, m3_folder)
     assert prompt.endswith("One, two,")
 
 
-@pytest.mark.parametrize("field", [{"priority": 1}, {"thinking_token_budget": 5}, {"web_search_options": {}}])
+@pytest.mark.parametrize("field", [{"priority": 1}, {"web_search_options": {}}])
 async def test_a_field_that_is_not_served_is_refused_by_name(m3, field):
     status, body = await post(m3, PATH, {"messages": [QUESTION], **field})
     assert (status, body["error"]["param"]) == (400, *field)

@@ -152,7 +152,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"system": "a", "messages": round_trip(text("a"), IMAGE)}, "messages[2].content[0].content[1] cannot be used"),
         ({"messages": round_trip(text("a"), tool_use_id="b")}, "messages[2].content[0].tool_use_id "),
         ({"messages": round_trip()[:2]}, "messages[1] "),
-        ({"tools": [{"type": "bash_20250124"}, {"name": "f", "input_schema": {"$ref": 1}}]}, "tools[1].input_schema "),
+        (
+            {"tools": [{"type": "bash_20250124"}, {"name": "f", "input_schema": {"$ref": 1}, "strict": True}]},
+            "tools[1].input_schema ",
+        ),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema is required"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ({"stop_sequences": [""]}, "stop_sequences strings must not be empty"),

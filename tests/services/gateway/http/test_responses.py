@@ -17,7 +17,7 @@ PATCH = '*** Begin "Patch"\n+ø\\\n'
 APPLY_PATCH = {
     "type": "custom",
     "name": "apply",
-    "format": {"type": "grammar", "syntax": "regex", "definition": "x|.*"},
+    "format": {"type": "grammar", "syntax": "regex", "definition": "x|(?s:.*)"},
 }
 NAMESPACE = {"type": "namespace", "name": "mcp__sky", "description": "About the sky.", "tools": ASK["tools"]}
 CODEX_TOOLS = [{"type": "web_search"}, APPLY_PATCH, NAMESPACE]
@@ -80,7 +80,7 @@ async def test_codexs_tools_keep_their_names_and_their_calls_replay_as_written(m
         )
         assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "apply", PATCH)
     first = last_prompt(m3, m3_folder)
-    assert "About the sky." in first and "x|.*" in first and "web_search" not in first
+    assert "About the sky." in first and "x|(?s:.*)" in first and "web_search" not in first
     results = [{"type": f"{it.type}_output", "call_id": it.call_id, "output": "Done"} for it in reply.output]
     items = [{"type": "additional_tools", "tools": CODEX_TOOLS}, {"role": "user", "content": "Weather?"}]
     await m3.responses.create(model="x", input=[*items, *reply.output, *results])
@@ -99,14 +99,14 @@ async def test_a_reply_that_is_cut_off_or_fails_says_so(m3):
 
 
 async def test_a_format_and_a_choice_of_tools_reach_the_grammar(m3):
-    m3.worker.script, tools = [END], [*ASK["tools"], APPLY_PATCH]
+    m3.worker.script, tools = [*b'"the_constant"', END], [*ASK["tools"], APPLY_PATCH]
     form = {"type": "json_schema", "name": "x", "schema": {"const": "the_constant"}}
     await m3.responses.create(model="x", input="Hi", text={"format": form})
-    assert "the_constant" in m3.worker.grammars[-1].format_json
+    assert "the_constant" in m3.worker.grammars[-1].lark
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "apply"}]}
     for choice in (allowed, allowed["tools"][0]):
         await m3.responses.create(**ASK | {"tools": tools, "tool_choice": choice})
-        assert "apply" in m3.worker.grammars[-1].format_json and "weather" not in m3.worker.grammars[-1].format_json
+        assert "apply" in m3.worker.grammars[-1].lark and "weather" not in m3.worker.grammars[-1].lark
 
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA==", "detail": "original"}
@@ -130,7 +130,7 @@ RESULT = {"type": "function_call_output", "call_id": "a", "output": [IMAGE]}
         ({"instructions": "a", "input": [CALL, RESULT]}, "input[1].output[0]"),
         ({"input": [CALL, RESULT | {"call_id": "b", "output": ""}]}, "input[1].call_id"),
         (
-            {"tools": [NAMESPACE | {"tools": [RESPONSES_TOOL | {"parameters": {"$ref": 1}}]}]},
+            {"tools": [NAMESPACE | {"tools": [RESPONSES_TOOL | {"parameters": {"$ref": 1}, "strict": True}]}]},
             "tools[0].tools[0].parameters",
         ),
         ({"tools": [{"name": "f"}]}, "tools[0].type"),

@@ -155,6 +155,25 @@ async def test_a_worker_that_dies_while_compiling_a_grammar_is_replaced(folder):
         assert (await reply).choices[0].content == "{}"
 
 
+async def test_a_grammar_that_kills_workers_counts_against_its_request(folder):
+    async with fleet(folder, [*b"{}", END], num_workers=3) as stack:
+        for worker in stack.workers.values():
+            worker.compiles_grammars = False
+        reply = asyncio.create_task(stack.client.generate("q", response_format={"type": "json_object"}))
+        alive = dict(stack.workers)
+        while alive:
+            await until(lambda: any(it.grammars or it.requests for it in alive.values()))
+            name = next(name for name, it in alive.items() if it.grammars or it.requests)
+            del alive[name]
+            await stack.stop(name)
+        with pytest.raises(RequestError, match="3 workers in a row"):
+            await reply
+        await stack.start("worker")
+        await stack.ready()
+        with pytest.raises(RequestError, match="identical request"):
+            await stack.client.generate("q", response_format={"type": "json_object"})
+
+
 async def test_a_request_that_kills_workers_fails_and_its_neighbours_do_not(folder):
     """The worker restarts each time that it gets the poison, before anything else has had a step."""
     restarts = []

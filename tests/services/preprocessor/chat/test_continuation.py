@@ -45,7 +45,7 @@ def test_the_prompt_ends_exactly_with_the_content(tmp_path, template, content):
 def test_a_message_with_only_reasoning_goes_on_in_it(tmp_path, template):
     prepared = continued(builder_with(tmp_path, template), reasoning="So [e~[ ", response_format=JSON)
     assert text_of(prepared).endswith("«]~b]»assistant:«<mm:think>»So [e~[ ") and start_of(prepared) == (True, False)
-    assert "</mm:think>" in prepared.grammar.format_json
+    assert "</mm:think>" in prepared.grammar.lark
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_the_parser_is_told_where_the_content_leaves_it(tmp_path, content, start
 
 def test_a_forced_call_follows_the_content_with_no_reasoning(tmp_path):
     grammar = continued(builder_with(tmp_path), "Let me look.", tools=TOOLS, tool_choice={"name": "f"}).grammar
-    assert "<invoke" in grammar.format_json and "think" not in grammar.format_json
+    assert "<invoke" in grammar.lark and "think" not in grammar.lark
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_a_deferred_tool_is_known_to_all_but_the_prompt(tmp_path, num_listed):
     prepared = prepare(builder, history, tools=tools, tool_choice={"name": "g"})
     assert prepared.token_ids == prepare(builder, history, tools=listed).token_ids
     assert [tool.name for tool in prepared.parsing.tools] == [tool["name"] for tool in tools]
-    assert not prepared.parsing.reasoning_only and json.dumps('name="g"')[1:-1] in prepared.grammar.format_json
+    assert not prepared.parsing.reasoning_only and json.dumps('name="g"')[1:-1] in prepared.grammar.lark
 
 
 @pytest.mark.parametrize("mode", [TOOL_MODE_AUTO, TOOL_MODE_REQUIRED])
@@ -99,7 +99,7 @@ def test_allowed_names_limit_the_grammar_and_not_the_prompt(tmp_path, mode):
     builder = builder_with(tmp_path)
     prepared = prepare(builder, ASK, tools=TOOLS, tool_choice={"mode": mode, "allowed_names": ["g"]})
     assert prepared.token_ids == prepare(builder, ASK, tools=TOOLS).token_ids and len(prepared.parsing.tools) == 2
-    assert [name for name in "fg" if json.dumps(f'name="{name}"')[1:-1] in prepared.grammar.format_json] == ["g"]
+    assert [name for name in "fg" if json.dumps(f'name="{name}"')[1:-1] in prepared.grammar.lark] == ["g"]
     with pytest.raises(RequestError, match=r"^tool_choice allows 'h'"):
         prepare(builder, ASK, tools=TOOLS, tool_choice={"mode": mode, "allowed_names": ["g", "h"]})
     with pytest.raises(RequestError, match=r"^tool_choice cannot be enforced"):

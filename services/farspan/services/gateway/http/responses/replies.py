@@ -44,7 +44,8 @@ class ResponseEncoder:
         return self._frame([("in_progress", {"response": self._response})] if self._response else [])
 
     def fail(self, error: RequestError) -> bytes:
-        code = error.reason or _ERROR_CODES.get(http_status(error), "server_error")
+        status = http_status(error)
+        code = "server_error" if status == 500 else error.reason or _ERROR_CODES.get(status, "server_error")
         failed = {"status": "failed", "output": self._output, "error": {"code": code, "message": error.message}}
         return self._frame([("failed", {"response": self._response | failed})])
 
