@@ -78,6 +78,13 @@ ENFORCED = {
         [{"cat": 1}, {"dog": True}],
         [{"cat": True}],
     ),
+    "nullable": ({"items": {"type": "integer"}, "nullable": True}, [[1]], ["x"]),
+    "a type that contradicts a $ref": (
+        {"type": "object", "$ref": "#/$defs/N", "$defs": {"N": {"type": "integer"}}},
+        [1],
+        [{}],
+    ),
+    "idle keywords": ({"type": "integer", "pattern": "(", "then": 3, "minContains": "x"}, [1], ["x"]),
     "constants": ({"enum": ["auto", 1, 12, [1, "a"]]}, ["auto", 1, 12], [2, "aut"]),
     "what nothing fits": ({"properties": {"a": {"minimum": 2, "maximum": 1}, "b": False}}, [{}], [{"a": 1}, {"b": 1}]),
 }
@@ -115,6 +122,14 @@ def test_the_rest_is_served_and_a_value_that_breaks_it_fails_by_name(keyword):
         passed, error = outcomes(schema, [good, bad], name)
         assert passed is True and error.endswith(f"breaks {keyword} at #/v"), name
         assert error.startswith("tools[0].parameters" if name else "response_format")
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "integer", "nullable": True}, {"type": ["string", "null"], "minLength": 9}]
+)
+def test_null_is_allowed_where_the_schema_has_it(schema):
+    for name in (None, "mimo", "gemma4"):
+        assert list(outcomes(schema, [None], name)) == [True]
 
 
 def test_every_spelling_of_a_json_string_is_allowed_and_only_json():

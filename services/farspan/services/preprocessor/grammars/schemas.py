@@ -55,7 +55,28 @@ def clean_schema(schema: Schema, strict: bool) -> CleanSchema:
         definitions[f"d{index}"] = cleaner.clean(target, path)
     root = root | {"$defs": definitions} if definitions else root
     check_schema(root)
-    return CleanSchema(root, cleaner.patterns)
+    clean, known = CleanSchema(root, cleaner.patterns), dict[int, set[str]]()
+    for node in cleaner.typed_combinations:
+        _possible_types(node, clean, known)
+    return clean
+
+
+def _possible_types(node: Node, schema: CleanSchema, known: dict[int, set[str]]) -> set[str]:
+    """Drops a `type` that contradicts the `$ref` or the branches beside it, as generated schemas often have."""
+    if isinstance(node, bool):
+        return set(JSON_TYPES)
+    if id(node) not in known:
+        types = set(JSON_TYPES)
+        for part in [*node.get("allOf", ()), *([schema.referent(node)] if "$ref" in node else ())]:
+            types &= _possible_types(part, schema, known)
+        for branches in filter(None, (node.get("anyOf"), node.get("oneOf"))):
+            types &= set().union(*(_possible_types(branch, schema, known) for branch in branches))
+        own = {*node.get("type", JSON_TYPES)}
+        own |= {"integer"} if "number" in own else set()
+        if types.isdisjoint(own):
+            node.pop("type", None)
+        known[id(node)] = types & own or types
+    return known[id(node)]
 
 
 def types_of(value: Any) -> set[str]:
@@ -74,6 +95,7 @@ class _Cleaner:
         self._num_nodes = self._num_pattern_chars = 0
         self.targets: list[tuple[Any, str]] = []
         self.patterns: dict[str, Tree] = {}
+        self.typed_combinations: list[Schema] = []
 
     def clean(self, node: Any, path: str) -> Node:
         path = path if len(path) <= 200 else "..." + path[-197:]
@@ -92,10 +114,13 @@ class _Cleaner:
                 try:
                     result |= self._keyword(keyword, value, node, path)
                 except ValueError as error:
-                    if self._strict or (isinstance(error, OverLimit) and error.limit is limits.SCHEMA_NODES):
+                    is_too_large = isinstance(error, OverLimit) and error.limit is limits.SCHEMA_NODES
+                    if is_too_large or (self._strict and not _is_idle(keyword, node)):
                         raise
         _reconcile(result, node)
-        return {"anyOf": [result, {"type": "null"}]} if is_nullable else result
+        if "type" in result and not result.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf")):
+            self.typed_combinations.append(result)
+        return {"anyOf": [result, {"type": ["null"]}]} if is_nullable else result
 
     def _keyword(self, keyword: str, value: Any, node: Schema, path: str) -> Schema:
         def expect(is_right: object) -> None:
@@ -115,7 +140,7 @@ class _Cleaner:
             return {"prefixItems": each(value), **after} if value else after
         if keyword in _ONE_SCHEMA:
             return {keyword: self.clean(value, f"{path}/{keyword}")}
-        if value is False:
+        if value is False or (value is True and keyword in (*_COUNTS, "minimum", "maximum")):
             return {}
         if keyword in _SCHEMA_LISTS:
             expect(isinstance(value, list) and value)
@@ -216,6 +241,15 @@ class _Cleaner:
             children = node.values() if isinstance(node, dict) else node
             pending += (child for child in children if isinstance(child, dict | list))
         return named
+
+
+def _is_idle(keyword: str, node: Schema) -> bool:
+    """Whether a keyword has no bearing where it stands, so that a malformed one is no reason to refuse the schema."""
+    if keyword == "pattern":
+        is_implied = node.keys() & {"enum", "const", "properties", "additionalProperties", "items", "prefixItems"}
+        return "string" not in str(node.get("type") or ("" if is_implied else "string"))
+    needs = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}.get(keyword)
+    return needs is not None and needs not in node
 
 
 def _reconcile(result: Schema, node: Schema) -> None:
