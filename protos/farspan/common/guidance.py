@@ -5,19 +5,21 @@ import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 # The defaults deny valid output under a few thousand optional keys or branches. Errors must not quote the output.
-_LIMITS = LLParserLimits(
+_limits = partial(
+    LLParserLimits,
     max_items_in_row=100_000,
     step_max_items=2_000_000,
-    initial_lexer_fuel=20_000_000,
     step_lexer_fuel=1_000_000,
     max_grammar_size=2_000_000,
     verbose_errors=False,
 )
+# Our own grammars hold at most a few hundred costly terminals, each of which has passed `probe`.
+_FUEL, _USER_FUEL = 64_000_000, 8_000_000
 _PROBE_LIMITS = LLParserLimits(initial_lexer_fuel=200_000, precompute_large_lexemes=False, verbose_errors=False)
 # llguidance recurses along a grammar's references, and a chain of some thousands overflows a usual stack.
 _COMPILER_STACK_BYTES = 256 << 20
@@ -50,12 +52,13 @@ def new_matcher(tokenizer: LLTokenizer, lark: str, user_lark: str = "") -> LLMat
     grammars = [{"lark_grammar": _OPTIONS + lark}]
     if user_lark:
         grammars.append({"name": "user", "lark_grammar": user_lark})
+    limits = _limits(initial_lexer_fuel=_USER_FUEL if user_lark else _FUEL)
     with ThreadPoolExecutor(1, "grammar") as thread:
         with _STACK_SIZE_LOCK:
             usual = threading.stack_size(_COMPILER_STACK_BYTES)
             try:
                 compiling = thread.submit(
-                    LLMatcher, tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
+                    LLMatcher, tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=limits
                 )
             finally:
                 threading.stack_size(usual)

@@ -85,6 +85,8 @@ def test_the_cache_is_sized_from_the_memory_utilization(tmp_path):
 class Counting:
     """A grammar, and its matcher, in which each token is 37 more than the last."""
 
+    is_slow = False
+
     def __init__(self):
         self.next = 3
 

@@ -51,6 +51,8 @@ def scripted_engine(folder, requests, expected, error_rate, **settings):
 class Alternating:
     """A grammar, and its matcher: the tokens are odd and even by turns."""
 
+    is_slow = False
+
     def __init__(self):
         self.count = 0
 

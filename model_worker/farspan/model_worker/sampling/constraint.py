@@ -44,7 +44,7 @@ class Constraint:
 
     @property
     def is_costly(self) -> bool:
-        return self._ahead is not None or self._excess_s > _LARGE_EXCESS_S
+        return self._matcher.is_slow or self._ahead is not None or self._excess_s > _LARGE_EXCESS_S
 
     def is_busy(self) -> bool:
         """Whether the request should sit out a step, while its next mask is made on a thread."""

@@ -15,6 +15,8 @@ MAX_TOP_LOGPROBS = MAX_LOGPROBS
 class Matcher(Protocol):
     """One output's state in a grammar."""
 
+    is_slow: bool  # any of its masks may take tens of milliseconds
+
     def accept(self, token_id: int) -> bool:
         """Whether the output can go on after this token."""
 

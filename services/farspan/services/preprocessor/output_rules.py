@@ -13,6 +13,7 @@ from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
 from farspan.protos.v1.worker_pb2 import ThinkingBudget
 from farspan.rpc.errors import invalid, too_large
 from farspan.services.preprocessor.chat.thinking import ChatPrompt
+from farspan.services.preprocessor.grammars.budget import Budget
 from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX
 from farspan.services.preprocessor.grammars.demands import (
     CONTENT_PARAM,
@@ -21,7 +22,6 @@ from farspan.services.preprocessor.grammars.demands import (
     read_arguments,
     read_content,
 )
-from farspan.services.preprocessor.grammars.merging import Budget
 from farspan.services.preprocessor.grammars.reply import Calling, Reasoning, ReplyWriter, UserLark
 from farspan.services.preprocessor.grammars.tag_notation import Tags
 from farspan.services.preprocessor.grammars.values import ANY, ANY_OBJECT, Value, typing_schema
@@ -99,11 +99,10 @@ def chat_rules(
     return rules
 
 
-def enforced_bytes(request: PrepareRequest) -> int:
-    """The size of the schemas and grammars that the request has enforced."""
-    choice, tools = request.conversation.tool_choice, request.conversation.tools
-    enforced = (it for it in tools if is_binding(it) or choice.mode == pb.TOOL_MODE_REQUIRED or it.name == choice.name)
-    return request.response_format.ByteSize() + sum(len(it.parameters_json) + len(it.input_lark) for it in enforced)
+def has_schemas_to_enforce(request: PrepareRequest) -> bool:
+    choice = request.conversation.tool_choice
+    is_forced = choice.mode == pb.TOOL_MODE_REQUIRED or choice.HasField("name")
+    return _has_format(request) or is_forced or any(map(is_binding, request.conversation.tools))
 
 
 def _has_format(request: PrepareRequest) -> bool:

@@ -27,7 +27,7 @@ from farspan.services.preprocessor.media.allowed_hosts import AllowedHosts
 from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import MediaPart
-from farspan.services.preprocessor.output_rules import enforced_bytes
+from farspan.services.preprocessor.output_rules import has_schemas_to_enforce
 from farspan.services.preprocessor.prompts import PromptBuilder
 from farspan.services.preprocessor.tokenizing.detokenize import detokenize
 
@@ -36,7 +36,6 @@ logger = logging.getLogger(__name__)
 SERVICE_NAME = "farspan.v1.Preprocessor"
 _LONG_REQUEST_BYTES = 256 << 10
 _HUGE_REQUEST_BYTES = 8 << 20  # twice a million tokens of prose
-_LONG_SCHEMA_BYTES = 8 << 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -81,7 +80,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         self._short_executor = ThreadPoolExecutor(2, "short-prompts")
         self._long_executor = ThreadPoolExecutor(1, "long-prompts")
         self._huge_executor = ThreadPoolExecutor(1, "huge-prompts")
-        self._schema_executor = ThreadPoolExecutor(2, "long-schemas")
+        self._schema_executor = ThreadPoolExecutor(16, "schemas")  # a schema's size does not tell what it costs
         self._image_executor = ThreadPoolExecutor(2, "images")
         self._video_executor = ThreadPoolExecutor(1, "videos")
 
@@ -125,8 +124,8 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
             return self._huge_executor
         if num_bytes > _LONG_REQUEST_BYTES:
             return self._long_executor
-        has_long_schemas = isinstance(request, pb.PrepareRequest) and enforced_bytes(request) > _LONG_SCHEMA_BYTES
-        return self._schema_executor if has_long_schemas else self._short_executor
+        has_schemas = isinstance(request, pb.PrepareRequest) and has_schemas_to_enforce(request)
+        return self._schema_executor if has_schemas else self._short_executor
 
 
 def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:

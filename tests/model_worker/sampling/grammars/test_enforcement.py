@@ -121,6 +121,8 @@ def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected,
     grammar, other_has_ended = requests[1].params.grammar, threading.Event()
 
     class Costly:
+        is_slow = False
+
         def start(self, stop_token_ids):
             self.matcher, self.num_masks = grammar.start(stop_token_ids), 0
             self.accept = self.matcher.accept
@@ -143,6 +145,13 @@ def test_a_costly_mask_holds_up_only_its_own_request(folder, requests, expected,
             if output.finish_reason:
                 other_has_ended.set()
     assert tokens == {number: expected[number][0] for number in tokens}
+
+
+def test_a_vast_grammar_gives_the_same_reply_with_its_masks_made_on_threads(folder, requests, expected):
+    unused = "".join(f'\nT{number}: "{number}"' for number in range(1001))
+    grammar = Compiler(Vocabulary.load(folder), VOCAB_SIZE, ()).compile(GrammarSource(LARK + unused))
+    request = replace(requests[1], params=replace(requests[1].params, grammar=grammar))
+    assert grammar.start([END]).is_slow and answers(small_engine(folder).generate([request]))[1] == expected[1]
 
 
 async def test_other_requests_run_while_a_grammar_compiles(folder, monkeypatch):

@@ -51,7 +51,9 @@ def random_schema(rng, depth, is_exact, kind=None):
             required = rng.sample(list(properties), rng.randint(0, len(properties)))
             schema = {"type": "object", "properties": properties, "required": required}
             schema |= some(additionalProperties=[False, {"type": "boolean"}])
-            extra = some(maxProperties=[2], patternProperties=[{"^x": inner()}], allOf=[[inner("object")]])
+            extra = some(
+                maxProperties=[2], patternProperties=[{"^x": inner()}], allOf=[[inner("object") if depth > 1 else {}]]
+            )
         case "union":
             schema, extra = {"anyOf": [inner("integer"), inner("boolean")]}, some(anyOf=[[inner(), inner()]])
         case _:

@@ -132,6 +132,12 @@ def test_null_is_allowed_where_the_schema_has_it(schema):
         assert list(outcomes(schema, [None], name)) == [True]
 
 
+def test_a_count_that_may_start_anywhere_is_left_to_the_check():
+    passed, error, denied = outcomes({"pattern": "a.{20}b$"}, ["aa" + "x" * 20 + "b", "axb", "x" * 21 + "b"], None)
+    assert (passed, denied) == (True, DENIED) and "breaks pattern" in error
+    assert list(outcomes({"pattern": r"^[a-z.]+\.[a-z]{2,20}$"}, ["a.b.cd", "a." + "b" * 21], None)) == [True, DENIED]
+
+
 def test_every_spelling_of_a_json_string_is_allowed_and_only_json():
     request = Constrained(with_schema({"type": "string", "minLength": 2, "maxLength": 3, "pattern": "^.+$"}))
     assert all(map(request.allows, ['"\\u00e9\\/"', '"\\ud83d\\ude00ab"', '"é\\t\\u0001"']))

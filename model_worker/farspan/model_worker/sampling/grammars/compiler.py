@@ -12,13 +12,19 @@ from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.source import GrammarSource
 from farspan.model_worker.sampling.grammars.structural_tags import as_lark
 
+# With more, a mask can take tens of milliseconds with no warning, and all of a request's choices reach it in one step.
+_MANY_TERMINALS = 1000
+
 
 def _token_bits(is_set: NDArray[np.bool_]) -> NDArray[np.int32]:
     return np.packbits(np.pad(is_set, (0, -len(is_set) % 32)), bitorder="little").view("<i4")
 
 
 class _Matcher:
-    def __init__(self, matcher: LLMatcher, is_text: NDArray[np.bool_], stop_token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, matcher: LLMatcher, is_text: NDArray[np.bool_], stop_token_ids: Sequence[int], is_slow: bool
+    ) -> None:
+        self.is_slow = is_slow
         is_stop = np.zeros_like(is_text)
         is_stop[list(stop_token_ids)] = True
         self._matcher = matcher
@@ -40,12 +46,13 @@ class _Matcher:
 
 
 class CompiledGrammar:
-    def __init__(self, matcher: LLMatcher, is_text: NDArray[np.bool_]) -> None:
+    def __init__(self, matcher: LLMatcher, is_text: NDArray[np.bool_], is_slow: bool) -> None:
+        self._is_slow = is_slow
         self._matcher = matcher
         self._is_text = is_text
 
     def start(self, stop_token_ids: Sequence[int]) -> _Matcher:
-        return _Matcher(self._matcher.deep_copy(), self._is_text, stop_token_ids)
+        return _Matcher(self._matcher.deep_copy(), self._is_text, stop_token_ids, self._is_slow)
 
 
 class Compiler:
@@ -65,4 +72,4 @@ class Compiler:
         except ValueError as error:
             raise GrammarError(source.param, f"cannot be enforced: {error}") from None
         matcher.compute_bitmask()  # here, so that every copy begins with the lexer states that it builds
-        return CompiledGrammar(matcher, self._is_text)
+        return CompiledGrammar(matcher, self._is_text, source.lark.count("\nT") > _MANY_TERMINALS)

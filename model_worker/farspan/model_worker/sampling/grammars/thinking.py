@@ -30,6 +30,7 @@ class BudgetedGrammar:
 
 class _BudgetMatcher:
     def __init__(self, inner: Matcher | None, budget: ThinkingBudget, vocabulary: Compiler) -> None:
+        self.is_slow = inner is not None and inner.is_slow
         self._inner = inner
         self._budget = budget
         self._vocabulary = vocabulary

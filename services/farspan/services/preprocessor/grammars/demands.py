@@ -17,8 +17,10 @@ from farspan.protos.v1.parser_pb2 import OutputCheck
 from farspan.rpc.errors import check_limit, invalid, refusal
 from farspan.services.api.custom_tools import PARAMETERS
 from farspan.services.preprocessor.chat.render import json_object
-from farspan.services.preprocessor.grammars.merging import Budget, merged
+from farspan.services.preprocessor.grammars.budget import Budget
+from farspan.services.preprocessor.grammars.merging import merged
 from farspan.services.preprocessor.grammars.patterns import Pattern, read_pattern
+from farspan.services.preprocessor.grammars.regular import without_ambiguous_counts
 from farspan.services.preprocessor.grammars.reply import Content, UserLark
 from farspan.services.preprocessor.grammars.schemas import CleanSchema, Schema, clean_schema
 from farspan.services.preprocessor.grammars.user_grammars import UserGrammar
@@ -45,13 +47,13 @@ def read_content(form: ResponseFormat, budget: Budget) -> tuple[Content | None, 
     param = CONTENT_PARAM
     match form.WhichOneof("kind"):
         case "json_schema":
-            schema = _strict_schema(json_object(form.json_schema, param), param)
+            schema = _strict_schema(json_object(form.json_schema, param), param, budget)
             is_trivial = schema.root in ({}, {"type": ["object"]})
             check = None if is_trivial else OutputCheck(param=param, json_schema=_as_text(schema.root))
             return _strict_value(schema, budget, param, is_call=False), check
         case "regex":
-            pattern = _pattern(form.regex, param, unicode_words=False)
-            return String((pattern.tree,)), OutputCheck(param=param, regex=pattern.python)
+            pattern = _pattern(form.regex, param, budget, unicode_words=False)
+            return String((without_ambiguous_counts(pattern.tree),)), OutputCheck(param=param, regex=pattern.python)
         case "choice":
             if not form.choice.texts:
                 raise invalid(param, "must have at least one choice")
@@ -65,11 +67,11 @@ def read_content(form: ResponseFormat, budget: Budget) -> tuple[Content | None, 
 def read_arguments(tool: Tool, param: str, is_forced: bool, is_allowed: bool, budget: Budget) -> Arguments:
     """A schema that is not strict is never refused, and only a forced call follows it."""
     if kind := tool.WhichOneof("input_format"):
-        return _custom_arguments(tool, kind, f"{param}.format")
+        return _custom_arguments(tool, kind, f"{param}.format", budget)
     param += ".parameters"
     given = json_object(tool.parameters_json, param) if tool.parameters_json.strip() else {"properties": {}}
     if tool.strict and is_allowed:
-        schema = _strict_schema(given, param)
+        schema = _strict_schema(given, param, budget)
         check = OutputCheck(tool=tool.name, param=param, json_schema=_as_text(schema.root))
         return Arguments(check.json_schema, _strict_value(schema, budget, param, is_call=True), check)
     if not (is_forced and is_allowed):
@@ -77,7 +79,7 @@ def read_arguments(tool: Tool, param: str, is_forced: bool, is_allowed: bool, bu
             check_schema(given)
             return Arguments(tool.parameters_json)
     try:
-        schema = clean_schema(given, strict=False)
+        schema = clean_schema(given, strict=False, budget=budget)
     except ValueError:
         return Arguments("")
     arguments = Arguments(_as_text(schema.root))
@@ -87,9 +89,9 @@ def read_arguments(tool: Tool, param: str, is_forced: bool, is_allowed: bool, bu
     return arguments
 
 
-def _strict_schema(given: Schema, param: str) -> CleanSchema:
+def _strict_schema(given: Schema, param: str, budget: Budget) -> CleanSchema:
     try:
-        return clean_schema(given, strict=True)
+        return clean_schema(given, strict=True, budget=budget)
     except ValueError as error:
         raise refusal(param, error, "is a bad schema: " * str(error).startswith("#")) from None
 
@@ -106,11 +108,11 @@ def _strict_value(schema: CleanSchema, budget: Budget, param: str, is_call: bool
     return value
 
 
-def _custom_arguments(tool: Tool, kind: str, param: str) -> Arguments:
+def _custom_arguments(tool: Tool, kind: str, param: str, budget: Budget) -> Arguments:
     check = OutputCheck(tool=tool.name, param=param)
     if kind == "input_regex":
-        pattern = _pattern(tool.input_regex, param, unicode_words=True)
-        text, check.regex = String((pattern.tree,)), pattern.python
+        pattern = _pattern(tool.input_regex, param, budget, unicode_words=True)
+        text, check.regex = String((without_ambiguous_counts(pattern.tree),)), pattern.python
     else:
         check_limit(param, len(tool.input_lark), limits.USER_GRAMMAR)
         try:
@@ -130,11 +132,13 @@ def _user_grammar(lark: str) -> UserGrammar | None:
         return None
 
 
-def _pattern(source: str, param: str, unicode_words: bool) -> Pattern:
+def _pattern(source: str, param: str, budget: Budget, unicode_words: bool) -> Pattern:
     try:
-        return read_pattern(source, unicode_words=unicode_words)
+        pattern = read_pattern(source, unicode_words=unicode_words)
+        budget.spend_on_pattern(len(pattern.python))
     except ValueError as error:
         raise refusal(param, error) from None
+    return pattern
 
 
 def _as_lark(grammar: str, param: str) -> str:

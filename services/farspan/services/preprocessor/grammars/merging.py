@@ -12,6 +12,7 @@ from typing import Any
 from farspan.common.lark_text import TooComplex
 from farspan.common.string_formats import STRING_FORMATS
 from farspan.parser_service.engine.schema import JSON_TYPES
+from farspan.services.preprocessor.grammars.budget import Budget
 from farspan.services.preprocessor.grammars.patterns import read_pattern
 from farspan.services.preprocessor.grammars.regular import Tree, Union, found_in_text, text_tree
 from farspan.services.preprocessor.grammars.schemas import BOUNDS, CleanSchema, Node, Schema, types_of
@@ -43,18 +44,6 @@ _IMPLIED_TYPES = {
 }
 
 _Way = list[Schema]  # schemas that all apply, with their unions decided
-
-
-class Budget:
-    """The steps left for a request's schemas, since a small schema can stand for a grammar of any size."""
-
-    def __init__(self) -> None:
-        self._steps = 400_000
-
-    def spend(self, steps: int) -> None:
-        self._steps -= steps
-        if self._steps < 0:
-            raise TooComplex
 
 
 def merged(schema: CleanSchema, budget: Budget, is_call: bool = False, with_strings: bool = True) -> Value:

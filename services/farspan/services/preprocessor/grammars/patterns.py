@@ -37,7 +37,7 @@ _DIGITS = Chars(((0x30, 0x39),))
 _WORD = _DIGITS | Chars(((0x41, 0x5A), (0x61, 0x7A))) | Chars.among("_")
 _SPACE = Chars(((0x2000, 0x200A),)) | Chars.among(" \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")
 _EMPTY = Concat(())
-_MAX_PYTHON_CHARS = 1 << 19  # \p{L} alone is 8,000
+MAX_PYTHON_CHARS = 1 << 19  # \p{L} alone is 8,000
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +57,9 @@ def read_pattern(source: str, flags: str = "", unicode_words: bool = False) -> P
     return Pattern(tree, "".join(reader.python))
 
 
-@lru_cache(256)
+@lru_cache(4096)
 def _named(name: str) -> Chars:
+    """The characters of a class, which take tens of milliseconds to find."""
     return Chars(tuple((run.start(), run.end() - 1) for run in regex.finditer(f"{name}+", _every_character())))
 
 
@@ -189,7 +190,8 @@ class _Reader:
             raise self.error("it ends too soon")
         if (in_class or self._source[self.position] == "\\") and (name := self._take(_PROPERTY)):
             try:
-                chars = _named(f"(?a:[[:{name[4]}:]])" if name[4] else f"\\p{{{name[2] or name[3]}}}")
+                word = re.sub("[ _]", "", name[name.lastindex or 0]).upper()
+                chars = _named(f"(?a:[[:{word}:]])" if name[4] else f"\\p{{{word}}}")
             except regex.error:
                 raise self.error("a Unicode property is unknown") from None
             return ~chars if name[1] == "P" else chars
@@ -223,7 +225,7 @@ class _Reader:
 
     def _spend(self, num_chars: int) -> None:
         self._num_python_chars += num_chars
-        if self._num_python_chars > _MAX_PYTHON_CHARS:
+        if self._num_python_chars > MAX_PYTHON_CHARS:
             raise OverLimit(limits.PATTERN_LENGTH, "its Unicode classes, written out")
 
     def _skip(self, text: str) -> bool:

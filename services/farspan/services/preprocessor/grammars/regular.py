@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import TypeAlias
 
 _LAST = 0x10FFFF
+_MAX_AMBIGUOUS_COUNT = 12
 _SURROGATES = (0xD800, 0xDFFF)
 
 Range: TypeAlias = tuple[int, int]
@@ -99,7 +101,37 @@ def text_tree(text: str) -> Tree:
 
 def found_in_text(tree: Tree) -> Tree:
     """The texts in which `tree` is found, as JSON Schema's `pattern` means it."""
-    return _padded(_padded(tree, Anchor.START), Anchor.END)
+    return without_ambiguous_counts(_padded(_padded(tree, Anchor.START), Anchor.END))
+
+
+def without_ambiguous_counts(tree: Tree) -> Tree:
+    """`tree` with no bound on a long count that may start in many places, as in `.*a.{200}`.
+
+    The lexer would need a state for every set of places. The final check does the counting instead.
+    """
+    if isinstance(tree, Union):
+        return Union(tuple(map(without_ambiguous_counts, tree.parts)))
+    if not isinstance(tree, Concat):
+        return tree
+    parts, running, marks = [], Chars(()), Chars(())  # what an earlier repeat may still be taking, and what followed it
+    for part in map(without_ambiguous_counts, _flatten(tree)):
+        chars = chars_in(part) if running or isinstance(part, Repeat) else Chars(())
+        if isinstance(part, Repeat):
+            is_long = (part.at_most or part.at_least) > _MAX_AMBIGUOUS_COUNT
+            if is_long and chars & marks and (chars & running) - marks:
+                part = Repeat(part.part, 0, None)
+        if isinstance(part, Repeat) and part.at_most is None:
+            running, marks = running | chars, Chars(())
+        elif chars & running:
+            marks = marks or chars
+        elif chars and not (isinstance(part, Repeat) and part.at_least == 0):
+            running = marks = Chars(())
+        parts.append(part)
+    return Concat(tuple(parts))
+
+
+def _flatten(tree: Tree) -> list[Tree]:
+    return [inner for part in tree.parts for inner in _flatten(part)] if isinstance(tree, Concat) else [tree]
 
 
 def _padded(tree: Tree, side: Anchor) -> Tree:
@@ -147,6 +179,7 @@ def _spell(tree: Tree, in_json: bool) -> str:
     return ""
 
 
+@lru_cache(1024)
 def _valid(chars: Chars) -> str:
     """Rust cannot name a surrogate, though a range may span them."""
     surrogates = Chars((_SURROGATES,))
@@ -154,6 +187,7 @@ def _valid(chars: Chars) -> str:
     return str(chars | surrogates if is_spanned else chars - surrogates)
 
 
+@lru_cache(1024)
 def _json_char(chars: Chars) -> str:
     if len(chars.ranges) == 1 and (code := chars.ranges[0][0]) == chars.ranges[0][1] and chr(code).isalnum():
         return _escape(code)

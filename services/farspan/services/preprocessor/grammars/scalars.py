@@ -17,7 +17,7 @@ _INTEGER = "/-?(?:0|[1-9][0-9]*)/"
 _NUMBER = rf"{_INTEGER[:-1]}(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?/"
 _MANTISSA = r"[1-9](?:\.[0-9]{1,17})?[eE]"
 _MAX_BOUND = 2**63 - 1
-_MAX_PROBES = 512  # in a request; each takes up to a few milliseconds
+_MAX_PROBES = 256  # in a request; each takes up to a few milliseconds
 _MAX_PROBE_CHARS = 1 << 16
 _MAX_CACHED_PROBE_CHARS = 1 << 13
 _MAX_COUNTED = 8192  # the lexer keeps states for every character that it counts
@@ -67,11 +67,12 @@ class Scalars:
         free = [text_without(quoting.enders)] if quoting.enders else []
         at_least = min(string.at_least, _MAX_COUNTED_IN_INTERSECTION if languages or free else _MAX_COUNTED)
         at_most = None if string.at_most is None or string.at_most > _MAX_COUNTED else string.at_most
-        lengths = []
-        if at_least or at_most is not None:
-            lengths = [repeat(_JSON_CHAR if quoting.in_json else "/(?s:.)/", at_least, at_most)]
-        for parts in (languages + lengths, languages, lengths):
-            if parts and (parts is lengths or self._compiles("T\nT: " + " & ".join(parts + free))):
+        char = _JSON_CHAR if quoting.in_json else "/(?s:.)/"
+        maximum = [] if at_most is None else [repeat(char, 0, at_most)]
+        lengths = [repeat(char, at_least, at_most)] if at_least else maximum
+        for parts in filter(None, (languages + lengths, languages, lengths, maximum)):
+            needs_no_search = parts == maximum or (parts == lengths and not free)
+            if needs_no_search or self._compiles("T\nT: " + " & ".join(parts + free)):
                 text = self._rules.terminal(" & ".join(parts + free))
                 break
         else:

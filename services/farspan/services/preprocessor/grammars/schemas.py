@@ -11,7 +11,8 @@ from farspan.common import limits
 from farspan.common.limits import OverLimit
 from farspan.common.string_formats import STRING_FORMATS
 from farspan.parser_service.engine.schema import JSON_TYPES, check_schema, resolve_ref
-from farspan.services.preprocessor.grammars.patterns import read_pattern
+from farspan.services.preprocessor.grammars.budget import Budget
+from farspan.services.preprocessor.grammars.patterns import MAX_PYTHON_CHARS, read_pattern
 from farspan.services.preprocessor.grammars.regular import Tree
 
 Schema = dict[str, Any]
@@ -30,7 +31,6 @@ _TYPE_ALIASES = {"int": "integer", "long": "integer", "float": "number", "double
 _TYPE_ALIASES |= {"str": "string", "list": "array", "tuple": "array", "dict": "object"}
 _PYTHON_TYPES = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _DEFINITIONS = "#/$defs/"
-_MAX_PATTERN_CHARS = limits.Limit(4 << 20, "characters in a schema's patterns, with their classes written out")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,9 @@ class CleanSchema:
         return found
 
 
-def clean_schema(schema: Schema, strict: bool) -> CleanSchema:
+def clean_schema(schema: Schema, strict: bool, budget: Budget) -> CleanSchema:
     """A malformed keyword is left out, or if `strict` raises `ValueError`, in words that follow the field's name."""
-    cleaner = _Cleaner(schema, strict)
+    cleaner = _Cleaner(schema, strict, budget)
     root = cleaner.clean(schema, "#")
     assert isinstance(root, dict)
     definitions = {}
@@ -86,13 +86,14 @@ def types_of(value: Any) -> set[str]:
 
 
 class _Cleaner:
-    def __init__(self, root: Schema, strict: bool) -> None:
+    def __init__(self, root: Schema, strict: bool, budget: Budget) -> None:
+        self._budget = budget
         self._root = root
         self._strict = strict
         self._ref_hides_siblings = "/draft-0" in str(root.get("$schema"))
         self._indices: dict[int, int] = {}  # by the id of a target
         self._translations: dict[str, str] = {}
-        self._num_nodes = self._num_pattern_chars = 0
+        self._num_nodes = 0
         self.targets: list[tuple[Any, str]] = []
         self.patterns: dict[str, Tree] = {}
         self.typed_combinations: list[Schema] = []
@@ -198,18 +199,16 @@ class _Cleaner:
 
     def _pattern(self, source: str, path: str) -> str:
         if source not in self._translations:
-            if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
-                raise OverLimit(_MAX_PATTERN_CHARS)
+            self._budget.spend_on_pattern(len(source))
             try:
                 pattern = read_pattern(source)
             except OverLimit as error:
+                self._budget.spend_on_pattern(MAX_PYTHON_CHARS)
                 raise OverLimit(error.limit, path) from None
             except ValueError as error:
                 raise ValueError(f"{error} at {path}") from None
             self._translations[source], self.patterns[pattern.python] = pattern.python, pattern.tree
-        self._num_pattern_chars += len(self._translations[source])
-        if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
-            raise OverLimit(_MAX_PATTERN_CHARS)
+        self._budget.spend_on_pattern(len(self._translations[source]))
         return self._translations[source]
 
     def _reference(self, reference: Any, path: str) -> str:
