@@ -77,7 +77,6 @@ class Lanes:
         self._medium = Lane("medium-prompts", 2, 0.5, long)
         self._short = Lane("short-prompts", 2, 0.03, self._medium)
         self._huge = Lane("huge-prompts", 1)
-        self.schemas = Lane("long-schemas", 2)
         self.media = Lane("media", 2, 0.5, Lane("long-media", 1))
 
     def for_text(self, num_bytes: int) -> Lane:

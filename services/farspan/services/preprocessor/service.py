@@ -27,15 +27,12 @@ from farspan.services.preprocessor.media.families import load_processor
 from farspan.services.preprocessor.media.fetch import MediaFetcher
 from farspan.services.preprocessor.media.parts import MediaPart
 from farspan.services.preprocessor.media.processor import SizeRule
-from farspan.services.preprocessor.output_rules import enforced_bytes
 from farspan.services.preprocessor.prompts import PromptBuilder
 from farspan.services.preprocessor.tokenizing.detokenize import detokenize
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = "farspan.v1.Preprocessor"
-_LONG_REQUEST_BYTES = 256 << 10
-_LONG_SCHEMA_BYTES = 8 << 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -118,10 +115,7 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
     def _survey(self, request: pb.PrepareRequest) -> tuple[list[MediaPart], Lane, int]:
         """A request's media, its first lane and its size."""
         parts, num_bytes = self._builder.media_parts(request), request.ByteSize()
-        if parts:
-            return parts, self._lanes.media, num_bytes
-        has_long_schemas = enforced_bytes(request) > _LONG_SCHEMA_BYTES and num_bytes <= _LONG_REQUEST_BYTES
-        return parts, self._lanes.schemas if has_long_schemas else self._lanes.for_text(num_bytes), num_bytes
+        return parts, self._lanes.media if parts else self._lanes.for_text(num_bytes), num_bytes
 
 
 def run_preprocessor(servicer: PreprocessorServicer, listen_address: str) -> None:

@@ -11,7 +11,8 @@ from farspan.common import limits
 from farspan.common.limits import OverLimit
 from farspan.common.string_formats import STRING_FORMATS
 from farspan.parser_service.engine.schema import JSON_TYPES, check_schema, resolve_ref
-from farspan.services.preprocessor.grammars.patterns import read_pattern
+from farspan.services.preprocessor.grammars.budget import Budget
+from farspan.services.preprocessor.grammars.patterns import MAX_PYTHON_CHARS, read_pattern
 from farspan.services.preprocessor.grammars.regular import Tree
 
 Schema = dict[str, Any]
@@ -30,7 +31,6 @@ _TYPE_ALIASES = {"int": "integer", "long": "integer", "float": "number", "double
 _TYPE_ALIASES |= {"str": "string", "list": "array", "tuple": "array", "dict": "object"}
 _PYTHON_TYPES = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _DEFINITIONS = "#/$defs/"
-_MAX_PATTERN_CHARS = limits.Limit(4 << 20, "characters in a schema's patterns, with their classes written out")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,9 @@ class CleanSchema:
         return found
 
 
-def clean_schema(schema: Schema, strict: bool) -> CleanSchema:
+def clean_schema(schema: Schema, strict: bool, budget: Budget) -> CleanSchema:
     """A malformed keyword is left out, or if `strict` raises `ValueError`, in words that follow the field's name."""
-    cleaner = _Cleaner(schema, strict)
+    cleaner = _Cleaner(schema, strict, budget)
     root = cleaner.clean(schema, "#")
     assert isinstance(root, dict)
     definitions = {}
@@ -55,7 +55,28 @@ def clean_schema(schema: Schema, strict: bool) -> CleanSchema:
         definitions[f"d{index}"] = cleaner.clean(target, path)
     root = root | {"$defs": definitions} if definitions else root
     check_schema(root)
-    return CleanSchema(root, cleaner.patterns)
+    clean, known = CleanSchema(root, cleaner.patterns), dict[int, set[str]]()
+    for node in cleaner.typed_combinations:
+        _possible_types(node, clean, known)
+    return clean
+
+
+def _possible_types(node: Node, schema: CleanSchema, known: dict[int, set[str]]) -> set[str]:
+    """Drops a `type` that contradicts the `$ref` or the branches beside it, as generated schemas often have."""
+    if isinstance(node, bool):
+        return set(JSON_TYPES)
+    if id(node) not in known:
+        types = set(JSON_TYPES)
+        for part in [*node.get("allOf", ()), *([schema.referent(node)] if "$ref" in node else ())]:
+            types &= _possible_types(part, schema, known)
+        for branches in filter(None, (node.get("anyOf"), node.get("oneOf"))):
+            types &= set().union(*(_possible_types(branch, schema, known) for branch in branches))
+        own = {*node.get("type", JSON_TYPES)}
+        own |= {"integer"} if "number" in own else set()
+        if types.isdisjoint(own):
+            node.pop("type", None)
+        known[id(node)] = types & own or types
+    return known[id(node)]
 
 
 def types_of(value: Any) -> set[str]:
@@ -65,15 +86,17 @@ def types_of(value: Any) -> set[str]:
 
 
 class _Cleaner:
-    def __init__(self, root: Schema, strict: bool) -> None:
+    def __init__(self, root: Schema, strict: bool, budget: Budget) -> None:
+        self._budget = budget
         self._root = root
         self._strict = strict
         self._ref_hides_siblings = "/draft-0" in str(root.get("$schema"))
         self._indices: dict[int, int] = {}  # by the id of a target
         self._translations: dict[str, str] = {}
-        self._num_nodes = self._num_pattern_chars = 0
+        self._num_nodes = 0
         self.targets: list[tuple[Any, str]] = []
         self.patterns: dict[str, Tree] = {}
+        self.typed_combinations: list[Schema] = []
 
     def clean(self, node: Any, path: str) -> Node:
         path = path if len(path) <= 200 else "..." + path[-197:]
@@ -92,10 +115,13 @@ class _Cleaner:
                 try:
                     result |= self._keyword(keyword, value, node, path)
                 except ValueError as error:
-                    if self._strict or (isinstance(error, OverLimit) and error.limit is limits.SCHEMA_NODES):
+                    is_too_large = isinstance(error, OverLimit) and error.limit is limits.SCHEMA_NODES
+                    if is_too_large or (self._strict and not _is_idle(keyword, node)):
                         raise
         _reconcile(result, node)
-        return {"anyOf": [result, {"type": "null"}]} if is_nullable else result
+        if "type" in result and not result.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf")):
+            self.typed_combinations.append(result)
+        return {"anyOf": [result, {"type": ["null"]}]} if is_nullable else result
 
     def _keyword(self, keyword: str, value: Any, node: Schema, path: str) -> Schema:
         def expect(is_right: object) -> None:
@@ -115,7 +141,7 @@ class _Cleaner:
             return {"prefixItems": each(value), **after} if value else after
         if keyword in _ONE_SCHEMA:
             return {keyword: self.clean(value, f"{path}/{keyword}")}
-        if value is False:
+        if value is False or (value is True and keyword in (*_COUNTS, "minimum", "maximum")):
             return {}
         if keyword in _SCHEMA_LISTS:
             expect(isinstance(value, list) and value)
@@ -173,18 +199,16 @@ class _Cleaner:
 
     def _pattern(self, source: str, path: str) -> str:
         if source not in self._translations:
-            if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
-                raise OverLimit(_MAX_PATTERN_CHARS)
+            self._budget.spend_on_pattern(len(source))
             try:
                 pattern = read_pattern(source)
             except OverLimit as error:
+                self._budget.spend_on_pattern(MAX_PYTHON_CHARS)
                 raise OverLimit(error.limit, path) from None
             except ValueError as error:
                 raise ValueError(f"{error} at {path}") from None
             self._translations[source], self.patterns[pattern.python] = pattern.python, pattern.tree
-        self._num_pattern_chars += len(self._translations[source])
-        if self._num_pattern_chars > _MAX_PATTERN_CHARS.maximum:
-            raise OverLimit(_MAX_PATTERN_CHARS)
+        self._budget.spend_on_pattern(len(self._translations[source]))
         return self._translations[source]
 
     def _reference(self, reference: Any, path: str) -> str:
@@ -216,6 +240,15 @@ class _Cleaner:
             children = node.values() if isinstance(node, dict) else node
             pending += (child for child in children if isinstance(child, dict | list))
         return named
+
+
+def _is_idle(keyword: str, node: Schema) -> bool:
+    """Whether a keyword has no bearing where it stands, so that a malformed one is no reason to refuse the schema."""
+    if keyword == "pattern":
+        is_implied = node.keys() & {"enum", "const", "properties", "additionalProperties", "items", "prefixItems"}
+        return "string" not in str(node.get("type") or ("" if is_implied else "string"))
+    needs = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}.get(keyword)
+    return needs is not None and needs not in node
 
 
 def _reconcile(result: Schema, node: Schema) -> None:
