@@ -3,7 +3,8 @@
 The server has two workers on a tiny random M3 with a vision tower, a Redis, and a cache that is too small for the load.
 Every request is seeded, and is first run alone on a cold cache. Then half of the clients use HTTP and half gRPC. They
 send chats, next turns, several choices, stop strings, forced tool calls after reasoning, images and bad requests, and
-some read slowly, set deadlines or cancel. The checks:
+some read slowly, set deadlines or cancel. The abusers of `benchmarks.services.neighbours` join the calm rounds, scaled
+down. The checks:
 
 - A request ends once, with its usage or one error. It fails only if it is bad, its deadline passes, the gateway is
   down, or it arrives when there is no worker. No service logs a traceback, or ends unbidden.

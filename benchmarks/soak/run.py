@@ -3,18 +3,21 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import cycle
 from random import Random
 
+from benchmarks.harness.abusers import ABUSERS, Target
 from benchmarks.soak.apis import Grpc
 from benchmarks.soak.audit import Audit, Censuses, take_censuses
 from benchmarks.soak.cases import good_cases
 from benchmarks.soak.crowd import SIGHTS, Crowd
-from benchmarks.soak.deployment import Deployment, SoakError, deployed, until
+from benchmarks.soak.deployment import MAX_MODEL_LEN, Deployment, SoakError, deployed, until
 from benchmarks.soak.faults import FAULTS, KILLS, Blow, inflict
+
+_ABUSE_SCALE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ async def _run_rounds(plan: Plan, deployment: Deployment, report: Report) -> Non
         return report.num_preemptions > 0
 
     for number in range(plan.num_calm_rounds):
-        async with crowd.present():
+        async with crowd.present(), _abused(deployment, report):
             await asyncio.gather(asyncio.sleep(plan.calm_round_s), *([] if number else [audit.prove_sight()]))
             await until(has_preempted, "a preemption")
         await rest()
@@ -85,6 +88,24 @@ async def _run_rounds(plan: Plan, deployment: Deployment, report: Report) -> Non
             report.blows += await inflict(fault, deployment, crowd)
         await until(lambda: all(crowd.seen[sight] for sight in SIGHTS), "every kind of client to have its effect")
     await rest()
+
+
+@asynccontextmanager
+async def _abused(deployment: Deployment, report: Report) -> AsyncIterator[None]:
+    """Every abuser is at work inside, scaled down to the soak's small model."""
+    targets = {
+        name: Target(deployment.http_url, deployment.grpc_address, MAX_MODEL_LEN, _ABUSE_SCALE) for name in ABUSERS
+    }
+    tasks = [asyncio.create_task(ABUSERS[name](target)) for name, target in targets.items()]
+    try:
+        yield
+        await until(lambda: all(target.outcomes for target in targets.values()), "every abuser to act")
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    report.problems.update(f"an abuser failed: {task.exception()!r}" for task in tasks if not task.cancelled())
+    report.problems.update(f"{name} got a server error" for name, it in targets.items() if it.outcomes["500"])
 
 
 def _problems_in_log(log: str, blows: list[Blow]) -> Counter[str]:

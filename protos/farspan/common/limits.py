@@ -24,6 +24,7 @@ CONTENT_PARTS = Limit(131_072, "content parts")
 TOOL_CALLS = Limit(65_536, "tool calls")
 TOOLS = Limit(4096, "tools")
 PROMPT_CHARS = Limit(64 << 20, "characters in the rendered prompt")
+TEXT_BYTES = Limit(64 << 20, "bytes in one text")
 TOKENIZED = Limit(1 << 21, "tokens")
 
 PROMPTS = Limit(1024, "prompts")
@@ -50,8 +51,8 @@ CHECK_TIME = Limit(2, "seconds to check a finished value")
 DEFAULT_QUEUE_LENGTH = 4096
 QUEUED_BYTES = Limit(2 << 30, "bytes of open requests and whole replies")
 GRPC_UPLOADS = Limit(1 << 30, "bytes of gRPC requests that are still arriving")
-QUEUED_TOKENS = Limit(1 << 27, "prompt tokens in open choices")
-QUEUED_PIXELS = Limit(4 << 30, "bytes of pixels in open choices")
+QUEUED_TOKENS = Limit(1 << 27, "prompt tokens in open requests")
+QUEUED_PIXELS = Limit(4 << 30, "bytes of pixels in open requests")
 
 PARSER_STREAMS = Limit(65_536, "streams in a call")
 

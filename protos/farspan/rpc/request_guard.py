@@ -11,7 +11,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from farspan.common import limits
-from farspan.rpc.errors import RequestError, abort, invalid, too_large
+from farspan.rpc.errors import RequestError, abort, check_limit, invalid, too_large
 from farspan.rpc.uploads import Uploads
 
 PUBLIC_SERVICES = ("farspan.v1.Inference", "farspan.v1.Parser")
@@ -22,6 +22,10 @@ _COUNTED = {
     "farspan.v1.Conversation.tools": ("tools", limits.TOOLS),
     "farspan.v1.Message.parts": ("messages", limits.CONTENT_PARTS),
     "farspan.v1.Message.tool_calls": ("messages", limits.TOOL_CALLS),
+}
+_TEXTS = {
+    **{f"farspan.v1.{it}.text": "prompt" for it in ("GenerateRequest", "Prompt", "TokenizeRequest")},
+    **{f"farspan.v1.{it}": "messages" for it in ("Message.content", "Message.reasoning", "ContentPart.text")},
 }
 _TOO_SHORT_TO_COUNT = 2 * min(limit.maximum for _, limit in _COUNTED.values())  # a field takes two bytes
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -116,6 +120,8 @@ class _FieldCounter:
                 if field and field.message_type:
                     self._count_field(field.full_name)
                     self.count(field.message_type, start, offset)
+                elif field and field.full_name in _TEXTS:
+                    check_limit(_TEXTS[field.full_name], size, limits.TEXT_BYTES)
                 elif field and field.is_packed:
                     most = _MAX_VARINT_BYTES * (limits.VALUES.maximum + 1)
                     num_values = len(self._data[start : min(offset, start + most)].translate(None, _CONTINUATION_BYTES))

@@ -1,9 +1,12 @@
 """A request's choices are forked after its prefill."""
 
+import itertools
+import random
 from dataclasses import replace
 
 import pytest
 
+from farspan.model_worker.engine.choices import Choices
 from tests.support.checkpoints import CONFIGS, write_config
 from tests.support.engines import answers, random_tokens, seeded, small_engine
 
@@ -40,7 +43,49 @@ def test_a_short_request_gets_in_at_once_during_the_prefill_and_after_it(folder)
     for number in range(100, 112):
         engine.add(seeded(number, [5, 6, 7], max_tokens=1))
         assert number in [output.request_id for output in engine.step()]
-    assert (len(engine.scheduler.running), engine.num_waiting) == (4, 28)
+    assert (len(engine.scheduler.running), engine.num_waiting) == (6, 26)
+
+
+def test_no_few_requests_take_every_place_and_a_small_one_is_not_kept_behind_them(folder):
+    engine = small_engine(folder, max_num_seqs=32)
+    for first in (0, 100):
+        engine.add(as_one([seeded(first + it, [5], max_tokens=500) for it in range(50)]))
+    for number in range(200, 300):
+        engine.add(replace(seeded(number, [number], max_tokens=500), group="a list of prompts"))
+    for _ in range(5):
+        engine.step()
+    engine.add(as_one([seeded(number, [5], max_tokens=1) for number in (300, 301)]))
+    assert len(engine.scheduler.running) == 26
+    assert {300, 301} <= {output.request_id for _ in range(2) for output in engine.step()}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_choice_starts_once_and_after_its_prompt_whatever_is_cancelled(seed):
+    rng, ids = random.Random(seed), itertools.count()
+    held, waiting, running, prefilled = Choices(rng.choice([1, 8, 32])), {}, {}, set()
+
+    def start(request):
+        prompt = waiting.pop(request.id)
+        assert prompt in prefilled or prompt not in running.values()
+        running[request.id] = prompt
+
+    for step in itertools.count():
+        if step < 30:
+            requests = [seeded(next(ids), [step]) for _ in range(rng.choice([1, 2, 9]))]
+            waiting |= {it.id: step for it in requests}
+            if held.add(replace(as_one(requests), group=rng.choice([None, "a", "b"]))):
+                start(requests[0])
+        elif not (waiting or running):
+            break
+        for request in held.to_start():
+            start(request)
+        assert running
+        held.on_first_token(chosen := rng.choice(list(running)))
+        prefilled.add(running[chosen])
+        held.on_end(ended := rng.choice([*running, *waiting]))
+        (waiting if ended in waiting else running).pop(ended)
+        assert held.num_held == len(waiting)
+    assert not any(value for value in vars(held).values() if isinstance(value, dict))
 
 
 def test_a_fork_takes_over_from_a_cancelled_choice_and_may_be_cancelled_itself(folder):

@@ -15,7 +15,7 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse, ParseSettings, ParseStream, ParseText
 from farspan.services.api.json_fields import Fields
 from farspan.services.api.openai_json import chat_request
-from farspan.services.preprocessor.service import PreprocessorServicer
+from farspan.services.client import RequestError
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.scripted import HANG, scripted_stack, until
 from tests.support.wire import CHAT, TEXT, call, field, post
@@ -236,27 +236,24 @@ async def test_a_full_queue_refuses_until_a_request_leaves(stack):
     await first.aclose(), await second.aclose()
 
 
-async def test_the_queue_is_bounded_in_tokens_and_in_bytes(terse, monkeypatch):
-    prepare, may_prepare, waiting = PreprocessorServicer.Prepare, asyncio.Event(), []
-
-    async def prepare_later(self, request, context):
-        waiting.append(request)
-        await may_prepare.wait()
-        return await prepare(self, request, context)
-
-    monkeypatch.setattr(PreprocessorServicer, "Prepare", prepare_later)
-    monkeypatch.setattr(limits, "QUEUED_TOKENS", replace(limits.QUEUED_TOKENS, maximum=100))
-    monkeypatch.setattr(limits, "QUEUED_BYTES", replace(limits.QUEUED_BYTES, maximum=105))
+@pytest.mark.parametrize(("name", "maximum"), [("QUEUED_TOKENS", 100), ("QUEUED_BYTES", 150)])
+async def test_the_queue_is_bounded_in_tokens_and_in_bytes(terse, monkeypatch, name, maximum):
+    monkeypatch.setattr(limits, name, limit := replace(getattr(limits, name), maximum=maximum))
     async with scripted_stack(terse) as stack, grpc.aio.insecure_channel(stack.gateway.grpc_address) as stack.channel:
-        holder = stack.client.generate_stream("q" * 100)
-        accepted = asyncio.ensure_future(anext(holder))
-        await until(lambda: waiting)
-        await assert_full(stack, str(limits.QUEUED_BYTES))
-        may_prepare.set()
-        await accepted
-        await assert_full(stack, str(limits.QUEUED_TOKENS))
-        assert_refused(await post(stack.http, TEXT, {"prompt": "q", "n": 101}), limits.QUEUED_TOKENS, "n")
+        holder = stack.client.generate_stream("q" * 100, n=3)
+        await anext(holder)
+        await assert_full(stack, str(limit))
         await holder.aclose()
+
+
+async def test_a_vast_text_is_refused_before_it_is_decoded(stack, monkeypatch):
+    monkeypatch.setattr(limits, "TEXT_BYTES", replace(limits.TEXT_BYTES, maximum=50_000))
+    for prompt, send in (
+        ("q" * 50_001, stack.client.generate),
+        ([HELLO | {"content": "q" * 50_001}], stack.client.chat),
+    ):
+        with pytest.raises(RequestError, match=str(limits.TEXT_BYTES)):
+            await send(prompt)
 
 
 async def test_the_parser_service_refuses_one_stream_and_goes_on(stack):

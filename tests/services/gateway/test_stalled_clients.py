@@ -112,7 +112,7 @@ async def test_uploads_count_as_they_arrive_and_stalled_ones_make_room(folder, m
     async with serving(folder, client_timeout_s=3600) as stack:
         stalled = []
         for count in (1, 2):
-            stalled.append(await connect(stack, head(500_001) + b" " * 500_000))
+            stalled.append(await connect(stack, head(400_001) + b" " * 400_000))
             await until(lambda count=count: len(stack.calls.stalled()) == count)
         assert await status_of(stack, {"prompt": "q", "padding": " " * 300_000}) == 200
         assert (await asyncio.get_running_loop().sock_recv(stalled[0], 12)) == b"HTTP/1.1 429"
@@ -191,7 +191,7 @@ async def test_a_drain_waits_for_a_reply_that_is_still_being_read(folder, is_str
 async def test_a_whole_reply_counts_as_it_grows(folder, monkeypatch):
     monkeypatch.setattr(limits, "QUEUED_BYTES", limits.Limit(4 << 20, "bytes"))
     async with serving(folder) as stack, stack.http.post("/v1/completions", json=LONG) as response:
-        assert (response.status, (await response.json())["error"]["param"]) == (413, "stream")
+        assert (response.status, (await response.json())["error"]["param"]) == (413, "reply")
 
 
 async def test_a_backlog_of_logprobs_is_written_in_pieces_that_let_others_run(folder):
@@ -204,3 +204,11 @@ async def test_a_backlog_of_logprobs_is_written_in_pieces_that_let_others_run(fo
                 turns = []
                 asyncio.get_running_loop().call_soon(turns.append, None)
                 assert len((await generation.read()).choices[0].logprobs) <= 100 and turns
+
+
+async def test_large_requests_leave_room_for_small_ones(folder):
+    async with serving(folder, max_queued_requests=16) as stack:
+        stack.worker.script = lambda request: [HANG] if len(request.prompt_token_ids) > 4 else [66]
+        await connect(stack, posted({"prompt": "long", "n": 8}))
+        await until(lambda: stack.worker.running)
+        assert [await status_of(stack, {"prompt": "q", "n": n}) for n in (8, 6, 1)] == [429, 200, 200]

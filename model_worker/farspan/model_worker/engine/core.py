@@ -51,19 +51,19 @@ class Engine:
         self._overlap = overlap and runner.can_overlap
         self._sequences: dict[Hashable, Sequence] = {}
         self._jobs: dict[Sequence, _Job] = {}
-        self._choices = Choices(max(1, scheduler.max_num_seqs // 2))  # one request leaves room for others
+        self._choices = Choices(scheduler.max_num_seqs)
         self._ended_on_arrival: dict[Hashable, FinishReason] = {}
         self._in_flight: LaunchedStep | None = None
         self._busy_since = 0.0  # when the device began the oldest step that has not been collected
 
     @property
     def has_work(self) -> bool:
-        has_requests = self._jobs or self._ended_on_arrival or self._choices.num_unforked
+        has_requests = self._jobs or self._ended_on_arrival or self._choices.num_held
         return bool(has_requests or self._in_flight or self.scheduler.connector.is_busy)
 
     @property
     def num_waiting(self) -> int:
-        return len(self.scheduler.waiting) + self._choices.num_unforked
+        return len(self.scheduler.waiting) + self._choices.num_held
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `ValueError` naming what is wrong with it."""
@@ -71,8 +71,8 @@ class Engine:
             if each.id in self._sequences or each.id in self._ended_on_arrival or each.id in self._choices:
                 raise ValueError("id belongs to a request that is still running")
         sequence = new_sequence(request, self.info, self.media)
-        self._choices.add(request)
-        self._start(request, sequence)
+        if self._choices.add(request):
+            self._start(request, sequence)
 
     def _start(self, request: Request, sequence: Sequence) -> None:
         if reason := check_stop(sequence, request.params, ()):
@@ -91,8 +91,8 @@ class Engine:
             self._drop(self._sequences[request_id])
 
     def step(self) -> list[Output]:
-        for fork in self._choices.forks():
-            self._start(fork, new_sequence(fork, self.info, self.media))
+        for request in self._choices.to_start():
+            self._start(request, new_sequence(request, self.info, self.media))
         outputs = [Output(request_id, finish_reason=reason) for request_id, reason in self._ended_on_arrival.items()]
         self._ended_on_arrival.clear()
         if self._in_flight is None:

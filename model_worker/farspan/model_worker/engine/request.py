@@ -35,6 +35,7 @@ class Request:
     media: Sequence[MediaItem] = ()  # in the order of their placeholders
     num_scored_tokens: int = 0  # prompt logprobs that an earlier attempt has given
     forks: Sequence["Request"] = ()  # its other choices, which have the same prompt
+    group: Hashable = None  # the same for the prompts of one client request
     priority: int = 0  # lower goes first
     queued_at: float = field(default_factory=time.monotonic)  # for a resumed request, when its first attempt was
 

@@ -54,11 +54,12 @@ class SamplingParams:
         checks = [(name, getattr(self, name), it) for name, it in SAMPLING_RANGES.items() if hasattr(self, name)]
         counts = ("num_logprobs", "num_prompt_logprobs")
         checks += [(name, getattr(self, name) or 0, SAMPLING_RANGES["logprobs"]) for name in counts]
-        checks += [("logit_bias", bias, BIAS_RANGE) for bias in self.logit_bias.values()]
+        biases = np.fromiter(self.logit_bias.values(), np.float64)
+        checks += [("logit_bias", float(it), BIAS_RANGE) for it in (biases.min(initial=0), biases.max(initial=0))]
         for name, value, allowed in checks:
             if problem := allowed.problem(value):
                 raise ValueError(f"{name} {problem}")
         for name, token_ids in (("logit_bias", self.logit_bias), ("stop_token_ids", self.stop_token_ids)):
-            for token_id in token_ids:
+            for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
                 if not 0 <= token_id < vocab_size:
                     raise ValueError(f"{name} holds token {token_id}, outside the vocabulary of {vocab_size}")

@@ -53,6 +53,7 @@ def decode_request(message: worker_pb2.WorkerRequest, ids: Sequence[Hashable], m
         message.cache_salt,
         media,
         message.num_scored_tokens,
+        group=message.group or None,
         priority=message.priority,
         queued_at=time.monotonic() - message.age_s,
     )

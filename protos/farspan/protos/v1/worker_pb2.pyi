@@ -544,6 +544,7 @@ class WorkerRequest(_message.Message):
     FORKS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -566,6 +567,8 @@ class WorkerRequest(_message.Message):
     """Lower goes first."""
     age_s: _builtins.float
     """For a request that is resumed: the seconds since it first went to a worker, so that it keeps its place in line."""
+    group: _builtins.int
+    """The same for the prompts of one client request, which then share its part of the worker. 0 if it has only one."""
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -599,10 +602,11 @@ class WorkerRequest(_message.Message):
         forks: _abc.Iterable[Global___Fork] | None = ...,
         priority: _builtins.int = ...,
         age_s: _builtins.float = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "forks", b"forks", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "forks", b"forks", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "group", b"group", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

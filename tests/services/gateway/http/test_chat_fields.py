@@ -76,7 +76,7 @@ async def test_a_final_message_is_continued_with_vllms_two_fields(m3, m3_folder)
     assert prompt.endswith("One, two,")
 
 
-@pytest.mark.parametrize("field", [{"priority": 1}, {"web_search_options": {}}])
+@pytest.mark.parametrize("field", [{"best_of": 2}, {"web_search_options": {}}])
 async def test_a_field_that_is_not_served_is_refused_by_name(m3, field):
     status, body = await post(m3, PATH, {"messages": [QUESTION], **field})
     assert (status, body["error"]["param"]) == (400, *field)

@@ -325,8 +325,9 @@ async def test_draft_tokens_add_up_over_choices_and_workers(folder):
 async def test_a_draining_gateway_finishes_what_it_has_and_takes_no_more(folder):
     async with fleet(folder, [65, PAUSE, 66], num_workers=1, shutdown_timeout_s=3600) as stack:
         stack.worker.is_paused, text = True, ""
-        with await stack.gateway.pipeline.start(pb.GenerateRequest(text="q")) as generation:
-            draining = asyncio.create_task(stack.gateway.pipeline.drain())
+        pipeline = stack.gateway.pipeline
+        with pipeline.calls.open(), await pipeline.start(pb.GenerateRequest(text="q")) as generation:
+            draining = asyncio.create_task(pipeline.drain())
             with pytest.raises(RequestError, match="shutting down"):
                 await stack.client.generate("q")
             assert await health(stack) == (False, 503)

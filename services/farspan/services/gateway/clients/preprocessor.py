@@ -30,8 +30,9 @@ class PreprocessorLink(Link):
         self._fetching = asyncio.Lock()
         self._last_try = asyncio.Lock()
 
-    async def prepare(self, request: pb.PrepareRequest) -> pb.PreparedPrompt:
-        return await self._call(lambda: self._stub.Prepare(request))
+    async def prepare(self, request: bytes) -> pb.PreparedPrompt:
+        """`request` is a serialized `PrepareRequest`."""
+        return await self._call(lambda: self._prepare(request))
 
     async def read_pixels(self, request: pb.ReadPixelsRequest) -> bytes:
         return (await self._call(lambda: self._stub.ReadPixels(request))).pixels
@@ -59,6 +60,9 @@ class PreprocessorLink(Link):
 
     async def _session(self, tasks: asyncio.TaskGroup) -> None:
         self._stub = PreprocessorStub(self._channel)
+        self._prepare: grpc.aio.UnaryUnaryMultiCallable[bytes, pb.PreparedPrompt] = self._channel.unary_unary(
+            "/farspan.v1.Preprocessor/Prepare", response_deserializer=pb.PreparedPrompt.FromString
+        )
         self.info = await self._stub.GetInfo(pb.GetPreprocessorInfoRequest())
         self._require_contract(self.info.contract_version)
         self._token_bytes = None

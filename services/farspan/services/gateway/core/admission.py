@@ -10,9 +10,11 @@ from farspan.common.limits import Limit
 from farspan.rpc.errors import RequestError, too_large
 from farspan.services.gateway.core.calls import Call, Calls, current_call
 
+_SMALL_SHARE = 1 / 4096
+
 
 class Quota:
-    """When it is full, clients that have stalled are dropped to make room."""
+    """When it is full, clients that have stalled are dropped to make room. Its last eighth is for small requests."""
 
     def __init__(self, limit: Limit, calls: Calls) -> None:
         self.limit = limit
@@ -20,10 +22,14 @@ class Quota:
         self._used = 0
         self._held: Counter[Call | None] = Counter()
 
-    def require(self, amount: int) -> None:
-        if amount > self.limit.maximum:  # waiting would not help
-            raise too_large("n", f"takes the request over the limit of {self.limit}")
-        if (excess := self._used + amount - self.limit.maximum) <= 0:
+    def require(self, amount: int, param: str = "n") -> None:
+        """Raises unless the current call may hold `amount` more. `param` is named if it never could."""
+        own_call, room = current_call.get(), self.limit.maximum
+        if (total := amount + (self._held[own_call] if own_call else 0)) > room:
+            raise too_large(param, f"takes the request over the limit of {self.limit}")
+        if total > max(1, room * _SMALL_SHARE):
+            room = max(total, room - room // 8)
+        if (excess := self._used + amount - room) <= 0:
             return
         holders = [call for call in self._calls.stalled() if self._held[call]]
         if sum(self._held[call] for call in holders) < excess:
@@ -32,19 +38,17 @@ class Quota:
             if excess > 0:
                 excess -= self._held[call]
                 call.drop(self._full())
-        if (call_itself := current_call.get()) and call_itself.is_dropped:
+        if own_call and own_call.is_dropped:
             raise self._full()
 
     @contextmanager
-    def hold(self, amount: int = 0) -> Iterator[Callable[[int], None]]:
+    def hold(self, amount: int = 0, param: str = "n") -> Iterator[Callable[[int], None]]:
         """Yields a function that adds to the amount."""
         call, held = current_call.get(), 0
 
         def add(more: int) -> None:
             nonlocal held
-            if held and held + more > self.limit.maximum:
-                raise too_large("stream", f"must be true for this reply, which is over the limit of {self.limit}")
-            self.require(more)
+            self.require(more, param)
             held += more
             self._used += more
             self._held[call] += more

@@ -14,7 +14,7 @@ import grpc
 
 from farspan.common import limits, request_context
 from farspan.protos.v1 import inference_pb2 as pb
-from farspan.protos.v1.preprocessor_pb2 import PrepareRequest, PreprocessorInfo, PromptTarget
+from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PreprocessorInfo, PromptTarget
 from farspan.protos.v1.worker_pb2 import WorkerInfo
 from farspan.rpc.errors import RequestError, check_limit, invalid
 from farspan.services.gateway.clients.base import Link, unavailable
@@ -90,9 +90,9 @@ class Pipeline:
     def require_queue_slot(self) -> None:
         self._open_choices.require(1)
 
-    def hold_bytes(self, num_bytes: int = 0) -> AbstractContextManager[Callable[[int], None]]:
+    def hold_bytes(self, num_bytes: int = 0, param: str = "request") -> AbstractContextManager[Callable[[int], None]]:
         """Count a request or a whole reply against the queue's limit. Yields a function that adds more bytes."""
-        return self._open_bytes.hold(num_bytes)
+        return self._open_bytes.hold(num_bytes, param)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait until the open ones have been read."""
@@ -121,8 +121,8 @@ class Pipeline:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self.model_info(request.model)
-        with self._open_choices.hold(1), self.hold_bytes(request.ByteSize()):
-            prepared = await self._preprocessor.prepare(_prepare_request(request))
+        with self._open_choices.hold(1), ExitStack() as holds:
+            prepared = await self._preprocess(request, None, holds)
         return pb.TokenizeResponse(token_ids=array("I", prepared.token_ids))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
@@ -136,9 +136,9 @@ class Pipeline:
             return await self._start(request)
         check_limit("prompt", len(request.prompts.prompts), limits.PROMPTS)
         self._open_choices.require(len(request.prompts.prompts) * min(request.sampling.n or 1, limits.CHOICES.maximum))
-        return await start_batch(request, partial(self._start, is_in_batch=True))
+        return await start_batch(request, partial(self._start, group=secrets.randbits(64) or 1))
 
-    async def _start(self, request: pb.ChatRequest | pb.GenerateRequest, is_in_batch: bool = False) -> Generation:
+    async def _start(self, request: pb.ChatRequest | pb.GenerateRequest, group: int = 0) -> Generation:
         worker = self._worker_info(self._config.failover_timeout_s)
         self._check_name(request.model)
         check_sampling(request.sampling, worker.vocab_size, self._preprocessor.info)
@@ -146,7 +146,7 @@ class Pipeline:
         holds = ExitStack()
         try:
             holds.enter_context(self._open_choices.hold(request.sampling.n or 1))
-            job = await self._prepare(request, worker, holds, is_in_batch)
+            job = await self._prepare(request, worker, holds, group)
             holds.callback(job.generation.choices.clear)  # breaks a reference cycle, to free them at once
             holds.callback(self._relay.stop, job.generation)
             await self._relay.start(job)
@@ -159,7 +159,7 @@ class Pipeline:
         return job.generation
 
     async def _prepare(
-        self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack, is_in_batch: bool
+        self, request: pb.ChatRequest | pb.GenerateRequest, worker: WorkerInfo, holds: ExitStack, group: int
     ) -> Job:
         arrived_at, context = time.monotonic(), request_context.current()
         checkpoint, params = self._preprocessor.info, request.sampling
@@ -171,19 +171,18 @@ class Pipeline:
             accepts_media=worker.accepts_media,
             vocabulary_id=checkpoint.vocabulary_id,
         )
-        holds.enter_context(self.hold_bytes(request.ByteSize()))
-        prompt = await self._preprocessor.prepare(_prepare_request(request, target))
+        prompt = await self._preprocess(request, target, holds)
         if prompt.grammar.lark or prompt.grammar.format_json:
             check_can_stop(params, checkpoint)
         token_ids, num_choices = prompt.token_ids, params.n or 1
         num_tokens = len(token_ids) // 4
-        holds.enter_context(self._open_tokens.hold(num_tokens * num_choices))
-        holds.enter_context(self._open_media.hold(pixel_bytes(prompt)))
+        holds.enter_context(self._open_tokens.hold(num_tokens, "prompt"))
+        holds.enter_context(self._open_media.hold(pixel_bytes(prompt), "messages"))
         header = pb.Reply(
             id=context.request_id,
             model=self.model_name,
             seed=params.seed if params.HasField("seed") else secrets.randbits(53),  # exact as a JSON double
-            prompt_token_ids=array("I", token_ids) if request.return_token_ids and not is_in_batch else (),
+            prompt_token_ids=array("I", token_ids) if request.return_token_ids and not group else (),
         )
         generation = Generation(
             header,
@@ -197,15 +196,25 @@ class Pipeline:
             on_close=holds.close,
             forces_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
             is_prompt_only=is_prompt_only(params),
-            echo=await self._echo(request, token_ids, request.return_token_ids and is_in_batch),
+            echo=await self._echo(request, token_ids, request.return_token_ids and bool(group)),
         )
         check_limit("prompt_logprobs", generation.num_prompt_logprobs, limits.PROMPT_LOGPROBS)
         holds.enter_context(self._open_tokens.hold(2 * generation.num_prompt_logprobs // num_choices))
         routing_key = hash((request.cache_salt, request.routing_hint)) if request.routing_hint else None
-        job = Job(generation, prompt, list(params.stop), target, context, routing_key, request.priority)
+        job = Job(generation, prompt, list(params.stop), target, context, routing_key, request.priority, group)
         if isinstance(request, pb.ChatRequest) and prompt.media:
             job.pixels = PixelSource(self._preprocessor, request.conversation, target, prompt.media)
         return job
+
+    async def _preprocess(
+        self,
+        request: pb.ChatRequest | pb.GenerateRequest | pb.TokenizeRequest,
+        target: PromptTarget | None,
+        holds: ExitStack,
+    ) -> PreparedPrompt:
+        serialized = _prepare_request(request, target).SerializeToString()  # `ByteSize` would cost as much again
+        holds.enter_context(self.hold_bytes(len(serialized)))
+        return await self._preprocessor.prepare(serialized)
 
     async def _echo(
         self, request: pb.ChatRequest | pb.GenerateRequest, packed_ids: bytes, with_ids: bool

@@ -56,7 +56,7 @@ class Completions:
         def encode() -> web.Response:
             return json_response(completion.encoder.whole(joiner.whole()))
 
-        with self._pipeline.hold_bytes() as hold:
+        with self._pipeline.hold_bytes(param="reply") as hold:
             with span.track(await self._start(completion), is_stream=False) as output:
                 completion.encoder.start(self._accepted(output))
                 num_bytes = output.header.ByteSize()

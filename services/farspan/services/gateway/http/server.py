@@ -69,7 +69,7 @@ class HttpApi:
                 if http.path != "/health":
                     holds.enter_context(self._connections.hold(1))
                 response = await self._route(http)
-                holds.enter_context(self._pipeline.hold_bytes(_counted_bytes(response)))
+                holds.enter_context(self._pipeline.hold_bytes(_counted_bytes(response), "reply"))
             except Exception as error:
                 if client_left(http, error):
                     return web.Response(status=400)  # it is never sent

@@ -23,6 +23,7 @@ class Job:
     context: RequestContext
     routing_key: int | None = None  # a hash of the routing hint and the salt
     priority: int = 0
+    group: int = 0  # as in WorkerRequest
     pixels: PixelSource | None = None  # if it has media
     first_sent_at: float | None = None
     block_hashes: bytes = field(init=False)  # kept here, since each read of the prompt's field copies it
@@ -63,6 +64,7 @@ class Job:
             traceparent=self.context.traceparent,
             client_request_id=self.context.request_id,
             forks=forks,
+            group=self.group,
             priority=self.priority,
             age_s=now - self.first_sent_at,
         )
