@@ -10,7 +10,8 @@ speed      `farspan serve` with Granite. The first token with a schema that the 
            prompt with none; and one greedy stream's rate with and without a schema, by turns.
 isolation  While each of the costliest legal schemas is served, another client sends one-token requests, each with a new
            small schema. Its longest wait is compared with its usual one, and with its longest beside the same request
-           with no schema. Memory is the peak of all services.
+           with no schema. There are slots for all, so
+           neither waits in the queue. Memory is the peak of all services.
 
 python -m benchmarks.serving.structured_output FILE [--parts coverage speed isolation] [--limit N] [--verbose]
 """
@@ -170,7 +171,8 @@ def _longest_wait_s(client: Client, forms: list[Case], n: int) -> float:
         while not all(reply.done() for reply in replies):
             waits_s.append(_small_request_s(client))
         for reply in replies:
-            reply.result()
+            if (error := reply.exception()) and getattr(error, "reason", "") != "invalid_output":
+                raise error
     return max(waits_s)
 
 
@@ -202,7 +204,10 @@ def main() -> None:
         coverage(cases, args.verbose)
     if {"speed", "isolation"} & set(args.parts):
         port = free_port()
-        with running(farspan_command(args.model, grpc_port=port)) as server, Client(f"{HOST}:{port}", 300) as client:
+        with (
+            running(farspan_command(args.model, "--max-num-seqs=128", grpc_port=port)) as server,
+            Client(f"{HOST}:{port}", 300) as client,
+        ):
             _small_request_s(client)  # loads the vocabulary
             if "speed" in args.parts:
                 speed(client, cases)

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 # The defaults deny valid output under a few thousand optional keys or branches. Errors must not quote the output.
 _limits = partial(
     LLParserLimits,
-    max_items_in_row=100_000,
+    max_items_in_row=10_000,
     step_max_items=2_000_000,
     step_lexer_fuel=1_000_000,
     max_grammar_size=2_000_000,

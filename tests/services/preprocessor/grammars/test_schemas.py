@@ -225,10 +225,19 @@ def test_a_long_chain_of_references_fits_on_the_stack():
 
 @pytest.mark.parametrize("name", [None, "minimax_m3"])
 def test_thousands_of_optional_properties_deny_no_valid_object(name):
-    schema = keys_of(2048, {"type": "integer"}) | {"maxProperties": 2}
-    values = [{"k0": 0, "k2047": 1}, {"k1": "x"}, {"k1": 1, "k2": 2, "k3": 3}]
-    passed, denied, error = outcomes(schema, values, name)
-    assert (passed, denied) == (True, DENIED) and "maxProperties" in error
+    schema = keys_of(2048, {"type": "integer"}) | {"maxProperties": 3, "required": ["k1"]}
+    values = [{"k0": 0, "k1": 1, "k2047": 1}, {"k1": "x"}, {"k2": 2}, {f"k{number}": 1 for number in range(4)}]
+    *found, error = outcomes(schema, values, name)
+    assert found == [True, DENIED, DENIED] and "maxProperties" in error
+
+
+def test_thousands_of_tools_or_branches_deny_no_valid_call():
+    tools = [{"function": {"name": f"f{number}"}} for number in range(limits.TOOLS.maximum)]
+    request = Constrained({"tools": tools, "tool_choice": "required"}, "hermes")
+    assert request.allows(DIALECTS["hermes"].write_calls([("f7", {}), ("f4000", {})]))
+    for count, width in ((8, 256), (1000, 2), (3000, 1)):
+        branches = [keys_of(width, {"const": number}) for number in range(count)]
+        assert list(outcomes({"anyOf": branches}, [{"k0": 7}], None)) == [True]
 
 
 def test_a_grammar_grows_with_the_schema_and_not_with_its_references_written_out():

@@ -86,7 +86,7 @@ class _Merger:
             ways: list[_Way] = [[]]
             for node in applying:
                 ways = self._product(ways, self._ways(node), node)
-            value.options = [it for way in ways for it in self._options(way, is_call and value is root)]
+            value.options = _united([it for way in ways for it in self._options(way, is_call and value is root)])
         _prune([value for value, _ in self._pending])
         return root
 
@@ -267,6 +267,16 @@ class _Merger:
         self._num_containers += 1
         if width > _MAX_WIDTH or self._num_containers > _MAX_CONTAINERS:
             raise TooComplex
+
+
+def _united(options: list[Option]) -> list[Option]:
+    """`options` with their constants in one. Raises `TooComplex` if too many branches would be followed at once."""
+    constants = [value for option in options if isinstance(option, Constants) for value in option.values]
+    others: list[Option] = [option for option in dict.fromkeys(options) if not isinstance(option, Constants)]
+    num_optional = [len(it.members) - len(it.required) for it in others if isinstance(it, Object)]
+    if (len(num_optional) > 1 and sum(num_optional) > _MAX_WIDTH) or len(others) > _MAX_WIDTH // 2:
+        raise TooComplex
+    return [Constants(constants), *others] if constants else others
 
 
 def _conditional(node: Schema) -> list[Node]:

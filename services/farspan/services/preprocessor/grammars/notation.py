@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from farspan.common.lark_text import Rules, repeat
 from farspan.services.preprocessor.grammars.scalars import Scalars
-from farspan.services.preprocessor.grammars.values import Array, Object, Value
+from farspan.services.preprocessor.grammars.values import MAX_ORDERED_KEYS, Array, Object, Value
 
 
 class Notation(ABC):
@@ -50,6 +50,10 @@ class Notation(ABC):
 
     def _members(self, option: Object) -> str:
         parts = [(self._member(key, value), key in option.required) for key, value in option.members.items()]
+        if len(option.members) - len(option.required) > MAX_ORDERED_KEYS:
+            optional = self._rules.rule(" | ".join(member for member, is_required in parts if not is_required))
+            pool = self._several(optional, 1, None), False
+            parts = [pool, *(it for part in parts if part[1] for it in (part, pool))]
         if option.others and option.max_others != 0:
             other = self._rules.rule(self._other_member(option, option.others))
             parts.append((self._several(other, option.min_others, option.max_others), option.min_others > 0))

@@ -8,6 +8,9 @@ from farspan.services.preprocessor.grammars.regular import Tree
 from farspan.services.preprocessor.grammars.schemas import Schema, types_of
 from farspan.services.preprocessor.grammars.user_grammars import UserGrammar
 
+# More optional keys than this may come in any order. Keeping their order costs the square of their number for each key.
+MAX_ORDERED_KEYS = 256
+
 
 @dataclass(eq=False, slots=True)
 class Value:
