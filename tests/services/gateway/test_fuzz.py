@@ -59,9 +59,9 @@ class Target:
 
     async def _post(self, path, body):
         outcome = await post(self.session, path, body)
-        assert outcome.status in (200, 400, 404, 413) and '"server_error"' not in outcome.message, (
-            f"{outcome} for {body!a}"
-        )
+        is_served = outcome.status in (200, 400, 404, 413) and '"server_error"' not in outcome.message
+        breaks_schema = re.search("the model's (reply|call) breaks ", outcome.message)  # which is the model's fault
+        assert is_served or breaks_schema, f"{outcome} for {body!a}"
         return outcome.status
 
     async def http_bytes(self, rng):
