@@ -10,8 +10,8 @@ speed      `farspan serve` with Granite. The first token with a schema that the 
            prompt with none; and one greedy stream's rate with and without a schema, by turns.
 isolation  While each of the costliest legal schemas is served, another client sends one-token requests, each with a new
            small schema. Its longest wait is compared with its usual one, and with its longest beside the same request
-           with no schema. There are slots for all, so
-           neither waits in the queue. Memory is the peak of all services.
+           with no schema. There are slots for all, so neither waits in the queue. Memory is the peak of all
+           services.
 
 python -m benchmarks.serving.structured_output FILE [--parts coverage speed isolation] [--limit N] [--verbose]
 """

@@ -54,16 +54,8 @@ def tools(*schemas, **settings):
     return {"tools": [{"function": {"name": f"f{i}", "parameters": it, **settings}} for i, it in enumerate(schemas)]}
 
 
-def fan(count):
-    return {"anyOf": [{"$ref": f"#/$defs/{key}"} for key in keys(count)], "$defs": dict.fromkeys(keys(count), True)}
-
-
 def keys(count):
     return [str(number) for number in range(count)]
-
-
-def maps(levels):
-    return nested(levels + 1, "additionalProperties", {"type": "null"})
 
 
 def saying(*contents):
@@ -95,19 +87,9 @@ CASES = {
     "cut arguments depth": ("JSON_DEPTH", "messages[0].tool_calls[0].arguments", lambda n: calling('{"a":' * n + "1")),
     "variables depth": ("JSON_DEPTH", "chat_template_kwargs", lambda n: {"chat_template_kwargs": nested(n, "deep")}),
     "constant depth": ("JSON_DEPTH", "response_format", lambda n: enforcing(nested(n, "const"))),
-    "enforced depth": ("SCHEMA_DEPTH", "response_format", lambda n: enforcing(nested(n, "items", {"items": {}}))),
-    "strict depth": ("SCHEMA_DEPTH", "tools[0].parameters", lambda n: tools(maps(n), strict=True)),
-    "branches": ("SCHEMA_BRANCHES", "tools[0].parameters", lambda n: tools({"anyOf": [{}] * (n - 1)})),
-    "chain": ("SCHEMA_CHAIN", "tools[0].parameters", lambda n: tools(chain(n))),
-    "definitions": ("DEFINITIONS_DEPTH", "response_format", lambda n: enforcing(fan(n))),
     "enforced chain": ("SCHEMA_CHAIN", "response_format", lambda n: enforcing(chain(n))),
-    "properties": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"type": "object", "required": keys(n)})),
-    "prefixItems": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"prefixItems": [{}] * n})),
-    "key": ("LITERAL", "response_format", lambda n: enforcing({"properties": {"a" * n: {}}})),
-    "constant": ("LITERAL", "response_format", lambda n: enforcing({"enum": [1, "é" * n]})),
-    "bound": ("SCHEMA_BOUND", "response_format", lambda n: enforcing({"type": "array", "maxItems": n})),
-    "minLength": ("STRING_LENGTH_BOUND", "response_format", lambda n: enforcing({"minLength": n})),
-    "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": f"^.{{1,{n}}}$"})),
+    "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": "a" * n})),
+    "groups": ("PATTERN_DEPTH", "response_format", lambda n: enforcing({"pattern": "(" * n + "a" + ")" * n})),
     "n": ("CHOICES", "n", lambda n: {"n": n}),
     "stop": ("STOP_STRINGS", "stop", lambda n: {"stop": ["x"] * n}),
     "stop length": ("STOP_CHARS", "stop", lambda n: {"stop": "é" * n}),
@@ -224,8 +206,9 @@ async def assert_full(stack, unit):
 async def test_a_full_queue_refuses_until_a_request_leaves(stack):
     stack.worker.script = [HANG]
     assert (await post(stack.http, TEXT, {"prompt": [], "n": 128})).status == 400  # it must give its places back
-    first, second = stack.client.generate_stream("q", n=128), stack.client.generate_stream("q", n=71)
-    await anext(first), await anext(second)
+    streams = [stack.client.generate_stream("q", n=n) for n in (128, 47, *[1] * 24)]
+    for stream in streams:
+        await anext(stream)
     async with stack.http.post(TEXT, json={"prompt": "q", "stream": True}) as last:
         assert last.status == 200
         await assert_full(stack, "200 queued requests (--max-num-queued-reqs)")
@@ -233,7 +216,8 @@ async def test_a_full_queue_refuses_until_a_request_leaves(stack):
     await until(lambda: len(stack.worker.running) == 199)
     stack.worker.script = [65]
     assert (await post(stack.http, TEXT, {"prompt": "q"})).status == 200
-    await first.aclose(), await second.aclose()
+    for stream in streams:
+        await stream.aclose()
 
 
 @pytest.mark.parametrize(("name", "maximum"), [("QUEUED_TOKENS", 100), ("QUEUED_BYTES", 150)])

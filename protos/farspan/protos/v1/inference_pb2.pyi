@@ -83,7 +83,7 @@ class _Detail:
 class _DetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Detail.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     DETAIL_UNSPECIFIED: _Detail.ValueType  # 0
-    """The checkpoint's own size rule."""
+    """The model's default size."""
     DETAIL_LOW: _Detail.ValueType  # 1
     """One small view."""
     DETAIL_HIGH: _Detail.ValueType  # 2
@@ -93,7 +93,7 @@ class Detail(_Detail, metaclass=_DetailEnumTypeWrapper):
     """A trade between what the model can make out and the tokens that it takes."""
 
 DETAIL_UNSPECIFIED: Detail.ValueType  # 0
-"""The checkpoint's own size rule."""
+"""The model's default size."""
 DETAIL_LOW: Detail.ValueType  # 1
 """One small view."""
 DETAIL_HIGH: Detail.ValueType  # 2
@@ -574,7 +574,7 @@ Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
 
 @_typing.final
 class Image(_message.Message):
-    """A PNG, JPEG, WebP, GIF or BMP file. The format is found from the content."""
+    """A PNG, JPEG, WebP, GIF, BMP, AVIF or HEIC file. The format is found from the content."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -627,7 +627,7 @@ class Video(_message.Message):
     data: _builtins.bytes
     """The file itself."""
     url: _builtins.str
-    """As Image.url."""
+    """As Image.url. A data URL may also list JPEG frames, with commas between them."""
     detail: Global___Detail.ValueType
     """How large the model sees each frame."""
     fps: _builtins.float
