@@ -14,7 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from farspan.parser_service.engine.dialects import DIALECTS
 from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseSettings, ParseStream, ParseText
-from tests.support.media_files import encoded, numbered_frames, quadrants, saved
+from tests.support.media_files import encoded, numbered_frames, quadrants, saved, texture, url_part
 from tests.support.wire import CHAT, TEXT, field, varint
 
 NUMBERS = [0, 1, -1, 2, 3, 20, 129, 2**31, 2**32 - 1, 2**53 + 1, 2**63 - 1, -(2**63), 2**64, 10**400]
@@ -106,6 +106,66 @@ def valid_bodies():
         showing("video_url", encoded(numbered_frames(2)), fps=1),
         (TEXT, {"prompt": "q", "max_tokens": 3, "logprobs": 2, **SAMPLING}),
         (TEXT, {"prompt": [[1, 2]], "max_tokens": 20, "response_format": form}),
+    ]
+
+
+def valid_agent_bodies():
+    """For the routes that have no gRPC twin."""
+    picture = url_part("image", saved(texture(56, 56)))["image_url"]["url"]
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": picture.partition(",")[2]},
+    }
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": ARGUMENTS}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [image, {"type": "tool_reference", "tool_name": "f"}],
+    }
+    turns = [
+        ("user", "Hi"),
+        ("assistant", [{"type": "thinking", "thinking": "Hm", "signature": ""}, call]),
+        ("user", [result]),
+    ]
+    prompt = {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [{"role": role, "content": content} for role, content in turns],
+        "tools": [{"name": "f", "input_schema": {"type": "object"}, "strict": True}],
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "enabled", "budget_tokens": 2},
+    }
+    custom = {
+        "type": "custom",
+        "name": "g",
+        "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'},
+    }
+    response = {
+        "input": [
+            {
+                "role": "user",
+                "content": [{"type": "input_text", "text": "Hi"}, {"type": "input_image", "image_url": picture}],
+            },
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+            {"type": "custom_tool_call", "call_id": "1", "name": "g", "namespace": "n", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "1", "output": "done"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [custom]}],
+        "reasoning": {"effort": "low"},
+        "max_output_tokens": 4,
+        "priority": 1,
+    }
+    return [
+        ("/v1/messages", prompt | {"max_tokens": 4, "stop_sequences": ["x"], "stream": True}),
+        ("/v1/messages/count_tokens", prompt),
+        ("/v1/responses", response),
+        ("/v1/responses", response | {"stream": True}),
+        (
+            "/v1/completions",
+            {"prompt": ["a", [5, 6]], "echo": True, "logprobs": 1, "prompt_logprobs": 2, "priority": -1},
+        ),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}),
+        ("/tokenize", {"prompt": "a", "add_special_tokens": False, "return_token_strs": True}),
+        ("/detokenize", {"tokens": [5, 6]}),
     ]
 
 

@@ -25,7 +25,7 @@ async def post(session, path, body, **options):
     if response.status == 200:
         return Outcome(200, text)
     error = json.loads(text)["error"]
-    return Outcome(response.status, error["message"], error["param"], error["code"])
+    return Outcome(response.status, error["message"], error.get("param"), error.get("code"))
 
 
 async def _whole(data):

@@ -49,7 +49,7 @@ CHECK_TIME = Limit(2, "seconds to check a finished value")
 
 # Of all the requests in a gateway. A choice is open from its arrival until the client has read it.
 DEFAULT_QUEUE_LENGTH = 4096
-QUEUED_BYTES = Limit(2 << 30, "bytes of open requests and whole replies")
+QUEUED_BYTES = Limit(2 << 30, "bytes of open requests and unread replies")
 GRPC_UPLOADS = Limit(1 << 30, "bytes of gRPC requests that are still arriving")
 QUEUED_TOKENS = Limit(1 << 27, "prompt tokens in open requests")
 QUEUED_PIXELS = Limit(4 << 30, "bytes of pixels in open requests")

@@ -48,10 +48,14 @@ def server(tmp_path_factory):
 class Target:
     def __init__(self, server, session, inference, parser):
         self.server, self.session, self.inference, self.parser = server, session, inference, parser
-        self.bodies = fuzzing.valid_bodies()
+        self.bodies, self.agent_bodies = fuzzing.valid_bodies(), fuzzing.valid_agent_bodies()
 
     async def http_json(self, rng):
         path, body = rng.choice(self.bodies)
+        return await self._post(path, fuzzing.spoil_json(rng, body))
+
+    async def http_agents(self, rng):
+        path, body = rng.choice(self.agent_bodies)
         return await self._post(path, fuzzing.spoil_json(rng, body))
 
     async def http_schemas(self, rng):
@@ -59,7 +63,7 @@ class Target:
 
     async def _post(self, path, body):
         outcome = await post(self.session, path, body)
-        is_served = outcome.status in (200, 400, 404, 413) and '"server_error"' not in outcome.message
+        is_served = outcome.status in (200, 400, 404, 413) and not re.search('"(server|api)_error"', outcome.message)
         breaks_schema = re.search("the model's (reply|call) breaks ", outcome.message)  # which is the model's fault
         assert is_served or breaks_schema, f"{outcome} for {body!a}"
         return outcome.status
@@ -110,11 +114,13 @@ async def target(server):
 
 
 async def test_the_requests_are_valid_until_they_are_spoilt(target):
-    for path, body in target.bodies:
+    for path, body in target.bodies + target.agent_bodies:
         assert (outcome := await post(target.session, path, body)).status == 200, outcome
 
 
-@pytest.mark.parametrize("kind", ["http_json", "http_schemas", "http_bytes", "grpc_inference", "grpc_parser"])
+@pytest.mark.parametrize(
+    "kind", ["http_json", "http_agents", "http_schemas", "http_bytes", "grpc_inference", "grpc_parser"]
+)
 async def test_no_request_is_the_servers_fault(server, target, kind):
     numbers, statuses, faults = iter(range(NUM_CASES)), Counter(), []
     processes, log_start = server.services(), len(server.log)

@@ -212,3 +212,12 @@ async def test_large_requests_leave_room_for_small_ones(folder):
         await connect(stack, posted({"prompt": "long", "n": 8}))
         await until(lambda: stack.worker.running)
         assert [await status_of(stack, {"prompt": "q", "n": n}) for n in (8, 6, 1)] == [429, 200, 200]
+
+
+async def test_output_that_waits_for_its_reader_counts_and_its_generation_stops_at_the_limit(folder, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_BYTES", limits.Limit(2 << 20, "bytes"))
+    async with serving(folder, client_timeout_s=3600) as stack:
+        request = pb.GenerateRequest(text="long", sampling=pb.SamplingParams(n=4, logprobs=20))
+        with await stack.gateway.pipeline.start(request) as generation:
+            await until(lambda: generation.error and not stack.worker.running)
+            assert generation.error.reason == "queue_full"

@@ -22,9 +22,9 @@ class Quota:
         self._used = 0
         self._held: Counter[Call | None] = Counter()
 
-    def require(self, amount: int, param: str = "n") -> None:
-        """Raises unless the current call may hold `amount` more. `param` is named if it never could."""
-        own_call, room = current_call.get(), self.limit.maximum
+    def require(self, amount: int, param: str = "n", own_call: Call | None = None) -> None:
+        """Raises unless the call may hold `amount` more. `param` is named if it never could."""
+        room = self.limit.maximum
         if (total := amount + (self._held[own_call] if own_call else 0)) > room:
             raise too_large(param, f"takes the request over the limit of {self.limit}")
         if total > max(1, room * _SMALL_SHARE):
@@ -48,7 +48,7 @@ class Quota:
 
         def add(more: int) -> None:
             nonlocal held
-            self.require(more, param)
+            self.require(more, param, call)
             held += more
             self._used += more
             self._held[call] += more

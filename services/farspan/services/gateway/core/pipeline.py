@@ -197,6 +197,7 @@ class Pipeline:
             forces_tool=isinstance(request, pb.ChatRequest) and request.conversation.tool_choice.HasField("name"),
             is_prompt_only=is_prompt_only(params),
             echo=await self._echo(request, token_ids, request.return_token_ids and bool(group)),
+            hold_bytes=holds.enter_context(self.hold_bytes(param="reply")),
         )
         check_limit("prompt_logprobs", generation.num_prompt_logprobs, limits.PROMPT_LOGPROBS)
         holds.enter_context(self._open_tokens.hold(2 * generation.num_prompt_logprobs // num_choices))

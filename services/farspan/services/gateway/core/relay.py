@@ -175,6 +175,10 @@ class Relay:
             if choice.is_parsed:
                 del self._choices[choice.id]
                 self._dispatcher.choice_ended(choice)
-            else:
-                self._pacer.add(choice.generation.wake)
+                continue
+            self._pacer.add(choice.generation.wake)
+            try:
+                choice.generation.hold_unread()
+            except RequestError as error:
+                self._fail(choice.generation, error)
         self._pacer.release()

@@ -1,6 +1,7 @@
 """Accepts HTTP connections, up to a limit. At the limit, the one that has been idle longest makes room."""
 
 import asyncio
+import errno
 import logging
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 1024
 _RETRY_S = 0.1
+_NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)  # localhost has an IPv6 address even where IPv6 is off
 
 Connection = RequestHandler
 
@@ -41,10 +43,14 @@ class Listener(web.Server):
     def listen(self, host: str, port: int) -> None:
         """Listen on each of the host's addresses. Raises `OSError`."""
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        for family, address in dict.fromkeys((it[0], it[4]) for it in found):
-            listener = socket.create_server(
-                (address[0], self.port or port, *address[2:]), family=family, backlog=_BACKLOG
-            )
+        addresses = list(dict.fromkeys((it[0], it[4]) for it in found))
+        for family, (ip, _, *scope) in addresses:
+            try:
+                listener = socket.create_server((ip, self.port or port, *scope), family=family, backlog=_BACKLOG)
+            except OSError as error:
+                if error.errno in _NO_SUCH_FAMILY and family == socket.AF_INET6 and len(addresses) > 1:
+                    continue
+                raise
             listener.setblocking(False)
             self.port = listener.getsockname()[1]
             self._listeners.append(listener)

@@ -23,6 +23,8 @@ from farspan.services.gateway.requests.prompt_echo import PromptEcho
 
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
 _MAX_UNCOPIED_DELTAS = 8
+_BYTES_PER_TOKEN, _BYTES_PER_LOGPROB = 512, 80  # of output that waits to be read
+_UNCOUNTED_BYTES = 1 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +56,7 @@ class Choice:
 class Generation:
     """A request's output buffer, which a front end reads. Leaving its `with` block cancels what is unfinished.
 
-    The worker never waits for a client, so up to max_tokens a choice may gather here. Times are `time.monotonic()`.
+    The worker never waits for a client, so output may gather here. Times are `time.monotonic()`.
     """
 
     header: Reply  # the first message: id, model and seed
@@ -69,6 +71,7 @@ class Generation:
     forces_tool: bool  # its tool_choice names a function
     is_prompt_only: bool = False  # max_tokens was 0, so the worker's one token is dropped
     echo: PromptEcho | None = None  # the first choice's worker request scores the prompt for all
+    hold_bytes: Callable[[int], None] = lambda count: None  # for unread output; raises if there is no room
 
     def __post_init__(self, choice_ids: Iterable[int]) -> None:
         self.choices = [Choice(self, index, choice_id) for index, choice_id in enumerate(choice_ids)]
@@ -82,6 +85,8 @@ class Generation:
         self.is_over = False  # the last message has been read
         self._reason_after_calls = FINISH_REASON_STOP if self.forces_tool else FINISH_REASON_TOOL_CALLS
         self._has_backlog = False
+        self._num_unread_tokens, self._num_held_bytes = 0, _UNCOUNTED_BYTES
+        self._bytes_per_token = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * self.sampling.num_logprobs
         self._num_open = len(self.choices)
         self._unread_choices: dict[Choice, None] = {}
         self._changed = asyncio.Event()
@@ -121,6 +126,7 @@ class Generation:
         if num_tokens := delta.num_tokens:
             choice.num_parsed_tokens += num_tokens
             choice.num_retries_without_progress = 0
+            self._num_unread_tokens += num_tokens
         choice.num_reasoning_tokens += delta.num_reasoning_tokens
         if delta.tool_calls:
             choice.last_call_is_complete = delta.tool_calls[-1].complete
@@ -143,6 +149,12 @@ class Generation:
             choice.finish_reason = self._reason_after_calls if choice.last_call_is_complete else FINISH_REASON_LENGTH
         else:
             choice.finish_reason = outcome
+
+    def hold_unread(self) -> None:
+        """Count the most output that has waited to be read. Raises if there is no room for it."""
+        while self._num_unread_tokens * self._bytes_per_token > self._num_held_bytes:
+            self.hold_bytes(_UNCOUNTED_BYTES)
+            self._num_held_bytes += _UNCOUNTED_BYTES
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error
@@ -195,6 +207,7 @@ class Generation:
         choice = self.choices[delta.index]
         token_ids = choice.token_ids[choice.num_sent_tokens : choice.num_sent_tokens + count]
         choice.num_sent_tokens += count
+        self._num_unread_tokens -= count
         if self.return_token_ids:
             delta.token_ids.extend(token_ids)
         if self.token_bytes is None:
