@@ -12,6 +12,12 @@ _PYTHON_TYPES = (type(None), bool, int, float, str, list | tuple, Mapping)
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _LISTS = (*_COMBINATORS, "enum", "prefixItems")
 _TABLES = ("properties", "$defs", "definitions")
+_KEYWORDS_OF = {
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
+}
 
 _Node = Mapping[str, Any]
 
@@ -19,8 +25,8 @@ _Node = Mapping[str, Any]
 class _Document:
     """One tool's `parameters`, checked in time linear in its size."""
 
-    def __init__(self, root: object) -> None:
-        self._root = root
+    def __init__(self, root: object, is_strict: bool = False) -> None:
+        self._root, self.is_strict = root, is_strict
         self.branches: dict[int, list[_Node]] = {}  # by id of a node: those that describe the same value
         self._extents: dict[int, tuple[int, int]] = {}
         self._paths: dict[int, str] = {}
@@ -40,8 +46,14 @@ class _Document:
             nodes.append(node)
             pending += branches
             pending += _children(node, path)
+            pending += ((child, _join(path, "patternProperties")) for child in self.patterned(node))
         for node in nodes:
             self._extent(node, ())
+
+    def patterned(self, node: _Node) -> Iterable[object]:
+        """The schemas of `patternProperties`, which only a strict tool's calls are held to."""
+        table = node.get("patternProperties")
+        return table.values() if self.is_strict and isinstance(table, Mapping) else ()
 
     def _branches(self, node: _Node, path: str) -> Iterator[tuple[object, str]]:
         if node.get("$ref") is not None:
@@ -128,7 +140,8 @@ def _own_types(node: _Node) -> Iterator[str]:
 
 
 class Shape:
-    """What a value may be: the union of some schemas and their branches. `types` is empty if none is known.
+    """What a value may be: the union of some schemas and their branches. `types` is empty if none is known, unless
+    the tool is strict: then they are those that its keywords are about, or else all.
 
     Shapes below this one are worked out when the output reaches them, once for each set of schemas.
     """
@@ -146,6 +159,9 @@ class Shape:
         self._nodes = list(nodes.values())
         self._members: dict[str, Shape] = {}
         self.types = frozenset(name for node in self._nodes for name in _own_types(node))
+        if document.is_strict and not self.types:
+            implied = (name for name, keywords in _KEYWORDS_OF.items() for it in self._nodes if keywords & it.keys())
+            self.types = frozenset(implied) or frozenset(JSON_TYPES)
 
     @cached_property
     def keys(self) -> frozenset[str]:
@@ -170,7 +186,8 @@ class Shape:
 
     @cached_property
     def _other_members(self) -> "Shape":
-        return self._below(node.get("additionalProperties") for node in self._nodes)
+        patterned = self._document.patterned
+        return self._below(it for node in self._nodes for it in (node.get("additionalProperties"), *patterned(node)))
 
     def _below(self, schemas: Iterable[object]) -> "Shape":
         by_id = {id(schema): schema for schema in schemas if isinstance(schema, Mapping)}
@@ -200,7 +217,8 @@ class Toolbox:
                 raise ValueError(f"tools[{number}] must be a function tool with a name")
             parameters = function.get("parameters")
             try:
-                self._shapes[name] = Shape(_Document(True if parameters is None else parameters), [parameters])
+                document = _Document(True if parameters is None else parameters, function.get("strict") is True)
+                self._shapes[name] = Shape(document, [parameters])
             except OverLimit as error:
                 raise OverLimit(error.limit, error.place, f"tool {name!r:.200} has a bad schema: it ") from None
             except ValueError as error:

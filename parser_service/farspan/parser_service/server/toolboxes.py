@@ -44,7 +44,7 @@ def _toolbox(settings: ParseSettings) -> Toolbox:
             parameters = read_json_text(tool.parameters_json) if tool.parameters_json.strip() else None
         except ValueError as error:
             raise refusal(name, error, "has parameters that cannot be read as JSON: ") from None
-        functions.append({"name": tool.name, "parameters": parameters})
+        functions.append({"name": tool.name, "parameters": parameters, "strict": tool.strict})
     try:
         return Toolbox(functions)
     except ValueError as error:

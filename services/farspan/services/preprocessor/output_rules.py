@@ -88,7 +88,10 @@ def chat_rules(
     if calling is not Calling.FORBIDDEN or dialect.think_closer:
         settings = ParseSettings(
             dialect=dialect.name,
-            tools=[Tool(name=name, parameters_json=it.parameters_json) for name, it in arguments.items()],
+            tools=[
+                Tool(name=name, parameters_json=it.parameters_json, strict=bool(it.check))
+                for name, it in arguments.items()
+            ],
             starts_in_reasoning=reasoning is Reasoning.OPEN,
             starts_in_content=reasoning is Reasoning.NONE
             and (conversation.continue_final_message or _has_format(request)),

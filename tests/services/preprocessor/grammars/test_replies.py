@@ -183,3 +183,16 @@ def test_a_thinking_budget_leads_into_the_grammar_and_leaves_a_call_alone():
     assert request.allows("hm" + DIALECTS["hermes"].write_calls([("f", GOOD)]))
     assert thinker(request, "hm" + (call := DIALECTS["hermes"].write_calls([("f", GOOD)])), 200) == "hm" + call
     assert not Constrained({"thinking_token_budget": 2}, "hermes", Reasoning.NONE).rules.HasField("grammar")
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_a_strict_tools_values_keep_their_types_where_the_schema_names_none(name):
+    properties = {"any": {}, "list": {}, "text": {}, "digits": {"pattern": "^[0-9]+$"}, "count": {"minimum": 1}}
+    properties["codes"] = {"type": "object", "patternProperties": {"^a": {"type": "string"}}}
+    data = {"any": {"port": 5, "on": True}, "list": [1.5, "a"], "text": "a b", "digits": "12", "count": 3}
+    data["codes"] = {"a1": "7"}
+    request = Constrained(with_forced_call({"type": "object", "properties": properties}), name)
+    text = DIALECTS[name].write_calls([("f", data)])
+    assert request.allows(text)
+    parsed = request.parse(text)
+    assert not parsed.error and json.loads(parsed.choice.tool_calls[0].arguments_json) == data
