@@ -77,7 +77,8 @@ def test_ranks_may_name_a_model_differently_but_not_have_two_commits_of_it():
         def exchange(own):
             return [own, own if isinstance(own, dict) else [model, revision]]
 
-        leader = SimpleNamespace(config=WorkerConfig("org/model", revision="a"), checkpoint=SimpleNamespace(config={}))
+        checkpoint = SimpleNamespace(config={}, speculation=None)
+        leader = SimpleNamespace(config=WorkerConfig("org/model", revision="a"), checkpoint=checkpoint)
         _check_agreement(leader, SimpleNamespace(exchange=exchange))
 
     check("org/model", "a")
