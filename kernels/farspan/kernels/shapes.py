@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from farspan.kernels.formats.matrix import WeightFormat
 from farspan.kernels.interface import WeightSizes
 from farspan.kernels.interface.vision import Gelu
 from farspan.kernels.specs import Activation, AttentionSpec, Routing
@@ -15,11 +16,11 @@ FLOAT32_BYTES = 4
 class LinearShape:
     outputs: int
     inputs: int
-    mxfp8: bool = False
+    format: WeightFormat | None = None
     is_table: bool = False  # `embed` reads it, so it keeps the model's dtype exactly
 
     def weight_bytes(self, sizes: WeightSizes) -> int:
-        return sizes.matrix_bytes(self.outputs, self.inputs, self.mxfp8, sizes.dtype if self.is_table else None)
+        return sizes.matrix_bytes(self.outputs, self.inputs, self.format, sizes.dtype if self.is_table else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +31,14 @@ class ExpertsShape:
     hidden_size: int
     width: int
     activation: Activation
-    mxfp8: bool = False
+    gate_up_format: WeightFormat | None = None
+    down_format: WeightFormat | None = None
     slots: int = 0  # the experts that a token takes; 0 for a dense MLP
     total_experts: int | None = None  # as for `Ops.moe`
 
     def weight_bytes(self, sizes: WeightSizes) -> int:
-        up = sizes.matrix_bytes(self.width, self.hidden_size, self.mxfp8)
-        return self.count * (2 * up + sizes.matrix_bytes(self.hidden_size, self.width, self.mxfp8))
+        up = sizes.matrix_bytes(self.width, self.hidden_size, self.gate_up_format)
+        return self.count * (2 * up + sizes.matrix_bytes(self.hidden_size, self.width, self.down_format))
 
 
 @dataclass(frozen=True, slots=True)

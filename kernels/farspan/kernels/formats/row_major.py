@@ -1,14 +1,16 @@
 """Storage for the back ends that read weights as checkpoints hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, Weight, quantize, scales_shape
+from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat, format_of
+from farspan.kernels.formats.quantize import quantize
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.platforms import platform_of
-from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
+from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +19,40 @@ class RowMajorSizes:
 
     dtype: torch.dtype
 
-    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
-        return outputs * (inputs + inputs // BLOCK if mxfp8 else inputs * (dtype or self.dtype).itemsize)
+    def matrix_bytes(
+        self, outputs: int, inputs: int, form: WeightFormat | None = None, dtype: torch.dtype | None = None
+    ) -> int:
+        return outputs * (form.row_bytes(inputs) if form else inputs * (dtype or self.dtype).itemsize)
+
+
+@dataclass(frozen=True, slots=True)
+class RowMajorLinear(PackedLinear):
+    data: Weight
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True, slots=True)
+class RowMajorExperts(PackedExperts):
+    gate_up: Weight  # [count, 2 * width, hidden]
+    down: Weight  # [count, hidden, width]
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+
+def matrix_of(weight: PackedLinear) -> Weight:
+    assert isinstance(weight, RowMajorLinear)
+    return weight.data
+
+
+def stacks_of(experts: PackedExperts) -> tuple[Weight, Weight]:
+    """Gate and up, and down."""
+    assert isinstance(experts, RowMajorExperts)
+    return experts.gate_up, experts.down
 
 
 class RowMajorStorage:
@@ -34,25 +68,38 @@ class RowMajorStorage:
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
-        return quantize(weight.to(self.device))
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def quantize(self, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
+        return quantize(weight.to(self.device), form)
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
-        out_features, in_features = weight.shape
-        data, scales = self._matrices((), out_features, in_features, not isinstance(weight, Tensor), dtype)
-        _copy(weight, data, scales, slice(None))
-        return PackedLinear(data, out_features, in_features, scales)
+        data = self._matrices(weight.shape, format_of(weight), dtype)
+        _copy(weight, data)
+        return RowMajorLinear(weight.shape[0], weight.shape[1], format_of(weight), data)
 
-    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        gate_up, gate_up_scales = self._matrices((count,), 2 * width, hidden_size, mxfp8)
-        down, down_scales = self._matrices((count,), hidden_size, width, mxfp8)
-        return PackedExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales)
+    def new_experts(
+        self,
+        count: int,
+        hidden_size: int,
+        width: int,
+        gate_up_format: WeightFormat | None = None,
+        down_format: WeightFormat | None = None,
+    ) -> PackedExperts:
+        gate_up = self._matrices((count, 2 * width, hidden_size), gate_up_format)
+        down = self._matrices((count, hidden_size, width), down_format)
+        return RowMajorExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down)
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         experts.check_fits(gate, up, down)
-        _copy(gate, experts.gate_up, experts.gate_up_scales, (index, slice(experts.width)))
-        _copy(up, experts.gate_up, experts.gate_up_scales, (index, slice(experts.width, None)))
-        _copy(down, experts.down, experts.down_scales, index)
+        gate_ups, downs = stacks_of(experts)
+        _copy(gate, gate_ups[index, : experts.width])
+        _copy(up, gate_ups[index, experts.width :])
+        _copy(down, downs[index])
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         def pages(heads: int, head_dim: int) -> Tensor:
@@ -61,19 +108,14 @@ class RowMajorStorage:
         keys, values = pages(spec.num_kv_heads, spec.head_dim), pages(spec.num_kv_heads, spec.head_dim)
         return LayerCache(keys, values, pages(1, spec.indexer.head_dim) if spec.indexer else None)
 
-    def _matrices(
-        self, stack: tuple[int, ...], rows: int, inputs: int, mxfp8: bool, dtype: torch.dtype | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        scales = self._empty((*stack, *scales_shape((rows, inputs))), torch.uint8) if mxfp8 else None
-        return self._empty((*stack, rows, inputs), FP8 if mxfp8 else dtype or self.dtype), scales
+    def _matrices(self, shape: Sequence[int], form: WeightFormat | None, dtype: torch.dtype | None = None) -> Weight:
+        if form:
+            return QuantizedMatrix.empty(form, shape, self.device)
+        return self._empty(tuple(shape), dtype or self.dtype)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
 
-def _copy(weight: Weight, data: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]) -> None:
-    if isinstance(weight, Tensor):
-        data[place] = weight
-    else:
-        assert scales is not None
-        data[place], scales[place] = weight.codes, weight.scales
+def _copy(source: Weight, target: Weight) -> None:
+    target.copy_(source)  # type: ignore[arg-type]  # they have one format

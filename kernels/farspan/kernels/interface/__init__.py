@@ -1,13 +1,13 @@
 """The contract between models and back ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat
 from farspan.kernels.interface.sampling import SamplingKernels
 from farspan.kernels.interface.vision import VisionOps
 from farspan.kernels.interface.weights import PackedExperts, PackedLinear, WeightSizes
@@ -38,22 +38,20 @@ class Ops(Protocol):
 
     Every op is batch-invariant: a row's result never depends on the other rows, or on how a sequence is chunked.
 
-    Weights are stored in `dtype` or as MXFP8, and caches in `cache_dtype`. Activations are in `activation_dtype`,
-    and sums are float32. Tensors are contiguous and on `device` unless noted, and may have no rows. No op waits for
-    the device.
+    Weights are stored in `dtype` or in any `WeightFormat`, and caches in `cache_dtype`. Activations are in
+    `activation_dtype`, and sums are float32. Tensors are contiguous and on `device` unless noted, and may have no rows.
+    No op waits for the device.
     """
 
     @property
     def name(self) -> str:
         """The back end, with its instruction set or chip. It also names the folder of KV blocks on disk."""
 
-    @property
-    def mxfp8_method(self) -> str:
-        """How MXFP8 weights are multiplied here, for logs."""
+    def matmul_method(self, form: WeightFormat) -> str:
+        """How weights of this format are multiplied here, for logs."""
 
-    @property
-    def quantizes_activations(self) -> bool:
-        """Whether a product with MXFP8 weights rounds its other operand to MXFP8 too."""
+    def quantizes_activations(self, form: WeightFormat) -> bool:
+        """Whether a product with such weights rounds its other operand to 8 bits."""
 
     @property
     def build_id(self) -> str:
@@ -67,7 +65,7 @@ class Ops(Protocol):
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        """The KV cache's type: `dtype`, or `FP8`, to which all keys and values are rounded as by `mxfp8.to_fp8`."""
+        """The KV cache's type: `dtype`, or `FP8`, to which all keys and values are rounded as by `to_fp8`."""
 
     @property
     def activation_dtype(self) -> torch.dtype: ...
@@ -91,19 +89,35 @@ class Ops(Protocol):
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that a graph makes again on each replay."""
 
-    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
-        """`mxfp8.quantize` of `weight`, which may be on any device, done on this one."""
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """The sum of two results of one type, rounded once. Unlike torch's, a graph repeats it."""
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Results of one type, [tokens, any], side by side. Likewise."""
+
+    def quantize(self, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
+        """`weight`, which may be on any device, quantized on this one, with the error of `formats.quantize.quantize`.
+
+        For MXFP8 it gives the same bits too.
+        """
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         """Copy `weight` [out, in], of any float type and on any device.
 
         `dtype` is float32 or the back end's own, and makes it store exactly that type, as a table for `embed` must.
         Without one it may round the values further, to a form that it multiplies faster.
-        An MXFP8 matrix stays MXFP8, and serves `linear` and `embed`.
+        A quantized matrix stays packed and keeps its values, and serves `linear` and `embed`.
         """
 
-    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        """Allocate a stack for `set_expert` to fill: with MXFP8 matrices if `mxfp8`, and otherwise with tensors."""
+    def new_experts(
+        self,
+        count: int,
+        hidden_size: int,
+        width: int,
+        gate_up_format: WeightFormat | None = None,
+        down_format: WeightFormat | None = None,
+    ) -> PackedExperts:
+        """Allocate a stack for `set_expert` to fill."""
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         """Copy in one MLP: `gate` and `up` [width, hidden], `down` [hidden, width], as for `pack_linear`."""

@@ -4,51 +4,43 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Weight
+from farspan.kernels.formats.matrix import Weight, WeightFormat, format_of
 
 
 @dataclass(frozen=True, slots=True)
 class PackedLinear:
-    """A weight matrix in the layout that its back end reads fastest."""
+    """A weight matrix in the layout that its back end reads fastest. Each back end has a subclass with the data."""
 
-    data: Tensor
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # of MXFP8 codes
+    format: WeightFormat | None  # None if it is not quantized
 
     @property
     def nbytes(self) -> int:
-        return _total_bytes(self.data, self.scales)
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
 class PackedExperts:
-    """A stack of gated MLPs of one size, in the back end's layout. A dense MLP is a stack of one."""
+    """A stack of gated MLPs of one size, likewise. A dense MLP is a stack of one."""
 
-    gate_up: Tensor
-    down: Tensor
     count: int
     hidden_size: int
     width: int
-    gate_up_scales: Tensor | None = None  # of MXFP8 codes
-    down_scales: Tensor | None = None
+    gate_up_format: WeightFormat | None
+    down_format: WeightFormat | None
 
     @property
     def nbytes(self) -> int:
-        return _total_bytes(self.gate_up, self.down, self.gate_up_scales, self.down_scales)
+        raise NotImplementedError
 
     def check_fits(self, gate: Weight, up: Weight, down: Weight) -> None:
-        shape, mxfp8 = (self.width, self.hidden_size), self.down_scales is not None
-        if not gate.shape == up.shape == down.shape[::-1] == shape:
+        if not gate.shape == up.shape == down.shape[::-1] == (shape := (self.width, self.hidden_size)):
             raise ValueError(f"gate and up must have shape {shape}, and down its transpose")
-        if any(isinstance(weight, Tensor) == mxfp8 for weight in (gate, up, down)):
-            raise ValueError(f"this stack of experts takes {'only' if mxfp8 else 'no'} MXFP8 matrices")
-
-
-def _total_bytes(*tensors: Tensor | None) -> int:
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        if [*map(format_of, (gate, up, down))] != [self.gate_up_format, self.gate_up_format, self.down_format]:
+            formats = (form or "unquantized" for form in (self.gate_up_format, self.down_format))
+            raise ValueError("this stack of experts takes {} gate and up, and {} down".format(*formats))
 
 
 class WeightSizes(Protocol):
@@ -57,5 +49,7 @@ class WeightSizes(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
+    def matrix_bytes(
+        self, outputs: int, inputs: int, form: WeightFormat | None = None, dtype: torch.dtype | None = None
+    ) -> int:
         """The size of a result of `pack_linear`, or of one matrix of an expert, with its padding and scales."""

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.row_major import RowMajorStorage
+from farspan.kernels.formats.matrix import WeightFormat
+from farspan.kernels.formats.row_major import RowMajorStorage, matrix_of
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
@@ -16,8 +17,6 @@ class ReferenceOps(RowMajorStorage):
     """The `Ops` in plain torch, on any device. They are slow, synchronous, and batch-invariant only up to rounding."""
 
     name = build_id = "reference"
-    quantizes_activations = False
-    mxfp8_method = "expanded to float64 by torch"
     activation_dtype = torch.float32
     vision, sampling = ReferenceVision(), reference_sampling
 
@@ -27,11 +26,17 @@ class ReferenceOps(RowMajorStorage):
     select_blocks = staticmethod(msa.select_blocks)
     sparse_attention = staticmethod(msa.sparse_attention)
 
+    def matmul_method(self, form: WeightFormat) -> str:
+        return "expanded to float64 by torch"
+
+    def quantizes_activations(self, form: WeightFormat) -> bool:
+        return False
+
     def graph_capture(self) -> None:
         return None
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
-        return linear.stored(table.data, table.scales, token_ids).float() * scale
+        return linear.values_of(matrix_of(table)[token_ids]).float() * scale
 
     def rms_norm(
         self,
@@ -46,7 +51,7 @@ class ReferenceOps(RowMajorStorage):
         return norm.rms_norm(residual, weight, eps).float()
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear.linear(x, linear.stored(weight.data, weight.scales)).float()
+        return linear.linear(x, matrix_of(weight)).float()
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
@@ -54,7 +59,7 @@ class ReferenceOps(RowMajorStorage):
         return linear.gated_mlp(x, weights, 0, activation).float()
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return moe.route(linear.linear(x, router.data), bias, routing)
+        return moe.route(linear.linear(x, matrix_of(router)), bias, routing)
 
     def moe(
         self,

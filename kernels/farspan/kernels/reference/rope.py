@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import to_fp8
+from farspan.kernels.formats.quantize import to_fp8
 from farspan.kernels.reference.norm import rms_norm
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 

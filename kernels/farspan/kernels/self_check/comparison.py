@@ -8,9 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight, quantize
+from farspan.kernels.formats.matrix import Weight, WeightFormat
 from farspan.kernels.interface import Ops
 from farspan.kernels.reference.backend import ReferenceOps
+from farspan.kernels.self_check.random_weights import random_matrix
 
 # The root-mean-square error that is allowed, as a fraction of the result's size. One element may have ten times it.
 EXACT = 0.0
@@ -58,8 +59,8 @@ class Bench:
         self.one_product = FLOAT32_SUMS if is_float32 else max(_ONE_PRODUCT, self.no_product)
         self.chained_products = FLOAT32_SUMS if is_float32 else _ROUNDED_BETWEEN_PRODUCTS
 
-    def tolerance(self, usual: float, mxfp8: bool) -> float:
-        return _QUANTIZED_ACTIVATIONS if mxfp8 and self.ops.quantizes_activations else usual
+    def tolerance(self, usual: float, *formats: WeightFormat | None) -> float:
+        return _QUANTIZED_ACTIVATIONS if any(it and self.ops.quantizes_activations(it) for it in formats) else usual
 
     def batches(self, width: int, count: int = BATCH_ROWS) -> list[Tensor]:
         """Row numbers below `count`: all, some runs of them, and on a GPU all of them again and again."""
@@ -76,15 +77,10 @@ class Bench:
     def activations(self, *shape: int) -> Tensor:
         return self.randn(*shape).to(self.ops.activation_dtype)
 
-    def matrix(self, outputs: int, inputs: int, mxfp8: bool = False) -> Weight:
-        values = self.randn(outputs, inputs, scale=inputs**-0.5).bfloat16()
-        return quantize(values) if mxfp8 else values
-
-
-def select_rows(weight: Weight, rows: Tensor) -> Weight:
-    if isinstance(weight, Tensor):
-        return weight[rows]
-    return Mxfp8Matrix(weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype), weight.scales[rows])
+    def matrix(self, outputs: int, inputs: int, form: WeightFormat | None = None) -> Weight:
+        if form:
+            return random_matrix(form, outputs, inputs, self.generator)
+        return self.randn(outputs, inputs, scale=inputs**-0.5).bfloat16()
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from farspan.kernels.formats.matrix import MXFP8, WeightFormat
 from farspan.kernels.interface import Ops
 from farspan.kernels.interface import sampling_settings as columns
 from farspan.kernels.interface.sampling import SamplingKernels
 from farspan.kernels.interface.sampling_settings import Settings, settings_row
 from farspan.kernels.interface.vision import Affine, LayerNorm
 from farspan.kernels.ordered_sum import ordered_sum
-from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, check, select_rows
+from farspan.kernels.self_check.comparison import BATCH_ROWS, EXACT, FLOAT32_SUMS, Bench, Finding, check
 from farspan.kernels.shapes import (
     AffineShape,
     AllReduceShape,
@@ -33,23 +34,25 @@ _SAMPLED_ROWS = 4
 
 def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
     ops, reference, batches = bench.ops, bench.reference, bench.batches(max(shape.outputs, shape.inputs))
-    sizes = f"{shape.outputs} x {shape.inputs}{', MXFP8' if shape.mxfp8 else ''}"
-    distinct = bench.matrix(min(shape.outputs, _DISTINCT_OUTPUTS), shape.inputs, shape.mxfp8)
+    sizes = f"{shape.outputs} x {shape.inputs}{_named(shape.format)}"
+    distinct = bench.matrix(min(shape.outputs, _DISTINCT_OUTPUTS), shape.inputs, shape.format)
     repeats, x = bench.arange(shape.outputs) % _DISTINCT_OUTPUTS, bench.activations(BATCH_ROWS, shape.inputs)
-    packed = ops.pack_linear(select_rows(distinct, repeats), ops.dtype if shape.is_table else None)
+    packed = ops.pack_linear(distinct[repeats], ops.dtype if shape.is_table else None)
     plain = reference.pack_linear(distinct)
-    want, tolerance = reference.linear(x, plain)[:, repeats], bench.tolerance(bench.one_product, shape.mxfp8)
+    want, tolerance = reference.linear(x, plain)[:, repeats], bench.tolerance(bench.one_product, shape.format)
     yield check("linear", sizes, lambda rows: ops.linear(x[rows], packed), want, tolerance, batches)
     if shape.is_table:
         ids = bench.arange(BATCH_ROWS) * (shape.outputs - 1) // (BATCH_ROWS - 1)
         want = reference.embed(repeats[ids], plain)
-        yield check("embed", sizes, lambda rows: ops.embed(ids[rows], packed), want, EXACT, batches)
-    if shape.mxfp8:
+        tolerance = EXACT if shape.format in (None, MXFP8) else FLOAT32_SUMS
+        yield check("embed", sizes, lambda rows: ops.embed(ids[rows], packed), want, tolerance, batches)
+    if shape.format == MXFP8:
         values = bench.randn(BATCH_ROWS, shape.inputs).bfloat16()
 
         def quantized(backend: Ops, rows: Tensor) -> Tensor:
-            matrix = backend.quantize(values[rows])
-            return torch.cat([matrix.codes.view(torch.uint8), matrix.scales], dim=1).int()
+            matrix = backend.quantize(values[rows], MXFP8)
+            assert matrix.scales is not None
+            return torch.cat([matrix.codes, matrix.scales], dim=1).int()
 
         yield check("quantize", sizes, partial(quantized, ops), quantized(reference, batches[0]), EXACT, batches)
 
@@ -58,17 +61,18 @@ def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:
     """Check a few experts. On a GPU they are spread over a stack of the real size, and the rest stay unwritten."""
     ops, reference, hidden, width = bench.ops, bench.reference, shape.hidden_size, shape.width
     slots = shape.slots if bench.is_gpu else min(shape.slots, _CPU_SLOTS)
-    count, sizes = min(shape.count, slots + 1), f"{hidden} x {width}{', MXFP8' if shape.mxfp8 else ''}"
-    ours = ops.new_experts(shape.count if bench.is_gpu else count, hidden, width, shape.mxfp8)
-    theirs, places = reference.new_experts(count, hidden, width, shape.mxfp8), []
-    up, down = bench.matrix(width, hidden, shape.mxfp8), bench.matrix(hidden, width, shape.mxfp8)
+    formats = shape.gate_up_format, shape.down_format
+    count, sizes = min(shape.count, slots + 1), f"{hidden} x {width}{_named(*formats)}"
+    ours = ops.new_experts(shape.count if bench.is_gpu else count, hidden, width, *formats)
+    theirs, places = reference.new_experts(count, hidden, width, *formats), []
+    up, down = bench.matrix(width, hidden, formats[0]), bench.matrix(hidden, width, formats[1])
     for index in range(count):
-        matrices = [select_rows(it, bench.randn(it.shape[0]).argsort()) for it in (up, up, down)]
+        matrices = [it[bench.randn(it.shape[0]).argsort()] for it in (up, up, down)]
         places.append(index * (ours.count - 1) // max(1, count - 1))
         ops.set_expert(ours, places[-1], *matrices)
         reference.set_expert(theirs, index, *matrices)
     x, activation, batches = bench.activations(BATCH_ROWS, hidden), shape.activation, bench.batches(hidden)
-    tolerance = bench.tolerance(bench.chained_products, shape.mxfp8)
+    tolerance = bench.tolerance(bench.chained_products, *formats)
     if not slots:
         want = reference.mlp(x, theirs, activation)
         yield check("mlp", sizes, lambda rows: ops.mlp(x[rows], ours, activation), want, tolerance, batches)
@@ -84,6 +88,10 @@ def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:
         return ops.moe(x[rows], ours, our_ids[rows], weights[rows], activation, total_experts=shape.total_experts)
 
     yield check("moe", sizes, moe, reference.moe(x, theirs, their_ids, weights, activation), tolerance, batches)
+
+
+def _named(*formats: WeightFormat | None) -> str:
+    return "".join(f", {form}" for form in dict.fromkeys(formats) if form)
 
 
 def check_router(bench: Bench, shape: RouterShape) -> Iterator[Finding]:
