@@ -46,8 +46,13 @@ def enable():
     def decoded(codes):
         return torch.tensor(codes.data).view(torch.float8_e4m3fn).double().numpy()
 
+    def unpacked(pairs):
+        sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1
+        codes = np.stack([pairs.data & 15, pairs.data >> 4], axis=-1).reshape(len(pairs.data), -1)
+        return np.concatenate([sizes, -sizes])[codes]
+
     def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, fast_math, a_packed, b_packed, total):
-        left, right, data = decoded(a), decoded(b), total.data
+        left, right, data = decoded(a) if a.dtype == tl.float8e4nv else unpacked(a), decoded(b), total.data
         rows, columns = (np.where(s.data == 255, np.nan, 2.0 ** (s.data - 127.0)) for s in (a_scales, b_scales))
         for block in range(rows.shape[1]):
             step = slice(32 * block, 32 * block + 32)

@@ -7,7 +7,8 @@ import triton
 from torch import Tensor
 
 from farspan.kernels.disk_cache import source_digest
-from farspan.kernels.formats.row_major import RowMajorStorage
+from farspan.kernels.formats.matrix import WeightFormat
+from farspan.kernels.formats.row_major import RowMajorStorage, matrix_of, stacks_of
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
 from farspan.kernels.triton.attention.dense import attention
@@ -18,7 +19,7 @@ from farspan.kernels.triton.msa.attention import sparse_attention, sparse_attent
 from farspan.kernels.triton.msa.selection import select_blocks
 from farspan.kernels.triton.norm import rms_norm, sum_partials
 from farspan.kernels.triton.rope import rope_and_cache
-from farspan.kernels.triton.runtime import tiles
+from farspan.kernels.triton.runtime import methods
 from farspan.kernels.triton.runtime.chip import Chip, chip_of
 from farspan.kernels.triton.runtime.graph import CudaGraphPool
 from farspan.kernels.triton.sampling.launch import TritonSampling
@@ -27,10 +28,6 @@ from farspan.kernels.triton.vision.backend import TritonVision
 _HEAD_DIMS = range(16, 129, 16)
 _MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
 _MAX_TOP_K = 64
-
-
-def _first(scales: Tensor | None) -> Tensor | None:
-    return None if scales is None else scales[0]
 
 
 class TritonOps(RowMajorStorage):
@@ -47,17 +44,17 @@ class TritonOps(RowMajorStorage):
         self.name = f"triton ({self.chip.arch})"
         self.activation_dtype = dtype
         self.vision, self.sampling = TritonVision(self.chip, dtype), TritonSampling()
-        self.quantizes_activations = tiles.multiplies_codes(self.chip, dtype)
-        self.mxfp8_method = (
-            "block-scaled matrix instructions, with activations quantized too"
-            if self.quantizes_activations
-            else f"weight-only, expanded to {str(dtype).removeprefix('torch.')} inside the products"
-        )
 
     @property
     def build_id(self) -> str:
         versions = torch.__version__, triton.__version__
         return repr((self.platform.device_name, self.chip, versions, source_digest("triton")))
+
+    def matmul_method(self, form: WeightFormat) -> str:
+        return methods.describe(self.chip, self.dtype, form)
+
+    def quantizes_activations(self, form: WeightFormat) -> bool:
+        return methods.is_block_scaled(self.chip, self.dtype, form)
 
     def graph_capture(self) -> GraphCapture | None:
         return GraphCapture(CudaGraphPool().capture, replays_torch_ops=True) if self.device.type == "cuda" else None
@@ -78,7 +75,7 @@ class TritonOps(RowMajorStorage):
         return super().new_cache(spec, num_pages)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
-        return embed(token_ids, table.data, table.scales, scale)
+        return embed(token_ids, matrix_of(table), scale)
 
     def rms_norm(
         self,
@@ -91,16 +88,18 @@ class TritonOps(RowMajorStorage):
         return rms_norm(residual, weight, eps, hidden_states, residual_multiplier, self.dtype)
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear(self.chip, x, weight.data, out_dtype, scales=weight.scales)
+        return linear(self.chip, x, matrix_of(weight), out_dtype)
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        gated = linear(self.chip, x, weights.gate_up[0], activation=activation, scales=_first(weights.gate_up_scales))
-        return linear(self.chip, gated, weights.down[0], out_dtype, scales=_first(weights.down_scales))
+        gate_up, down = stacks_of(weights)
+        return linear(self.chip, linear(self.chip, x, gate_up, activation=activation), down, out_dtype)
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return route(self.chip, x, router.data, bias, routing)
+        weight = matrix_of(router)
+        assert isinstance(weight, Tensor)
+        return route(self.chip, x, weight, bias, routing)
 
     def moe(
         self,

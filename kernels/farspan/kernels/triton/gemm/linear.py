@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.formats.matrix import Weight, format_of
 from farspan.kernels.specs import Activation, cdiv
+from farspan.kernels.triton.gemm.dequantize import load_weights, weight_arguments
 from farspan.kernels.triton.gemm.product import product, product_arguments
 from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.fp8 import BLOCK, scale_factors
 from farspan.kernels.triton.runtime.work import padded
 
 
@@ -20,6 +21,8 @@ def _linear_kernel(
     x_scales: tl.tensor | None,
     weights: tl.tensor,
     scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
     out: tl.tensor,
     num_tokens: tl.tensor,
     N: tl.constexpr,
@@ -27,6 +30,9 @@ def _linear_kernel(
     PART: tl.constexpr,
     GATE: tl.constexpr,
     WIDE: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -37,7 +43,10 @@ def _linear_kernel(
     part = tl.program_id(1)
     row = tl.minimum(token, num_tokens - 1)
     if PART == K:
-        total = product(x, x_scales, row, weights, scales, 0, column_tile * COLUMNS, N, K, COLUMNS, DEPTH, GATE, WIDE)
+        total = product(
+            x, x_scales, row, weights, scales, zeros, row_scales, 0, column_tile * COLUMNS,
+            N, K, COLUMNS, DEPTH, GATE, WIDE, CODE, GROUP, SPAN,
+        )  # fmt: skip
     else:
         start, channels = part * PART, tl.minimum(PART, K - part * PART)
         total = product_tile(x + row * K + start, weights + start, column, channels, N, K, DEPTH, GATE)
@@ -49,15 +58,14 @@ def _launch(
     chip: Chip,
     tile: tiles.Tile,
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     out: Tensor,
     part: int,
     activation: Activation | None = None,
-    scales: Tensor | None = None,
 ) -> Tensor:
     (num_tokens, in_features), out_features = x.shape, out.shape[-1]
     grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
-    arguments = product_arguments(chip, tile, x, weight, scales, activation)
+    arguments = product_arguments(chip, tile, x, weight, activation)
     _linear_kernel[grid](out=out, num_tokens=num_tokens, PART=part, **arguments)
     return out
 
@@ -65,26 +73,22 @@ def _launch(
 def linear(
     chip: Chip,
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     out_dtype: torch.dtype | None = None,
     activation: Activation | None = None,
-    scales: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide.
 
-    With `scales`, `weight` holds MXFP8 codes.
+    `weight` may be a stack of one matrix.
     """
     gated = activation is not None
-    out_features = len(weight) // 2 if gated else len(weight)
-    shape = 1, out_features, x.shape[1]
-    if scales is not None:
-        tile = tiles.mxfp8_tile(chip, x.dtype, len(x), shape, gated)
-    elif weight.dtype == x.dtype:
-        tile = tiles.product_tile(chip, x.dtype, len(x), shape, gated)
+    out_features = weight.shape[-2] // 2 if gated else weight.shape[-2]
+    if not isinstance(weight, Tensor) or weight.dtype == x.dtype:
+        tile = tiles.product_tile(chip, x.dtype, len(x), (1, out_features, x.shape[1]), gated, format_of(weight))
     else:
         tile = tiles.router_tile(chip, x.dtype, len(x))
     out = x.new_empty(len(x), out_features, dtype=out_dtype)
-    return _launch(chip, tile, x, weight, out, x.shape[1], activation, scales)
+    return _launch(chip, tile, x, weight, out, x.shape[1], activation)
 
 
 def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
@@ -101,31 +105,38 @@ def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:
 @triton.jit(do_not_specialize=["num_tokens"])
 def _embed_kernel(
     token_ids: tl.tensor,
-    table: tl.tensor,
+    weights: tl.tensor,
     scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
     out: tl.tensor,
     scale: tl.tensor,
     num_tokens: tl.tensor,
     WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = (token < num_tokens) & (column < WIDTH)
-    start = tl.load(token_ids + token, token < num_tokens, 0) * WIDTH
-    rows = tl.load(table + start + column, inside)
-    if scales is not None:
-        rows = rows.to(tl.float32) * scale_factors(tl.load(scales + (start + column) // BLOCK, inside))
-    tl.store(out + token * WIDTH + column, rows.to(tl.float32) * scale, inside)
+    inside = (token < num_tokens)[:, None] & (column < WIDTH)
+    row = tl.load(token_ids + token, token < num_tokens, 0).to(tl.int64)
+    if CODE is None:
+        values = tl.load(weights + row[:, None] * WIDTH + column, inside).to(tl.float32)
+    else:
+        values = load_weights(weights, scales, zeros, row, tl.program_id(1), WIDTH, COLUMNS, CODE, GROUP, tl.float32)
+    if row_scales is not None:
+        values *= tl.load(row_scales + row)[:, None]
+    tl.store(out + token[:, None] * WIDTH + column, values * scale, inside)
 
 
-def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
+def embed(token_ids: Tensor, table: Weight, scale: float) -> Tensor:
     num_tokens, width = len(token_ids), table.shape[1]
-    out = table.new_empty(num_tokens, width, dtype=torch.float32)
-    rows, columns = tiles.rows_per_program(table, 1), min(1024, padded(width))
+    out = token_ids.new_empty(num_tokens, width, dtype=torch.float32)
+    rows, columns = tiles.rows_per_program(out, 1), min(1024, padded(width))
     _embed_kernel[cdiv(num_tokens, rows), cdiv(width, columns)](
-        token_ids, table, scales, out, float(scale), num_tokens,
+        token_ids, out=out, scale=float(scale), num_tokens=num_tokens, **weight_arguments(table),
         WIDTH=width, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
     )  # fmt: skip
     return out

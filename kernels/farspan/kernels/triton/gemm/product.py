@@ -13,16 +13,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from farspan.kernels.formats.matrix import Weight
 from farspan.kernels.specs import Activation
-from farspan.kernels.triton.gemm.mxfp8 import operands, scaled_product_tile
+from farspan.kernels.triton.gemm.dequantize import weight_arguments
+from farspan.kernels.triton.gemm.quantized import quantize_activations, quantized_product_tile
 from farspan.kernels.triton.gemm.tile import activate, load_tile, product_tile
+from farspan.kernels.triton.runtime import methods
 from farspan.kernels.triton.runtime.chip import Chip
-from farspan.kernels.triton.runtime.fp8 import BLOCK
 from farspan.kernels.triton.runtime.tiles import Tile
 
 
 def product_arguments(
-    chip: Chip, tile: Tile, x: Tensor, weights: Tensor, scales: Tensor | None, activation: Activation | None
+    chip: Chip, tile: Tile, x: Tensor, weights: Weight, activation: Activation | None
 ) -> dict[str, Any]:
     """What a kernel passes on to `product`, and its launch options. A gated matrix is gate rows, then up rows."""
     matrices, gate = 1, None
@@ -30,14 +32,17 @@ def product_arguments(
         limit = min(float(activation.limit), torch.finfo().max)
         matrices, gate = 2, (float(activation.alpha), limit, float(activation.up_offset))
     out_features, in_features = weights.shape[-2] // matrices, weights.shape[-1]
-    source = weights
-    if tile.wide:
-        stack = weights.view(-1, out_features, in_features)
-        source = TensorDescriptor.from_tensor(stack, [matrices, tile.columns, tile.depth])
-    x, x_scales = operands(chip, x, scales)
-    tensors = {"x": x, "x_scales": x_scales, "weights": source, "scales": scales}
+    arguments = {"x": x, "x_scales": None, "SPAN": 0, **weight_arguments(weights)}
+    if isinstance(weights, Tensor):
+        if tile.wide:
+            stack = weights.view(-1, out_features, in_features)
+            arguments["weights"] = TensorDescriptor.from_tensor(stack, [matrices, tile.columns, tile.depth])
+    elif methods.is_block_scaled(chip, x.dtype, weights.format):
+        arguments["x"], arguments["x_scales"] = quantize_activations(x)
+    else:
+        arguments["SPAN"] = methods.partial_sum_inputs(x.dtype, weights.format)
     sizes = {"N": out_features, "K": in_features, "ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    return {**tensors, **sizes, "GATE": gate, "WIDE": tile.wide, **tile.options(chip)}
+    return {**arguments, **sizes, "GATE": gate, "WIDE": tile.wide, **tile.options(chip)}
 
 
 @triton.jit
@@ -72,6 +77,8 @@ def product(
     row: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
     expert: tl.tensor,
     first_column: tl.tensor,
     N: tl.constexpr,
@@ -80,15 +87,22 @@ def product(
     DEPTH: tl.constexpr,
     GATE: tl.constexpr,
     WIDE: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tl.tensor:
     """[COLUMNS, tokens] of one expert's output for rows `row` (int64) of `x`."""
-    EXPERT_SIZE: tl.constexpr = N * K if GATE is None else 2 * N * K
-    column, start = first_column + tl.arange(0, COLUMNS), tl.cast(expert, tl.int64) * EXPERT_SIZE
+    EXPERT_ROWS: tl.constexpr = N if GATE is None else 2 * N
+    column, first_row = first_column + tl.arange(0, COLUMNS), tl.cast(expert, tl.int64) * EXPERT_ROWS
     if WIDE:
         total = _wide_tile(x + row * K, weights, expert, first_column, K, COLUMNS, DEPTH, GATE)
-    elif scales is None:
-        total = product_tile(x + row * K, weights + start, column, K, N, K, DEPTH, GATE)
+    elif CODE is None:
+        total = product_tile(x + row * K, weights + first_row * K, column, K, N, K, DEPTH, GATE)
     else:
-        scales += tl.cast(expert, tl.int64) * (EXPERT_SIZE // BLOCK)
-        total = scaled_product_tile(x, x_scales, row, weights + start, scales, column, N, K, DEPTH, GATE)
+        if N // COLUMNS * COLUMNS != N:
+            column = tl.minimum(column, N - 1)
+        total = quantized_product_tile(
+            x, x_scales, row, weights, scales, zeros, row_scales, first_row + column,
+            N, K, DEPTH, GATE, CODE, GROUP, SPAN,
+        )  # fmt: skip
     return total

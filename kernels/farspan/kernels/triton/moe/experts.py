@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.formats.matrix import Weight, format_of
+from farspan.kernels.formats.row_major import stacks_of
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import Activation, cdiv
 from farspan.kernels.triton.gemm.product import product, product_arguments
@@ -43,6 +45,8 @@ def _grouped_product_kernel(
     x_scales: tl.tensor | None,
     weights: tl.tensor,
     scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
     out: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
@@ -53,6 +57,9 @@ def _grouped_product_kernel(
     K: tl.constexpr,
     GATE: tl.constexpr,
     WIDE: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -70,7 +77,10 @@ def _grouped_product_kernel(
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
     row = (choice // CHOICES_PER_ROW).to(tl.int64)
-    total = product(x, x_scales, row, weights, scales, expert, column_tile * COLUMNS, N, K, COLUMNS, DEPTH, GATE, WIDE)
+    total = product(
+        x, x_scales, row, weights, scales, zeros, row_scales, expert, column_tile * COLUMNS,
+        N, K, COLUMNS, DEPTH, GATE, WIDE, CODE, GROUP, SPAN,
+    )  # fmt: skip
     target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (member < count)[None, :] & (column < N)[:, None])
 
@@ -127,22 +137,20 @@ def moe(
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
     )
 
-    def multiply(
-        rows: Tensor, stack: Tensor, scales: Tensor | None, out_features: int, gate: Activation | None
-    ) -> Tensor:
-        choose_tile = tiles.product_tile if scales is None else tiles.mxfp8_tile
-        tile = choose_tile(chip, x.dtype, busy_count, (active, out_features, rows.shape[1]), gate is not None)
+    def multiply(rows: Tensor, stack: Weight, out_features: int, gate: Activation | None) -> Tensor:
+        shape = active, out_features, rows.shape[1]
+        tile = tiles.product_tile(chip, x.dtype, busy_count, shape, gate is not None, format_of(stack))
         row_tiles = max_active + (num_choices - max_active) // tile.rows
         result = x.new_empty(num_choices, out_features)
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
             out=result, groups=groups, counts=counts, num_tokens=num_tokens,
             EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), LANES=padded(experts.count),
-            **product_arguments(chip, tile, rows, stack, scales, gate),
+            **product_arguments(chip, tile, rows, stack, gate),
         )  # fmt: skip
         return result
 
-    gated = multiply(x, experts.gate_up, experts.gate_up_scales, experts.width, activation)
-    results = multiply(gated, experts.down, experts.down_scales, experts.hidden_size, None)
+    gate_up, down = stacks_of(experts)
+    results = multiply(multiply(x, gate_up, experts.width, activation), down, experts.hidden_size, None)
     rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
     _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
         results, ids if total_experts else None, weights, out, num_tokens,

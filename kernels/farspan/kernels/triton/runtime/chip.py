@@ -18,7 +18,7 @@ class Chip:
 
     @property
     def has_scaled_products(self) -> bool:
-        """Whether its matrix instructions take MXFP8 blocks."""
+        """Whether its matrix instructions take blocks of MXFP8 and MXFP4."""
         return self.arch in ("sm_100", "sm_103", "gfx950")
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farspan.kernels.formats.matrix import WeightFormat
 from farspan.kernels.specs import cdiv
+from farspan.kernels.triton.runtime import methods
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.work import padded
 
@@ -38,8 +40,12 @@ def _fits_large_tiles(chip: Chip, dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2 and chip.shared_memory_bytes >= _LARGE_TILE_SHARED_BYTES
 
 
-def product_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
+def product_tile(
+    chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool, form: WeightFormat | None
+) -> Tile:
     """The tile for weights of `shape` (experts, out, in), with about `tokens` each. Gated, it reads 2 x `columns`."""
+    if form:
+        return _quantized_tile(chip, dtype, tokens, shape, gated, form)
     experts, out_features, in_features = shape
     if tokens > 64 and _fits_large_tiles(chip, dtype) and in_features % 8 == 0:  # TMA needs rows aligned to 16 bytes
         for weight_rows in (256, 128):
@@ -65,15 +71,24 @@ def narrow_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, i
     return Tile(64, 64, warps=4, stages=4 if gated else 6, depth=64)
 
 
-def multiplies_codes(chip: Chip, dtype: torch.dtype) -> bool:
-    """Whether MXFP8 products run on block-scaled instructions. Float32 activations are never quantized."""
-    return chip.has_scaled_products and dtype.itemsize == 2
+def _quantized_tile(
+    chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool, form: WeightFormat
+) -> Tile:
+    if methods.is_block_scaled(chip, dtype, form):
+        tile = _block_scaled_tile(chip, tokens, gated)
+    else:
+        tile = _expanding_tile(chip, dtype, tokens, shape, gated)
+    if form.bits == 4 and tile.rows <= 32 and dtype.itemsize == 2:
+        tile = replace(tile, depth=2 * tile.depth)  # decode reads as many bytes of a row at once as with 8 bits
+    if span := methods.partial_sum_inputs(dtype, form):
+        # A partial sum takes as many registers as the total. Those of a step are unrolled, so there are at most four.
+        rows = 128 if _fits_large_tiles(chip, dtype) and not gated else 64
+        tile = replace(tile, rows=min(tile.rows, rows), depth=min(max(tile.depth, span), 4 * span))
+    return tile
 
 
-def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
-    """The MXFP8 `product_tile`. Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a K of 128."""
-    if not multiplies_codes(chip, dtype):
-        return _expanding_tile(chip, dtype, tokens, shape, gated)
+def _block_scaled_tile(chip: Chip, tokens: int, gated: bool) -> Tile:
+    """Blackwell's block-scaled instruction needs 128 weight rows, and MI350's a K of 128."""
     rows = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
     if chip.is_amd:
         return Tile(rows, 64 if gated or rows < 128 else 128, warps=4, stages=2, depth=128)
@@ -81,7 +96,7 @@ def mxfp8_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, in
 
 
 def _expanding_tile(chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool) -> Tile:
-    """The tile for dequantizing MXFP8 weights. That happens once per tile of tokens, so it is as tall as possible."""
+    """The tile for dequantizing weights. That happens once per tile of tokens, so it is as tall as possible."""
     experts, out_features, _ = shape
     if not _fits_large_tiles(chip, dtype):
         return narrow_tile(chip, dtype, tokens, shape, gated)

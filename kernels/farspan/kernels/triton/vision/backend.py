@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.formats.row_major import matrix_of
 from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
 from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
@@ -78,7 +79,9 @@ class TritonVision:
     def affine(
         self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        weight, (columns, depth) = layer.weight.data, layer.weight.data.shape
+        weight = matrix_of(layer.weight)
+        assert isinstance(weight, Tensor)
+        columns, depth = weight.shape
         if weight.dtype == x.dtype:
             tile = tiles.narrow_tile(self._chip, x.dtype, _USUAL_ROWS, (1, columns, x.shape[1]), gated=False)
         else:
