@@ -3,7 +3,7 @@ import torch
 
 from farspan.kernels.backend import load_backend
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
-from farspan.kernels.formats.mxfp8 import to_fp8
+from farspan.kernels.formats.quantize import to_fp8
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.specs import (
     FP8,

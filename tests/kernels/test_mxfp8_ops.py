@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, dequantize, quantize
-from farspan.kernels.specs import FP8, Activation
+from farspan.kernels.formats.matrix import MXFP8
+from farspan.kernels.formats.quantize import quantize
+from farspan.kernels.specs import Activation
 from tests.support.kernels import assert_close, assert_same, every_code, randn, random_mxfp8, random_mxfp8_experts
 
 ACTIVATION = Activation(1.702, 1.5, 1.0)
@@ -36,13 +37,13 @@ def ops(request, triton_device):
     if triton_device.type == "cpu":
         chip, dtype = replace(chip, arch="sm_100" if method == "block-scaled" else "sm_90"), torch.float16
     ops = TritonOps(triton_device, dtype, chip)
-    if method != "float32" and not ops.mxfp8_method.startswith(method):
+    if method != "float32" and not ops.matmul_method(MXFP8).startswith(method):
         pytest.skip(f"{chip.arch} does not multiply this way")
     return ops
 
 
 def quantizes_rows(ops):
-    return ops.mxfp8_method.startswith("block-scaled")
+    return ops.quantizes_activations(MXFP8)
 
 
 def assert_near(ops, got, want):
@@ -59,7 +60,7 @@ def assert_near(ops, got, want):
 def test_linear_matches_the_reference(ops, reference, rows, out_features, in_features):
     x, weight = randn(ops, rows, in_features), random_mxfp8(out_features, in_features)
     x[:, :32] *= 8
-    seen = dequantize(quantize(x)) if quantizes_rows(ops) else x
+    seen = quantize(x, MXFP8).dequantize() if quantizes_rows(ops) else x
     got = ops.linear(x, ops.pack_linear(weight), torch.float32)
     torch.testing.assert_close(got, reference.linear(seen, reference.pack_linear(weight)), rtol=1e-4, atol=1e-3)
 
@@ -74,15 +75,15 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch(ops):
 def test_embed_is_exact_for_every_code_and_extreme_scales(ops):
     table = every_code([0, 1, 9, 127, 246, 247, 254, 255])
     ids = torch.randperm(table.shape[0])
-    assert_same(ops.embed(ids.to(ops.device), ops.pack_linear(table)), dequantize(table)[ids])
+    assert_same(ops.embed(ids.to(ops.device), ops.pack_linear(table)), table.dequantize()[ids])
     table, ids = random_mxfp8(131, 1120), torch.tensor([130, 0, 64, 63, 64, 17])
-    assert_same(ops.embed(ids.to(ops.device), ops.pack_linear(table), 12.0), dequantize(table)[ids] * 12.0)
+    assert_same(ops.embed(ids.to(ops.device), ops.pack_linear(table), 12.0), table.dequantize()[ids] * 12.0)
 
 
 @pytest.mark.parametrize("with_nan", [False, True])
 def test_products_are_exact_for_every_code(ops, with_nan):
     """The scales reach as far as the type in which a GPU multiplies holds every weight."""
-    if ops.mxfp8_method.startswith("widened to BF16"):  # AMX takes subnormal numbers for zero
+    if ops.matmul_method(MXFP8).startswith("widened to BF16"):  # AMX takes subnormal numbers for zero
         groups = [[10, 127, 196], [197], [246]]
     elif isinstance(ops, CpuOps):
         groups = [[0, 1, 9, 127, 196], [197], [246, 247, 254]]
@@ -91,10 +92,9 @@ def test_products_are_exact_for_every_code(ops, with_nan):
     for scales in groups:
         matrix = every_code(scales + [255] * with_nan)
         if not with_nan:
-            codes = matrix.codes.view(torch.uint8)
-            matrix = Mxfp8Matrix(codes.masked_fill(codes & 127 == 127, 0).view(FP8), matrix.scales)
+            matrix.codes.masked_fill_(matrix.codes & 127 == 127, 0)
         got = ops.linear(randn(ops, 1, 32).fill_(1), ops.pack_linear(matrix), torch.float32)
-        assert_same(got[0], dequantize(matrix).sum(dim=1))
+        assert_same(got[0], matrix.dequantize().sum(dim=1))
 
 
 @pytest.mark.parametrize(("rows", "hidden_size", "width"), [(0, 32, 32), (1, 96, 32), (19, 128, 288)])
@@ -121,7 +121,7 @@ def test_nan_spoils_only_the_rows_that_meet_it(ops):
     ids = torch.tensor([[0], [1], [0]], dtype=torch.int32, device=ops.device)
     clean = ops.moe(x, experts, ids, weights, ACTIVATION)
     gate = random_mxfp8(32, 64)
-    gate.codes.view(torch.uint8)[7, 41], x[2, 5] = 0xFF, torch.nan
+    gate.codes[7, 41], x[2, 5] = 0xFF, torch.nan
     ops.set_expert(experts, 1, gate, random_mxfp8(32, 64), random_mxfp8(64, 32))
     got = ops.moe(x, experts, ids, weights, ACTIVATION)
     assert torch.equal(got[0], clean[0]) and got[1:].isnan().all()
@@ -134,21 +134,21 @@ def test_every_back_end_quantizes_to_the_same_bits(ops, dtype):
     )
     weight[100, 7], weight[101, 40], weight[102] = torch.nan, -torch.inf, 0
     for source in (weight, weight[:, 32:96]):
-        got, want = ops.quantize(source), quantize(source)
+        got, want = ops.quantize(source, MXFP8), quantize(source, MXFP8)
         assert_same(got.scales, want.scales)
-        assert_same(dequantize(got, torch.float64), dequantize(want, torch.float64))
+        assert_same(got.dequantize(torch.float64), want.dequantize(torch.float64))
 
 
 def test_weights_take_33_bytes_for_32(ops):
     assert ops.pack_linear(random_mxfp8(128, 64)).nbytes == 128 * 2 * 33
-    assert ops.new_experts(5, 128, 64, mxfp8=True).nbytes == 5 * 3 * 128 * 2 * 33
+    assert ops.new_experts(5, 128, 64, MXFP8, MXFP8).nbytes == 5 * 3 * 128 * 2 * 33
 
 
 def test_a_stack_refuses_matrices_of_the_other_kind(ops):
     plain, quantized = torch.ones(32, 32), random_mxfp8(32, 32)
-    with pytest.raises(ValueError, match="only MXFP8"):
-        ops.set_expert(ops.new_experts(1, 32, 32, mxfp8=True), 0, quantized, plain, quantized)
-    with pytest.raises(ValueError, match="no MXFP8"):
+    with pytest.raises(ValueError, match="takes MXFP8 gate"):
+        ops.set_expert(ops.new_experts(1, 32, 32, MXFP8, MXFP8), 0, quantized, plain, quantized)
+    with pytest.raises(ValueError, match="unquantized down"):
         ops.set_expert(ops.new_experts(1, 32, 32), 0, plain, plain, quantized)
     with pytest.raises(ValueError, match="multiple of 32"):
-        ops.new_experts(1, 32, 48, mxfp8=True)
+        ops.new_experts(1, 32, 48, MXFP8, MXFP8)

@@ -4,8 +4,9 @@ import itertools
 
 import torch
 
-from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, quantize
-from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionBatch, TokenPlacement
+from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix
+from farspan.kernels.formats.quantize import quantize
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, TokenPlacement
 
 # Root-mean-square error relative to the expected values. The worst element may be ten times as far off.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -38,12 +39,13 @@ def random_experts(backends, count, hidden_size, width):
 def random_mxfp8(rows, inputs, scale=1.0):
     """Neighbouring blocks have different scales, and one code in 16 is subnormal or nearly so."""
     values = torch.randn(rows, inputs) * scale
-    matrix = quantize(values.where(torch.rand(rows, inputs) > 1 / 16, values * 2**-13))
-    return Mxfp8Matrix(matrix.codes, matrix.scales - torch.randint(3, (rows, inputs // BLOCK), dtype=torch.uint8))
+    matrix = quantize(values.where(torch.rand(rows, inputs) > 1 / 16, values * 2**-13), MXFP8)
+    matrix.scales.sub_(torch.randint_like(matrix.scales, 3))
+    return matrix
 
 
 def random_mxfp8_experts(backends, count, hidden_size, width):
-    stacks = [ops.new_experts(count, hidden_size, width, mxfp8=True) for ops in backends]
+    stacks = [ops.new_experts(count, hidden_size, width, MXFP8, MXFP8) for ops in backends]
     for index in range(count):
         gate, up = (random_mxfp8(width, hidden_size, 3 * hidden_size**-0.5) for _ in range(2))
         down = random_mxfp8(hidden_size, width, 2 * width**-0.5)
@@ -54,10 +56,10 @@ def random_mxfp8_experts(backends, count, hidden_size, width):
 
 def every_code(scales):
     """A row for each scale and code, holding that code in an otherwise zero block."""
-    codes = torch.zeros(256, BLOCK, dtype=torch.uint8)
-    codes[torch.arange(256), torch.arange(256) % BLOCK] = torch.arange(256, dtype=torch.uint8)
+    codes = torch.zeros(256, MXFP8.group, dtype=torch.uint8)
+    codes[torch.arange(256), torch.arange(256) % MXFP8.group] = torch.arange(256, dtype=torch.uint8)
     scales = torch.tensor(scales, dtype=torch.uint8)
-    return Mxfp8Matrix(codes.repeat(len(scales), 1).view(FP8), scales.repeat_interleave(256)[:, None])
+    return QuantizedMatrix(MXFP8, codes.repeat(len(scales), 1), scales.repeat_interleave(256)[:, None])
 
 
 def assert_same(got, want):

@@ -9,7 +9,6 @@ from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.cpu.gemm.select import exact_gemm
 from farspan.kernels.cpu.msa.prefilter_routines import estimate_on_amx
 from farspan.kernels.cpu.runtime.isa import instruction_set
-from farspan.kernels.formats.mxfp8 import dequantize
 from farspan.kernels.specs import FP8, AttentionSpec
 from tests.support.assembly import assembly_of
 from tests.support.kernels import PagedSequences, assert_close, randn, random_mxfp8, random_projections
@@ -42,7 +41,7 @@ def test_a_product_has_the_bits_of_the_hardwares_order(ops, rows, k, columns):
 
 def test_mxfp8_weights_give_the_bits_of_their_bfloat16_values(ops):
     x, weight = randn(ops, 37, 1120), random_mxfp8(150, 1120)
-    assert torch.equal(ops.linear(x, ops.pack_linear(weight)), ops.linear(x, ops.pack_linear(dequantize(weight))))
+    assert torch.equal(ops.linear(x, ops.pack_linear(weight)), ops.linear(x, ops.pack_linear(weight.dequantize())))
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, FP8])

@@ -6,6 +6,7 @@ import torch
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.cpu.gemm.select import WeightLayouts, exact_gemm
 from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor, instruction_set
+from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.specs import FP8, Activation, AttentionSpec, IndexerSpec, UnsupportedError
 from tests.support.assembly import assembly_of
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
@@ -111,7 +112,7 @@ def test_tiles_compile_to_the_instructions_of_other_processors(name, processor, 
 )
 def test_fp8_tiles_compile_for_other_processors_without_a_float16_library(name, processor, widening, product):
     isa = instruction_set(name)
-    for gemm in (exact_gemm(isa, FP8), WeightLayouts(isa, torch.bfloat16).gemm(mxfp8=True)):
+    for gemm in (exact_gemm(isa, FP8), WeightLayouts(isa, torch.bfloat16).gemm(MXFP8)):
         assembly = assembly_of(name, gemm.tiles[-1], processor)
         assert widening in assembly and assembly.count(product) >= 24
         assert "__extendhfsf2" not in assembly

@@ -1,7 +1,6 @@
 """The tuned CPU back end."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor
 from farspan.kernels.cpu.attention.cache import check_geometry, new_cache
 from farspan.kernels.cpu.attention.dense import attention
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format
-from farspan.kernels.cpu.gemm.description import Gemm
+from farspan.kernels.cpu.elementwise import add, concatenate
 from farspan.kernels.cpu.gemm.embedding import embed
 from farspan.kernels.cpu.gemm.linear import linear
-from farspan.kernels.cpu.gemm.matmul import matmul_address
-from farspan.kernels.cpu.gemm.packing import new_panels, pack, pack_mxfp8
+from farspan.kernels.cpu.gemm.packing import new_panels, pack
 from farspan.kernels.cpu.gemm.quantize import quantize
-from farspan.kernels.cpu.gemm.select import WeightLayouts, for_dtype, mxfp8_weight_gemm
+from farspan.kernels.cpu.gemm.select import WeightLayouts, for_dtype
+from farspan.kernels.cpu.gemm.weights import PanelExperts, PanelLinear
 from farspan.kernels.cpu.moe.experts import run_experts
 from farspan.kernels.cpu.moe.routing import route
 from farspan.kernels.cpu.msa.attention import sparse_attention, sparse_attention_in_waves
@@ -30,7 +29,7 @@ from farspan.kernels.cpu.runtime.kernel import shared_pool
 from farspan.kernels.cpu.runtime.memory import clone
 from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat, format_of
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.platforms import Platform
@@ -49,17 +48,6 @@ from farspan.kernels.specs import (
 __all__ = ["CpuOps", "available_instruction_sets"]
 
 
-@dataclass(frozen=True, slots=True)
-class PanelLinear(PackedLinear):
-    gemm: Gemm = field(kw_only=True)
-
-
-@dataclass(frozen=True, slots=True)
-class PanelExperts(PackedExperts):
-    gemm: Gemm = field(kw_only=True)
-    safe_path_experts: set[int] = field(default_factory=set)  # those with NaN or a huge MXFP8 scale
-
-
 class CpuOps:
     """The `Ops` of the CPU. Each kernel is compiled, or read from the cache on disk, when it is first called.
 
@@ -71,7 +59,6 @@ class CpuOps:
     device = torch.device("cpu")
     platform = Platform(device)
     activation_dtype = torch.float32
-    quantizes_activations = False
     sum_partials = staticmethod(ordered_sum)  # one CPU is fastest as one rank, so this has no kernel
 
     def __init__(
@@ -92,9 +79,6 @@ class CpuOps:
         self.isa = chosen
         shifted = host_processor().has_fast_subnormals if shift_codes is None else shift_codes
         self.layouts = WeightLayouts(chosen, dtype, "shifted" if shifted else "widened")
-        self.mxfp8_method = f"{self.layouts.decoding} to float32 in registers"
-        if self.layouts.gemm(mxfp8=True).pack_b:
-            self.mxfp8_method = "widened to BF16 a panel at a time"
         self.sampling = CpuSampling(threads=self.threads.threads)
 
     @cached_property
@@ -113,37 +97,55 @@ class CpuOps:
     def clone(self, tensor: Tensor) -> Tensor:
         return clone(tensor)
 
-    def quantize(self, weight: Tensor) -> Mxfp8Matrix:
-        return quantize(self.threads, self.isa, weight)
+    def matmul_method(self, form: WeightFormat) -> str:
+        if self.layouts.gemm(form).pack_b:
+            return "widened to BF16 a panel at a time"
+        return f"{self.layouts.decoding} to float32 in registers"
+
+    def quantizes_activations(self, form: WeightFormat) -> bool:
+        return False
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return add(self.threads, x, y)
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return concatenate(self.threads, parts)
+
+    def quantize(self, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
+        return quantize(self.threads, self.isa, weight, form)
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
-        (out_features, in_features), gemm = weight.shape, self.layouts.gemm(isinstance(weight, Mxfp8Matrix), dtype)
-        panels, scales = new_panels(gemm, (), out_features, in_features)
-        if self._pack(gemm, weight, panels, scales, slice(None)):
-            gemm = mxfp8_weight_gemm(self.isa, "safe")
-        return PanelLinear(panels, out_features, in_features, scales, gemm=gemm)
+        (out_features, in_features), form = weight.shape, format_of(weight)
+        panels = new_panels(self.layouts.gemm(form, dtype), (), out_features, in_features)
+        pack(self.threads, panels, slice(None), weight)
+        return PanelLinear(out_features, in_features, form, panels)
 
-    def new_experts(self, count: int, hidden_size: int, width: int, mxfp8: bool = False) -> PackedExperts:
-        gemm = self.layouts.gemm(mxfp8)
-        gate_up, gate_up_scales = new_panels(gemm, (count,), 2 * gemm.panel_count(width) * gemm.width, hidden_size)
-        down, down_scales = new_panels(gemm, (count,), hidden_size, width)
-        return PanelExperts(gate_up, down, count, hidden_size, width, gate_up_scales, down_scales, gemm=gemm)
+    def new_experts(
+        self,
+        count: int,
+        hidden_size: int,
+        width: int,
+        gate_up_format: WeightFormat | None = None,
+        down_format: WeightFormat | None = None,
+    ) -> PackedExperts:
+        gemm = self.layouts.gemm(gate_up_format)
+        gate_up = new_panels(gemm, (count,), 2 * gemm.panel_count(width) * gemm.width, hidden_size)
+        down = new_panels(self.layouts.gemm(down_format), (count,), hidden_size, width)
+        return PanelExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down)
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         assert isinstance(experts, PanelExperts)
         experts.check_fits(gate, up, down)
-        even, odd = (index, slice(0, None, 2)), (index, slice(1, None, 2))
-        needs_safe_path = self._pack(experts.gemm, gate, experts.gate_up, experts.gate_up_scales, even)
-        needs_safe_path |= self._pack(experts.gemm, up, experts.gate_up, experts.gate_up_scales, odd)
-        needs_safe_path |= self._pack(experts.gemm, down, experts.down, experts.down_scales, index)
-        if needs_safe_path:
-            experts.safe_path_experts.add(index)
+        pack(self.threads, experts.gate_up, (index, slice(0, None, 2)), gate)
+        pack(self.threads, experts.gate_up, (index, slice(1, None, 2)), up)
+        pack(self.threads, experts.down, index, down)
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         check_geometry(spec)
         return new_cache(spec, num_pages, self.page_format(spec), self.index_format(spec) if spec.indexer else None)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, PanelLinear)
         return embed(self.threads, token_ids, table, scale)
 
     def rms_norm(
@@ -158,12 +160,13 @@ class CpuOps:
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)
-        return linear(self.threads, matmul_address(weight.gemm), x, weight)
+        return linear(self.threads, x, weight)
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        return run_experts(self.threads, self._matmul(weights), x, weights, None, activation)
+        assert isinstance(weights, PanelExperts)
+        return run_experts(self.threads, x, weights, None, activation)
 
     def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return route(self.threads, self.linear(x, router), bias, routing)
@@ -178,8 +181,9 @@ class CpuOps:
         out_dtype: torch.dtype | None = None,
         total_experts: int | None = None,
     ) -> Tensor:
-        matmul, partial = self._matmul(experts), total_experts is not None
-        return run_experts(self.threads, matmul, x, experts, (expert_ids, expert_weights), activation, partial)
+        assert isinstance(experts, PanelExperts)
+        routed, partial = (expert_ids, expert_weights), total_experts is not None
+        return run_experts(self.threads, x, experts, routed, activation, partial)
 
     def rope_and_cache(
         self,
@@ -220,17 +224,3 @@ class CpuOps:
         """The page format of index keys. They are never converted to int16, since that would change the selection."""
         assert spec.indexer is not None
         return page_format(self.isa, self.cache_dtype, spec.indexer.head_dim)
-
-    def _pack(
-        self, gemm: Gemm, weight: Weight, panels: Tensor, scales: Tensor | None, place: int | slice | tuple[int, slice]
-    ) -> bool:
-        """Pack `weight` into `panels[place]`. Returns whether it is an MXFP8 matrix that needs the safe path."""
-        if isinstance(weight, Tensor):
-            pack(self.threads, gemm, panels[place], weight)
-            return False
-        assert scales is not None
-        return pack_mxfp8(self.threads, panels[place], scales[place], weight)
-
-    def _matmul(self, experts: PackedExperts) -> int:
-        assert isinstance(experts, PanelExperts)
-        return matmul_address(mxfp8_weight_gemm(self.isa, "safe") if experts.safe_path_experts else experts.gemm)

@@ -7,13 +7,13 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
+from farspan.kernels.cpu.gemm.weights import PanelLinear
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, from_bfloat16, int64s, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, dequantize
-from farspan.kernels.interface import PackedLinear
-from farspan.kernels.specs import FP8
+from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix
 
 _TOKENS_PER_TASK = 8
 
@@ -36,13 +36,13 @@ class _Embed(NamedTuple):
 @functools.cache
 def _all_mxfp8_values() -> Tensor:
     byte = torch.arange(256, dtype=torch.uint8)
-    return dequantize(Mxfp8Matrix(byte.expand(256, 256).view(FP8), byte[:, None].expand(256, 256 // BLOCK)))
+    return QuantizedMatrix(MXFP8, byte.expand(256, 256), byte[:, None].expand(256, 256 // BLOCK)).dequantize()
 
 
-def embed(pool: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float) -> Tensor:
-    if not table.data.is_floating_point():
+def embed(pool: ThreadPool, token_ids: Tensor, table: PanelLinear, scale: float) -> Tensor:
+    if not table.panels.data.is_floating_point():
         raise ValueError("an embedding table must be packed with an explicit dtype, which keeps its values exact")
-    tokens, panels = len(token_ids), table.data
+    tokens, panels = len(token_ids), table.panels.data
     out = new_result(tokens, table.in_features)
     arguments = _Embed(
         token_ids=address(token_ids, (tokens,), torch.int64),
@@ -51,8 +51,8 @@ def embed(pool: ThreadPool, token_ids: Tensor, table: PackedLinear, scale: float
         panel_stride=panels.stride(0) * panels.itemsize,
         width=panels.shape[2],
         value_bytes=panels.itemsize,
-        scales=optional_address(table.scales),
-        decoded=0 if table.scales is None else address(_all_mxfp8_values(), (256, 256)),
+        scales=optional_address(table.panels.scales),
+        decoded=0 if table.panels.scales is None else address(_all_mxfp8_values(), (256, 256)),
         vocabulary=table.out_features,
         hidden=table.in_features,
         scale=scale,

@@ -7,7 +7,9 @@ from numpy import float32, int32
 
 from farspan.kernels.cpu.runtime.emitter import I16, Emitter, Value
 from farspan.kernels.cpu.runtime.intrinsics import native
-from farspan.kernels.formats.mxfp8 import NAN_SCALE
+from farspan.kernels.formats.matrix import MXFP8, NAN_SCALE
+
+BLOCK = MXFP8.group
 
 WIDENED_SHIFT = 8
 """`widen` gives values divided by 2 to this power."""

@@ -14,12 +14,12 @@ from farspan.kernels.cpu.gemm.driver import (
     reserve_scratch,
     run_product,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.matmul import Operand, matmul_address, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.weights import PanelLinear
 from farspan.kernels.cpu.runtime.intrinsics import cdiv
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, reserve
-from farspan.kernels.interface import PackedLinear
 
 _PACKED_BYTES = 16 << 20  # more rows than fit are done in rounds
 
@@ -35,11 +35,12 @@ class _Linear(NamedTuple):
     out: int
 
 
-def linear(pool: ThreadPool, matmul: int, x: Tensor, weight: PackedLinear) -> Tensor:
+def linear(pool: ThreadPool, x: Tensor, weight: PanelLinear) -> Tensor:
     rows, k, columns = x.shape[0], weight.in_features, weight.out_features
     out = new_result(rows, columns)
-    start, scales = address(x, (rows, k)), optional_address(weight.scales)
-    _linear(pool, _Linear(matmul, start, rows, weight.data.data_ptr(), scales, k, columns, out.data_ptr()))
+    panels = weight.panels
+    matmul, start, scales = matmul_address(panels.gemm), address(x, (rows, k)), optional_address(panels.scales)
+    _linear(pool, _Linear(matmul, start, rows, panels.data.data_ptr(), scales, k, columns, out.data_ptr()))
     return out
 
 

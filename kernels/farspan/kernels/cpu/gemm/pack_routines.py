@@ -7,8 +7,8 @@ from llvmlite import ir
 
 from farspan.kernels.cpu.gemm import fp8
 from farspan.kernels.cpu.gemm.description import CACHE_LINE, PACK_A_PARAMETERS, PACK_B_PARAMETERS
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
 from farspan.kernels.cpu.runtime.emitter import F32, I8, Emitter, Value
-from farspan.kernels.formats.mxfp8 import BLOCK
 
 _AHEAD = 1024  # bytes
 

@@ -7,26 +7,39 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from farspan.kernels.cpu.gemm.description import Gemm, layout_bytes
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
+from farspan.kernels.cpu.gemm.select import mxfp8_weight_gemm
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import MAX_FAST_PATH_SCALE
+from farspan.kernels.cpu.gemm.weights import Panels
 from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, invoke, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, allocate
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
-from farspan.kernels.formats.mxfp8 import BLOCK, Mxfp8Matrix, scales_shape
+from farspan.kernels.formats.matrix import QuantizedMatrix, Weight
 
 _TRANSPOSED_STEPS = 16  # a multiple of every vector's lanes
 _BLOCKS_AT_ONCE = 8  # keeps the part of a panel being written in L1
 
 
-def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, k: int) -> tuple[Tensor, Tensor | None]:
+def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, k: int) -> Panels:
     """Zeroed panels [*stack, panels, steps, width, values per word] and any scales [*stack, panels, blocks, width]."""
     count, per_word = gemm.panel_count(columns), min(2, 4 // gemm.dtype.itemsize)
     steps = layout_bytes(gemm.stored, k) // (per_word * gemm.dtype.itemsize)
     scales = None
     if gemm.weights_per_scale:
-        scales = allocate((*stack, count, scales_shape((columns, k))[1], gemm.width), torch.uint8)
-    return allocate((*stack, count, steps, gemm.width, per_word), gemm.dtype), scales
+        scales = allocate((*stack, count, k // BLOCK, gemm.width), torch.uint8)
+    return Panels(gemm, allocate((*stack, count, steps, gemm.width, per_word), gemm.dtype), scales)
+
+
+def pack(pool: ThreadPool, panels: Panels, place: int | slice | tuple[int, slice], weight: Weight) -> None:
+    """Copy `weight` [columns, k] into the panels at `place`."""
+    if isinstance(weight, Tensor):
+        _pack_tensor(pool, panels.gemm, panels.data[place], weight)
+        return
+    assert panels.scales is not None
+    if pack_mxfp8(pool, panels.data[place], panels.scales[place], weight):
+        panels.gemm = mxfp8_weight_gemm(panels.gemm.isa, "safe")
 
 
 class _Pack(NamedTuple):
@@ -40,7 +53,7 @@ class _Pack(NamedTuple):
     convert: int  # `Gemm.prepack_b`, or 0
 
 
-def pack(pool: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> None:
+def _pack_tensor(pool: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -> None:
     """Copy `weight` [columns, k] into `panels`, which may have gaps between them."""
     count, _, width, per_word = panels.shape
     assert count == gemm.panel_count(len(weight)) and panels[0].nbytes == gemm.matrix_bytes(width, weight.shape[1])
@@ -101,11 +114,11 @@ class _PackMxfp8(NamedTuple):
     needs_safe_path: int  # the address of a byte to set
 
 
-def pack_mxfp8(pool: ThreadPool, codes: Tensor, scales: Tensor, matrix: Mxfp8Matrix) -> bool:
+def pack_mxfp8(pool: ThreadPool, codes: Tensor, scales: Tensor, matrix: QuantizedMatrix) -> bool:
     """Copy `matrix` into panels, which may have gaps between them. Returns whether it needs the safe path."""
     (count, blocks, width), columns = scales.shape, matrix.shape[0]
-    assert cdiv(columns, width) == count
-    source_codes, source_scales = matrix.codes.view(torch.uint8).cpu().contiguous(), matrix.scales.cpu().contiguous()
+    assert cdiv(columns, width) == count and matrix.scales is not None
+    source_codes, source_scales = matrix.codes.cpu().contiguous(), matrix.scales.cpu().contiguous()
     needs_safe_path = torch.zeros((), dtype=torch.bool)
     arguments = _PackMxfp8(
         source_codes=address(source_codes, (columns, blocks * BLOCK), torch.uint8),

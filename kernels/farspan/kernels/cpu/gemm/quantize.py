@@ -7,14 +7,13 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
 from farspan.kernels.cpu.runtime.emitter import I8, I16, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import new_result
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.formats.mxfp8 import BLOCK, NAN_SCALE, Mxfp8Matrix, scales_shape
-from farspan.kernels.specs import FP8
+from farspan.kernels.formats.matrix import NAN_SCALE, QuantizedMatrix, WeightFormat
 
 _BLOCKS_PER_TASK = 2048
 _INFINITY = 0x7F800000
@@ -29,14 +28,15 @@ class _Quantize(NamedTuple):
     scales: int
 
 
-def quantize(pool: ThreadPool, isa: InstructionSet, weight: Tensor) -> Mxfp8Matrix:
-    scales = torch.empty(scales_shape(weight.shape), dtype=torch.uint8)
-    codes = new_result(*weight.shape, dtype=torch.uint8)
+def quantize(pool: ThreadPool, isa: InstructionSet, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
+    matrix = QuantizedMatrix.empty(form, weight.shape)
+    codes, scales = matrix.codes, matrix.scales
+    assert scales is not None
     source = weight.to("cpu", torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32).contiguous()
     size = source.itemsize
     routine = routine_address(isa, functools.partial(_quantize_blocks, value_bytes=size))
     _quantize(pool, _Quantize(routine, source.data_ptr(), size, scales.numel(), codes.data_ptr(), scales.data_ptr()))
-    return Mxfp8Matrix(codes.view(FP8), scales)
+    return matrix
 
 
 @Kernel

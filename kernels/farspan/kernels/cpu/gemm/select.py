@@ -10,6 +10,7 @@ from farspan.kernels.cpu.gemm.tiles.fma import fma_gemm
 from farspan.kernels.cpu.gemm.tiles.int16 import int16_gemm
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import Decoding, mxfp8_gemm
 from farspan.kernels.cpu.runtime.isa import InstructionSet
+from farspan.kernels.formats.matrix import WeightFormat
 
 
 def for_dtype(isa: InstructionSet, dtype: torch.dtype) -> InstructionSet:
@@ -43,13 +44,15 @@ class WeightLayouts:
     dtype: torch.dtype
     decoding: Decoding = "widened"
 
-    def gemm(self, mxfp8: bool = False, dtype: torch.dtype | None = None) -> Gemm:
+    def gemm(self, form: WeightFormat | None = None, dtype: torch.dtype | None = None) -> Gemm:
         """The GEMM for `Ops.pack_linear`: the one that keeps `dtype` exactly, or without a `dtype` the fastest."""
-        if mxfp8:
+        if form:
             return mxfp8_weight_gemm(self.isa, self.decoding)
         if dtype is None and self.isa.bf16_product == "int16":
             return int16_gemm(self.isa)
         return exact_gemm(self.isa, dtype or self.dtype)
 
-    def matrix_bytes(self, outputs: int, inputs: int, mxfp8: bool = False, dtype: torch.dtype | None = None) -> int:
-        return self.gemm(mxfp8, dtype).matrix_bytes(outputs, inputs)
+    def matrix_bytes(
+        self, outputs: int, inputs: int, form: WeightFormat | None = None, dtype: torch.dtype | None = None
+    ) -> int:
+        return self.gemm(form, dtype).matrix_bytes(outputs, inputs)

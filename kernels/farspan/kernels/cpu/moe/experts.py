@@ -16,12 +16,12 @@ from farspan.kernels.cpu.gemm.driver import (
     reserve_scratch,
     run_product,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.matmul import Operand, matmul_address, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.weights import PanelExperts
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve
-from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import NO_EXPERT, Activation
 
 _WORKSPACE_BYTES = 32 << 20  # more tokens than fit are done in rounds
@@ -30,7 +30,8 @@ _TOKENS_PER_TASK = 8
 
 
 class _Experts(NamedTuple):
-    matmul: int
+    gate_up_matmul: int
+    down_matmul: int
     x: int
     tokens: int
     gate_up: int
@@ -50,9 +51,8 @@ class _Experts(NamedTuple):
 
 def run_experts(
     pool: ThreadPool,
-    matmul: int,
     x: Tensor,
-    experts: PackedExperts,
+    experts: PanelExperts,
     routed: tuple[Tensor, Tensor] | None,
     activation: Activation,
     partial: bool = False,
@@ -64,13 +64,14 @@ def run_experts(
         ids, weights = address(routed[0], (tokens, choices), torch.int32), address(routed[1], (tokens, choices))
     out = new_result(tokens, experts.hidden_size)
     arguments = _Experts(
-        matmul=matmul,
+        gate_up_matmul=matmul_address(experts.gate_up.gemm),
+        down_matmul=matmul_address(experts.down.gemm),
         x=address(x, (tokens, experts.hidden_size)),
         tokens=tokens,
-        gate_up=experts.gate_up.data_ptr(),
-        down=experts.down.data_ptr(),
-        gate_up_scales=optional_address(experts.gate_up_scales),
-        down_scales=optional_address(experts.down_scales),
+        gate_up=experts.gate_up.data.data_ptr(),
+        down=experts.down.data.data_ptr(),
+        gate_up_scales=optional_address(experts.gate_up.scales),
+        down_scales=optional_address(experts.down.scales),
         stacked=experts.count,
         hidden=experts.hidden_size,
         width=experts.width,
@@ -93,17 +94,17 @@ def _experts(context: int, a: _Experts) -> int:
     for pair in range(a.tokens * a.choices if a.ids else 0):
         if not a.lowest_id <= int32s(a.ids)[pair] < a.stacked:
             return 1
-    matmul = read_matmul(a.matmul)
-    input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(matmul.rows, a.width)
+    matmul, down_matmul = read_matmul(a.gate_up_matmul), read_matmul(a.down_matmul)
+    input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(down_matmul.rows, a.width)
     output_stride = max(row_stride(FLOAT32, a.hidden), input_stride)
     # A task has too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
-    unpacked_stride = 4 * a.width if matmul.rows.block_k > 1 else 0
+    unpacked_stride = 4 * a.width if matmul.rows.block_k > 1 or a.gate_up_matmul != a.down_matmul else 0
     pair_bytes = output_stride + gated_stride + unpacked_stride
     max_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
     per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, max_pairs))
     pairs = per_round * a.choices
 
-    scratch = reserve_scratch(context, matmul)
+    scratch, down_scratch = reserve_scratch(context, matmul), reserve_scratch(context, down_matmul)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
     unpacked = Operand(reserve(context, pairs * unpacked_stride), unpacked_stride) if unpacked_stride else gated
@@ -125,9 +126,9 @@ def _experts(context: int, a: _Experts) -> int:
         gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unpacked, packs_out, 1, a.gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
         if unpacked_stride:
-            pack_a_rows(context, matmul, gated, unpacked.start, rows, a.width, 0)
+            pack_a_rows(context, down_matmul, gated, unpacked.start, rows, a.width, 0)
         down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
-        run_product(context, matmul, down, blocks, count, scratch)
+        run_product(context, down_matmul, down, blocks, count, down_scratch)
         if a.ids:
             parallel(context, _combine, cdiv(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
     return 0

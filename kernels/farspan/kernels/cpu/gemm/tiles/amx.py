@@ -19,11 +19,11 @@ from farspan.kernels.cpu.gemm.description import (
     Gemm,
     panel_groups,
 )
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
 from farspan.kernels.cpu.gemm.pack_routines import pack_a_row, widen_panels
 from farspan.kernels.cpu.runtime.amx import ROW_BYTES, TILE_BYTES, TILE_ROWS, tile_unit
 from farspan.kernels.cpu.runtime.emitter import F32, I16, Emitter, Value
 from farspan.kernels.cpu.runtime.isa import InstructionSet
-from farspan.kernels.formats.mxfp8 import BLOCK
 
 _WIDTH = 16
 _STEP_K = 32

@@ -20,11 +20,11 @@ from farspan.kernels.cpu.gemm.description import (
     Gemm,
     panel_groups,
 )
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
 from farspan.kernels.cpu.gemm.pack_routines import pack_a_row
 from farspan.kernels.cpu.gemm.tiles.fma import TILE_ROWS
 from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.isa import InstructionSet
-from farspan.kernels.formats.mxfp8 import BLOCK
 from farspan.kernels.specs import FP8
 
 _ROW_SHIFT = 62  # rows are packed times 2 ** 62, so that their products with shifted codes are not subnormal
