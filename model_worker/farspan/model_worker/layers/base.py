@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Weight
+from farspan.kernels.formats.matrix import Weight
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import Shape
 from farspan.kv_store.cache_spec import CacheSpec

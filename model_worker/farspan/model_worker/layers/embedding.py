@@ -5,6 +5,7 @@ from collections.abc import Iterator, Set
 import torch
 from torch import Tensor
 
+from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.shapes import LinearShape, Shape
 from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
 from farspan.model_worker.layers.sharding import Shard
@@ -33,7 +34,9 @@ class VocabParallelEmbedding(Layer):
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
         for name in self.tensors():
-            yield LinearShape(len(self._rows.own), self._hidden_size, name in mxfp8, is_table=name == self.name)
+            yield LinearShape(
+                len(self._rows.own), self._hidden_size, MXFP8 if name in mxfp8 else None, is_table=name == self.name
+            )
 
     def cost(self) -> Cost:
         return Cost(head_weights=len(self._rows.own) * self._hidden_size)

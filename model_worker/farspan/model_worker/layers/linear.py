@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats import mxfp8 as mxfp8_format
-from farspan.kernels.formats.mxfp8 import Weight
+from farspan.kernels.formats import matrix
+from farspan.kernels.formats.matrix import MXFP8, Weight
 from farspan.kernels.shapes import LinearShape, Shape
 from farspan.model_worker.layers.base import Cost, Layer, Loader, TensorEntry, TensorSlice, TensorTable
 from farspan.model_worker.layers.sharding import Split
@@ -25,7 +25,7 @@ class Linear(Layer):
         return self._matrices
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        yield LinearShape(self.out_features, self.in_features, self._matrices.keys() <= mxfp8)
+        yield LinearShape(self.out_features, self.in_features, MXFP8 if self._matrices.keys() <= mxfp8 else None)
 
     def cost(self) -> Cost:
         size = self.out_features * self.in_features
@@ -70,4 +70,4 @@ def concatenate(parts: Sequence[Any], dim: int = 0) -> Weight:
     first: Weight = parts[0]
     if len(parts) == 1:
         return first
-    return torch.cat(list(parts), dim) if isinstance(first, Tensor) else mxfp8_format.concatenate(parts, dim)
+    return torch.cat(list(parts), dim) if isinstance(first, Tensor) else matrix.concatenate(parts, dim)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 
 from torch import Tensor
 
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.formats.matrix import MXFP8, Weight, format_of
 from farspan.kernels.interface import Ops, PackedExperts
 from farspan.kernels.shapes import ExpertsShape, Shape
 from farspan.kernels.specs import Activation
@@ -26,7 +26,13 @@ class Mlp(Layer):
         return self._matrices
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        yield ExpertsShape(1, self._hidden_size, self._width, self._activation, self._matrices.keys() <= mxfp8)
+        yield ExpertsShape(
+            1,
+            self._hidden_size,
+            self._width,
+            self._activation,
+            *[MXFP8 if self._matrices.keys() <= mxfp8 else None] * 2,
+        )
 
     def cost(self) -> Cost:
         size = 3 * self._hidden_size * self._width
@@ -51,7 +57,7 @@ def pack_stack(ops: Ops, mlps: Iterable[Sequence[Weight]], count: int) -> Packed
     """Pack `count` MLPs, each a gate, an up and a down matrix, holding one at a time."""
     stack = None
     for index, (gate, up, down) in enumerate(mlps):
-        stack = stack or ops.new_experts(count, gate.shape[1], gate.shape[0], isinstance(gate, Mxfp8Matrix))
+        stack = stack or ops.new_experts(count, gate.shape[1], gate.shape[0], format_of(gate), format_of(down))
         ops.set_expert(stack, index, gate, up, down)
     assert stack is not None
     return stack

@@ -7,8 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats import mxfp8 as mxfp8_format
-from farspan.kernels.formats.mxfp8 import Weight
+from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight
 from farspan.kernels.shapes import ExpertsShape, RouterShape, Shape
 from farspan.kernels.specs import NO_EXPERT, Activation, Routing
 from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
@@ -66,12 +65,16 @@ class Moe(Layer):
         return self._router_tensors() | self._shared_tensors() | self._routed_tensors()
 
     def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        spec, hidden, is_mxfp8 = self._spec, self._hidden_size, self._routed_tensors().keys() <= mxfp8
+        spec, hidden, is_mxfp8 = (
+            self._spec,
+            self._hidden_size,
+            [MXFP8 if self._routed_tensors().keys() <= mxfp8 else None] * 2,
+        )
         yield RouterShape(spec.num_routed, hidden, self._routing, spec.has_router_bias)
         width, slots = len(self._units.own), self._routing.top_k + self._routing.num_shared
-        yield ExpertsShape(self._stack_size, hidden, width, self._activation, is_mxfp8, slots, self._total_experts)
+        yield ExpertsShape(self._stack_size, hidden, width, self._activation, *is_mxfp8, slots, self._total_experts)
         if self._is_expert_parallel and spec.shared_width:
-            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, is_mxfp8)
+            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, *is_mxfp8)
 
     def cost(self) -> Cost:
         expert, routing = 3 * self._hidden_size * self._spec.width, self._spec.routing
@@ -101,7 +104,7 @@ class Moe(Layer):
             ids = self.local_ids.index_select(0, ids.view(-1)).view_as(ids)
         out = ops.moe(x, self.experts, ids, weights, activation, total_experts=self._total_experts)
         if self.shared_expert is not None:
-            out.add_(ops.mlp(x, self.shared_expert, activation))
+            out = ops.add(out, ops.mlp(x, self.shared_expert, activation))
         return self._all_reduce(out)
 
     def _router_tensors(self) -> TensorTable:
@@ -152,4 +155,8 @@ def _piece(matrix: Weight, dim: int, start: int, length: int) -> Weight:
     rows, inputs = (length - size if axis == dim else size for axis, size in enumerate(piece.shape))
     if isinstance(piece, Tensor):
         return concatenate([piece, piece.new_zeros(rows, inputs)], dim)
-    return concatenate([piece, mxfp8_format.zeros(rows, inputs, piece.codes.device)], dim) if rows * inputs else piece
+    return (
+        concatenate([piece, QuantizedMatrix.zero(MXFP8, (rows, inputs), piece.codes.device)], dim)
+        if rows * inputs
+        else piece
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.kernels.specs import cdiv
 
 

@@ -8,8 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from farspan.kernels.formats import mxfp8
-from farspan.kernels.formats.mxfp8 import Mxfp8Matrix, Weight
+from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight
 from farspan.kernels.interface import Ops
 from farspan.model_worker.layers.base import TensorEntry, TensorTable
 from farspan.model_worker.loading.read_ahead import ReadAhead, to_device
@@ -50,9 +49,11 @@ class ShardReader:
         (values, *scales), keep_mxfp8 = self._ahead.take(name), name in self._mxfp8
         self._advance(self._table[name].size)
         if scales:
-            matrix = Mxfp8Matrix(values.flatten(0, -2), scales[0].view(torch.uint8).flatten(0, -2))
-            return matrix if keep_mxfp8 else mxfp8.dequantize(matrix).view(values.shape)
-        return self._ops.quantize(values.flatten(0, -2)) if keep_mxfp8 else values
+            matrix = QuantizedMatrix(
+                MXFP8, values.view(torch.uint8).flatten(0, -2), scales[0].view(torch.uint8).flatten(0, -2)
+            )
+            return matrix if keep_mxfp8 else matrix.dequantize().view(values.shape)
+        return self._ops.quantize(values.flatten(0, -2), MXFP8) if keep_mxfp8 else values
 
     def read_tensor(self, name: str) -> Tensor:
         """For a part of the model that is never kept as MXFP8."""
@@ -84,7 +85,9 @@ def read_whole(source: TensorSource, name: str) -> Tensor:
     """A matrix of the whole model in floats, whatever the layout and the format: for a draft that borrows one."""
     values = source.read(name)
     if source.scaled and name in source.scaled:
-        return mxfp8.dequantize(Mxfp8Matrix(values, source.read(scale_name(name)).view(torch.uint8)))
+        return QuantizedMatrix(
+            MXFP8, values.view(torch.uint8), source.read(scale_name(name)).view(torch.uint8)
+        ).dequantize()
     return values
 
 

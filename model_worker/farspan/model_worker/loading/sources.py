@@ -10,7 +10,7 @@ from torch import Tensor
 
 from farspan.checkpoint.files import check_not_pointer, is_present, read_json
 from farspan.common.errors import StartupError, one_line
-from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.model_worker.layers.base import Role, TensorTable
 from farspan.model_worker.loading.tensor_table import Shape, check_shapes, scale_name
 from farspan.model_worker.models.decoder import CausalLM

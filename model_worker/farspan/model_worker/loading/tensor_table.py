@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 
 from farspan.common.errors import StartupError
-from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.model_worker.layers.base import TensorTable
 from farspan.model_worker.models.decoder import CausalLM
 

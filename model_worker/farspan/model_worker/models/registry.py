@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from farspan.common.errors import StartupError
-from farspan.kernels.formats.mxfp8 import BLOCK
+from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.layers.sharding import WHOLE, IndivisibleError, Shard
 from farspan.model_worker.models.decoder import Architecture, CausalLM

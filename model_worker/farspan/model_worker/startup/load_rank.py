@@ -14,6 +14,7 @@ import torch
 from farspan.common.errors import StartupError, one_line
 from farspan.kernels import host
 from farspan.kernels.backend import load_backend, resolve_device
+from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.host import usable_cores
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
@@ -144,7 +145,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
         speculation.method.load(parts.draft, loader, partial(read_whole, checked.source))
         model.aux_layers = speculation.method.aux_layers
     if parts.mxfp8 and leads:
-        logger.info("MXFP8 weights: %s", ops.mxfp8_method)
+        logger.info("MXFP8 weights: %s", ops.matmul_method(MXFP8))
 
     # Workers that start together each see all of the machine's memory, and one that starts later sees what is left.
     available, weights = checked.available_bytes, checked.footprint.weight_bytes
