@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from farspan.kernels.formats import mxfp8
+from farspan.kernels.formats.matrix import MXFP4, MXFP8, NVFP4, QuantizedMatrix, WeightFormat
 from farspan.kernels.interface.sampling_settings import NUM_COLUMNS, Settings
 from farspan.kernels.specs import (
     FP8,

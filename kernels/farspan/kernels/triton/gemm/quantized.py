@@ -66,7 +66,8 @@ def _add_step(
         input_scales = tl.load(x_scales + place, block < K // _BLOCK, 0, eviction_policy=EVICTION)
         packed = load_codes(codes, weight_row, step, K, DEPTH, CODE)
         factors = load_by_group(scales, weight_row, step, K, DEPTH, GROUP, GROUP)
-        total = tl.dot_scaled(packed, factors, CODE, inputs, input_scales, "e4m3", total)
+        # The interpreter of Triton 3.7 takes no plain string as a format.
+        total = tl.dot_scaled(packed, factors, tl.constexpr(CODE), inputs, input_scales, tl.constexpr("e4m3"), total)
     elif SPAN == 0:
         inputs = _load_inputs(x_rows, step * DEPTH, DEPTH, K, EVEN)
         weights = load_weights(codes, scales, zeros, weight_row, step, K, DEPTH, CODE, GROUP, inputs.dtype)
