@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from farspan.kernels.cpu.gemm.tiles.int16 import add_pair_products
 from farspan.kernels.cpu.runtime import amx
 from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, Value, Variable, routine_address
+from farspan.kernels.cpu.runtime.integer_products import add_pair_products
 from farspan.kernels.cpu.runtime.intrinsics import invoke, native
 from farspan.kernels.cpu.runtime.isa import choose_instruction_set
 from farspan.kernels.cpu.runtime.kernel import Kernel, shared_pool

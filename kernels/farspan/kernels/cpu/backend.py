@@ -13,7 +13,9 @@ from farspan.kernels.cpu.elementwise import add, concatenate
 from farspan.kernels.cpu.gemm.embedding import embed
 from farspan.kernels.cpu.gemm.linear import linear
 from farspan.kernels.cpu.gemm.packing import new_panels, pack
-from farspan.kernels.cpu.gemm.quantize import quantize
+from farspan.kernels.cpu.gemm.quantize_mxfp8 import quantize_mxfp8
+from farspan.kernels.cpu.gemm.quantized.least_error import quantize_by_least_error
+from farspan.kernels.cpu.gemm.quantized.select import QuantizedGemm, coding_of
 from farspan.kernels.cpu.gemm.select import WeightLayouts, for_dtype
 from farspan.kernels.cpu.gemm.weights import PanelExperts, PanelLinear
 from farspan.kernels.cpu.moe.experts import run_experts
@@ -29,7 +31,7 @@ from farspan.kernels.cpu.runtime.kernel import shared_pool
 from farspan.kernels.cpu.runtime.memory import clone
 from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
-from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat, format_of
+from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight, WeightFormat, format_of
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.platforms import Platform
@@ -46,6 +48,12 @@ from farspan.kernels.specs import (
 )
 
 __all__ = ["CpuOps", "available_instruction_sets"]
+
+_METHODS = {
+    "float32": "widened to float32 in registers",
+    "int16": "16-bit integer products, with activations in fixed point",
+    "int8": "8-bit integer products, with activations quantized too",
+}
 
 
 class CpuOps:
@@ -98,12 +106,15 @@ class CpuOps:
         return clone(tensor)
 
     def matmul_method(self, form: WeightFormat) -> str:
-        if self.layouts.gemm(form).pack_b:
+        gemm = self.layouts.gemm(form)
+        if gemm.pack_b:
             return "widened to BF16 a panel at a time"
+        if isinstance(gemm, QuantizedGemm):
+            return _METHODS[gemm.coding.operand]
         return f"{self.layouts.decoding} to float32 in registers"
 
     def quantizes_activations(self, form: WeightFormat) -> bool:
-        return False
+        return coding_of(self.isa, form).operand == "int8"
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return add(self.threads, x, y)
@@ -112,7 +123,9 @@ class CpuOps:
         return concatenate(self.threads, parts)
 
     def quantize(self, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
-        return quantize(self.threads, self.isa, weight, form)
+        if form == MXFP8:
+            return quantize_mxfp8(self.threads, self.isa, weight)
+        return quantize_by_least_error(self.threads, self.isa, weight, form)
 
     def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
         (out_features, in_features), form = weight.shape, format_of(weight)

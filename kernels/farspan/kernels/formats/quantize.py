@@ -13,7 +13,6 @@ from farspan.kernels.formats.matrix import (
     SCALE_DTYPES,
     QuantizedMatrix,
     WeightFormat,
-    scale_values,
 )
 from farspan.kernels.specs import FP8, FP8_MAX
 
@@ -26,13 +25,28 @@ ON_LOAD = {
 }
 """The format for each value of --quantization. `quantize` also takes each with a smaller group."""
 
+CANDIDATES = {
+    "int8": tuple(-1 / (128.4 - 0.4 * step) for step in range(16)),
+    "int4": tuple(-1 / (9.1 - 0.14 * step) for step in range(16)),
+    "e2m1": tuple(1 / 6.9 * 1.045**step for step in range(16)),
+    "e4m3": tuple(1 / FP8_MAX * 2 ** (step / 16) for step in range(16)),
+}
+"""The scales that are tried for each kind of code, as multiples of a group's value of the largest magnitude.
+
+Integers reach one further below zero than above it, so that value goes to their negative end. Floats take its size.
+"""
+
+NVFP4_REACH = E2M1_VALUES[-1] * 256
+"""A row's largest weight over the row's scale. It leaves room in E4M3 for every candidate."""
+
+SMALLEST_ROW_SCALE = 2.0**-126
+
 _VALUES_AT_ONCE = 1 << 22  # bounds the temporaries
-_LARGEST = {"e4m3": FP8_MAX, "e2m1": E2M1_VALUES[-1], "int8": 127.0, "int4": 8.0}
-_STRETCHES = (1.0, 0.9, 0.95, 1.05, 1.1)  # the scales that are tried, relative to the one that clips nothing
+_SCALE_RANGES = {"e4m3": (2.0**-9, FP8_MAX), "float16": (2.0**-24, 65504.0)}
 
 
 def quantize(weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
-    """A row's result depends on that row alone. A group that holds NaN or infinity becomes NaN."""
+    """A row's result depends on that row alone. NaN or infinity makes its group NaN, or its row if that has a scale."""
     matrix = QuantizedMatrix.empty(form, weight.shape, weight.device)
     at_once = max(1, _VALUES_AT_ONCE // max(1, weight.shape[1]))
     for first in range(0, len(weight), at_once):
@@ -60,37 +74,47 @@ def _mxfp8(values: Tensor) -> QuantizedMatrix:
 
 def _least_error(values: Tensor, form: WeightFormat) -> QuantizedMatrix:
     row_scales = None
-    if form.has_row_scales:
-        reach = _LARGEST[form.code] * (FP8_MAX if form.group else 1)
-        row_scales = (values.abs().amax(dim=1, keepdim=True) / reach).clamp_(min=2.0**-126)
+    if form.group and form.has_row_scales:
+        row_scales = (values.abs().amax(dim=1, keepdim=True) / NVFP4_REACH).clamp_(min=SMALLEST_ROW_SCALE)
         values /= row_scales
+    groups = values.unflatten(1, (-1, form.group or values.shape[1]))
+    lowest, highest = groups.aminmax(dim=2, keepdim=True)
+    extreme = highest.where(highest > -lowest, lowest)
+    extreme = (extreme if form.is_integer else extreme.abs()).where(extreme.isfinite(), torch.nan)
+    candidates = _storable(extreme * values.new_tensor(CANDIDATES[form.code]), form)
+    errors = []
+    for scales in candidates.split(1, dim=2):
+        scaled = groups / scales
+        errors.append((scaled - _nearest(scaled, form)).norm(dim=2, keepdim=True) * scales.abs())
+    scales = candidates.gather(2, torch.cat(errors, dim=2).argmin(dim=2, keepdim=True))
+    codes, scales = _encoded(_nearest((groups / scales).nan_to_num_(), form).flatten(1), form), scales[..., 0]
     if not form.group:
-        return QuantizedMatrix(form, to_fp8(values).view(torch.uint8), row_scales=row_scales)
-    groups = values.unflatten(1, (-1, form.group))
-    extreme = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))[..., 0]
-    plain = (-extreme if form.code == "int4" else extreme.abs()) / _LARGEST[form.code]  # int4 reaches -8, but only 7
-    candidates = torch.stack([_stored(plain * stretch, form) for stretch in _STRETCHES])
-    factors = scale_values(form.scale, candidates).unsqueeze(3)
-    errors = torch.stack([(_nearest(groups / it, form) * it - groups).square().sum(dim=2) for it in factors])
-    scales = candidates.gather(0, errors.argmin(dim=0, keepdim=True))[0]
-    codes = _encoded(_nearest(groups / scale_values(form.scale, scales).unsqueeze(2), form).flatten(1), form)
-    return QuantizedMatrix(form, codes, scales, row_scales=row_scales)
+        return QuantizedMatrix(form, codes, row_scales=scales)
+    stored = to_fp8(scales).view(torch.uint8) if form.scale == "e4m3" else scales.to(SCALE_DTYPES[form.scale])
+    return QuantizedMatrix(form, codes, stored, row_scales=row_scales)
 
 
-def _stored(scales: Tensor, form: WeightFormat) -> Tensor:
-    return to_fp8(scales).view(torch.uint8) if form.scale == "e4m3" else scales.to(SCALE_DTYPES[form.scale])
+def _storable(scales: Tensor, form: WeightFormat) -> Tensor:
+    """The nearest scales that the format holds, other than zero."""
+    if not form.group:
+        return scales.clamp(min=SMALLEST_ROW_SCALE)
+    sizes = scales.abs().clamp_(*_SCALE_RANGES[form.scale])
+    return sizes.to(FP8 if form.scale == "e4m3" else SCALE_DTYPES[form.scale]).float().copysign_(scales)
 
 
 def _nearest(values: Tensor, form: WeightFormat) -> Tensor:
     """The values of the nearest codes."""
-    values = values.nan_to_num()
     if form.is_integer:
-        return values.round().clamp_(-_LARGEST[form.code], (1 << form.bits - 1) - 1)
+        return values.round().clamp_(-(1 << form.bits - 1), (1 << form.bits - 1) - 1)
+    if form.code == "e4m3":
+        return to_fp8(values).float()
     steps = torch.where(values.abs() < 2, 0.5, torch.where(values.abs() < 4, 1.0, 2.0))
-    return ((values / steps).round() * steps).clamp_(-_LARGEST["e2m1"], _LARGEST["e2m1"])
+    return ((values / steps).round() * steps).clamp_(-E2M1_VALUES[-1], E2M1_VALUES[-1])
 
 
 def _encoded(values: Tensor, form: WeightFormat) -> Tensor:
+    if form.code == "e4m3":
+        return values.to(FP8).view(torch.uint8)
     if form.is_integer:
         codes = (values + (1 << form.bits - 1)).to(torch.uint8)
     else:

@@ -26,8 +26,9 @@ BLEND = 2  # out = out * factors[row, 0] + product * factors[row, 1]
 TILE_PARAMETERS = (POINTER, I64, I64, POINTER, I64, I64, I64, POINTER, I64, I64, POINTER, I64, I64)
 """`a, a_stride, rows, b, panel_stride, panels, k, out, out_stride, mode, factors, ahead, prefetch_stride`.
 
-Strides are in bytes. `factors` are those of `BLEND`, or the scales of MXFP8 panels. As a tile reads a panel's nth cache
-line, it prefetches `ahead + n * prefetch_stride` bytes past the panel's start, so each panel is its own memory stream.
+Strides are in bytes. `factors` are those of `BLEND`, or the scales that are stored separately from the panels. As a
+tile reads a panel's nth cache line, it prefetches `ahead + n * prefetch_stride` bytes past the panel's start, so each
+panel is its own memory stream. With column scales, those lines and starts are the stored panels', not decoded ones'.
 """
 
 JUST_AHEAD = (0, CACHE_LINE)
@@ -88,6 +89,8 @@ class Gemm:
     prepack_b: Routine | None = None  # converts BF16 panels at load, with the parameters of `pack_b`
     row_granule: int = 1  # a tile takes as long for any number of rows up to a multiple of it
     weights_per_scale: int = 0  # or 0, unless scales are stored separately from the panels
+    has_column_scales: bool = False  # a float32 for each column, stored separately
+    for_many_rows: "Gemm | None" = None  # gives the same bits from the same operands, but decodes each panel only once
 
     @property
     def tile_rows(self) -> int:
@@ -99,4 +102,6 @@ class Gemm:
     def matrix_bytes(self, columns: int, k: int) -> int:
         """The size of a packed weight matrix, with its padding and scales."""
         size = self.panel_count(columns) * self.width * layout_bytes(self.stored, k)
+        if self.has_column_scales:
+            return size + 4 * self.panel_count(columns) * self.width
         return size + (size // self.weights_per_scale if self.weights_per_scale else 0)

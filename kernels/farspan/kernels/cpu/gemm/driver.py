@@ -11,15 +11,18 @@ from farspan.kernels.cpu.gemm.matmul import (
     open_panels,
     pack_a,
     packed_panel_bytes,
+    read_matmul,
 )
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int64s, invoke, native
 from farspan.kernels.cpu.runtime.thread_pool import parallel, reserve, thread_count
 
 BLOCK_ROWS = 192  # at most, so that a block of rows stays in cache for all panels
 BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first row, the row count
+LEAST_CHUNK_OUTPUTS = 32
 _CHUNK_COLUMNS = 128  # at most
 _CHUNK_BYTES = 128 << 10  # of panels that stay in L2 for all rows
-_CHUNK_K = 1024
+_CHUNK_K = 1024  # the order of sums depends on it
+_MANY_ROWS = 13  # from here on, decoding panels once is faster than decoding them in each tile
 _TASKS_PER_THREAD = 16
 _PACKED_BYTES_PER_TASK = 64 << 10
 _SUMS_STRIDE = 4 * _CHUNK_COLUMNS + 64
@@ -41,7 +44,7 @@ class Product(NamedTuple):
     k: int
     columns: int  # of `out`
     out: Operand
-    packs_out: int  # whether `out` gets packed rows, whose layout must have no blocks, or float32 ones
+    packs_out: int  # whether `out` gets packed rows, whose blocks must divide `LEAST_CHUNK_OUTPUTS`, or float32 ones
     gated: int
     gate: Gate
 
@@ -49,8 +52,13 @@ class Product(NamedTuple):
 @native
 def reserve_scratch(context: int, matmul: Matmul) -> Operand:
     """Reserve each thread's scratch memory: a block's sums, and then a chunk's packed panels."""
-    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * packed_panel_bytes(matmul, _CHUNK_K)
+    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * packed_panel_bytes(_for_rows(matmul, BLOCK_ROWS), _CHUNK_K)
     return Operand(reserve(context, thread_count(context) * size), size)
+
+
+@native
+def _for_rows(matmul: Matmul, rows: int) -> Matmul:
+    return read_matmul(matmul.for_many_rows) if matmul.for_many_rows and rows >= _MANY_ROWS else matmul
 
 
 @native
@@ -98,7 +106,7 @@ def _panel_count(matmul: Matmul, product: Product) -> int:
 @native
 def _chunk_panels(matmul: Matmul, product: Product) -> int:
     columns = _CHUNK_COLUMNS
-    if min(product.k, _CHUNK_K) * matmul.panels.value_bytes * columns > _CHUNK_BYTES:
+    if min(product.k, _CHUNK_K) * _for_rows(matmul, BLOCK_ROWS).panels.value_bytes * columns > _CHUNK_BYTES:
         columns //= 2
     return max(columns // matmul.width, 1 << product.gated)
 
@@ -113,7 +121,9 @@ def _product_task(
     panels, per_chunk = _panel_count(matmul, product), _chunk_panels(matmul, product)
     chunks, panel_stride = cdiv(panels, per_chunk), layout_bytes(matmul.stored, product.k) * matmul.width
     a, out = from_row(product.rows, first_row), from_row(product.out, first_row)
-    spare = Operand(from_row(scratch, thread).start, _SUMS_STRIDE)
+    spare, tiles = Operand(from_row(scratch, thread).start, _SUMS_STRIDE), _for_rows(matmul, rows)
+    # A lone tile that decodes in registers reuses nothing, and streams best through whole panels.
+    chunk_k = product.k if tiles.has_column_scales and not tiles.pack_b and rows <= tiles.tile_rows else _CHUNK_K
 
     first_chunk, end_chunk = chunks * split // splits, chunks * (split + 1) // splits
     for chunk in range(first_chunk, end_chunk):
@@ -126,14 +136,16 @@ def _product_task(
         b = Operand(product.weights + (matrix * panels + first_panel) * panel_stride, panel_stride)
         prefetch_ptr = b.start + count * b.stride if chunk + 1 < end_chunk and product.k <= _CHUNK_K else 0
 
-        for start in range(0, product.k, _CHUNK_K):
-            k, mode = min(_CHUNK_K, product.k - start), RESUME if start else OVERWRITE
+        for start in range(0, product.k, chunk_k):
+            k, mode = min(chunk_k, product.k - start), RESUME if start else OVERWRITE
             a_part = Operand(a.start + layout_bytes(matmul.rows, start), a.stride)
             stored = Operand(b.start + layout_bytes(matmul.stored, start) * matmul.width, b.stride)
             scales = product.scales + (stored.start - product.weights) // max(1, matmul.weights_per_scale)
-            b_part = open_panels(matmul, stored, count, k, scales, spare.start + _SUMS_BYTES, prefetch_ptr)
-            is_cold = chunk == first_chunk or rows <= matmul.tile_rows
-            multiply(matmul, a_part, rows, b_part, count, k, sums, mode, scales, prefetch_ptr, is_cold)
+            if matmul.has_column_scales:
+                scales = product.scales + (matrix * panels + first_panel) * matmul.width * 4
+            b_part = open_panels(tiles, stored, count, k, scales, spare.start + _SUMS_BYTES, prefetch_ptr)
+            is_cold = chunk == first_chunk or rows <= tiles.tile_rows
+            multiply(tiles, a_part, rows, b_part, count, k, sums, mode, scales, prefetch_ptr, is_cold)
 
         for row in range(0 if direct else rows):
             source, target = from_row(spare, row).start, from_row(out, row).start
@@ -141,7 +153,7 @@ def _product_task(
                 gate = product.gate
                 invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
             if product.packs_out:
-                pack_a(matmul, target + first_column * matmul.rows.value_bytes, source, columns, 1.0)
+                pack_a(matmul, target + layout_bytes(matmul.rows, first_column), source, columns, 1.0)
             else:
                 for column in range(columns):
                     float32s(target)[first_column + column] = float32s(source)[column]

@@ -8,8 +8,20 @@ from numpy import float32
 from torch import Tensor
 
 from farspan.kernels.cpu.gemm.fp8 import BLOCK
+from farspan.kernels.cpu.gemm.quantized.packing import read_column
+from farspan.kernels.cpu.gemm.quantized.select import QuantizedGemm
 from farspan.kernels.cpu.gemm.weights import PanelLinear
-from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, from_bfloat16, int64s, native, uint8s, uint16s
+from farspan.kernels.cpu.runtime.emitter import routine_address
+from farspan.kernels.cpu.runtime.intrinsics import (
+    cdiv,
+    float32s,
+    from_bfloat16,
+    int64s,
+    invoke,
+    native,
+    uint8s,
+    uint16s,
+)
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import parallel
@@ -27,6 +39,7 @@ class _Embed(NamedTuple):
     value_bytes: int
     scales: int  # of MXFP8 codes
     decoded: int  # their float32 values, by scale and code
+    read_column: int  # the routine for other quantized formats, whose `scales` are the columns'
     vocabulary: int
     hidden: int
     scale: float
@@ -40,7 +53,12 @@ def _all_mxfp8_values() -> Tensor:
 
 
 def embed(pool: ThreadPool, token_ids: Tensor, table: PanelLinear, scale: float) -> Tensor:
-    if not table.panels.data.is_floating_point():
+    gemm, read, decoded = table.panels.gemm, 0, 0
+    if isinstance(gemm, QuantizedGemm):
+        read = routine_address(gemm.isa, functools.partial(read_column, coding=gemm.coding))
+    elif table.format:
+        decoded = address(_all_mxfp8_values(), (256, 256))
+    elif not gemm.dtype.is_floating_point:
         raise ValueError("an embedding table must be packed with an explicit dtype, which keeps its values exact")
     tokens, panels = len(token_ids), table.panels.data
     out = new_result(tokens, table.in_features)
@@ -49,10 +67,11 @@ def embed(pool: ThreadPool, token_ids: Tensor, table: PanelLinear, scale: float)
         tokens=tokens,
         panels=panels.data_ptr(),
         panel_stride=panels.stride(0) * panels.itemsize,
-        width=panels.shape[2],
+        width=gemm.width,
         value_bytes=panels.itemsize,
         scales=optional_address(table.panels.scales),
-        decoded=0 if table.panels.scales is None else address(_all_mxfp8_values(), (256, 256)),
+        decoded=decoded,
+        read_column=read,
         vocabulary=table.out_features,
         hidden=table.in_features,
         scale=scale,
@@ -77,9 +96,14 @@ def _embed_tokens(task: int, _: int, a: _Embed) -> None:
     for token in range(task * _TOKENS_PER_TASK, min(a.tokens, (task + 1) * _TOKENS_PER_TASK)):
         token_id, out = int64s(a.token_ids)[token], float32s(a.out + token * a.hidden * 4)
         offset, column = token_id // a.width * a.panel_stride, token_id % a.width
+        if a.read_column:
+            scales = a.scales + (token_id - column) * 4
+            invoke(a.read_column, (a.out + token * a.hidden * 4, a.panels + offset, column, a.hidden, scales))
         for i in range(a.hidden):
             paired = ((i >> 1) * a.width + column) * 2 + (i & 1)
-            if a.value_bytes == 4:
+            if a.read_column:
+                value = out[i]
+            elif a.value_bytes == 4:
                 value = float32s(a.panels + offset)[i * a.width + column]
             elif a.value_bytes == 2:
                 value = from_bfloat16(uint16s(a.panels + offset)[paired])

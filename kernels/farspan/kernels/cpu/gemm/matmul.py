@@ -19,6 +19,7 @@ class Matmul(NamedTuple):
     tile_rows: int
     row_granule: int
     weights_per_scale: int
+    has_column_scales: int
     rows: Layout
     panels: Layout
     stored: Layout
@@ -26,6 +27,7 @@ class Matmul(NamedTuple):
     pack_a: int
     pack_b: int
     activate: int
+    for_many_rows: int  # the address of another record
 
 
 class Operand(NamedTuple):
@@ -39,9 +41,15 @@ class Operand(NamedTuple):
 def matmul_address(gemm: Gemm) -> int:
     """The address of the `Matmul` record, for `read_matmul`. The first call compiles or loads the routines."""
     load = functools.partial(routine_address, gemm.isa)
-    sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale
+    sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale, gemm.has_column_scales
     tiles, pack_b = permanent_words(list(map(load, gemm.tiles))), load(gemm.pack_b)
-    routines = tiles, load(gemm.pack_a), pack_b, load(activate)
+    routines = (
+        tiles,
+        load(gemm.pack_a),
+        pack_b,
+        load(activate),
+        matmul_address(gemm.for_many_rows) if gemm.for_many_rows else 0,
+    )
     return permanent_words([*sizes, *gemm.rows, *gemm.panels, *gemm.stored, *routines])
 
 
@@ -103,11 +111,12 @@ def multiply(
     tiles, granules, first = cdiv(rows, matmul.tile_rows), cdiv(rows, matmul.row_granule), 0
     sharing = tiles - is_cold
     prefetch_stride = cdiv(CACHE_LINE, max(1, sharing))
+    panel_bytes = layout_bytes(matmul.stored, k) * matmul.width if matmul.has_column_scales else b.stride
     for tile in range(tiles):
         count, share = min(rows, granules * (tile + 1) // tiles * matmul.row_granule) - first, tile - is_cold
         prefetch = JUST_AHEAD
         if prefetch_ptr and share >= 0:
-            prefetch = (prefetch_ptr - b.start + b.stride * share // sharing, prefetch_stride)
+            prefetch = (prefetch_ptr - b.start + panel_bytes * share // sharing, prefetch_stride)
         a_rows, out_rows = from_row(a, first).start, from_row(out, first).start
         own_factors = factors + 8 * first if mode == BLEND else factors
         operands = (a_rows, a.stride, count, b.start, b.stride, panels, k, out_rows, out.stride, mode, own_factors)

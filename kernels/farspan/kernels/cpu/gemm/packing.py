@@ -8,23 +8,30 @@ from torch.nn.functional import pad
 
 from farspan.kernels.cpu.gemm.description import Gemm, layout_bytes
 from farspan.kernels.cpu.gemm.fp8 import BLOCK
+from farspan.kernels.cpu.gemm.quantized.packing import pack_quantized
+from farspan.kernels.cpu.gemm.quantized.select import QuantizedGemm
 from farspan.kernels.cpu.gemm.select import mxfp8_weight_gemm
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import MAX_FAST_PATH_SCALE
+from farspan.kernels.cpu.gemm.transpose import transpose_panel, transpose_squares
 from farspan.kernels.cpu.gemm.weights import Panels
-from farspan.kernels.cpu.runtime.emitter import I64, POINTER, Emitter, routine_address
-from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, invoke, native, uint8s, uint16s
+from farspan.kernels.cpu.runtime.emitter import routine_address
+from farspan.kernels.cpu.runtime.intrinsics import cdiv, invoke, native, uint8s, uint16s
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, allocate
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
-from farspan.kernels.formats.matrix import QuantizedMatrix, Weight
+from farspan.kernels.formats.matrix import ALIGNMENT, QuantizedMatrix, Weight
 
-_TRANSPOSED_STEPS = 16  # a multiple of every vector's lanes
 _BLOCKS_AT_ONCE = 8  # keeps the part of a panel being written in L1
 
 
 def new_panels(gemm: Gemm, stack: tuple[int, ...], columns: int, k: int) -> Panels:
-    """Zeroed panels [*stack, panels, steps, width, values per word] and any scales [*stack, panels, blocks, width]."""
+    """Zeroed panels for a stack of [columns, k] matrices."""
     count, per_word = gemm.panel_count(columns), min(2, 4 // gemm.dtype.itemsize)
+    if gemm.dtype.itemsize == 1 and k % (unit := max(ALIGNMENT, gemm.stored.k_multiple)):
+        raise ValueError(f"a quantized matrix's inputs must be a multiple of {unit}, not {k}")
+    if gemm.has_column_scales:
+        data = allocate((*stack, count, layout_bytes(gemm.stored, k) * gemm.width), torch.uint8)
+        return Panels(gemm, data, allocate((*stack, count, gemm.width), torch.float32))
     steps = layout_bytes(gemm.stored, k) // (per_word * gemm.dtype.itemsize)
     scales = None
     if gemm.weights_per_scale:
@@ -38,7 +45,9 @@ def pack(pool: ThreadPool, panels: Panels, place: int | slice | tuple[int, slice
         _pack_tensor(pool, panels.gemm, panels.data[place], weight)
         return
     assert panels.scales is not None
-    if pack_mxfp8(pool, panels.data[place], panels.scales[place], weight):
+    if isinstance(panels.gemm, QuantizedGemm):
+        pack_quantized(pool, panels.gemm, panels.data[place], panels.scales[place], weight)
+    elif pack_mxfp8(pool, panels.data[place], panels.scales[place], weight):
         panels.gemm = mxfp8_weight_gemm(panels.gemm.isa, "safe")
 
 
@@ -62,7 +71,7 @@ def _pack_tensor(pool: ThreadPool, gemm: Gemm, panels: Tensor, weight: Tensor) -
         source = pad(source, (0, missing))
     source, stride = source.contiguous(), panels.stride(0) * panels.itemsize
     steps = source.shape[1] // per_word
-    routines = (routine_address(gemm.isa, it) for it in (_transpose, gemm.prepack_b))
+    routines = (routine_address(gemm.isa, it) for it in (transpose_squares, gemm.prepack_b))
     _pack(pool, _Pack(source.data_ptr(), len(source), steps, panels.data_ptr(), stride, width, *routines))
 
 
@@ -78,28 +87,9 @@ def _pack(context: int, a: _Pack) -> int:
 def _pack_panel(panel: int, thread: int, a: _Pack, scratch: int) -> None:
     target, columns = a.panels + panel * a.panel_stride, min(a.width, a.columns - panel * a.width)
     plain = scratch + thread * 4 * a.steps * a.width if a.convert else target
-    source = a.source + panel * a.width * a.steps * 4
-    whole_steps = a.steps & -_TRANSPOSED_STEPS if columns == a.width else 0
-    invoke(a.transpose, (plain, source, a.steps * 4, a.width, whole_steps))
-    for column in range(a.width):
-        for step in range(whole_steps, a.steps):
-            int32s(plain)[step * a.width + column] = int32s(source)[column * a.steps + step] if column < columns else 0
+    transpose_panel(a.transpose, plain, a.source + panel * a.width * a.steps * 4, a.steps, a.width, columns)
     if a.convert:
         invoke(a.convert, (target, 0, plain, 0, 1, 2 * a.steps, 0, target))
-
-
-def _transpose(e: Emitter) -> None:
-    """Transpose the first `steps` words of `width` rows into a panel, a square of vectors at a time."""
-    target, source, stride, width, steps = e.parameters(POINTER, POINTER, I64, I64, I64)
-    lanes, half = e.isa.lanes, e.isa.lanes // 2
-    zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, half)]
-    for step in (square * lanes for square in e.loop(steps / lanes)):
-        for column in (square * lanes for square in e.loop(width / lanes)):
-            vectors = [e.load(source + (column + row) * stride + step * 4, e.words) for row in range(lanes)]
-            for _ in range(half.bit_length()):
-                vectors = [e.shuffle(vectors[row], order, vectors[row + half]) for row in range(half) for order in zips]
-            for row, vector in enumerate(vectors):
-                e.store(target + ((step + row) * width + column) * 4, vector)
 
 
 class _PackMxfp8(NamedTuple):

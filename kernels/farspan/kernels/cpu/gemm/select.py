@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from farspan.kernels.cpu.gemm.description import Gemm
+from farspan.kernels.cpu.gemm.quantized.select import coding_of, quantized_gemm
 from farspan.kernels.cpu.gemm.tiles.amx import amx_gemm
 from farspan.kernels.cpu.gemm.tiles.fma import fma_gemm
 from farspan.kernels.cpu.gemm.tiles.int16 import int16_gemm
 from farspan.kernels.cpu.gemm.tiles.mxfp8 import Decoding, mxfp8_gemm
 from farspan.kernels.cpu.runtime.isa import InstructionSet
-from farspan.kernels.formats.matrix import WeightFormat
+from farspan.kernels.formats.matrix import MXFP8, WeightFormat
 
 
 def for_dtype(isa: InstructionSet, dtype: torch.dtype) -> InstructionSet:
@@ -46,8 +47,10 @@ class WeightLayouts:
 
     def gemm(self, form: WeightFormat | None = None, dtype: torch.dtype | None = None) -> Gemm:
         """The GEMM for `Ops.pack_linear`: the one that keeps `dtype` exactly, or without a `dtype` the fastest."""
-        if form:
+        if form == MXFP8:
             return mxfp8_weight_gemm(self.isa, self.decoding)
+        if form:
+            return quantized_gemm(self.isa, coding_of(self.isa, form))
         if dtype is None and self.isa.bf16_product == "int16":
             return int16_gemm(self.isa)
         return exact_gemm(self.isa, dtype or self.dtype)

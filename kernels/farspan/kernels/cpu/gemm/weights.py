@@ -13,8 +13,8 @@ class Panels:
     """A matrix, or a stack of them, in the layout of a GEMM."""
 
     gemm: Gemm  # packing may change it for one with the same layout
-    data: Tensor  # [*stack, panels, steps, width, values in a word]
-    scales: Tensor | None  # [*stack, panels, blocks, width], if they are stored separately
+    data: Tensor  # [*stack, panels, steps, width, values in a word], or for a `QuantizedGemm` [*stack, panels, bytes]
+    scales: Tensor | None  # MXFP8's [*stack, panels, blocks, width], or the columns' [*stack, panels, width]
 
     @property
     def nbytes(self) -> int:

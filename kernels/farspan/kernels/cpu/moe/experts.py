@@ -9,6 +9,7 @@ from farspan.kernels.cpu.gemm.description import FLOAT32
 from farspan.kernels.cpu.gemm.driver import (
     BLOCK_BYTES,
     BLOCK_ROWS,
+    LEAST_CHUNK_OUTPUTS,
     Gate,
     Product,
     add_blocks,
@@ -97,8 +98,9 @@ def _experts(context: int, a: _Experts) -> int:
     matmul, down_matmul = read_matmul(a.gate_up_matmul), read_matmul(a.down_matmul)
     input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(down_matmul.rows, a.width)
     output_stride = max(row_stride(FLOAT32, a.hidden), input_stride)
-    # A task has too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
-    unpacked_stride = 4 * a.width if matmul.rows.block_k > 1 or a.gate_up_matmul != a.down_matmul else 0
+    # A task may have too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
+    packs_out = int(matmul.pack_a == down_matmul.pack_a and LEAST_CHUNK_OUTPUTS % matmul.rows.block_k == 0)
+    unpacked_stride = 0 if packs_out else 4 * a.width
     pair_bytes = output_stride + gated_stride + unpacked_stride
     max_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
     per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, max_pairs))
@@ -113,7 +115,6 @@ def _experts(context: int, a: _Experts) -> int:
     if out_of_workspace(context):
         return 0
 
-    packs_out = int(not unpacked_stride)
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:

@@ -2,11 +2,10 @@
 
 import functools
 
-from llvmlite import ir
-
 from farspan.kernels.cpu.gemm import fp8
 from farspan.kernels.cpu.runtime import amx
-from farspan.kernels.cpu.runtime.emitter import F32, I8, I16, I32, I64, POINTER, ROUNDER, Emitter, Value, Variable
+from farspan.kernels.cpu.runtime.emitter import F32, I32, I64, POINTER, ROUNDER, Emitter, Value, Variable
+from farspan.kernels.cpu.runtime.integer_products import add_byte_products
 from farspan.kernels.specs import PAGE_SIZE
 
 KEY_OFFSET = 128  # keys are the instructions' unsigned operand
@@ -103,15 +102,6 @@ def estimate(e: Emitter, narrow: bool) -> None:
         for row in rows:
             largest = e.first_lane(e.across_lanes(e.load(best + row * e.vector_bytes, e.words), Value.at_least))
             e.store(out + (tile * _TILE_ROWS + row) * 4, largest.signed_shift(16) if narrow else largest)
-
-
-def add_byte_products(e: Emitter, total: Value, unsigned: Value, signed: Value, narrow: bool) -> Value:
-    if not narrow:
-        return e.assemble("vpdpbusd", total, unsigned, signed)
-    shorts, octets = ir.VectorType(I16, 2 * e.isa.lanes), ir.VectorType(I8, 4 * e.isa.lanes)
-    name = "llvm.x86.avx2.pmadd.ub.sw" if e.isa.lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
-    products = e.call(name, shorts, unsigned.bits_as(octets), signed.bits_as(octets))
-    return (total.bits_as(shorts) + products).bits_as(e.words)
 
 
 def estimate_on_amx(e: Emitter) -> None:

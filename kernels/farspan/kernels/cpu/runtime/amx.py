@@ -10,6 +10,7 @@ from typing import Literal
 from llvmlite import ir
 
 from farspan.kernels.cpu.runtime.emitter import I8, I32, I64, Emitter, Value, Variable
+from farspan.kernels.cpu.runtime.integer_products import emulate_byte_products
 
 TILE_COUNT, TILE_ROWS, ROW_BYTES = 8, 16, 64
 TILE_BYTES = TILE_ROWS * ROW_BYTES
@@ -17,6 +18,7 @@ TILE_BYTES = TILE_ROWS * ROW_BYTES
 Element = Literal["bf16", "int8"]
 
 _CONFIG_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
+_FULL_WIDTHS = (ROW_BYTES,) * TILE_COUNT
 
 
 def tile_unit(e: Emitter) -> "_Hardware | _Emulated":
@@ -29,8 +31,8 @@ class _Hardware:
     def __init__(self, e: Emitter) -> None:
         self._e = e
 
-    def configure(self, heights: Sequence[Value]) -> None:
-        """Set each tile's row count. Every routine calls this first, and it may clear the tiles.
+    def configure(self, heights: Sequence[Value], widths: Sequence[int] = _FULL_WIDTHS) -> None:
+        """Set each tile's row count and row bytes. Every routine calls this first, and it may clear the tiles.
 
         The configuration belongs to the thread, and oneDNN changes it too. Loading one takes ten times as long as
         reading it, so it is loaded only if it differs.
@@ -38,7 +40,7 @@ class _Hardware:
         e, kind = self._e, ir.VectorType(I8, _CONFIG_BYTES)
         layout = [0] * _CONFIG_BYTES
         layout[0] = 1  # the palette
-        layout[_WIDTHS_AT : _WIDTHS_AT + 2 * TILE_COUNT : 2] = [ROW_BYTES] * TILE_COUNT
+        layout[_WIDTHS_AT : _WIDTHS_AT + 2 * TILE_COUNT : 2] = widths
         wanted = kind(layout)
         for tile, height in enumerate(heights):
             wanted = e.builder.insert_element(wanted, e.builder.trunc(height.raw, I8), I32(_HEIGHTS_AT + tile))
@@ -59,7 +61,7 @@ class _Hardware:
         self._run("tilestored64", tile, start, stride)
 
     def dot(self, element: Element, c: int, a: int, b: int) -> None:
-        """`c += a @ b`, where `c` and `a` have the same row count and `b` has 16 rows."""
+        """`c += a @ b`, where `c` and `a` have the same row count and `b` has a row for each word in a row of `a`."""
         self._run("tdpbf16ps" if element == "bf16" else "tdpbsud", c, a, b)
 
     def _run(self, instruction: str, *operands: Value | int) -> None:
@@ -74,9 +76,10 @@ class _Emulated:
         self._e = e
         self._memory = e.stack(TILE_COUNT * TILE_BYTES)
         self._heights: Sequence[Value] = ()
+        self._widths: Sequence[int] = ()
 
-    def configure(self, heights: Sequence[Value]) -> None:
-        self._heights = heights
+    def configure(self, heights: Sequence[Value], widths: Sequence[int] = _FULL_WIDTHS) -> None:
+        self._heights, self._widths = heights, widths
 
     def zero(self, tile: int) -> None:
         for row in self._e.loop(self._heights[tile]):
@@ -84,7 +87,9 @@ class _Emulated:
 
     def load(self, tile: int, start: Value, stride: Value) -> None:
         for row in self._e.loop(self._heights[tile]):
-            self._e.store(self._row(tile, row), self._e.load(start + row * stride))
+            self._e.store(
+                self._row(tile, row), self._e.load(start + row * stride, ir.VectorType(I8, self._widths[tile]))
+            )
 
     def store(self, tile: int, start: Value, stride: Value) -> None:
         for row in self._e.loop(self._heights[tile]):
@@ -99,7 +104,7 @@ class _Emulated:
                 left = e.broadcast(e.load(self._row(a, row) + step * 4, I32))
                 right = e.load(self._row(b, step), e.words)
                 if element == "int8":
-                    chains[0].value += self._byte_products(left, right)
+                    chains[0].value = emulate_byte_products(chains[0].value, right, left)
                     continue
                 for chain, half in zip(chains, (e.low_halves, e.high_halves), strict=True):  # even k, then odd
                     chain.value = self._flushed(
@@ -117,7 +122,3 @@ class _Emulated:
     def _flushed(self, x: Value) -> Value:
         """`x` with subnormal values flushed to zero, as the hardware treats inputs and results."""
         return x.masked_fill((x.bits_as(self._e.words) & 0x7F800000).compare("==", 0), 0.0)
-
-    def _byte_products(self, left: Value, right: Value) -> Value:
-        products = [(left << shift).signed_shift(24) * (right << shift >> 24) for shift in range(0, 32, 8)]
-        return products[0] + products[1] + products[2] + products[3]

@@ -227,11 +227,14 @@ class Emitter:
     def first_lane(self, vector: Value) -> Value:
         return Value(self.builder, self.builder.extract_element(vector.raw, I32(0)))
 
+    def lane(self, vector: Value, index: Value) -> Value:
+        return Value(self.builder, self.builder.extract_element(vector.raw, index.raw))
+
     def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """A horizontal reduction, by halves. Every lane gets the result."""
-        distance = self.isa.lanes
+        distance = lanes = vector.raw.type.count
         while distance := distance // 2:
-            vector = combine(vector, self.shuffle(vector, [lane ^ distance for lane in range(self.isa.lanes)]))
+            vector = combine(vector, self.shuffle(vector, [lane ^ distance for lane in range(lanes)]))
         return vector
 
     def fma(self, a: Value, b: Value, c: Value | float) -> Value:
@@ -239,7 +242,7 @@ class Emitter:
         if not self.isa.fused:
             return a * b + c
         bits = 32 if a.raw.type.element == F32 else 64
-        return self.call(f"llvm.fma.v{self.isa.lanes}f{bits}", a.raw.type, a, b, a.like(c))
+        return self.call(f"llvm.fma.v{a.raw.type.count}f{bits}", a.raw.type, a, b, a.like(c))
 
     def exp2(self, x: Value, may_be_positive: bool = False, coarse: bool = False) -> Value:
         """`2 ** x`: exactly 1 at 0 and exactly 0 at -inf."""

@@ -33,9 +33,9 @@ _AVX2, _AVX512 = ("avx2", "fma", "f16c"), ("avx512f", "avx512bw")
 
 # Fastest first. The last three run anywhere, since LLVM splits vectors to the size that the processor has.
 INSTRUCTION_SETS = (
-    InstructionSet("amx-bf16", 16, 32, (*_AVX512, "amx-tile", "amx-bf16", "amx-int8"), "amx"),
+    InstructionSet("amx-bf16", 16, 32, (*_AVX512, "avx512vnni", "amx-tile", "amx-bf16", "amx-int8"), "amx"),
     InstructionSet("avx512-int16", 16, 32, (*_AVX512, "avx512vnni"), "int16"),
-    InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512bf16"), "bf16-dot"),
+    InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512vnni", "avx512bf16"), "bf16-dot"),
     InstructionSet("avx512", 16, 32, ("avx512f",)),
     InstructionSet("avx2-int16", 8, 16, _AVX2, "int16"),
     InstructionSet("avx2", 8, 16, _AVX2),

@@ -7,7 +7,6 @@ import functools
 from functools import partial
 
 import torch
-from llvmlite import ir
 
 from farspan.kernels.cpu.gemm.description import BLEND, OVERWRITE, RESUME, TILE_PARAMETERS, Gemm, panel_groups
 from farspan.kernels.cpu.gemm.fixed_point import (
@@ -22,7 +21,8 @@ from farspan.kernels.cpu.gemm.fixed_point import (
     quantize_row,
 )
 from farspan.kernels.cpu.gemm.tiles.fma import NEAR_AHEAD, TILE_ROWS
-from farspan.kernels.cpu.runtime.emitter import F32, I16, I32, Emitter, Value, Variable
+from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value, Variable
+from farspan.kernels.cpu.runtime.integer_products import add_pair_products
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 _STEPS_AT_ONCE = 2
@@ -102,20 +102,6 @@ def _tile(e: Emitter, rows: int) -> None:
     for first_panel, count in panel_groups(e, panels, at_once):
         for block in e.loop(blocks):
             multiply(first_panel, count, block)
-
-
-def add_pair_products(e: Emitter, sums: list[Variable], columns: list[Value], pair: Value) -> None:
-    """Add both products of each lane's int16 pairs to its sum."""
-    shorts = ir.VectorType(I16, 2 * e.isa.lanes)
-    if "avx512vnni" in e.isa.features:
-        for total, column in zip(sums, columns, strict=True):
-            total.value = e.assemble("vpdpwssd", total.value, column, pair)
-        return
-    # The products, then their additions: no other order keeps AVX2's multipliers as busy, or fits its registers.
-    multiply = partial(e.call, "llvm.x86.avx2.pmadd.wd", e.words)
-    products = [e.pinned(multiply(column.bits_as(shorts), pair.bits_as(shorts))) for column in columns]
-    for total, product in zip(sums, products, strict=True):
-        total.value = e.pinned(total.value + product)
 
 
 def _step(e: Emitter, sums: list[list[Variable]], a_words: list[Value], places: list[Value]) -> None:

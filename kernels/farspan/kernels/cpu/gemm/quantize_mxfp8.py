@@ -1,4 +1,4 @@
-"""`mxfp8.quantize` in one pass on the CPU, with the same bits."""
+"""`formats.quantize.quantize` for MXFP8 in one pass on the CPU, with the same bits."""
 
 import functools
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from farspan.kernels.cpu.runtime.intrinsics import cdiv, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.formats.matrix import NAN_SCALE, QuantizedMatrix, WeightFormat
+from farspan.kernels.formats.matrix import MXFP8, NAN_SCALE, QuantizedMatrix
 
 _BLOCKS_PER_TASK = 2048
 _INFINITY = 0x7F800000
@@ -28,8 +28,8 @@ class _Quantize(NamedTuple):
     scales: int
 
 
-def quantize(pool: ThreadPool, isa: InstructionSet, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
-    matrix = QuantizedMatrix.empty(form, weight.shape)
+def quantize_mxfp8(pool: ThreadPool, isa: InstructionSet, weight: Tensor) -> QuantizedMatrix:
+    matrix = QuantizedMatrix.empty(MXFP8, weight.shape)
     codes, scales = matrix.codes, matrix.scales
     assert scales is not None
     source = weight.to("cpu", torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32).contiguous()
