@@ -34,7 +34,7 @@ def read_sequentially(paths: list[Path]) -> None:
 
 def read_shard(checked: CheckedRank) -> None:
     table = checked.parts.tensors()
-    with ShardReader(checked.source, table, checked.ops, checked.parts.mxfp8) as reader:
+    with ShardReader(checked.source, table, checked.ops, checked.parts.kept.formats) as reader:
         for name in table:
             reader.read(name)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from farspan.common.text_files import read_text
 
 _LFS_POINTER = "version https://git-lfs."
 _LFS_ADVICE = "it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder"
+_GGUF_NAME = re.compile(r"[-_.]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a repository with or without a variant
 
 
 def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -18,6 +20,8 @@ def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None
     A whole copy in the hub's cache is used without touching the network.
     """
     check_revision(model, revision)
+    if weights:
+        check_not_gguf(model)
     if folder := _local_folder(model):
         return folder
     from farspan.checkpoint import hub  # slow and large, and a folder does not need it
@@ -28,6 +32,8 @@ def resolve_checkpoint(model: str, *, weights: bool, revision: str | None = None
 def resolve_commit(model: str, *, weights: bool, revision: str | None = None) -> str | None:
     """The commit that `resolve_checkpoint` would use, or None for a folder. Nothing is downloaded."""
     check_revision(model, revision)
+    if weights:
+        check_not_gguf(model)
     if _local_folder(model):
         return None
     from farspan.checkpoint import hub
@@ -39,6 +45,20 @@ def check_revision(model: str, revision: str | None, setting: str = "--revision"
     """Raises `StartupError`, naming the setting, if a folder is given a revision."""
     if revision and _local_folder(model):
         raise StartupError(f"{setting} is for a hub name, and {model} is a folder")
+
+
+def check_not_gguf(model: str) -> None:
+    """Raises `StartupError` for a GGUF file, a folder that has no other weights, or a repository that is named so."""
+    folder = Path(model).expanduser()
+    if os.path.isdir(folder):
+        is_gguf = any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    else:
+        is_gguf = _GGUF_NAME.search(model) is not None
+    if is_gguf:
+        raise StartupError(
+            f"{model} is GGUF, which is not supported: name the model's safetensors release, "
+            "with --quantization int4 or int8 for a like size"
+        )
 
 
 def is_present(path: Path) -> bool:

@@ -37,6 +37,8 @@ _SMALL_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+# These too. Earlier releases did not ask for them, and their caches must still work without the hub.
+_LATER_FILES = (TOOL_TEMPLATE_FILE, "hf_quant_config.json", "quantize_config.json")
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHARD = re.compile(r"[^/\\\x00-\x1f]+\.safetensors")
@@ -82,10 +84,9 @@ def fetch(name: str, revision: str | None, weights: bool) -> Path:
         level = logging.INFO if weights else logging.DEBUG
         logger.log(level, "fetching %s at commit %s from the Hugging Face hub", name, snapshot.commit)
         snapshot.complete(weights)
-    elif snapshot.lacks_tool_template:
-        # Earlier releases did not ask for this file, and their caches must still work without the hub.
+    elif snapshot.missing_later_files:
         try:
-            snapshot.add_tool_template()
+            snapshot.add_later_files()
         except StartupError as error:
             logger.info("using the cached copy as it is: %s", error)
     return snapshot.folder
@@ -111,18 +112,19 @@ class _Snapshot:
         return [file for file in files if not self._has(file)]
 
     @property
-    def lacks_tool_template(self) -> bool:
-        return not (self._has(TOOL_TEMPLATE_FILE) or self._is_absent(TOOL_TEMPLATE_FILE))
+    def missing_later_files(self) -> list[str]:
+        return [file for file in _LATER_FILES if not (self._has(file) or self._is_absent(file))]
 
-    def add_tool_template(self) -> None:
-        with _downloading(self.name, TOOL_TEMPLATE_FILE):
+    def add_later_files(self) -> None:
+        with _downloading(self.name, self.missing_later_files[0]):
             _ask_for_commit(self.name, self.commit)  # with no hub this fails at once, where a download would retry
-        self._download(TOOL_TEMPLATE_FILE)
+        for file in self.missing_later_files:
+            self._download(file)
         self._mark_absent()
 
     def complete(self, weights: bool) -> None:
-        if self.lacks_tool_template:  # first, so that a failure here leaves a copy that `missing` knows to be partial
-            self._download(TOOL_TEMPLATE_FILE)
+        for file in self.missing_later_files:  # first, so that a failure leaves a copy that `missing` knows is partial
+            self._download(file)
         with ThreadPoolExecutor(_MAX_DOWNLOADS, "downloads") as threads:
             while files := self.missing(weights):
                 list(threads.map(self._download, files))
@@ -152,7 +154,7 @@ class _Snapshot:
         return shards
 
     def _download(self, file: str) -> None:
-        may_be_absent = self._listing is None and file in (*_SMALL_FILES, TOOL_TEMPLATE_FILE, _INDEX_FILE, _SINGLE_FILE)
+        may_be_absent = self._listing is None and file in (*_SMALL_FILES, *_LATER_FILES, _INDEX_FILE, _SINGLE_FILE)
         with _downloading(self.name, file):
             try:
                 huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)

@@ -8,7 +8,7 @@ from farspan.model_worker.config.speculative import OFF, parse_speculative_confi
 
 DTYPES = ("bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
-QUANTIZATIONS = ("mxfp8",)
+QUANTIZATIONS = ("int8", "int4", "nvfp4", "fp8", "mxfp8")
 KV_CACHE_DTYPES = ("auto", "fp8")
 GIB = 1 << 30
 

@@ -1,6 +1,6 @@
 """Dense and sparse attention: everything between a layer's fused input projection and its output projection."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import AttentionShape, Shape
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 from farspan.kv_store.cache_spec import CacheSpec
-from farspan.model_worker.layers.base import Cost, Layer, Loader
+from farspan.model_worker.layers.base import UNQUANTIZED, Cost, Formats, Layer, Loader
 from farspan.model_worker.layers.batch import AttentionMetadata
 from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.sharding import Shard, Split
@@ -49,7 +49,7 @@ class Attention(Layer):
         heads = shard.split(whole.num_heads, f"the {whole.num_heads} attention heads")
         kv_heads = shard.split_kv_heads(whole.num_kv_heads)
         self.spec = replace(whole, num_heads=len(heads.own), num_kv_heads=len(kv_heads.own))
-        self.output_channels = shard.split_width(whole.num_heads * whole.head_dim, "attention's")
+        self.output_channels = heads.times(whole.head_dim)
         kv_channels, normed = kv_heads.times(whole.head_dim), {"q": whole.head_dim, "k": whole.head_dim}
         self.projections = {"q": self.output_channels, "k": kv_channels, "v": kv_channels}  # its input, in order
         if indexer := whole.indexer:
@@ -60,7 +60,7 @@ class Attention(Layer):
             normed |= {"index_q": indexer.head_dim, "index_k": indexer.head_dim}
         self.head_norms = [head_norm(key, width) for key, width in normed.items()] if head_norm else []
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         yield AttentionShape(self.spec, bool(self.head_norms))
 
     def cache_specs(self) -> list[CacheSpec]:

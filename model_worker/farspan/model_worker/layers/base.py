@@ -1,15 +1,16 @@
 """The base class of layers, and how a layer describes its tensors and its cost."""
 
 import math
-from collections.abc import Callable, Iterator, Set
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import astuple, dataclass, field
 from enum import Enum, auto
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
 
-from farspan.kernels.formats.matrix import Weight
+from farspan.kernels.formats.matrix import Weight, WeightFormat
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import Shape
 from farspan.kv_store.cache_spec import CacheSpec
@@ -39,7 +40,8 @@ class TensorEntry:
 
     shape: tuple[int, ...]  # as stored
     role: Role = Role.MATRIX
-    pack: str = ""  # names the matrices that are stored together, and so in one format; those of none are not MXFP8
+    pack: str = ""  # names its projections, MLP or mixture. --quantization applies to the matrices that have one
+    stack: str = ""  # names the matrices that one kernel reads together, and that therefore need one format
     slice: TensorSlice | None = None
     offset: float = 0.0  # what the model adds to it, like `scale`: dummy weights make up for them
     scale: float = 1.0
@@ -56,6 +58,11 @@ class TensorEntry:
 
 
 TensorTable = dict[str, TensorEntry]
+
+Formats = Mapping[str, WeightFormat]
+"""The formats of the tensors that are quantized."""
+
+UNQUANTIZED: Formats = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +93,7 @@ class Loader:
     ops: Ops
     read: Callable[[str], Weight]  # a tensor's slice, by name, in the format in which it is to be kept
     collectives: Collectives | None = None  # if there are several ranks
+    formats: Formats = field(default_factory=dict)  # of what `read` returns
 
     def read_float32(self, name: str) -> Tensor:
         stored = self.read(name)
@@ -111,9 +119,9 @@ class Layer:
     def tensors(self) -> TensorTable:
         return {name: entry for child in self.children() for name, entry in child.tensors().items()}
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        """The layer's ops with their sizes, given the names of the tensors that are kept as MXFP8."""
-        return (shape for child in self.children() for shape in child.shapes(mxfp8))
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
+        """The layer's ops with their sizes."""
+        return (shape for child in self.children() for shape in child.shapes(formats))
 
     def cache_specs(self) -> list[CacheSpec]:
         return [spec for child in self.children() for spec in child.cache_specs()]

@@ -1,13 +1,22 @@
 """The token embedding and the output head."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.shapes import LinearShape, Shape
-from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.base import (
+    UNQUANTIZED,
+    Cost,
+    Formats,
+    Layer,
+    Loader,
+    Role,
+    TensorEntry,
+    TensorSlice,
+    TensorTable,
+)
 from farspan.model_worker.layers.sharding import Shard
 
 
@@ -32,11 +41,9 @@ class VocabParallelEmbedding(Layer):
         table = TensorEntry(shape, Role.EMBEDDING, slice=cut, scale=self._scale)
         return {self.name: table, self.head_name: TensorEntry(shape, slice=cut)}
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         for name in self.tensors():
-            yield LinearShape(
-                len(self._rows.own), self._hidden_size, MXFP8 if name in mxfp8 else None, is_table=name == self.name
-            )
+            yield LinearShape(len(self._rows.own), self._hidden_size, formats.get(name), is_table=name == self.name)
 
     def cost(self) -> Cost:
         return Cost(head_weights=len(self._rows.own) * self._hidden_size)

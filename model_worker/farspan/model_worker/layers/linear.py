@@ -1,20 +1,33 @@
 """Linear layers, divided among ranks by their outputs or by their inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from farspan.kernels.formats import matrix
-from farspan.kernels.formats.matrix import MXFP8, Weight
+from farspan.kernels.formats.matrix import Weight, format_of
 from farspan.kernels.shapes import LinearShape, Shape
-from farspan.model_worker.layers.base import Cost, Layer, Loader, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.base import (
+    UNQUANTIZED,
+    Cost,
+    Formats,
+    Layer,
+    Loader,
+    TensorEntry,
+    TensorSlice,
+    TensorTable,
+)
 from farspan.model_worker.layers.sharding import Split
 
 
 class Linear(Layer):
-    """`x @ weight.T`, where `weight` is one or more of the checkpoint's matrices, one below the other."""
+    """`x @ weight.T`, where `weight` is one or more of the checkpoint's matrices, one below the other.
+
+    Neighbours of one format make one product.
+    """
 
     def __init__(self, matrices: TensorTable) -> None:
         self._matrices = matrices
@@ -24,8 +37,9 @@ class Linear(Layer):
     def tensors(self) -> TensorTable:
         return self._matrices
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        yield LinearShape(self.out_features, self.in_features, MXFP8 if self._matrices.keys() <= mxfp8 else None)
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
+        for form, names in groupby(self._matrices, formats.get):
+            yield LinearShape(sum(self._matrices[name].own_shape[0] for name in names), self.in_features, form)
 
     def cost(self) -> Cost:
         size = self.out_features * self.in_features
@@ -33,10 +47,12 @@ class Linear(Layer):
 
     def load(self, loader: Loader) -> None:
         self._ops = loader.ops
-        self.weight = loader.ops.pack_linear(concatenate([loader.read(name) for name in self._matrices]))
+        runs = groupby(map(loader.read, self._matrices), format_of)
+        self.weights = [loader.ops.pack_linear(concatenate(list(run))) for _, run in runs]
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        return self._ops.linear(x, self.weight, out_dtype)
+        products = [self._ops.linear(x, weight, out_dtype) for weight in self.weights]
+        return products[0] if len(products) == 1 else self._ops.concatenate(products)
 
 
 class ColumnParallelLinear(Linear):
@@ -66,7 +82,7 @@ class RowParallelLinear(Linear):
 
 
 def concatenate(parts: Sequence[Any], dim: int = 0) -> Weight:
-    """Join tensors, or MXFP8 matrices."""
+    """Join tensors, or quantized matrices of one format."""
     first: Weight = parts[0]
     if len(parts) == 1:
         return first

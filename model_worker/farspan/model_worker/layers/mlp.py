@@ -1,14 +1,23 @@
 """The gated MLP."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
-from farspan.kernels.formats.matrix import MXFP8, Weight, format_of
+from farspan.kernels.formats.matrix import Weight, WeightFormat, format_of
 from farspan.kernels.interface import Ops, PackedExperts
 from farspan.kernels.shapes import ExpertsShape, Shape
 from farspan.kernels.specs import Activation
-from farspan.model_worker.layers.base import Cost, Layer, Loader, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.base import (
+    UNQUANTIZED,
+    Cost,
+    Formats,
+    Layer,
+    Loader,
+    TensorEntry,
+    TensorSlice,
+    TensorTable,
+)
 from farspan.model_worker.layers.sharding import Shard, Split
 
 GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
@@ -19,20 +28,14 @@ class Mlp(Layer):
 
     def __init__(self, name: str, hidden_size: int, width: int, activation: Activation, shard: Shard) -> None:
         units = shard.split_width(width, "the MLP's")
-        self._matrices = gated_tensors(name, GATE_UP_DOWN, hidden_size, units, pack=name)
+        self._matrices = gated_tensors(name, GATE_UP_DOWN, hidden_size, units, pack=name, stack=name)
         self._hidden_size, self._width, self._activation = hidden_size, len(units.own), activation
 
     def tensors(self) -> TensorTable:
         return self._matrices
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        yield ExpertsShape(
-            1,
-            self._hidden_size,
-            self._width,
-            self._activation,
-            *[MXFP8 if self._matrices.keys() <= mxfp8 else None] * 2,
-        )
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
+        yield ExpertsShape(1, self._hidden_size, self._width, self._activation, *stack_formats(self._matrices, formats))
 
     def cost(self) -> Cost:
         size = 3 * self._hidden_size * self._width
@@ -46,11 +49,18 @@ class Mlp(Layer):
         return self._all_reduce(self._ops.mlp(x, self.weights, self._activation))
 
 
-def gated_tensors(name: str, parts: Sequence[str], hidden_size: int, units: Split, pack: str) -> TensorTable:
+def gated_tensors(
+    name: str, parts: Sequence[str], hidden_size: int, units: Split, pack: str, stack: str
+) -> TensorTable:
     """The gate, up and down matrices of one MLP, which the checkpoint calls `parts`."""
-    wide = TensorEntry((units.whole, hidden_size), pack=pack, slice=TensorSlice(0, units.own))
-    tall = TensorEntry((hidden_size, units.whole), pack=pack, slice=TensorSlice(1, units.own))
+    wide = TensorEntry((units.whole, hidden_size), pack=pack, stack=f"{stack}.gate_up", slice=TensorSlice(0, units.own))
+    tall = TensorEntry((hidden_size, units.whole), pack=pack, stack=f"{stack}.down", slice=TensorSlice(1, units.own))
     return {f"{name}.{part}.weight": entry for part, entry in zip(parts, (wide, wide, tall), strict=True)}
+
+
+def stack_formats(table: TensorTable, formats: Formats) -> tuple[WeightFormat | None, WeightFormat | None]:
+    """Of gate and up, and of down, for a table of MLPs."""
+    return formats.get(next(iter(table))), formats.get(next(reversed(table)))
 
 
 def pack_stack(ops: Ops, mlps: Iterable[Sequence[Weight]], count: int) -> PackedExperts:

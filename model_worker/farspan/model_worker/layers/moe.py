@@ -1,24 +1,34 @@
 """The mixture of experts."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight
+from farspan.kernels.formats.matrix import QuantizedMatrix, Weight
 from farspan.kernels.shapes import ExpertsShape, RouterShape, Shape
 from farspan.kernels.specs import NO_EXPERT, Activation, Routing
-from farspan.model_worker.layers.base import Cost, Layer, Loader, Role, TensorEntry, TensorSlice, TensorTable
+from farspan.model_worker.layers.base import (
+    UNQUANTIZED,
+    Cost,
+    Formats,
+    Layer,
+    Loader,
+    Role,
+    TensorEntry,
+    TensorSlice,
+    TensorTable,
+)
 from farspan.model_worker.layers.linear import concatenate
-from farspan.model_worker.layers.mlp import GATE_UP_DOWN, gated_tensors, pack_stack
+from farspan.model_worker.layers.mlp import GATE_UP_DOWN, gated_tensors, pack_stack, stack_formats
 from farspan.model_worker.layers.sharding import Shard, Split
 
 
 @dataclass(frozen=True, slots=True)
 class MoeSpec:
-    """A shared expert runs as `routing.num_shared` more experts: it is cut or padded to the routed ones' width."""
+    """A shared expert may run as `routing.num_shared` more experts, cut or padded to the routed ones' width."""
 
     width: int
     num_routed: int
@@ -50,31 +60,26 @@ class Moe(Layer):
     ) -> None:
         self._name, self._names, self._hidden_size = name, names, hidden_size
         self._spec, self._activation, self._is_expert_parallel = spec, activation, shard.expert_parallel
-        self._experts, self._routing = Split.unsplit(spec.num_routed), spec.routing
+        self._experts = Split.unsplit(spec.num_routed)
         if shard.expert_parallel:
             self._experts = shard.split(spec.num_routed, f"the {spec.num_routed} experts")
-            self._routing = replace(spec.routing, num_shared=0)
         self._shared_units = shard.split_width(spec.shared_width, "the shared expert's")
-        self._units = (
-            Split.unsplit(spec.width) if shard.expert_parallel else shard.split_width(spec.width, "an expert's")
-        )
+        expert_shard = Shard(alignment=shard.alignment) if shard.expert_parallel else shard
+        self._units = expert_shard.split_width(spec.width, "an expert's")
         self._total_experts = spec.num_routed if shard.expert_parallel else None
-        self._stack_size = len(self._experts.own) + self._routing.num_shared
 
     def tensors(self) -> TensorTable:
         return self._router_tensors() | self._shared_tensors() | self._routed_tensors()
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
-        spec, hidden, is_mxfp8 = (
-            self._spec,
-            self._hidden_size,
-            [MXFP8 if self._routed_tensors().keys() <= mxfp8 else None] * 2,
-        )
-        yield RouterShape(spec.num_routed, hidden, self._routing, spec.has_router_bias)
-        width, slots = len(self._units.own), self._routing.top_k + self._routing.num_shared
-        yield ExpertsShape(self._stack_size, hidden, width, self._activation, *is_mxfp8, slots, self._total_experts)
-        if self._is_expert_parallel and spec.shared_width:
-            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, *is_mxfp8)
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
+        spec, hidden, routing = self._spec, self._hidden_size, self._routing_with(formats)
+        yield RouterShape(spec.num_routed, hidden, routing, spec.has_router_bias)
+        count, slots = len(self._experts.own) + routing.num_shared, routing.top_k + routing.num_shared
+        routed = stack_formats(self._routed_tensors(), formats)
+        yield ExpertsShape(count, hidden, len(self._units.own), self._activation, *routed, slots, self._total_experts)
+        if spec.shared_width and not routing.num_shared:
+            shared = stack_formats(self._shared_tensors(), formats)
+            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, *shared)
 
     def cost(self) -> Cost:
         expert, routing = 3 * self._hidden_size * self._spec.width, self._spec.routing
@@ -90,10 +95,12 @@ class Moe(Layer):
         self.router = loader.ops.pack_linear(loader.read(router), torch.float32)
         self.router_bias = loader.read_float32(bias[0]) if bias else None
         shared = [loader.read(name) for name in self._shared_tensors()]
-        self.experts = pack_stack(loader.ops, chain(self._read_routed(loader), self._cut(shared)), self._stack_size)
-        self.shared_expert = self.local_ids = None
+        self._routing, own = self._routing_with(loader.formats), self._experts.own
+        mlps = chain(self._read_routed(loader), self._cut(shared))
+        self.experts = pack_stack(loader.ops, mlps, len(own) + self._routing.num_shared)
+        self.shared_expert = pack_stack(loader.ops, [shared], 1) if shared and not self._routing.num_shared else None
+        self.local_ids = None
         if self._is_expert_parallel:
-            self.shared_expert, own = pack_stack(loader.ops, [shared], 1) if shared else None, self._experts.own
             ids = [own.index(expert) if expert in own else NO_EXPERT for expert in range(self._experts.whole)]
             self.local_ids = torch.tensor(ids, dtype=torch.int32, device=loader.ops.device)
 
@@ -107,6 +114,12 @@ class Moe(Layer):
             out = ops.add(out, ops.mlp(x, self.shared_expert, activation))
         return self._all_reduce(out)
 
+    def _routing_with(self, formats: Formats) -> Routing:
+        """The shared expert joins the routed ones' stack if it is sliced and stored as they are."""
+        shared, routing = self._shared_tensors(), self._spec.routing
+        is_alike = shared and stack_formats(shared, formats) == stack_formats(self._routed_tensors(), formats)
+        return routing if is_alike and not self._is_expert_parallel else replace(routing, num_shared=0)
+
     def _router_tensors(self) -> TensorTable:
         count = self._spec.num_routed
         table = {f"{self._name}.{self._names.router}": TensorEntry((count, self._hidden_size), Role.ROUTER)}
@@ -118,7 +131,7 @@ class Moe(Layer):
         name, hidden, units, experts = self._name, self._hidden_size, self._units, self._experts
         if self._names.stacked is None:
             parts = self._names.expert_parts
-            tables = (gated_tensors(f"{name}.experts.{it}", parts, hidden, units, pack=name) for it in experts.own)
+            tables = (gated_tensors(f"{name}.experts.{it}", parts, hidden, units, name, name) for it in experts.own)
             return {key: entry for table in tables for key, entry in table.items()}
         slices = TensorSlice(1, units.own, groups=2), TensorSlice(2, units.own)
         if self._is_expert_parallel:
@@ -129,7 +142,7 @@ class Moe(Layer):
 
     def _shared_tensors(self) -> TensorTable:
         name, units = f"{self._name}.{self._names.shared_expert}", self._shared_units
-        return gated_tensors(name, GATE_UP_DOWN, self._hidden_size, units, pack=self._name) if units.whole else {}
+        return gated_tensors(name, GATE_UP_DOWN, self._hidden_size, units, self._name, name) if units.whole else {}
 
     def _read_routed(self, loader: Loader) -> Iterator[Sequence[Weight]]:
         matrices = map(loader.read, self._routed_tensors())
@@ -151,12 +164,11 @@ class Moe(Layer):
 
 def _piece(matrix: Weight, dim: int, start: int, length: int) -> Weight:
     """Filled with zeros past the matrix's end."""
+    start = min(start, matrix.shape[dim])
     piece = matrix.narrow(dim, start, min(length, matrix.shape[dim] - start))
-    rows, inputs = (length - size if axis == dim else size for axis, size in enumerate(piece.shape))
+    rest = [length - size if axis == dim else size for axis, size in enumerate(piece.shape)]
     if isinstance(piece, Tensor):
-        return concatenate([piece, piece.new_zeros(rows, inputs)], dim)
+        return concatenate([piece, piece.new_zeros(rest)], dim)
     return (
-        concatenate([piece, QuantizedMatrix.zero(MXFP8, (rows, inputs), piece.codes.device)], dim)
-        if rows * inputs
-        else piece
+        concatenate([piece, QuantizedMatrix.zero(piece.format, rest, piece.codes.device)], dim) if rest[dim] else piece
     )

@@ -1,11 +1,11 @@
 """RMSNorm."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from farspan.kernels.shapes import NormShape, Shape
-from farspan.model_worker.layers.base import Layer, Loader, Role, TensorEntry, TensorTable
+from farspan.model_worker.layers.base import UNQUANTIZED, Formats, Layer, Loader, Role, TensorEntry, TensorTable
 
 
 class RMSNorm(Layer):
@@ -26,7 +26,7 @@ class RMSNorm(Layer):
     def tensors(self) -> TensorTable:
         return {self.name: TensorEntry((self._width,), Role.NORM, offset=self._offset)}
 
-    def shapes(self, mxfp8: Set[str] = frozenset()) -> Iterator[Shape]:
+    def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         yield NormShape(self._width)
 
     def load(self, loader: Loader) -> None:

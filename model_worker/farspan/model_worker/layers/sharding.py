@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.kernels.specs import cdiv
 
 
@@ -33,7 +32,7 @@ class Shard:
     rank: int = 0
     size: int = 1
     expert_parallel: bool = False  # a rank holds some experts whole, in place of a slice of each
-    mxfp8: bool = False  # slices must then be whole blocks
+    alignment: int = 1  # a rank's part of an MLP's width is a multiple of this, as quantized matrices need
 
     def split(self, length: int, what: str) -> Split:
         if length % self.size:
@@ -46,11 +45,9 @@ class Shard:
         return Split(length, range(self.rank * count, (self.rank + 1) * count))
 
     def split_width(self, width: int, whose: str) -> Split:
-        """For the inputs of a matrix."""
-        split = self.split(width, what := f"{whose} width of {width}")
-        if self.mxfp8 and width % BLOCK == 0 and len(split.own) % BLOCK:
-            raise IndivisibleError(f"does not divide {what} into whole MXFP8 blocks of {BLOCK}")
-        return split
+        """For an MLP's hidden units. Aligning them leaves the last ranks fewer, and zeros, which add nothing."""
+        count = cdiv(len(self.split(width, f"{whose} width of {width}").own), self.alignment) * self.alignment
+        return Split(width, range(self.rank * count, (self.rank + 1) * count))
 
     def split_kv_heads(self, count: int) -> Split:
         """If the ranks outnumber the heads, several have the same one."""

@@ -1,6 +1,8 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+import math
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,27 +12,33 @@ from torch import Tensor
 
 from farspan.checkpoint.files import check_not_pointer, is_present, read_json
 from farspan.common.errors import StartupError, one_line
-from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
-from farspan.model_worker.layers.base import Role, TensorTable
-from farspan.model_worker.loading.tensor_table import Shape, check_shapes, scale_name
+from farspan.kernels.formats.matrix import ALIGNMENT, MXFP8, WeightFormat
+from farspan.kernels.self_check.random_weights import random_matrix
+from farspan.kernels.specs import cdiv
+from farspan.model_worker.layers.base import UNQUANTIZED, Formats, Role, TensorTable
+from farspan.model_worker.loading.quantization.schemes import QuantizationConfig
+from farspan.model_worker.loading.quantization.stored import Header, Part, StoredMatrix
+from farspan.model_worker.loading.tensor_table import check_tensors
 from farspan.model_worker.models.decoder import CausalLM
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_CODE_TYPE, _SCALE_TYPES = "F8_E4M3", ("U8", "F8_E8M0")
 _MAX_MAPPED_BYTES = 64 << 20  # pages of a file stay resident until it is closed
 
 
 class TensorSource(Protocol):
     @property
-    def scaled(self) -> frozenset[str] | None:
-        """The tensors that are MXFP8 codes, with scales under their `scale_name`. None if the config is to say."""
+    def quantized(self) -> Mapping[str, StoredMatrix]:
+        """The matrices that are stored quantized, by the model's names for them. `read` takes their parts' names."""
 
     def read(self, name: str) -> Tensor:
         """A whole tensor. It may be a view of a file: copy what is needed and let it go."""
 
 
 class WeightSource(TensorSource, Protocol):
+    @property
+    def formats(self) -> Formats:
+        """Of the quantized matrices."""
+
     @property
     def has_others(self) -> bool:
         """Whether the tensors that were asked for beside the decoder's are there."""
@@ -42,24 +50,21 @@ class SafetensorsWeights:
     `others` are wanted beside the decoder's tensors. A checkpoint may have all of them or none.
     """
 
-    def __init__(self, folder: Path, model: CausalLM, others: TensorTable | None = None) -> None:
+    def __init__(
+        self, folder: Path, model: CausalLM, quantization: QuantizationConfig | None, others: TensorTable
+    ) -> None:
         self._paths: dict[str, Path] = {}
-        shapes: dict[str, Shape] = {}
-        dtypes: dict[str, str] = {}
+        headers: dict[str, Header] = {}
         for path in shard_paths(folder):
             file = open_weights(path)
             for name in file.offset_keys():
                 if name in self._paths:
                     raise StartupError(f"tensor {name!r} is in both {self._paths[name].name} and {path.name}")
                 header = file.get_slice(name)
-                self._paths[name], shapes[name], dtypes[name] = path, tuple(header.get_shape()), header.get_dtype()
-        others = others if others and not others.keys().isdisjoint(shapes) else {}
-        self.has_others = bool(others)
-        check_shapes(model, shapes, others)
-        needed = model.tensors() | others
-        self.scaled = frozenset(name for name in needed if _is_scaled(name, shapes, dtypes))
-        if self.scaled and not model.spec.stored_as_mxfp8:
-            raise StartupError(f"tensor {min(self.scaled)} is MXFP8, but config.json has no quantization_config")
+                self._paths[name], headers[name] = path, Header(header.get_dtype(), tuple(header.get_shape()))
+        self.has_others = not others.keys().isdisjoint(headers)
+        self.quantized = check_tensors(model, headers, quantization, others if self.has_others else None)
+        self.formats = {name: matrix.format for name, matrix in self.quantized.items()}
         self._file: Any = None
         self._file_path: Path | None = None
         self._mapped_bytes = 0
@@ -76,44 +81,48 @@ class SafetensorsWeights:
 class RandomWeights:
     """Weights that keep activations near unit size. A tensor depends only on its name and the kind of device."""
 
-    scaled = None
     has_others = True
 
-    def __init__(self, table: TensorTable, device: torch.device) -> None:
-        self._table, self._device = table, device
+    def __init__(self, table: TensorTable, device: torch.device, formats: Formats = UNQUANTIZED) -> None:
+        self._table, self._device, self.formats = table, device, formats
+        # MXFP8 matrices are random floats, which the reader quantizes.
+        self.quantized = {name: _made_up(name, form) for name, form in formats.items() if form != MXFP8}
+        self._parts: dict[str, Tensor] = {}  # of the last matrix
 
     def read(self, name: str) -> Tensor:
+        if name not in self._table:
+            self._parts = self._parts if name in self._parts else self._matrix_parts(name.rpartition(":")[0])
+            return self._parts.pop(name)
         entry = self._table[name]
         mean, deviation = {
             Role.NORM: (1 - entry.offset, 0.1),
             Role.BIAS: (0.0, 0.01),
             Role.EMBEDDING: (0.0, 1 / entry.scale),
         }.get(entry.role, (0.0, (entry.shape[-1] if entry.pack else entry.size // entry.shape[0]) ** -0.5))
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        values = torch.empty(entry.shape, device=self._device).normal_(mean, deviation, generator=generator)
+        values = torch.empty(entry.shape, device=self._device).normal_(mean, deviation, generator=self._generator(name))
         return values if entry.role in (Role.ROUTER, Role.BIAS, Role.NORM) else values.bfloat16()
 
+    def _matrix_parts(self, name: str) -> dict[str, Tensor]:
+        (*rows, inputs), form = self._table[name].shape, self.formats[name]
+        unit = form.group or ALIGNMENT
+        matrix = random_matrix(form, math.prod(rows), cdiv(inputs, unit) * unit, self._generator(name))
+        parts = (part.unflatten(0, rows) for part in matrix.parts if part is not None)
+        return dict(zip(self.quantized[name].names, parts, strict=True))
 
-def _is_scaled(name: str, shapes: dict[str, Shape], dtypes: dict[str, str]) -> bool:
-    """Whether a tensor is MXFP8. Refuses any other quantized type, and scales that are missing or do not fit."""
-    scales, shape, dtype = scale_name(name), shapes[name], dtypes[name]
-    if dtype in _FLOAT_TYPES:
-        if scales in shapes:
-            raise StartupError(f"tensor {name} has MXFP8 scales, but is {dtype} and not {_CODE_TYPE}")
-        return False
-    if dtype != _CODE_TYPE:
-        raise StartupError(f"tensor {name} is {dtype}: the only quantized format supported is MXFP8")
-    if scales not in shapes:
-        raise StartupError(f"tensor {name} is {dtype}, but the checkpoint lacks its MXFP8 scales, {scales}")
-    if len(shape) < 2 or shape[-1] % BLOCK:
-        raise StartupError(f"tensor {name} has shape {list(shape)}, which is not rows of MXFP8 blocks of {BLOCK}")
-    expected = (*shape[:-1], shape[-1] // BLOCK)
-    if dtypes[scales] not in _SCALE_TYPES or shapes[scales] != expected:
-        raise StartupError(
-            f"tensor {scales} is {dtypes[scales]} of shape {list(shapes[scales])}; "
-            f"MXFP8 scales for its weight are U8 of shape {list(expected)}"
-        )
-    return True
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _made_up(name: str, form: WeightFormat) -> StoredMatrix:
+    present = {"scales": form.group, "zeros": form.has_zeros, "row_scales": form.has_row_scales}
+    scales, zeros, row_scales = (
+        Part(f"{name}:{it}", lambda part: part) if has else None for it, has in present.items()
+    )
+    return StoredMatrix(form, Part(f"{name}:codes"), scales, zeros, row_scales)
+
+
+def has_weights(folder: Path) -> bool:
+    return is_present(folder / _INDEX_FILE) or is_present(folder / _SINGLE_FILE)
 
 
 def shard_paths(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from farspan.common.errors import StartupError
@@ -10,16 +11,19 @@ from farspan.common.errors import StartupError
 class ConfigFile:
     """One object of the config. A null counts as absent, and a key without a default is required."""
 
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: dict[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
-        self._prefix = prefix
+        self._prefix, self._file = prefix, file
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
     def get(self, key: str, default: Any = None) -> Any:
         if key not in self and default is None:
-            raise StartupError(f"config.json lacks {self._prefix}{key}")
+            raise StartupError(f"{self._file} lacks {self._prefix}{key}")
         return self._values.get(key, default)
 
     def section(self, key: str) -> "ConfigFile":
@@ -27,7 +31,7 @@ class ConfigFile:
         values = self.get(key, {})
         if not isinstance(values, dict):
             self.refuse(key, "it must be an object")
-        return ConfigFile(values, f"{self._prefix}{key}.")
+        return ConfigFile(values, f"{self._prefix}{key}.", self._file)
 
     def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(key, default)
@@ -64,7 +68,7 @@ class ConfigFile:
     def refuse(self, key: str, reason: str) -> NoReturn:
         shown = json.dumps(self._values.get(key))
         shown = shown if len(shown) <= 80 else shown[:77] + "..."
-        raise StartupError(f"config.json sets {self._prefix}{key} to {shown}: {reason}")
+        raise StartupError(f"{self._file} sets {self._prefix}{key} to {shown}: {reason}")
 
 
 def _either(choices: tuple[object, ...]) -> str:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from farspan.common.errors import StartupError
-from farspan.kernels.formats.matrix import ALIGNMENT as BLOCK
 from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.layers.sharding import WHOLE, IndivisibleError, Shard
 from farspan.model_worker.models.decoder import Architecture, CausalLM
@@ -46,9 +45,7 @@ def model_spec(config: dict[str, Any]) -> ModelSpec:
     name = str(listed[0]) if isinstance(listed, list) and listed else by_type
     if name not in ARCHITECTURES:
         raise StartupError(f"unknown architecture {name!r} in config.json: supported are {', '.join(ARCHITECTURES)}")
-    top = ConfigFile(config)
-    spec = ARCHITECTURES[name].read_config(top)
-    return replace(spec, stored_as_mxfp8=_is_mxfp8(top) or _is_mxfp8(top.section("text_config")))
+    return ARCHITECTURES[name].read_config(ConfigFile(config))
 
 
 def build_model(spec: ModelSpec, shard: Shard = WHOLE) -> CausalLM:
@@ -76,14 +73,3 @@ def sizes_that_divide(spec: ModelSpec, like: Shard) -> Iterator[int]:
 def _build(spec: ModelSpec, shard: Shard) -> CausalLM:
     shard = replace(shard, expert_parallel=shard.expert_parallel and shard.size > 1)
     return CausalLM(_FAMILIES[spec.architecture].architecture, spec, shard)
-
-
-def _is_mxfp8(config: ConfigFile) -> bool:
-    """Which tensors are quantized is decided by their scales, since `ignored_layers` does not use their names."""
-    if "quantization_config" not in config:
-        return False
-    quantization = config.section("quantization_config")
-    if quantization.get("quant_method") != "mxfp8":
-        quantization.refuse("quant_method", 'only "mxfp8" is supported')
-    quantization.require("weight_block_size", [1, BLOCK])
-    return True

@@ -32,4 +32,3 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_multiplier: float = 1.0  # on what attention and the MLP add to the residual stream
     logit_scale: float = 1.0
-    stored_as_mxfp8: bool = False

@@ -1,7 +1,7 @@
 """What is known of a model before any weight is read, and the part of it that a rank holds."""
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
-from farspan.checkpoint.files import is_present, read_json, resolve_checkpoint
+from farspan.checkpoint.files import check_not_gguf, is_present, read_json, resolve_checkpoint
 from farspan.common.errors import StartupError
 from farspan.kernels.interface import WeightSizes
 from farspan.kernels.shapes import AllReduceShape, SamplerShape, Shape
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.config.speculative import OFF
 from farspan.model_worker.config.worker import WorkerConfig
-from farspan.model_worker.layers.base import TensorTable
+from farspan.model_worker.layers.base import Formats, TensorTable
 from farspan.model_worker.layers.sharding import Shard
+from farspan.model_worker.loading.quantization.configs import read_quantization
+from farspan.model_worker.loading.quantization.kept import KeptFormats, declared_formats
+from farspan.model_worker.loading.quantization.schemes import QuantizationConfig
 from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource
-from farspan.model_worker.loading.tensor_table import mxfp8_names
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.multimodal.vision import TowerSpec, tower_shapes, tower_spec, tower_table
@@ -37,28 +39,42 @@ class Checkpoint:
     model: CausalLM  # whole, and never loaded
     tower: TowerSpec | None
     speculation: Speculation | None
+    quantization: QuantizationConfig | None
+    declared_formats: Formats
 
     def source(self, load_format: str, device: torch.device) -> WeightSource:
         others = tower_table(self.tower) if self.tower else {}
         if load_format == "dummy":
-            return RandomWeights(self.model.tensors() | others, device)
-        return SafetensorsWeights(self.folder, self.model, others)
+            return RandomWeights(self.model.tensors() | others, device, self.declared_formats)
+        return SafetensorsWeights(self.folder, self.model, self.quantization, others)
 
 
 def open_checkpoint(
     config: WorkerConfig, *, weights: bool, speculation: Callable[[CausalLM], Speculation] | None = None
 ) -> Checkpoint:
-    """`speculation` overrides the config's."""
-    folder = resolve_checkpoint(config.model, weights=weights, revision=config.revision)
+    """Weights are downloaded only once the config is accepted. `speculation` overrides the config's."""
+    check_not_gguf(config.model)
+    checkpoint = _read_checkpoint(
+        resolve_checkpoint(config.model, weights=False, revision=config.revision), config, speculation
+    )
+    folder = resolve_checkpoint(config.model, weights=True, revision=config.revision) if weights else checkpoint.folder
+    # It is another if the hub no longer has the weights of the commit whose config was cached.
+    return checkpoint if folder == checkpoint.folder else _read_checkpoint(folder, config, speculation)
+
+
+def _read_checkpoint(
+    folder: Path, config: WorkerConfig, speculation: Callable[[CausalLM], Speculation] | None
+) -> Checkpoint:
     if not is_present(folder / "config.json"):
         raise StartupError(f"{folder} has no config.json")
     model_config = read_json(folder / "config.json")
-    spec = model_spec(model_config)
+    spec, quantization = model_spec(model_config), read_quantization(folder, model_config)
     tower = None if config.language_model_only else tower_spec(folder, model_config, spec)
     if speculation is None and config.speculative_config is not None and config.speculative_config != OFF:
         speculation = partial(Speculation.from_flag, config.speculative_config)
     model = build_model(spec)
-    return Checkpoint(folder, model_config, model, tower, speculation(model) if speculation else None)
+    drafting, formats = speculation(model) if speculation else None, declared_formats(model, quantization)
+    return Checkpoint(folder, model_config, model, tower, drafting, quantization, formats)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +85,7 @@ class RankParts:
     model: CausalLM
     tower: TowerSpec | None  # whole on the leader, and on no other rank
     draft: DraftModel | None
-    mxfp8: frozenset[str]  # the tensors that are kept as MXFP8
+    kept: KeptFormats
     resident_fraction: float  # of the sparse layers' keys and values
 
     def tensors(self) -> TensorTable:
@@ -77,7 +93,7 @@ class RankParts:
         return self.model.tensors() | (tower_table(self.tower) if self.tower else {})
 
     def shapes(self) -> Iterator[Shape]:
-        yield from self.model.shapes(self.mxfp8)
+        yield from self.model.shapes(self.kept.formats)
         yield from self.draft.shapes() if self.draft else ()
         yield from tower_shapes(self.tower) if self.tower else ()
         if self.shard.size > 1:
@@ -98,20 +114,21 @@ class RankParts:
         return Footprint(weights, page_bytes, self.model.spec.max_positions, working, offloaded)
 
 
-def rank_parts(
-    checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, scaled: Set[str] | None = None
-) -> RankParts:
+def rank_parts(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, stored: Formats | None = None) -> RankParts:
     """Refuses settings that do not divide the model.
 
-    `scaled` names the tensors that are stored as MXFP8. Without it, they are taken to be those of M3's release.
+    `stored` has the formats that the files were found to have. Without it, they are those that the config declares.
     """
-    whole, spec, quantize = checkpoint.model, checkpoint.model.spec, config.quantization == "mxfp8"
-    shard = Shard(rank, config.tensor_parallel_size, config.enable_expert_parallel, quantize or spec.stored_as_mxfp8)
-    model, table = build_model(spec, shard), whole.tensors()
+    whole, spec = checkpoint.model, checkpoint.model.spec
+    method = checkpoint.quantization.method if checkpoint.quantization else None
+    kept = KeptFormats.choose(
+        whole, checkpoint.declared_formats if stored is None else stored, method, config.quantization
+    )
+    shard = Shard(rank, config.tensor_parallel_size, config.enable_expert_parallel, kept.alignment)
+    model = build_model(spec, shard)
+    kept.fit(model.tensors())
     if config.kv_resident_share < 1 and not any(cache.sparse_values_per_token for cache in whole.cache_specs()):
         raise StartupError(f"--kv-resident-share is for sparse attention, which {spec.architecture} does not have")
-    if scaled is None:
-        scaled = table.keys() - {whole.embedding.name} if spec.stored_as_mxfp8 else set()
     tower = checkpoint.tower if rank == 0 else None
     draft = checkpoint.speculation.method.build(shard) if checkpoint.speculation else None
-    return RankParts(shard, model, tower, draft, mxfp8_names(table, quantize, scaled), config.kv_resident_share)
+    return RankParts(shard, model, tower, draft, kept, config.kv_resident_share)

@@ -14,7 +14,6 @@ import torch
 from farspan.common.errors import StartupError, one_line
 from farspan.kernels import host
 from farspan.kernels.backend import load_backend, resolve_device
-from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.host import usable_cores
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import FP8, UnsupportedError
@@ -27,7 +26,7 @@ from farspan.model_worker.host.progress import progress
 from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.layers.sharding import WHOLE
 from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
-from farspan.model_worker.loading.sources import WeightSource
+from farspan.model_worker.loading.sources import WeightSource, has_weights
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.vision import Tower, load_tower
 from farspan.model_worker.speculation.eagle3.model import DraftModel
@@ -113,13 +112,14 @@ def check_rank(
     available = available_bytes(config, ops.platform, local_ranks)
     place = "this machine" if local_ranks == 1 else "each rank on this machine"
     place, value_sizes = "the GPU" if ops.platform.has_own_memory else place, (ops.layouts, ops.cache_dtype.itemsize)
-    parts.footprint(*value_sizes).check_fits(config, available, place)
+    if not (checkpoint.quantization and has_weights(checkpoint.folder)):  # or else only the headers know the size
+        parts.footprint(*value_sizes).check_fits(config, available, place)
 
     source = checkpoint.source(config.load_format, ops.device)
     if checkpoint.tower is not None and not source.has_others:
         logger.info("The checkpoint has no vision tower, so the model takes only text")
         checkpoint = replace(checkpoint, tower=None)
-    parts = rank_parts(checkpoint, config, placement.rank, source.scaled)
+    parts = rank_parts(checkpoint, config, placement.rank, source.formats)
     footprint = parts.footprint(*value_sizes)
     footprint.check_fits(config, available, place)
     return CheckedRank(config, ops, checkpoint, source, parts, footprint, available)
@@ -134,18 +134,21 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     each += ", with whole experts" if ranks and parts.shard.expert_parallel else ""
     task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {model.spec.architecture} weights{each}"
     table, leads = parts.tensors(), parts.shard.rank == 0
+    if leads:
+        for form in dict.fromkeys(parts.kept.formats.values()):
+            logger.info("%s weights: %s", form, ops.matmul_method(form))
+        for note in parts.kept.notes():
+            logger.warning("%s", note)
     with (
         progress(task, sum(entry.size for entry in table.values()), shown=leads) as advance,
-        ShardReader(checked.source, table, ops, parts.mxfp8, advance) as reader,
+        ShardReader(checked.source, table, ops, parts.kept.formats, advance) as reader,
     ):
-        loader = Loader(ops, reader.read, ranks.collectives if ranks else None)
+        loader = Loader(ops, reader.read, ranks.collectives if ranks else None, parts.kept.formats)
         model.load(loader)
         tower = load_tower(parts.tower, ops, reader.read_tensor) if parts.tower else None
     if (speculation := checked.checkpoint.speculation) and (leads or parts.draft):
-        speculation.method.load(parts.draft, loader, partial(read_whole, checked.source))
+        speculation.method.load(parts.draft, loader, partial(read_whole, checked.source, table))
         model.aux_layers = speculation.method.aux_layers
-    if parts.mxfp8 and leads:
-        logger.info("MXFP8 weights: %s", ops.matmul_method(MXFP8))
 
     # Workers that start together each see all of the machine's memory, and one that starts later sees what is left.
     available, weights = checked.available_bytes, checked.footprint.weight_bytes
@@ -162,7 +165,7 @@ def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
     """
     ops, checkpoint, shard = checked.ops, checked.checkpoint, checked.parts.shard
     sharding = [shard.size, shard.expert_parallel and shard.size > 1]
-    settings = [str(ops.dtype), str(ops.cache_dtype), sorted(checked.parts.mxfp8), *sharding]
+    settings = [str(ops.dtype), str(ops.cache_dtype), checked.parts.kept.identity(), *sharding]
     parts = [
         checkpoint.config,
         checkpoint.tower and [checkpoint.tower.mean, checkpoint.tower.std],

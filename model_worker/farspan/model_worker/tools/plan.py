@@ -1,5 +1,6 @@
 """`farspan plan`: start-up's memory estimate, from a config alone, for devices that need not be present."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -54,7 +55,9 @@ class Plan:
         config, spec = self.config, self.checkpoint.model.spec
         whole = rank_parts(self.checkpoint, replace(config, tensor_parallel_size=1))
         parameters = sum(entry.size for entry in whole.tensors().values())
-        weights = "MXFP8" if config.quantization or spec.stored_as_mxfp8 else config.dtype
+        kept = rank_parts(self.checkpoint, config).kept
+        formats = [name for name, _ in Counter(map(str, kept.formats.values())).most_common()] or [config.dtype]
+        weights = " and ".join(formats) + "," * (len(formats) > 1)
         cache = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         memory = "the memory that is free here" if self.device_bytes is None else format_bytes(self.device_bytes)
         device = f"GPUs with {memory}, used up to {config.gpu_memory_utilization:.0%}" if self.on_gpu else None
@@ -72,6 +75,7 @@ class Plan:
                 *("  ".join(map(str.rjust, row, widths)) for row in rows),
                 "",
                 "Figures are for one rank, and * marks the layout asked for.",
+                *kept.notes(),
                 *([resident] if config.kv_resident_share < 1 else []),
                 *(["Start-up also keeps room for its largest step, which it measures."] if self.on_gpu else []),
             ]

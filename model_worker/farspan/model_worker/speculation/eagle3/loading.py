@@ -20,7 +20,7 @@ from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter, SpeculativeExecutor
 from farspan.model_worker.speculation.eagle3.model import DraftModel
-from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, draft_spec
+from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, check_not_dspark, draft_spec
 
 _UNUSED = ("t2d", OFFSETS, "verifier_norm.weight", "verifier_lm_head.weight")  # these serve training
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -37,6 +37,7 @@ class Eagle3:
         self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         with self._naming_the_draft():
             check_revision(name, revision, '"revision"')
+            check_not_dspark(read_json(resolve_checkpoint(name, weights=False, revision=revision) / "config.json"))
             folder = resolve_checkpoint(name, weights=True, revision=revision)
             if not (folder / "config.json").exists():
                 raise StartupError("it has no config.json")
@@ -63,7 +64,7 @@ class Eagle3:
             borrowed = read_target(embedding.name if name == EMBEDDING else embedding.head_name)
             return borrowed if name == EMBEDDING or target_ids is None else borrowed[target_ids]
 
-        source, ops = SimpleNamespace(read=read, scaled=None), loader.ops
+        source, ops = SimpleNamespace(read=read, quantized={}), loader.ops
         with self._naming_the_draft(), ShardReader(source, model.tensors(), ops) as reader:
             target_ids = self._target_ids() if spec.draft_vocab_size < spec.vocab_size else None
             model.load(Loader(ops, reader.read, loader.collectives if model.shard.size > 1 else None))

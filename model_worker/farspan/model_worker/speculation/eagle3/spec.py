@@ -36,6 +36,11 @@ def default_aux_layers(num_layers: int) -> tuple[int, ...]:
     return tuple(sorted(min(max(number, 0), num_layers - 1) for number in (2, num_layers // 2, num_layers - 3)))
 
 
+def check_not_dspark(values: dict[str, Any]) -> None:
+    if "dspark" in str([values.get(key) for key in ("architectures", "speculators_model_type")]).lower():
+        raise StartupError("it is a DSpark draft, and those are not supported: use an EAGLE3 draft or n-gram lookup")
+
+
 def draft_spec(values: dict[str, Any], target: ModelSpec, aux_layers: tuple[int, ...] | None = None) -> DraftSpec:
     """`aux_layers` overrides the config's. Raises `StartupError`, with both values where the two models disagree."""
     top = ConfigFile(values)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from farspan.checkpoint.files import resolve_commit
 from farspan.model_worker.config.serving import ServingConfig
-from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, WorkerConfig
+from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS, WorkerConfig
 from farspan.model_worker.distributed.rank_info import launched_rank_info
 from farspan.rpc.addresses import bracket_ipv6, require_free
 from farspan.services.cli.commands.common import (
@@ -32,7 +32,7 @@ KERNEL_FLAGS = (
         "--cpu-instruction-set", "the CPU kernels' instruction set, such as avx2; unset is the fastest that runs here"
     ),
     Flag("--dtype", " or ".join(DTYPES), default=_DEFAULTS.dtype),
-    Flag("--quantization", "mxfp8 quantizes the weights as they are loaded"),
+    Flag("--quantization", f"{', '.join(QUANTIZATIONS)}: quantizes the weights as they are loaded"),
     Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
     Flag("--tensor-parallel-size", "the ranks to shard the model across", size, _DEFAULTS.tensor_parallel_size),
     Flag(
