@@ -18,13 +18,25 @@ PARTS = {
     "smoke": Part(("tests/gpu/test_smoke.py",), limit_s=180, interprets=True),
     "weights": Part(("tests/gpu/test_real_weights.py",), interprets=True),
     "invariance": Part(
-        (_WORKER + "engine/test_gpu_engine.py", _WORKER + "engine/test_triton_engine.py", _KERNELS + "triton")
+        (
+            _WORKER + "engine/test_gpu_engine.py",
+            _WORKER + "engine/test_triton_engine.py",
+            _KERNELS + "triton/test_full_size.py",
+            _KERNELS + "triton/test_seams.py",
+        )
     ),
     "kernels": Part(tuple(f"{_KERNELS}test_{op}.py" for op in ("attention", "linear", "moe", "msa", "norm", "rope"))),
     "sampling": Part(
         (_KERNELS + "sampling", _WORKER + "sampling/test_distribution.py", _WORKER + "sampling/test_sampler.py")
     ),
-    "quantized": Part((_KERNELS + "test_mxfp8_ops.py", _KERNELS + "test_fp8_cache.py")),
+    "quantized": Part(
+        (
+            "tests/gpu/test_quantized_full_size.py",
+            _KERNELS + "triton/test_quantized.py",
+            _KERNELS + "test_mxfp8_ops.py",
+            _KERNELS + "test_fp8_cache.py",
+        )
+    ),
     "towers": Part((_KERNELS + "vision", _WORKER + "multimodal/vision/test_triton_tower.py")),
     "speculation": Part((_WORKER + "speculation/test_triton.py", _WORKER + "speculation/test_gpu.py")),
     "tiers": Part((_WORKER + "offload/test_same_reply.py",)),

@@ -1,6 +1,7 @@
 """The most that a card can show in a few minutes: every op at M3's sizes, and a tiny M3 against the CPU."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.sizes import sized
+from farspan.kernels.formats.matrix import NVFP4
 from farspan.kernels.self_check import SelfCheck
+from farspan.kernels.shapes import ExpertsShape
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.loading.sources import RandomWeights
@@ -43,6 +46,9 @@ def m3_shapes():
             config = WorkerConfig(folder, "cuda", **settings)
             for shape in dict.fromkeys(rank_parts(open_checkpoint(config, weights=False), config).shapes()):
                 yield pytest.param(config, shape, id=f"{name}-{type(shape).__name__}")
+                if name == "recipe" and isinstance(shape, ExpertsShape) and shape.slots:  # as M3.1 has them
+                    shape = replace(shape, gate_up_format=NVFP4, down_format=NVFP4)
+                    yield pytest.param(config, shape, id="nvfp4-ExpertsShape")
 
 
 def test_a_tiny_m3_with_graphs_gives_the_logits_of_the_cpu(tmp_path):

@@ -33,7 +33,19 @@ HIDDEN, VOCAB, CONTEXT = 6144, 200_064, 2**20
 SPARSE = AttentionSpec(64, 4, 128, 64, 128**-0.5, IndexerSpec(128, 16))
 DENSE = AttentionSpec(64, 4, 128, 64, 128**-0.5)
 STEPS = [(1, 1), (32, 1), (64, 1), (256, 1), (2, 4096)]  # sequences, queries in each
-QUANTIZED_STEPS = [(1, 1), (2, 4096)]
+END_STEPS = [STEPS[0], STEPS[-1]]
+PROJECTION = sum(SPARSE.projection_widths), HIDDEN
+# Each way to decode and to scale, with a number of tokens, in the tile that is likeliest not to fit.
+PROJECTION_FORMATS = [
+    (MXFP4, 1),
+    (WeightFormat("int8", has_row_scales=True), 1),
+    (WeightFormat("e4m3", 128), 8192),
+    (WeightFormat("int4", 16, "float16"), 8192),
+]
+EXPERT_FORMATS = [
+    (NVFP4, WeightFormat("int4", 32, "bfloat16"), 1),
+    (WeightFormat("int4", 32, has_zeros=True), MXFP4, 8192),
+]
 MATRIX_INSTRUCTION = r"wgmma\.mma_async|tcgen05\.mma(?:\S*block_scale)?|mma\.sync|v_mfma\w+"
 ACTIVATION = Activation(1.702, 7.0, 1.0)
 
@@ -82,12 +94,21 @@ def run_attention(ops, num_seqs, query_len, project):
 def run_quantized_step(ops, num_seqs, query_len):
     """What differs with MXFP8 weights, an fp8 cache and experts on other devices."""
     tokens = num_seqs * query_len
-    matrix = ops.pack_linear(mxfp8.zeros(sum(SPARSE.projection_widths), HIDDEN, ops.device))
+    matrix = ops.pack_linear(QuantizedMatrix.empty(MXFP8, PROJECTION, ops.device))
     x = ops.embed(empty(tokens, dtype=torch.int64), matrix).to(ops.dtype)
     ops.linear(x[:num_seqs], matrix)
     run_attention(ops, num_seqs, query_len, lambda columns: empty(tokens, columns, dtype=ops.dtype))
-    experts, ids = ops.new_experts(17, HIDDEN, 3072, mxfp8=True), empty(tokens, 5, dtype=torch.int32)
+    experts, ids = ops.new_experts(17, HIDDEN, 3072, MXFP8, MXFP8), empty(tokens, 5, dtype=torch.int32)
     ops.moe(x, experts, ids, empty(tokens, 5), ACTIVATION, torch.float32, total_experts=128)
+
+
+def run_other_formats(ops):
+    for form, tokens in PROJECTION_FORMATS:
+        matrix = ops.pack_linear(QuantizedMatrix.empty(form, PROJECTION, ops.device))
+        ops.linear(ops.embed(empty(tokens, dtype=torch.int64), matrix).to(ops.dtype), matrix)
+    for *formats, tokens in EXPERT_FORMATS:
+        x, ids = empty(tokens, HIDDEN, dtype=ops.dtype), empty(tokens, 5, dtype=torch.int32)
+        ops.moe(x, ops.new_experts(129, HIDDEN, 3072, *formats), ids, empty(tokens, 5), ACTIVATION)
 
 
 def run_m3_step(ops, num_seqs, query_len):
@@ -111,12 +132,17 @@ def run_m3_step(ops, num_seqs, query_len):
 
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     return {
         "name": kernel.name,
+        "code": constants.get("CODE"),
+        "group": constants.get("GROUP"),
+        "has_e8m0_scales": kernel.src.signature.get("scales") == "*u8",
         "reads_fp8": "*fp8e4nv" in kernel.src.signature.values(),
         "layouts": re.findall(r"^#blocked\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE),
         "adds_hidden_states": kernel.src.signature.get("hidden_states") == "*bf16",
         "shared_memory_bytes": kernel.metadata.shared,
+        "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "matrix_instructions": sorted(set(re.findall(MATRIX_INSTRUCTION, assembly))),
     }
 
@@ -137,10 +163,11 @@ def compile_launches(chip):
 def main(arch):
     (chip,) = (chip for chip in TARGETS if chip.arch == arch)
     kernels = compile_launches(chip)
-    for step in STEPS:
+    for step in END_STEPS if arch == "sm_103" else STEPS:  # its other tiles are sm_100's
         run_m3_step(TritonOps(torch.device("meta"), torch.bfloat16, chip), *step)
-    for step in QUANTIZED_STEPS:
+    for step in END_STEPS:
         run_quantized_step(TritonOps(torch.device("meta"), torch.bfloat16, chip, FP8), *step)
+    run_other_formats(TritonOps(torch.device("meta"), torch.bfloat16, chip))
     run_towers(TritonOps(torch.device("meta"), torch.bfloat16, chip))
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))

@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import farspan.kernels
+from farspan.kernels.formats.matrix import Code
 from farspan.kernels.triton.runtime.chip import TARGETS
 
 pytestmark = [pytest.mark.triton, pytest.mark.cross_compile]
@@ -37,6 +39,7 @@ SCALED_INSTRUCTIONS = {
     "sm_103": "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale",
     "gfx950": "v_mfma_scale_f32_16x16x128_f8f6f4",
 }
+TENSOR_MEMORY_COLUMNS = 512  # Blackwell's
 PRODUCT_KERNELS = {"_linear_kernel", "_grouped_product_kernel"}
 FP8_KERNELS = PRODUCT_KERNELS | {
     "_embed_kernel",
@@ -64,14 +67,18 @@ def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
     unused = set() if chip.arch in SCALED_INSTRUCTIONS else {"_quantize_kernel"}
     assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() - unused >= MATRIX_KERNELS
     assert {kernel["name"] for kernel in kernels if kernel["reads_fp8"]} >= FP8_KERNELS
+    assert {kernel["code"] for kernel in kernels if kernel["name"] in PRODUCT_KERNELS} == {None, *get_args(Code)}
     # A sum along a row follows the layout, and a step's size decides whether the norm gets the ranks' partial results.
     alone, with_partials = (it for it in kernels if it["name"] == "_rms_norm_kernel" and it["adds_hidden_states"])
     assert alone["layouts"] == with_partials["layouts"] != []
     for kernel in kernels:
         assert kernel["shared_memory_bytes"] <= chip.shared_memory_bytes, kernel
+        assert kernel["tensor_memory_columns"] <= TENSOR_MEMORY_COLUMNS, kernel
         instruction = INSTRUCTIONS[chip.arch]
-        if kernel["reads_fp8"] and kernel["name"] in PRODUCT_KERNELS:
+        if kernel["has_e8m0_scales"] and kernel["name"] in PRODUCT_KERNELS:
             instruction = SCALED_INSTRUCTIONS.get(chip.arch, instruction)
+        if chip.is_amd and kernel["code"] == "int4" and kernel["group"] == 16:
+            instruction = INSTRUCTIONS["gfx942"]  # the only one as short as the group
         if (chip.arch, kernel["name"]) == ("gfx950", "_bidirectional_kernel"):
             # A head of 80 ends in 16 channels, too few for the usual instruction. They take the short one in any batch.
             assert kernel["matrix_instructions"] in ([instruction], [INSTRUCTIONS["gfx942"], instruction]), kernel

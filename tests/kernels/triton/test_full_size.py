@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.sizes import sized
-from farspan.kernels.formats.mxfp8 import quantize
+from farspan.kernels.formats.row_major import stacks_of
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, TokenPlacement
 from tests.support.kernels import assert_close, randn
 
@@ -28,8 +28,8 @@ def test_products_give_the_same_bits_under_every_tile(ops, reference):
 
 def test_experts_give_the_same_bits_under_every_tile(ops, reference):
     experts = ops.new_experts(EXPERTS + 1, HIDDEN, WIDTH)
-    experts.gate_up.normal_(std=0.02)
-    experts.down.normal_(std=0.02)
+    for stack in stacks_of(experts):
+        stack.normal_(std=0.02)
     x, weights = randn(ops, TOKENS, HIDDEN), torch.rand(TOKENS, 5, device=ops.device)
     ids = torch.rand(TOKENS, EXPERTS, device=ops.device).argsort(dim=1)[:, :5].int()
     ids[:, -1] = EXPERTS
@@ -37,30 +37,6 @@ def test_experts_give_the_same_bits_under_every_tile(ops, reference):
     assert_close(ops, whole[-8:], reference.moe(x[-8:], experts, ids[-8:], weights[-8:], ACTIVATION))
     for count in COUNTS:
         assert torch.equal(ops.moe(x[:count], experts, ids[:count], weights[:count], ACTIVATION), whole[:count])
-
-
-def test_mxfp8_gives_the_same_bits_under_every_tile(ops, reference):
-    x, weights = randn(ops, TOKENS, HIDDEN), torch.rand(TOKENS, 5, device=ops.device)
-    matrix, experts = (
-        ops.pack_linear(quantize(randn(ops, PROJECTED, HIDDEN))),
-        ops.new_experts(EXPERTS + 1, HIDDEN, WIDTH, mxfp8=True),
-    )
-    for index in range(experts.count):
-        gate, up, down = randn(ops, 3, WIDTH, HIDDEN, scale=0.02)
-        ops.set_expert(experts, index, quantize(gate), quantize(up), quantize(down.view(HIDDEN, WIDTH)))
-    ids = torch.rand(TOKENS, EXPERTS, device=ops.device).argsort(dim=1)[:, :5].int()
-    ids[:, -1] = EXPERTS
-
-    def products(ops, count):
-        mixed = ops.moe(x[:count], experts, ids[:count], weights[:count], ACTIVATION)
-        return ops.linear(x[:count], matrix, torch.float32), mixed
-
-    whole = products(ops, TOKENS)
-    for got, want in zip(whole, products(reference, 8), strict=True):
-        assert (got[:8] - want).norm() < (0.08 if ops.chip.has_scaled_products else 0.01) * want.norm()
-    for count in COUNTS:
-        for got, want in zip(products(ops, count), whole, strict=True):
-            assert torch.equal(got, want[:count])
 
 
 def test_a_million_tokens_far_into_the_cache(ops, reference):

@@ -69,37 +69,49 @@ def scale_values(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1_values(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A code's bits become the lowest of a 16-bit float's exponent, and a product corrects the bias."""
-    bits = codes.to(tl.uint16)
-    if dtype == tl.bfloat16:
-        small = ((bits << 12 | bits << 6) & 0x81C0).to(tl.bfloat16, bitcast=True)
-        values = small * tl.full((1, 1), 2.0**126, tl.float32).to(tl.bfloat16)
-    else:
-        values = ((bits << 12 | bits << 9) & 0x8E00).to(tl.float16, bitcast=True) * 2.0**14
-    return values.to(dtype)
+def _spread(pairs: tl.tensor) -> tl.tensor:
+    """A byte's two codes in the two halves of a 32-bit word, so that one instruction works on both."""
+    return (pairs.to(tl.uint32) * 0x1001) & 0x000F000F
 
 
 @triton.jit
-def _offset_by_2_to_23(integers: tl.tensor) -> tl.tensor:
-    """As float32, without the slow instruction that converts integers."""
-    return (integers.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _e2m1_values(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A code's exponent becomes the lowest bits of a 16-bit float's, and a product corrects the bias."""
+    words = _spread(pairs)
+    if dtype == tl.bfloat16:
+        values = _halves((words * 0x1040) & 0x81C081C0, tl.bfloat16) * tl.full((1, 1), 2.0**126, tl.float32).to(dtype)
+    else:
+        values = _halves((words << 12 | words << 9) & 0x8E008E00, tl.float16) * 2.0**14
+    return values
+
+
+@triton.jit
+def _offset(integers: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`integers` plus 128 in BF16, or 1,024 in float16: their bits end the mantissa, which avoids a slow conversion."""
+    return (integers.to(tl.uint16) | (0x4300 if dtype == tl.bfloat16 else 0x6400)).to(dtype, bitcast=True)
 
 
 @triton.jit
 def code_values(codes: tl.tensor, zeros: tl.tensor | None, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """[rows, inputs] of code - zero, which every `dtype` holds exactly. `zeros` divide a row evenly."""
-    if CODE == "e2m1" or CODE == "int4":
-        codes = tl.interleave(codes & 15, codes >> 4)
     if CODE == "e4m3":
         values = widened(codes, dtype)
     elif CODE == "e2m1":
         values = _e2m1_values(codes, dtype)
-    elif zeros is None:
-        values = _offset_by_2_to_23(codes) - (2.0**23 + (8 if CODE == "int4" else 128))
     else:
-        values = _by_group(_offset_by_2_to_23(codes), zeros) - _offset_by_2_to_23(zeros)[:, :, None]
-    return tl.reshape(values, codes.shape).to(dtype)
+        if CODE == "int4":
+            codes = _halves(_spread(codes), tl.uint16)
+        wide: tl.constexpr = dtype if CODE == "int4" and dtype == tl.bfloat16 else tl.float16
+        if zeros is None:
+            values = _offset(codes, wide) - _offset(tl.full((1, 1), 8 if CODE == "int4" else 128, tl.uint8), wide)
+        else:
+            values = tl.reshape(_by_group(_offset(codes, wide), zeros) - _offset(zeros, wide)[:, :, None], codes.shape)
+    return values if values.dtype == dtype else values.to(tl.float32).to(dtype)
 
 
 @triton.jit

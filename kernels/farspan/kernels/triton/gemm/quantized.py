@@ -79,11 +79,10 @@ def _add_step(
         factors = scale_values(load_by_group(scales, weight_row, step, K, DEPTH, GROUP, SPAN))
         if zeros is not None:
             zeros = load_by_group(zeros, weight_row, step, K, DEPTH, GROUP, SPAN)
+        weights = code_values(packed, zeros, CODE, x.dtype.element_ty)
         for index in tl.static_range(COUNT):
             inputs = _load_inputs(x_rows, step * DEPTH + index * SPAN, SPAN, K, EVEN)
-            zero = None if zeros is None else _piece(zeros, index, COUNT)
-            weights = code_values(_piece(packed, index, COUNT), zero, CODE, inputs.dtype)
-            total = tl.fma(tl.dot(weights, inputs), _piece(factors, index, COUNT), total)
+            total = tl.fma(tl.dot(_piece(weights, index, COUNT), inputs), _piece(factors, index, COUNT), total)
     return total
 
 

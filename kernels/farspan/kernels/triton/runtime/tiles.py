@@ -75,16 +75,22 @@ def _quantized_tile(
     chip: Chip, dtype: torch.dtype, tokens: int, shape: tuple[int, int, int], gated: bool, form: WeightFormat
 ) -> Tile:
     if methods.is_block_scaled(chip, dtype, form):
-        tile = _block_scaled_tile(chip, tokens, gated)
-    else:
-        tile = _expanding_tile(chip, dtype, tokens, shape, gated)
+        return _block_scaled_tile(chip, tokens, gated)
+    tile = _expanding_tile(chip, dtype, tokens, shape, gated)
     if form.bits == 4 and tile.rows <= 32 and dtype.itemsize == 2:
         tile = replace(tile, depth=2 * tile.depth)  # decode reads as many bytes of a row at once as with 8 bits
     if span := methods.partial_sum_inputs(dtype, form):
-        # A partial sum takes as many registers as the total. Those of a step are unrolled, so there are at most four.
-        rows = 128 if _fits_large_tiles(chip, dtype) and not gated else 64
-        tile = replace(tile, rows=min(tile.rows, rows), depth=min(max(tile.depth, span), 4 * span))
+        return _partial_sums_tile(tile, span, gated)
     return tile
+
+
+def _partial_sums_tile(tile: Tile, span: int, gated: bool) -> Tile:
+    """`tile`, made to fit. Every partial sum of a step has its own accumulator, in registers or tensor memory."""
+    if span == 16:  # Triton 3.7 compiles products this short to an empty kernel on Blackwell, if given 8 warps
+        tile = replace(tile, columns=64, warps=4)
+    rows = min(tile.rows, 128 if tile.warps == 8 and not gated else 64)
+    sums = 4 if rows <= 32 else 2
+    return replace(tile, rows=rows, depth=min(max(tile.depth, span), sums * span, 128))
 
 
 def _block_scaled_tile(chip: Chip, tokens: int, gated: bool) -> Tile:
