@@ -13,6 +13,7 @@ from tests.support import vision_checkpoints
 from tests.support.checkpoints import CONFIGS, M3_FOR_EIGHT_RANKS, save_as_mxfp8, save_random_checkpoint, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import relative_errors
+from tests.support.quantized_checkpoints import M3_MIXTURE, save_quantized
 from tests.support.ranks import SCORED, WITH_IMAGE, config_of, run_case, start_group
 
 pytestmark = pytest.mark.slow
@@ -105,6 +106,14 @@ def test_quantizing_at_load_gives_the_same_model_in_every_layout(group, folders,
     result = check_matches_one_process(group, folders / "m3", SHORT, expert_parallel, quantization="mxfp8")
     expected = m3_bytes(group.size, expert_parallel, 33 / 32, 4)
     check_weight_bytes(result, folders / "m3", expected, quantization="mxfp8", enable_expert_parallel=expert_parallel)
+
+
+@with_and_without_experts
+def test_mixed_formats_match_one_process_where_slices_cut_blocks(group_of, tmp_path, expert_parallel):
+    """On four ranks the widths are 48, 16 and 24, in groups of up to 64."""
+    save_random_checkpoint(tmp_path / "original", CONFIGS["m3_short"])
+    save_quantized(tmp_path / "original", tmp_path, M3_MIXTURE)
+    check_matches_one_process(group_of(4), tmp_path, SHORT, expert_parallel)
 
 
 def test_bfloat16_stays_as_close_to_float32_as_in_one_process(group, folders):

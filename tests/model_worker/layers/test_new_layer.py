@@ -28,7 +28,7 @@ class BiasedLinear(Linear):
 
     def load(self, loader):
         super().load(loader)
-        self._affine = Affine(self.weight, torch.cat([loader.read_float32(name) for name in self._biases]))
+        self._affine = Affine(self.weights[0], torch.cat([loader.read_float32(name) for name in self._biases]))
 
     def __call__(self, x):
         return self._ops.vision.affine(x, self._affine)

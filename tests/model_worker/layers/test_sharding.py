@@ -20,13 +20,7 @@ SIX_EXPERTS = CONFIGS["granitemoe"] | {"num_local_experts": 6}
         (SMOL, Shard(0, 3, True), "needs experts, and this llama model has none"),
         (TWELVE_HEADS, Shard(0, 6), "nor a multiple of the 4 KV heads; the sizes that work are 1, 2, 4, 12$"),
         (SIX_EXPERTS, Shard(0, 4, True), "the 6 experts; the sizes that work with --enable-expert-p.* are 1, 2$"),
-        (
-            SIX_EXPERTS,
-            Shard(0, 4, mxfp8=True),
-            "width of 64 into whole MXFP8 blocks of 32; the sizes that work are 1, 2$",
-        ),
         (FULL_M3, Shard(0, 6), "the sizes that work are 1, 2, 4, 8, 16, 32, 64$"),
-        (FULL_M3, Shard(0, 64, mxfp8=True), "the sizes that work are 1, 2, 4, 8, 16, 32$"),
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(config, shard, message):

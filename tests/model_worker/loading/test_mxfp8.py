@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
-from farspan.model_worker.loading.tensor_table import mxfp8_names
+from farspan.model_worker.loading.quantization.kept import KeptFormats
 from farspan.model_worker.models.registry import build_model, model_spec
 from tests.support.checkpoints import (
     CONFIGS,
@@ -18,6 +18,7 @@ from tests.support.checkpoints import (
     write_config,
 )
 from tests.support.engines import generate_with_logits, random_tokens, relative_errors, seeded, small_engine
+from tests.support.quantized_checkpoints import edit_tensors
 
 WEIGHT = "language_model.model.layers.1.block_sparse_moe.experts.3.w2.weight"
 SCALES = WEIGHT + "_scale_inv"
@@ -46,14 +47,6 @@ def reply(engine, length=150):
 
 def weight_bytes(engine):
     return held_weight_bytes(engine.runner.executor.model)
-
-
-def edited(published, folder, edit):
-    shutil.copytree(published, folder, dirs_exist_ok=True)
-    tensors = load_file(published / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def test_the_published_layout_matches_transformers_on_the_dequantized_weights(published):
@@ -100,7 +93,7 @@ def test_values_that_are_already_mxfp8_survive_quantizing(published):
 
 def test_a_matrix_whose_rows_are_not_whole_blocks_is_left_unquantized(tmp_path):
     config = CONFIGS["llama3"] | {"intermediate_size": 200}
-    names = mxfp8_names(build_model(model_spec(config)).tensors(), True, set())
+    names = KeptFormats.choose(build_model(model_spec(config)), {}, None, "mxfp8").formats
     assert len(names) == 8 and all("self_attn" in name for name in names)
     assert reply(small_engine(write_config(tmp_path, config), quantization="mxfp8"))[1].isfinite().all()
 
@@ -114,22 +107,22 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_stays_close(original):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda t: t.pop(SCALES), f"lacks its MXFP8 scales, {SCALES}"),
-        (lambda t: t.update({SCALES: t[SCALES].T.contiguous()}), f"{SCALES} is U8 of shape [2, 128]; MXFP8 scales"),
+        (lambda t: t.pop(SCALES), f"lacks tensor {SCALES}"),
+        (lambda t: t.update({SCALES: t[SCALES].T.contiguous()}), f"{SCALES} is U8 of shape [2, 128]; its module"),
         (lambda t: t.update({SCALES: t[SCALES].float()}), f"{SCALES} is F32"),
-        (lambda t: t.update({WEIGHT: t[WEIGHT].bfloat16()}), f"{WEIGHT} has MXFP8 scales, but is BF16"),
+        (lambda t: t.update({WEIGHT: t[WEIGHT].bfloat16()}), f"{WEIGHT} is BF16, which is not quantized"),
         (lambda t: t.update({WEIGHT: t[WEIGHT].view(torch.float8_e5m2)}), f"{WEIGHT} is F8_E5M2"),
         (lambda t: t.pop(WEIGHT), f"lacks tensor {WEIGHT}"),
     ],
 )
 def test_bad_scales_name_their_tensor(published, tmp_path, edit, cause):
     with pytest.raises(StartupError, match=re.escape(cause)):
-        small_engine(edited(published, tmp_path, edit))
+        small_engine(edit_tensors(published, tmp_path, edit))
 
 
 def test_scales_need_a_config_that_says_what_they_mean(published, tmp_path):
     shutil.copy(published / "model.safetensors", write_config(tmp_path, CONFIGS["m3"]))
-    with pytest.raises(StartupError, match=r"is MXFP8, but config\.json has no quantization_config"):
+    with pytest.raises(StartupError, match=r"is F8_E4M3, but config\.json has no quantization_config"):
         small_engine(tmp_path)
 
 
@@ -146,8 +139,8 @@ def test_the_identity_follows_every_byte_and_every_precision(original, published
         small_engine(original, quantization="mxfp8"),
         small_engine(original, kv_cache_dtype="fp8"),
         small_engine(published),
-        small_engine(edited(published, tmp_path / "code", flip(WEIGHT))),
-        small_engine(edited(published, tmp_path / "scale", flip(SCALES))),
+        small_engine(edit_tensors(published, tmp_path / "code", flip(WEIGHT))),
+        small_engine(edit_tensors(published, tmp_path / "scale", flip(SCALES))),
     ]
     assert len({engine.info.model_identity for engine in engines}) == len(engines)
 

@@ -33,6 +33,7 @@ class KeptFormats:
 
     formats: dict[str, WeightFormat]
     alignment: int  # for `Shard`
+    _stacks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     _changes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
@@ -53,11 +54,12 @@ class KeptFormats:
 
     def fit(self, own: TensorTable) -> None:
         """Adapt to the slices of a rank's table."""
-        for name, entry in own.items():
-            if (form := self.formats.get(name)) and (inputs := entry.own_shape[-1]) % ALIGNMENT:
-                self._widen(name, _UNALIGNED)
-            elif form and form.group:
-                self._regroup(name, _usable_group(form, inputs))
+        for stack, inputs in {entry.stack or name: entry.own_shape[-1] for name, entry in own.items()}.items():
+            for name in filter(self.formats.get, self._stacks[stack]):
+                if inputs % ALIGNMENT:
+                    self._widen(name, _UNALIGNED)
+                elif self.formats[name].group:
+                    self._regroup(name, _usable_group(self.formats[name], inputs))
 
     def notes(self) -> Iterator[str]:
         for change, names in self._changes.items():
@@ -81,10 +83,9 @@ class KeptFormats:
             self.alignment = 1
 
     def _unify_stacks(self, table: TensorTable) -> None:
-        stacks = defaultdict(list)
         for name, entry in table.items():
-            stacks[entry.stack or name].append(name)
-        for names in stacks.values():
+            self._stacks[entry.stack or name].append(name)
+        for names in self._stacks.values():
             if len(forms := set(map(self.formats.get, names))) == 1:
                 continue
             differ_only_in_group = len({form and replace(form, group=0) for form in forms}) == 1

@@ -16,7 +16,7 @@ from farspan.model_worker.models.hf_config import ConfigFile
 
 
 def read_fp8(settings: ConfigFile, top: ConfigFile) -> QuantizationConfig:
-    settings.require("fmt", "e4m3")
+    settings.require("fmt", "e4m3", "float8_e4m3fn")
     if "weight_block_size" not in settings:
         return QuantizationConfig("fp8", _rules(settings, Scheme.in_blocks("e4m3", (1, 0))))
     scheme = Scheme.in_blocks("e4m3", block_size(settings, "weight_block_size"))
