@@ -5,7 +5,6 @@ import torch
 
 from benchmarks.gpu.products import FORMATS
 from benchmarks.gpu.sizes import sized
-from farspan.kernels.backend import load_backend
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.kernels.self_check.random_weights import random_matrix
 from farspan.kernels.specs import Activation
@@ -20,9 +19,11 @@ CHECKED = 8  # the tokens that the reference computes
 
 
 @pytest.fixture
-def ops():
+def ops(triton_device):
+    from farspan.kernels.triton.backend import TritonOps
+
     torch.manual_seed(0)
-    ops = load_backend(torch.device("cuda"), torch.bfloat16)
+    ops = TritonOps(triton_device, torch.bfloat16)
     yield ops
     ops.platform.release_memory()
 
