@@ -71,6 +71,17 @@ def on_device(function, takes_host_tensors=False):
     return launch
 
 
+class _Generator(torch.Generator):
+    """The host's generator, which says that it is on the device that it was made for."""
+
+    device = None
+
+    def __new__(cls, device="cpu"):
+        self = super().__new__(cls)
+        self.device = torch.device(device)
+        return self
+
+
 def install():
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -98,9 +109,9 @@ def install():
     vars(torch.cuda).update(stand_ins)
     InterpretedFunction.run = on_device(InterpretedFunction.run)
     vars(dist).update({name: on_device(getattr(dist, name)) for name in _COLLECTIVES if hasattr(dist, name)})
-    join, generator, profile = dist.init_process_group, torch.Generator, torch.profiler.profile
+    join, profile = dist.init_process_group, torch.profiler.profile
     dist.init_process_group = lambda backend, device_id, **options: join("gloo", **options)
-    torch.Generator = type("Generator", (), {"__new__": lambda cls, device=None: generator()})
+    torch.Generator = _Generator
     torch.profiler.profile = lambda activities: profile()
 
     from farspan.kernels.self_check import comparison
