@@ -17,6 +17,7 @@ from farspan.kernels.cpu.runtime.intrinsics import cdiv, native_or_python
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 CACHE_LINE = 64
+CHUNK_K = 1024  # the inputs of the weights that are converted, or kept in cache, at a time
 
 # What a tile does with the output that is already there.
 OVERWRITE = 0
@@ -28,7 +29,7 @@ TILE_PARAMETERS = (POINTER, I64, I64, POINTER, I64, I64, I64, POINTER, I64, I64,
 
 Strides are in bytes. `factors` are those of `BLEND`, or the scales that are stored separately from the panels. As a
 tile reads a panel's nth cache line, it prefetches `ahead + n * prefetch_stride` bytes past the panel's start, so each
-panel is its own memory stream. With column scales, those lines and starts are the stored panels', not decoded ones'.
+panel is its own memory stream. A tile that reads decoded quantized panels prefetches stored ones, as a single stream.
 """
 
 JUST_AHEAD = (0, CACHE_LINE)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from farspan.kernels.cpu.gemm.description import OVERWRITE, RESUME, layout_bytes
+from farspan.kernels.cpu.gemm.description import CHUNK_K, OVERWRITE, RESUME, layout_bytes
 from farspan.kernels.cpu.gemm.matmul import (
     Matmul,
     Operand,
@@ -21,7 +21,6 @@ BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first
 LEAST_CHUNK_OUTPUTS = 32
 _CHUNK_COLUMNS = 128  # at most
 _CHUNK_BYTES = 128 << 10  # of panels that stay in L2 for all rows
-_CHUNK_K = 1024  # the order of sums depends on it
 _MANY_ROWS = 13  # from here on, decoding panels once is faster than decoding them in each tile
 _TASKS_PER_THREAD = 16
 _PACKED_BYTES_PER_TASK = 64 << 10
@@ -52,7 +51,7 @@ class Product(NamedTuple):
 @native
 def reserve_scratch(context: int, matmul: Matmul) -> Operand:
     """Reserve each thread's scratch memory: a block's sums, and then a chunk's packed panels."""
-    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * packed_panel_bytes(_for_rows(matmul, BLOCK_ROWS), _CHUNK_K)
+    size = _SUMS_BYTES + _CHUNK_COLUMNS // matmul.width * packed_panel_bytes(_for_rows(matmul, BLOCK_ROWS), CHUNK_K)
     return Operand(reserve(context, thread_count(context) * size), size)
 
 
@@ -106,7 +105,7 @@ def _panel_count(matmul: Matmul, product: Product) -> int:
 @native
 def _chunk_panels(matmul: Matmul, product: Product) -> int:
     columns = _CHUNK_COLUMNS
-    if min(product.k, _CHUNK_K) * _for_rows(matmul, BLOCK_ROWS).panels.value_bytes * columns > _CHUNK_BYTES:
+    if min(product.k, CHUNK_K) * _for_rows(matmul, BLOCK_ROWS).panels.value_bytes * columns > _CHUNK_BYTES:
         columns //= 2
     return max(columns // matmul.width, 1 << product.gated)
 
@@ -123,7 +122,7 @@ def _product_task(
     a, out = from_row(product.rows, first_row), from_row(product.out, first_row)
     spare, tiles = Operand(from_row(scratch, thread).start, _SUMS_STRIDE), _for_rows(matmul, rows)
     # A lone tile that decodes in registers reuses nothing, and streams best through whole panels.
-    chunk_k = product.k if tiles.has_column_scales and not tiles.pack_b and rows <= tiles.tile_rows else _CHUNK_K
+    chunk_k = product.k if tiles.has_column_scales and not tiles.pack_b and rows <= tiles.tile_rows else CHUNK_K
 
     first_chunk, end_chunk = chunks * split // splits, chunks * (split + 1) // splits
     for chunk in range(first_chunk, end_chunk):
@@ -134,7 +133,7 @@ def _product_task(
         direct = columns == count * matmul.width
         sums = Operand(out.start + 4 * first_column, out.stride) if direct else spare
         b = Operand(product.weights + (matrix * panels + first_panel) * panel_stride, panel_stride)
-        prefetch_ptr = b.start + count * b.stride if chunk + 1 < end_chunk and product.k <= _CHUNK_K else 0
+        prefetch_ptr = b.start + count * b.stride if chunk + 1 < end_chunk and product.k <= CHUNK_K else 0
 
         for start in range(0, product.k, chunk_k):
             k, mode = min(chunk_k, product.k - start), RESUME if start else OVERWRITE

@@ -111,12 +111,14 @@ def multiply(
     tiles, granules, first = cdiv(rows, matmul.tile_rows), cdiv(rows, matmul.row_granule), 0
     sharing = tiles - is_cold
     prefetch_stride = cdiv(CACHE_LINE, max(1, sharing))
-    panel_bytes = layout_bytes(matmul.stored, k) * matmul.width if matmul.has_column_scales else b.stride
+    stream_bytes = b.stride
+    if matmul.has_column_scales and matmul.pack_b:
+        stream_bytes = panels * layout_bytes(matmul.stored, k) * matmul.width
     for tile in range(tiles):
         count, share = min(rows, granules * (tile + 1) // tiles * matmul.row_granule) - first, tile - is_cold
         prefetch = JUST_AHEAD
         if prefetch_ptr and share >= 0:
-            prefetch = (prefetch_ptr - b.start + panel_bytes * share // sharing, prefetch_stride)
+            prefetch = (prefetch_ptr - b.start + stream_bytes * share // sharing, prefetch_stride)
         a_rows, out_rows = from_row(a, first).start, from_row(out, first).start
         own_factors = factors + 8 * first if mode == BLEND else factors
         operands = (a_rows, a.stride, count, b.start, b.stride, panels, k, out_rows, out.stride, mode, own_factors)

@@ -4,10 +4,16 @@ Its groups and blocks are those of the register tile, so in int8 the two give th
 into the panels, a whole block is one sum.
 """
 
-from farspan.kernels.cpu.gemm.description import CACHE_LINE, RESUME, TILE_PARAMETERS, layout_bytes, panel_groups
-from farspan.kernels.cpu.gemm.quantized.coding import STEP_BYTES, WIDTH, Coding
-from farspan.kernels.cpu.gemm.quantized.operands import BYTE_HEADER_BYTES, add_byte_sums, decoded_panels, folds_scales
-from farspan.kernels.cpu.gemm.quantized.vector_tile import add_to_output
+from farspan.kernels.cpu.gemm.description import RESUME, TILE_PARAMETERS, panel_groups
+from farspan.kernels.cpu.gemm.quantized.coding import OPERAND_BYTES, STEP_BYTES, WIDTH, Coding
+from farspan.kernels.cpu.gemm.quantized.operands import (
+    BYTE_HEADER_BYTES,
+    add_byte_sums,
+    decoded_group_bytes,
+    decoded_header_bytes,
+    folds_scales,
+)
+from farspan.kernels.cpu.gemm.quantized.vector_tile import SharedPrefetch, add_to_output
 from farspan.kernels.cpu.runtime.amx import ROW_BYTES, TILE_BYTES, TILE_ROWS, tile_unit
 from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value
 from farspan.kernels.specs import cdiv
@@ -21,10 +27,10 @@ def tile(e: Emitter, coding: Coding, halves: int) -> None:
     a, a_stride, rows, b, panel_stride, panels, k, out, out_stride, mode, column_scales, ahead, prefetch_stride = (
         e.parameters(*TILE_PARAMETERS)
     )
-    unit, at_once, layout = tile_unit(e), _SUMS // halves, decoded_panels(coding)
+    unit, at_once, value_bytes = tile_unit(e), _SUMS // halves, OPERAND_BYTES[coding.operand]
     is_bytes, is_folded = coding.operand == "int8", folds_scales(coding)
-    step_bytes = ROW_BYTES if is_folded else min(ROW_BYTES, coding.group * layout.value_bytes)  # of a row
-    step_k, a_header_bytes = step_bytes // layout.value_bytes, BYTE_HEADER_BYTES * is_bytes
+    step_bytes = ROW_BYTES if is_folded else min(ROW_BYTES, coding.group * value_bytes)  # of a row
+    step_k, a_header_bytes = step_bytes // value_bytes, BYTE_HEADER_BYTES * is_bytes
     group_k = k if is_folded else k.like(coding.group)
     stored_step_bytes = cdiv(coding.group_bytes * step_k, coding.group)
 
@@ -33,6 +39,7 @@ def tile(e: Emitter, coding: Coding, halves: int) -> None:
         [*(it for it in heights for _ in range(at_once)), heights[0], heights[-1], *[rows.like(step_bytes // 4)] * 2],
         [step_bytes if _A <= register < _B else ROW_BYTES for register in range(_B + 2)],
     )
+    stream = SharedPrefetch(e, b + ahead, prefetch_stride)
     sums, totals = e.stack(_SUMS * TILE_BYTES), e.stack(_SUMS * TILE_BYTES)
 
     def place(row: Value, panel: int) -> Value:
@@ -44,18 +51,15 @@ def tile(e: Emitter, coding: Coding, halves: int) -> None:
             for panel in range(count):
                 e.store(totals + place(row, panel), e.constant(0.0))
         for group in e.loop(k / group_k):
-            a_group = a + group * (coding.group * layout.value_bytes + a_header_bytes)
-            offset = group * (WIDTH * layout_bytes(layout, coding.group))
+            a_group = a + group * (coding.group * value_bytes + a_header_bytes)
+            offset = group * decoded_group_bytes(coding)
             groups = [b + (first_panel + panel) * panel_stride + offset for panel in range(count)]
             for register in registers:
                 unit.zero(register)
             for step in e.loop(group_k / step_k):
-                position = (group * (coding.group // step_k) + step) * stored_step_bytes
+                stream.advance(count * stored_step_bytes)
                 for panel, start in enumerate(groups):
-                    stream = b + (first_panel + panel) * (k / coding.group * coding.group_bytes) + ahead
-                    for first in range(0, stored_step_bytes, 2 * CACHE_LINE):
-                        e.prefetch(stream + (position + first) * prefetch_stride / CACHE_LINE, level=2)
-                    unit.load(_B + panel % 2, start + WIDTH * layout.header_bytes + step * (WIDTH * step_bytes), line)
+                    unit.load(_B + panel % 2, start + decoded_header_bytes(coding) + step * (WIDTH * step_bytes), line)
                     for half in range(halves):
                         if panel == 0:
                             a_step = a_group + a_header_bytes + step * step_bytes

@@ -7,6 +7,7 @@ decoded panels does the same arithmetic as one that decodes them in registers.
 
 from farspan.kernels.cpu.gemm.description import (
     CACHE_LINE,
+    CHUNK_K,
     FLOAT32,
     RESUME,
     TILE_PARAMETERS,
@@ -16,7 +17,13 @@ from farspan.kernels.cpu.gemm.description import (
 )
 from farspan.kernels.cpu.gemm.fixed_point import FIXED_BLOCK, FIXED_ROWS, ROW_HEADER_BYTES
 from farspan.kernels.cpu.gemm.quantized.coding import STEP_BYTES, WIDTH, Coding, read_operand, read_scales, read_zeros
-from farspan.kernels.cpu.gemm.quantized.operands import BYTE_HEADER_BYTES, add_byte_sums, byte_rows, decoded_panels
+from farspan.kernels.cpu.gemm.quantized.operands import (
+    BYTE_HEADER_BYTES,
+    add_byte_sums,
+    byte_rows,
+    decoded_group_bytes,
+    decoded_panel_bytes,
+)
 from farspan.kernels.cpu.runtime.emitter import F32, I32, Emitter, Value, Variable
 from farspan.kernels.cpu.runtime.integer_products import (
     add_byte_products,
@@ -25,9 +32,6 @@ from farspan.kernels.cpu.runtime.integer_products import (
     joined_halves,
 )
 from farspan.kernels.specs import cdiv
-
-BLOCK = 1024
-"""The inputs in a block, unless rows are in 16-bit fixed point, which has blocks of its own."""
 
 _AHEAD = 1024  # bytes
 _SPARE_REGISTERS = 8
@@ -53,6 +57,21 @@ class _InMemory:
         self._e.store(self._place, new)
 
 
+class SharedPrefetch:
+    """A tile's part in prefetching the next stored panels, while it reads decoded ones."""
+
+    _TILES = 8  # so many that share the work fetch every line
+
+    def __init__(self, e: Emitter, start: Value, prefetch_stride: Value) -> None:
+        self._e, self._cursor, self._stride = e, Variable(start), prefetch_stride
+
+    def advance(self, stored_bytes: int) -> None:
+        """Call this for each part of the panels, with its size when stored."""
+        for offset in range(0, cdiv(stored_bytes, self._TILES), CACHE_LINE):
+            self._e.prefetch(self._cursor.value + offset, level=2)
+        self._cursor.value += self._stride * stored_bytes / CACHE_LINE
+
+
 def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
     """The micro-kernel for `rows` rows. It does not support `BLEND`."""
     a, a_stride, _, b, panel_stride, panels, k, out, out_stride, mode, column_scales, shared, prefetch_stride = (
@@ -60,18 +79,19 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
     )
     is_fixed, is_bytes = coding.operand == "int16", coding.operand == "int8"
     is_narrow = is_bytes and e.isa.lanes == 8  # AVX2 sums bytes in 16 bits
-    block_k, a_layout = FIXED_BLOCK if is_fixed else BLOCK, row_layout(coding)
+    block_k, a_layout = FIXED_BLOCK if is_fixed else CHUNK_K, row_layout(coding)
     a_group_bytes = coding.group * a_layout.value_bytes + BYTE_HEADER_BYTES * is_bytes
-    group_bytes = WIDTH * layout_bytes(decoded_panels(coding), coding.group) if decoded else coding.group_bytes
+    group_bytes = decoded_group_bytes(coding) if decoded else coding.group_bytes
     header_bytes = STEP_BYTES if decoded else coding.header_bytes
     operands = min(coding.group // coding.operand_k, 8 if coding.operand == "float32" else 16)  # in a turn of the loop
     turns = coding.group // coding.operand_k // operands
     turn_bytes, stored_turn_bytes = (group_bytes - header_bytes) // turns, cdiv(coding.group_bytes, turns)
-    lines = cdiv(stored_turn_bytes, 4 * CACHE_LINE if decoded else CACHE_LINE)  # many tiles share decoded panels
-    line_stride = prefetch_stride * (4 if decoded else 1)
+    stream = SharedPrefetch(e, b + shared, prefetch_stride)
     stored_bytes = k / coding.group * coding.group_bytes
 
-    vectors = 4 if rows <= e.isa.registers // 10 else 2
+    # Two vectors of columns leave registers for the totals, which short groups add to often.
+    has_long_groups = decoded and e.isa.registers == 32 and coding.group // coding.operand_k >= 16
+    vectors = 4 if rows <= e.isa.registers // 10 or has_long_groups else 2
     at_once = max(1, vectors * e.isa.lanes // WIDTH)
     memory = e.stack(rows * at_once * STEP_BYTES)
 
@@ -80,8 +100,11 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
         a_block = a + block * layout_bytes(a_layout, block_k) + ROW_HEADER_BYTES * is_fixed
         a_rows = [e.opaque(a_block + a_stride * row) for row in range(rows)]
         first_group = block * (block_k // coding.group)
-        starts = [e.opaque(b + (first_panel + it) * panel_stride + first_group * group_bytes) for it in range(count)]
-        streams = [b + (first_panel + it) * (stored_bytes if decoded else panel_stride) for it in range(count)]
+        corner = b + first_panel * panel_stride + first_group * group_bytes
+        if decoded:
+            starts = [corner + panel * decoded_panel_bytes(coding) for panel in range(count)]
+        else:
+            starts = [e.opaque(corner + panel_stride * panel) for panel in range(count)]
         in_registers = 2 * rows * len(columns) + _SPARE_REGISTERS <= e.isa.registers
         totals = [
             [
@@ -93,19 +116,18 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
             for row in range(rows)
         ]
 
-        def prefetch(position: Value) -> None:
-            cursor = shared + position * prefetch_stride / CACHE_LINE
-            if not decoded:  # past a panel's end, its own stream continues in the panel that the next pass reads
-                ahead = position + _AHEAD
-                ahead = ahead.masked_fill(
-                    ahead.compare(">=", stored_bytes), ahead - stored_bytes + panel_stride * count
-                )
-                cursor = cursor.masked_fill(shared.compare("==", 0), ahead)
-            for _ in range(lines):
+        def prefetch(offset: Value) -> None:
+            """Past a panel's end, its own stream continues in the panel that the next pass reads in its place."""
+            position = first_group * group_bytes + offset
+            ahead = position + _AHEAD
+            ahead = ahead.masked_fill(ahead.compare(">=", stored_bytes), ahead - stored_bytes + panel_stride * count)
+            cursor = (shared + position * prefetch_stride / CACHE_LINE).masked_fill(shared.compare("==", 0), ahead)
+            cursor -= first_group * group_bytes
+            for _ in range(cdiv(stored_turn_bytes, CACHE_LINE)):
                 cursor = e.opaque(cursor)
-                for stream in streams:
-                    e.prefetch(stream + cursor, level=2 if decoded else 1)
-                cursor += line_stride
+                for start in starts:
+                    e.prefetch(start + cursor)
+                cursor += prefetch_stride
 
         for group in e.loop((k - block * block_k).at_most(block_k) / coding.group):
             groups, a_groups = (
@@ -118,7 +140,10 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
             zeros = [] if decoded else [read_zeros(e, coding, groups[panel], column) for panel, column in columns]
 
             for turn in e.loop(k.like(turns)):
-                prefetch((first_group + group) * coding.group_bytes + turn * stored_turn_bytes)
+                if decoded:
+                    stream.advance(count * stored_turn_bytes)
+                else:
+                    prefetch(group * group_bytes + turn * stored_turn_bytes)
                 steps = [start + header_bytes + turn * turn_bytes for start in groups]
                 for index in range(operands):
                     weights = [
