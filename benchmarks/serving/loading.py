@@ -1,11 +1,12 @@
 """Loading a checkpoint, against a plain sequential read of its files. Each run starts with them out of the page cache.
 
 The reader is what start-up reads with: it slices, hashes and, on a GPU, uploads. A whole load also packs the weights.
-Bytes are those that the disk delivered.
+Bytes are those that the disk delivered. The peak is the most memory that the process held in any run.
 """
 
 import argparse
 import os
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -54,10 +55,11 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--ranks", type=int, default=8, help="for the row of one rank's shard, with expert parallelism")
+    parser.add_argument("--quantization")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)  # as in a worker
-    config = WorkerConfig(args.model, args.device)
+    config = WorkerConfig(args.model, args.device, quantization=args.quantization)
     ops, paths = rank_backend(config, RankInfo()), shard_paths(open_checkpoint(config, weights=True).folder)
     sharded = replace(config, tensor_parallel_size=args.ranks, enable_expert_parallel=True)
     follower = RankInfo(1, args.ranks)
@@ -71,6 +73,11 @@ def main() -> None:
     seconds = {name: statistics.median(it[name][0] for it in rounds) for name in runs}
     for name, own in seconds.items():
         print(f"{name:<22} {own:6.2f} s {rounds[-1][name][1] / 1e9:6.2f} GB {seconds['Sequential read'] / own:6.0%}")
+    peak, packed = (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+        check_rank(config, ops, RankInfo()).footprint,
+    )
+    print(f"Peak memory {peak / 1e9:.2f} GB, for {packed.weight_bytes / 1e9:.2f} GB of packed weights")
 
 
 if __name__ == "__main__":

@@ -122,7 +122,9 @@ def _made_up(name: str, form: WeightFormat) -> StoredMatrix:
 
 
 def has_weights(folder: Path) -> bool:
-    return is_present(folder / _INDEX_FILE) or is_present(folder / _SINGLE_FILE)
+    """False for a download that is not complete."""
+    is_listed = is_present(folder / _INDEX_FILE) or is_present(folder / _SINGLE_FILE)
+    return is_listed and all(map(is_present, shard_paths(folder)))
 
 
 def shard_paths(folder: Path) -> list[Path]:

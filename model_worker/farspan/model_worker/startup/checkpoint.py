@@ -21,7 +21,7 @@ from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.loading.quantization.configs import read_quantization
 from farspan.model_worker.loading.quantization.kept import KeptFormats, declared_formats
 from farspan.model_worker.loading.quantization.schemes import QuantizationConfig
-from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource
+from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeights, WeightSource, has_weights
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.multimodal.vision import TowerSpec, tower_shapes, tower_spec, tower_table
@@ -47,6 +47,12 @@ class Checkpoint:
         if load_format == "dummy":
             return RandomWeights(self.model.tensors() | others, device, self.declared_formats)
         return SafetensorsWeights(self.folder, self.model, self.quantization, others)
+
+    def known_formats(self, load_format: str) -> Formats:
+        """Those in the files' headers if the weights are at hand, and otherwise those that the config declares."""
+        if self.quantization is None or not has_weights(self.folder):
+            return self.declared_formats
+        return self.source(load_format, torch.device("cpu")).formats
 
 
 def open_checkpoint(

@@ -37,7 +37,8 @@ def report(config: WorkerConfig) -> tuple[str, StartupError | None]:
         ops = rank_backend(config, RankInfo(0, size, 0, 1))
         ops.platform.activate()
         checkpoint = open_checkpoint(config, weights=False)
-        findings = list(_findings(ops, list(dict.fromkeys(rank_parts(checkpoint, config).shapes())), shown=True))
+        parts = rank_parts(checkpoint, config, 0, checkpoint.known_formats(config.load_format))
+        findings = list(_findings(ops, list(dict.fromkeys(parts.shapes())), shown=True))
     rows = [_HEADINGS, *map(_row, findings)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     failures = [finding for finding in findings if finding.fault]

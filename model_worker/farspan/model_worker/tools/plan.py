@@ -11,6 +11,7 @@ from farspan.kernels.platforms import platform_of
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import available_bytes, format_bytes, host_tier_overlap
+from farspan.model_worker.loading.quantization.kept import KeptFormats
 from farspan.model_worker.models.registry import sizes_that_divide
 from farspan.model_worker.startup.checkpoint import Checkpoint, open_checkpoint, rank_parts
 from farspan.model_worker.startup.load_rank import startup_errors
@@ -41,6 +42,7 @@ class LayoutPlan:
 class Plan:
     config: WorkerConfig
     checkpoint: Checkpoint
+    kept: KeptFormats  # in the layout asked for
     on_gpu: bool
     device_bytes: int | None  # None for this machine as it is now
     layouts: dict[int, LayoutPlan]  # by the number of ranks
@@ -55,8 +57,7 @@ class Plan:
         config, spec = self.config, self.checkpoint.model.spec
         whole = rank_parts(self.checkpoint, replace(config, tensor_parallel_size=1))
         parameters = sum(entry.size for entry in whole.tensors().values())
-        kept = rank_parts(self.checkpoint, config).kept
-        formats = [name for name, _ in Counter(map(str, kept.formats.values())).most_common()] or [config.dtype]
+        formats = [name for name, _ in Counter(map(str, self.kept.formats.values())).most_common()] or [config.dtype]
         weights = " and ".join(formats) + "," * (len(formats) > 1)
         cache = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         memory = "the memory that is free here" if self.device_bytes is None else format_bytes(self.device_bytes)
@@ -75,7 +76,7 @@ class Plan:
                 *("  ".join(map(str.rjust, row, widths)) for row in rows),
                 "",
                 "Figures are for one rank, and * marks the layout asked for.",
-                *kept.notes(),
+                *self.kept.notes(),
                 *([resident] if config.kv_resident_share < 1 else []),
                 *(["Start-up also keeps room for its largest step, which it measures."] if self.on_gpu else []),
             ]
@@ -100,7 +101,8 @@ def _tiers(config: WorkerConfig) -> dict[str, Callable[[Footprint, WorkerConfig]
 def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     """`device_bytes` is one GPU's memory or, if the config names the CPU, the machine's, which all ranks share."""
     checkpoint = open_checkpoint(config, weights=False)
-    shard = rank_parts(checkpoint, config).shard  # refuses a layout that does not divide the model
+    stored = checkpoint.known_formats(config.load_format)
+    parts = rank_parts(checkpoint, config, 0, stored)  # refuses a layout that does not divide the model
     with startup_errors():
         is_imagined = device_bytes is not None and config.device.partition(":")[0] in ("auto", "cuda")
         device = torch.device("cuda") if is_imagined else resolve_device(config.device)
@@ -110,7 +112,7 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
 
     def layout_plan(size: int) -> LayoutPlan:
         sized = replace(config, tensor_parallel_size=size)
-        footprint = rank_parts(checkpoint, sized).footprint(
+        footprint = rank_parts(checkpoint, sized, 0, stored).footprint(
             sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize
         )
         if device_bytes is None:
@@ -126,5 +128,5 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
             room -= platform.spare_bytes + footprint.tower_working_bytes
         return LayoutPlan(footprint, available, max(0, room), sized)
 
-    counts = sizes_that_divide(checkpoint.model.spec, shard)
-    return Plan(config, checkpoint, on_gpu, device_bytes, {size: layout_plan(size) for size in counts})
+    counts = sizes_that_divide(checkpoint.model.spec, parts.shard)
+    return Plan(config, checkpoint, parts.kept, on_gpu, device_bytes, {size: layout_plan(size) for size in counts})
