@@ -12,15 +12,14 @@ reference manual. These models have too few heads to a group for attention in fi
 import argparse
 from collections.abc import Callable
 from functools import partial
-from pydoc_data.topics import topics
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from benchmarks.harness.divergence import SECTIONS, divergences, next_token_logprobs
 from benchmarks.serving.granite import MODEL
 from benchmarks.serving.m3_mini import TOKENIZER
-from benchmarks.serving.mxfp8 import SECTIONS, next_token_logprobs
 from farspan.checkpoint.files import resolve_checkpoint
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, TokenPlacement
@@ -91,7 +90,7 @@ def report_ops(backends: dict[str, CpuOps]) -> None:
 def report_model(model: str, backends: dict[str, CpuOps], section_tokens: int) -> None:
     folder = resolve_checkpoint(model, weights=False)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    texts = [torch.tensor(tokenizer.encode(topics[name]).ids[:section_tokens]) for name in SECTIONS]
+    texts = [torch.tensor(tokenizer.encode(text).ids[:section_tokens]) for text in SECTIONS.values()]
 
     def predict(ops: CpuOps) -> Tensor:
         config = WorkerConfig(model, device="cpu", dtype=str(ops.dtype).removeprefix("torch."))
@@ -102,7 +101,7 @@ def report_model(model: str, backends: dict[str, CpuOps], section_tokens: int) -
     print(f"\n| {model}, {len(exact):,} tokens | Mean KL, nats | Median KL | Same top token |\n|---|--:|--:|--:|")
     for name, ops in backends.items():
         other = predict(ops)
-        divergence = (exact.exp() * (exact - other)).sum(dim=1)
+        divergence = divergences(exact, other)
         same = (exact.argmax(dim=1) == other.argmax(dim=1)).float().mean()
         print(f"| {name} | {divergence.mean():.2e} | {divergence.median():.2e} | {same:.1%} |", flush=True)
 

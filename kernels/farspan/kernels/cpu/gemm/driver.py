@@ -71,19 +71,18 @@ def add_blocks(blocks: int, count: int, matrix: int, first_row: int, rows: int) 
 
 
 @native
-def pack_a_rows(context: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int, order: int) -> None:
-    """Pack float32 rows in parallel. `order` is the address of each target row's source row, or 0 for in order."""
+def pack_a_rows(context: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int) -> None:
+    """Pack float32 rows in parallel."""
     per_task = cdiv(_PACKED_BYTES_PER_TASK, 4 * k)
-    parallel(context, _pack_a_task, cdiv(rows, per_task), (matmul, target, source, rows, k, order, per_task))
+    parallel(context, _pack_a_task, cdiv(rows, per_task), (matmul, target, source, rows, k, per_task))
 
 
 @native
 def _pack_a_task(
-    task: int, _: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int, order: int, per_task: int
+    task: int, _: int, matmul: Matmul, target: Operand, source: int, rows: int, k: int, per_task: int
 ) -> None:
     for row in range(task * per_task, min(rows, (task + 1) * per_task)):
-        source_row = int64s(order)[row] if order else row
-        pack_a(matmul, target.start + row * target.stride, source + source_row * 4 * k, k, 1.0)
+        pack_a(matmul, target.start + row * target.stride, source + row * 4 * k, k, 1.0)
 
 
 @native

@@ -57,7 +57,7 @@ def _linear(context: int, a: _Linear) -> int:
         return 0
     for first in range(0, a.rows, per_round):
         rows = min(per_round, a.rows - first)
-        pack_a_rows(context, matmul, packed, a.x + first * a.k * 4, rows, a.k, 0)
+        pack_a_rows(context, matmul, packed, a.x + first * a.k * 4, rows, a.k)
         out = Operand(a.out + first * a.columns * 4, a.columns * 4)
         product = Product(packed, a.weights, a.scales, a.k, a.columns, out, 0, 0, Gate(0.0, 0.0, 0.0))
         run_product(context, matmul, product, blocks, add_blocks(blocks, 0, 0, 0, rows), scratch)

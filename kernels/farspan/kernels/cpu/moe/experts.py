@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.gemm.description import FLOAT32
+from farspan.kernels.cpu.gemm.description import FLOAT32, layout_bytes
 from farspan.kernels.cpu.gemm.driver import (
     BLOCK_BYTES,
     BLOCK_ROWS,
@@ -17,7 +17,7 @@ from farspan.kernels.cpu.gemm.driver import (
     reserve_scratch,
     run_product,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, matmul_address, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.matmul import Matmul, Operand, from_row, matmul_address, pack_a, read_matmul, row_stride
 from farspan.kernels.cpu.gemm.weights import PanelExperts
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
@@ -111,23 +111,24 @@ def _experts(context: int, a: _Experts) -> int:
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
     unpacked = Operand(reserve(context, pairs * unpacked_stride), unpacked_stride) if unpacked_stride else gated
     blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
-    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
+    places, cursors = reserve(context, pairs * 8), reserve(context, a.stacked * 8)
     if out_of_workspace(context):
         return 0
 
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
-            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
+            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, places, cursors)
+            parallel(context, _scatter, cdiv(tokens, _TOKENS_PER_TASK), (a, matmul, first, tokens, inputs, places))
             outputs = Operand(inputs.start, output_stride)
         else:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
-        pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
+            pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden)
         gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unpacked, packs_out, 1, a.gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
         if unpacked_stride:
-            pack_a_rows(context, down_matmul, gated, unpacked.start, rows, a.width, 0)
+            pack_a_rows(context, down_matmul, gated, unpacked.start, rows, a.width)
         down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
         run_product(context, down_matmul, down, blocks, count, down_scratch)
         if a.ids:
@@ -136,10 +137,10 @@ def _experts(context: int, a: _Experts) -> int:
 
 
 @native
-def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> tuple[int, int]:
+def _sort(a: _Experts, ids: int, tokens: int, blocks: int, places: int, cursors: int) -> tuple[int, int]:
     """Give each (token, choice) pair a row, with an expert's rows together. Returns the block and row counts.
 
-    `order` gets each row's token, and `places` each pair's row, or -1 if it has no expert.
+    `places` gets each pair's row, or -1 if it has no expert.
     """
     cursor = int64s(cursors)
     for expert in range(a.stacked):
@@ -155,9 +156,29 @@ def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: i
         expert, row = int32s(ids)[pair], -1
         if expert != NO_EXPERT:
             row = cursor[expert]
-            cursor[expert], int64s(order)[row] = row + 1, pair // a.choices
+            cursor[expert] = row + 1
         int64s(places)[pair] = row
     return count, first_row
+
+
+@native
+def _scatter(
+    task: int, _: int, a: _Experts, matmul: Matmul, first: int, tokens: int, inputs: Operand, places: int
+) -> None:
+    """Pack each token for its first expert, and copy that for the others."""
+    words = cdiv(layout_bytes(matmul.rows, a.hidden), 8)
+    for token in range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK)):
+        packed = 0
+        for pair in range(token * a.choices, (token + 1) * a.choices):
+            if int64s(places)[pair] < 0:
+                continue
+            row = from_row(inputs, int64s(places)[pair]).start
+            if packed:
+                for word in range(words):
+                    int64s(row)[word] = int64s(packed)[word]
+            else:
+                pack_a(matmul, row, a.x + (first + token) * a.hidden * 4, a.hidden, 1.0)
+                packed = row
 
 
 @native
