@@ -18,6 +18,7 @@ from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 CACHE_LINE = 64
 CHUNK_K = 1024  # the inputs of the weights that are converted, or kept in cache, at a time
+MANY_ROWS = 13  # from here on, decoding quantized panels once is faster than decoding them in each tile
 
 # What a tile does with the output that is already there.
 OVERWRITE = 0
@@ -84,7 +85,7 @@ class Gemm:
     rows: Layout  # as tiles read them
     panels: Layout  # likewise
     stored: Layout  # panels in memory; `pack_b` converts them if tiles cannot read that
-    tiles: tuple[Routine, ...]  # for 1, 2, ... rows
+    tiles: tuple[Routine | None, ...]  # for 1, 2, ... rows; None for a height that is never needed
     pack_a: Routine
     pack_b: Routine | None = None
     prepack_b: Routine | None = None  # converts BF16 panels at load, with the parameters of `pack_b`

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from farspan.kernels.cpu.gemm.description import CHUNK_K, OVERWRITE, RESUME, layout_bytes
+from farspan.kernels.cpu.gemm.description import CHUNK_K, MANY_ROWS, OVERWRITE, RESUME, layout_bytes
 from farspan.kernels.cpu.gemm.matmul import (
     Matmul,
     Operand,
@@ -21,7 +21,6 @@ BLOCK_BYTES = 24  # a block is three words: which matrix of the stack, the first
 LEAST_CHUNK_OUTPUTS = 32
 _CHUNK_COLUMNS = 128  # at most
 _CHUNK_BYTES = 128 << 10  # of panels that stay in L2 for all rows
-_MANY_ROWS = 13  # from here on, decoding panels once is faster than decoding them in each tile
 _TASKS_PER_THREAD = 16
 _PACKED_BYTES_PER_TASK = 64 << 10
 _SUMS_STRIDE = 4 * _CHUNK_COLUMNS + 64
@@ -57,7 +56,7 @@ def reserve_scratch(context: int, matmul: Matmul) -> Operand:
 
 @native
 def _for_rows(matmul: Matmul, rows: int) -> Matmul:
-    return read_matmul(matmul.for_many_rows) if matmul.for_many_rows and rows >= _MANY_ROWS else matmul
+    return read_matmul(matmul.for_many_rows) if matmul.for_many_rows and rows >= MANY_ROWS else matmul
 
 
 @native

@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from farspan.kernels.cpu.gemm.description import BFLOAT16_PAIRS, Gemm
+from farspan.kernels.cpu.gemm.description import BFLOAT16_PAIRS, MANY_ROWS, Gemm
 from farspan.kernels.cpu.gemm.fixed_point import quantize_row
 from farspan.kernels.cpu.gemm.pack_routines import pack_a_row
 from farspan.kernels.cpu.gemm.quantized import amx_tile, vector_tile
 from farspan.kernels.cpu.gemm.quantized.coding import MAX_GROUP, WIDTH, Coding
 from farspan.kernels.cpu.gemm.quantized.operands import LARGEST_BYTE, decode_panels, decoded_panels, round_row
-from farspan.kernels.cpu.gemm.tiles.fma import TILE_ROWS
 from farspan.kernels.cpu.runtime import amx
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.formats.matrix import WeightFormat
+from farspan.kernels.specs import cdiv
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -50,8 +50,7 @@ def quantized_gemm(isa: InstructionSet, coding: Coding) -> QuantizedGemm:
         "int8": partial(round_row, group=coding.group, zero=coding.zero),
     }[coding.operand]
     rows = BFLOAT16_PAIRS if coding.operand == "bfloat16" else vector_tile.row_layout(coding)
-    tallest = min(TILE_ROWS, (isa.registers - 4) * isa.lanes // WIDTH)
-    heights = range(1, (tallest if isa.registers == 32 else tallest * 2 // 3) + 1)  # decoding takes registers too
+    heights = range(1, vector_tile.tile_rows(isa, coding, decoded=False) + 1)
     tiles = tuple(partial(vector_tile.tile, coding=coding, rows=height, decoded=False) for height in heights)
     stored = coding.layout
     few = QuantizedGemm(
@@ -62,5 +61,7 @@ def quantized_gemm(isa: InstructionSet, coding: Coding) -> QuantizedGemm:
         tiles = tuple(partial(amx_tile.tile, coding=coding, halves=it) for it in (1, 2) for _ in range(amx.TILE_ROWS))
         many = replace(many, tiles=tiles, row_granule=amx.TILE_ROWS)
         return many if coding.operand == "bfloat16" else replace(few, for_many_rows=many)
-    tall = [partial(vector_tile.tile, coding=coding, rows=height, decoded=True) for height in range(1, tallest + 1)]
-    return replace(few, for_many_rows=replace(many, tiles=tuple(tall)))
+    tallest = vector_tile.tile_rows(isa, coding, decoded=True)
+    shortest = min(it // cdiv(it, tallest) for it in range(MANY_ROWS, 2 * MANY_ROWS))  # rows are divided evenly
+    tall = (partial(vector_tile.tile, coding=coding, rows=it, decoded=True) for it in range(shortest, tallest + 1))
+    return replace(few, for_many_rows=replace(many, tiles=(*[None] * (shortest - 1), *tall)))

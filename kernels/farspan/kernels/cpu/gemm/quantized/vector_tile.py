@@ -31,14 +31,27 @@ from farspan.kernels.cpu.runtime.integer_products import (
     emulate_byte_products,
     joined_halves,
 )
+from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.specs import cdiv
 
 _AHEAD = 1024  # bytes
-_SPARE_REGISTERS = 8
+_SPARE_REGISTERS = 4  # for operands and scales, and as many again to decode them
 
 
 def row_layout(coding: Coding) -> Layout:
     return byte_rows(coding) if coding.operand == "int8" else FIXED_ROWS if coding.operand == "int16" else FLOAT32
+
+
+def _takes_four_vectors(isa: InstructionSet, coding: Coding) -> bool:
+    """Whether tall tiles do. Two vectors of columns leave registers for the totals, which short groups add to often."""
+    return isa.registers == 32 and (isa.lanes < WIDTH or coding.group // coding.operand_k >= 16)
+
+
+def tile_rows(isa: InstructionSet, coding: Coding, decoded: bool) -> int:
+    """The height of the tallest tile, whose sums all stay in registers."""
+    if isa.registers == 32:
+        return 7 if decoded and not _takes_four_vectors(isa, coding) else 6
+    return (12 if decoded else 8) * isa.lanes // WIDTH
 
 
 class _InMemory:
@@ -89,9 +102,7 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
     stream = SharedPrefetch(e, b + shared, prefetch_stride)
     stored_bytes = k / coding.group * coding.group_bytes
 
-    # Two vectors of columns leave registers for the totals, which short groups add to often.
-    has_long_groups = decoded and e.isa.registers == 32 and coding.group // coding.operand_k >= 16
-    vectors = 4 if rows <= e.isa.registers // 10 or has_long_groups else 2
+    vectors = 4 if rows <= e.isa.registers // 10 or (decoded and _takes_four_vectors(e.isa, coding)) else 2
     at_once = max(1, vectors * e.isa.lanes // WIDTH)
     memory = e.stack(rows * at_once * STEP_BYTES)
 
@@ -105,13 +116,11 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
             starts = [corner + panel * decoded_panel_bytes(coding) for panel in range(count)]
         else:
             starts = [e.opaque(corner + panel_stride * panel) for panel in range(count)]
-        in_registers = 2 * rows * len(columns) + _SPARE_REGISTERS <= e.isa.registers
+        in_registers = e.isa.registers - rows * len(columns) - (_SPARE_REGISTERS if decoded else 2 * _SPARE_REGISTERS)
         totals = [
             [
-                Variable(e.constant(0.0))
-                if in_registers
-                else _InMemory(e, memory + (row * len(columns) + index) * e.vector_bytes)
-                for index in range(len(columns))
+                Variable(e.constant(0.0)) if index < in_registers else _InMemory(e, memory + index * e.vector_bytes)
+                for index in range(row * len(columns), (row + 1) * len(columns))
             ]
             for row in range(rows)
         ]
@@ -162,6 +171,7 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
                 for panel, column in columns
             ]
             for a_group, row_sums, row_totals in zip(a_groups, sums, totals, strict=True):
+                e.fence()  # or the rows' scales are all loaded first, into registers that are not free
                 for partial, total, scale in zip(row_sums, row_totals, scales, strict=True):
                     value = partial.value
                     if is_narrow:
