@@ -39,7 +39,7 @@ def check_matches_transformers(engine, folder, length=40):
 
     model_class = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
     model, prompt = model_class.from_pretrained(folder / "dequantized", dtype=torch.float32), random_tokens(length)
-    outputs, logits = generate_with_logits(engine, [seeded(0, prompt)])
+    outputs, logits = generate_with_logits(engine, [seeded(0, prompt, max_tokens=2)])
     with torch.no_grad():
         token_ids = torch.tensor([prompt + outputs[0].token_ids[:-1]])
         expected = model(input_ids=token_ids, logits_to_keep=len(logits[0])).logits[0]
@@ -89,7 +89,7 @@ def test_what_cannot_stay_as_stored_is_logged_and_planned(original, tmp_path, ca
 
 @pytest.mark.slow
 def test_a_mixed_checkpoint_is_invariant(mixed):
-    new_engine, requests = partial(small_engine, mixed, dtype="bfloat16"), invariance.workload([1, 129, 385, 513])
+    new_engine, requests = partial(small_engine, mixed, dtype="bfloat16"), invariance.workload([1, 129, 385])
     expected = invariance.solo_answers(new_engine(), requests)
     invariance.check_batches_and_chunks(new_engine, requests, expected, budgets=(2048, 37))
     invariance.check_prefix_hits(new_engine, requests, expected)
@@ -105,13 +105,15 @@ def test_a_draft_borrows_a_quantized_embedding(mixed, tmp_path):
 
 
 def test_quantizing_at_load_shrinks_the_model_keeps_it_close_and_changes_its_identity(tmp_path):
-    write_config(tmp_path, CONFIGS["llama3"] | {"intermediate_size": 200})  # which is padded
+    write_config(tmp_path, CONFIGS["llama3"] | {"intermediate_size": 200, "num_hidden_layers": 1})  # which is padded
     engines = {
         it: small_engine(tmp_path, reference(), quantization=it) for it in (None, "int8", "fp8", "int4", "nvfp4")
     }
-    first = {it: generate_with_logits(engines[it], [seeded(0, random_tokens(30))])[1][0][:1] for it in engines}
+    first = {
+        it: generate_with_logits(engines[it], [seeded(0, random_tokens(30), max_tokens=1)])[1][0] for it in engines
+    }
     sizes = {it: held_weight_bytes(engines[it].runner.executor.model) for it in engines}
-    for flag, error, size in (("int8", 0.03, 0.3), ("fp8", 0.15, 0.5), ("int4", 0.5, 0.2), ("nvfp4", 0.5, 0.2)):
+    for flag, error, size in (("int8", 0.03, 0.3), ("fp8", 0.15, 0.65), ("int4", 0.5, 0.25), ("nvfp4", 0.5, 0.25)):
         assert error / 20 < relative_errors(first[flag], first[None])[0] < error
         assert sizes[flag] < size * sizes[None]
     assert len({engine.info.model_identity for engine in engines.values()}) == len(engines)

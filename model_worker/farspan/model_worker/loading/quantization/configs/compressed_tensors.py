@@ -1,5 +1,7 @@
 """compressed-tensors' config, which llm-compressor writes."""
 
+from collections.abc import Callable
+
 from farspan.kernels.formats.matrix import MXFP4, MXFP8, NVFP4, Code, Scale
 from farspan.model_worker.loading.quantization.schemes import (
     EMBEDDING,
@@ -16,7 +18,7 @@ from farspan.model_worker.models.hf_config import ConfigFile
 
 _BYTES = ("float-quantized", "int-quantized", "naive-quantized")  # a byte for each weight, whatever `num_bits` says
 _FORMATS = (*_BYTES, "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
-_CLASSES = {"Linear": is_linear, "Embedding": EMBEDDING}
+_CLASSES: dict[str, Callable[[str], bool]] = {"Linear": is_linear, "Embedding": EMBEDDING}
 _SCALES: dict[str, Scale] = {"float16": "float16", "float32": "float32"}
 
 

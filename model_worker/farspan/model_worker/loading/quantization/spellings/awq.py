@@ -20,7 +20,7 @@ def recognize(module: Module) -> StoredMatrix | None:
     grid = find_grid(module, "scales", "int4", has_zeros=True, transposed=True)
 
     def zeros(words: Tensor) -> Tensor:
-        return unpacked(words, 4).unflatten(1, (-1, 8))[..., _PLACES].flatten(1).T[:outputs]
+        return unpacked(words, 4).view(len(words), -1, 8)[..., _PLACES].flatten(1).T[:outputs]
 
     matrix = grid.matrix(codes, Part(module.expect("qzeros", ["I32"], (grid.shape[1], cdiv(outputs, 8))), zeros))
     return replace(matrix, checks=grid.in_order("g_idx"), word=(8, 1), unpack=_codes)

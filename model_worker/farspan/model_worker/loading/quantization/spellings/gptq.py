@@ -6,7 +6,7 @@ from torch import Tensor
 
 from farspan.kernels.specs import cdiv
 from farspan.model_worker.loading.quantization.spellings.scales import find_grid, is_zero, unpacked
-from farspan.model_worker.loading.quantization.stored import FLOAT_TYPES, Check, Module, Part, StoredMatrix
+from farspan.model_worker.loading.quantization.stored import FLOAT_TYPES, Check, Module, Part, Shape, StoredMatrix
 
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
@@ -15,7 +15,7 @@ def recognize(module: Module) -> StoredMatrix | None:
     if module.header("qweight") is None or module.config.method != "gptq" or len(module.shape) != 2:
         return None
     outputs, inputs = module.shape
-    widths = {(cdiv(inputs * bits, 32), outputs): bits for bits in (8, 4)}
+    widths: dict[Shape, int] = {(cdiv(inputs * bits, 32), outputs): bits for bits in (8, 4)}
     codes = Part(module.expect("qweight", ["I32"], *widths), Tensor.t)
     bits, scheme = widths[module.headers[codes.name].shape], module.config.scheme_of(module.name)
     has_zeros = scheme is None or scheme.format.has_zeros

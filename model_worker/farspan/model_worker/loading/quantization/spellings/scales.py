@@ -10,7 +10,7 @@ from farspan.kernels.specs import cdiv
 from farspan.model_worker.loading.quantization.schemes import Scheme
 from farspan.model_worker.loading.quantization.stored import Check, Module, Part, Shape, StoredMatrix, as_bytes
 
-E8M0_TYPES = ("U8", "F8_E8M0")
+E8M0_TYPES: tuple[str, ...] = ("U8", "F8_E8M0")
 FLOAT_SCALES: dict[str, Scale] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
