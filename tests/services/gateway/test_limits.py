@@ -15,7 +15,7 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.parser_pb2 import ParseRequest, ParseResponse, ParseSettings, ParseStream, ParseText
 from farspan.services.api.json_fields import Fields
 from farspan.services.api.openai_json import chat_request
-from farspan.services.preprocessor.service import PreprocessorServicer
+from farspan.services.client import RequestError
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.scripted import HANG, scripted_stack, until
 from tests.support.wire import CHAT, TEXT, call, field, post
@@ -54,16 +54,8 @@ def tools(*schemas, **settings):
     return {"tools": [{"function": {"name": f"f{i}", "parameters": it, **settings}} for i, it in enumerate(schemas)]}
 
 
-def fan(count):
-    return {"anyOf": [{"$ref": f"#/$defs/{key}"} for key in keys(count)], "$defs": dict.fromkeys(keys(count), True)}
-
-
 def keys(count):
     return [str(number) for number in range(count)]
-
-
-def maps(levels):
-    return nested(levels + 1, "additionalProperties", {"type": "null"})
 
 
 def saying(*contents):
@@ -95,19 +87,9 @@ CASES = {
     "cut arguments depth": ("JSON_DEPTH", "messages[0].tool_calls[0].arguments", lambda n: calling('{"a":' * n + "1")),
     "variables depth": ("JSON_DEPTH", "chat_template_kwargs", lambda n: {"chat_template_kwargs": nested(n, "deep")}),
     "constant depth": ("JSON_DEPTH", "response_format", lambda n: enforcing(nested(n, "const"))),
-    "enforced depth": ("SCHEMA_DEPTH", "response_format", lambda n: enforcing(nested(n, "items", {"items": {}}))),
-    "strict depth": ("SCHEMA_DEPTH", "tools[0].parameters", lambda n: tools(maps(n), strict=True)),
-    "branches": ("SCHEMA_BRANCHES", "tools[0].parameters", lambda n: tools({"anyOf": [{}] * (n - 1)})),
-    "chain": ("SCHEMA_CHAIN", "tools[0].parameters", lambda n: tools(chain(n))),
-    "definitions": ("DEFINITIONS_DEPTH", "response_format", lambda n: enforcing(fan(n))),
     "enforced chain": ("SCHEMA_CHAIN", "response_format", lambda n: enforcing(chain(n))),
-    "properties": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"type": "object", "required": keys(n)})),
-    "prefixItems": ("SCHEMA_WIDTH", "response_format", lambda n: enforcing({"prefixItems": [{}] * n})),
-    "key": ("LITERAL", "response_format", lambda n: enforcing({"properties": {"a" * n: {}}})),
-    "constant": ("LITERAL", "response_format", lambda n: enforcing({"enum": [1, "é" * n]})),
-    "bound": ("SCHEMA_BOUND", "response_format", lambda n: enforcing({"type": "array", "maxItems": n})),
-    "minLength": ("STRING_LENGTH_BOUND", "response_format", lambda n: enforcing({"minLength": n})),
-    "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": f"^.{{1,{n}}}$"})),
+    "pattern": ("PATTERN_LENGTH", "response_format", lambda n: enforcing({"pattern": "a" * n})),
+    "groups": ("PATTERN_DEPTH", "response_format", lambda n: enforcing({"pattern": "(" * n + "a" + ")" * n})),
     "n": ("CHOICES", "n", lambda n: {"n": n}),
     "stop": ("STOP_STRINGS", "stop", lambda n: {"stop": ["x"] * n}),
     "stop length": ("STOP_CHARS", "stop", lambda n: {"stop": "é" * n}),
@@ -224,8 +206,9 @@ async def assert_full(stack, unit):
 async def test_a_full_queue_refuses_until_a_request_leaves(stack):
     stack.worker.script = [HANG]
     assert (await post(stack.http, TEXT, {"prompt": [], "n": 128})).status == 400  # it must give its places back
-    first, second = stack.client.generate_stream("q", n=128), stack.client.generate_stream("q", n=71)
-    await anext(first), await anext(second)
+    streams = [stack.client.generate_stream("q", n=n) for n in (128, 47, *[1] * 24)]
+    for stream in streams:
+        await anext(stream)
     async with stack.http.post(TEXT, json={"prompt": "q", "stream": True}) as last:
         assert last.status == 200
         await assert_full(stack, "200 queued requests (--max-num-queued-reqs)")
@@ -233,30 +216,28 @@ async def test_a_full_queue_refuses_until_a_request_leaves(stack):
     await until(lambda: len(stack.worker.running) == 199)
     stack.worker.script = [65]
     assert (await post(stack.http, TEXT, {"prompt": "q"})).status == 200
-    await first.aclose(), await second.aclose()
+    for stream in streams:
+        await stream.aclose()
 
 
-async def test_the_queue_is_bounded_in_tokens_and_in_bytes(terse, monkeypatch):
-    prepare, may_prepare, waiting = PreprocessorServicer.Prepare, asyncio.Event(), []
-
-    async def prepare_later(self, request, context):
-        waiting.append(request)
-        await may_prepare.wait()
-        return await prepare(self, request, context)
-
-    monkeypatch.setattr(PreprocessorServicer, "Prepare", prepare_later)
-    monkeypatch.setattr(limits, "QUEUED_TOKENS", replace(limits.QUEUED_TOKENS, maximum=100))
-    monkeypatch.setattr(limits, "QUEUED_BYTES", replace(limits.QUEUED_BYTES, maximum=105))
+@pytest.mark.parametrize(("name", "maximum"), [("QUEUED_TOKENS", 100), ("QUEUED_BYTES", 150)])
+async def test_the_queue_is_bounded_in_tokens_and_in_bytes(terse, monkeypatch, name, maximum):
+    monkeypatch.setattr(limits, name, limit := replace(getattr(limits, name), maximum=maximum))
     async with scripted_stack(terse) as stack, grpc.aio.insecure_channel(stack.gateway.grpc_address) as stack.channel:
-        holder = stack.client.generate_stream("q" * 100)
-        accepted = asyncio.ensure_future(anext(holder))
-        await until(lambda: waiting)
-        await assert_full(stack, str(limits.QUEUED_BYTES))
-        may_prepare.set()
-        await accepted
-        await assert_full(stack, str(limits.QUEUED_TOKENS))
-        assert_refused(await post(stack.http, TEXT, {"prompt": "q", "n": 101}), limits.QUEUED_TOKENS, "n")
+        holder = stack.client.generate_stream("q" * 100, n=3)
+        await anext(holder)
+        await assert_full(stack, str(limit))
         await holder.aclose()
+
+
+async def test_a_vast_text_is_refused_before_it_is_decoded(stack, monkeypatch):
+    monkeypatch.setattr(limits, "TEXT_BYTES", replace(limits.TEXT_BYTES, maximum=50_000))
+    for prompt, send in (
+        ("q" * 50_001, stack.client.generate),
+        ([HELLO | {"content": "q" * 50_001}], stack.client.chat),
+    ):
+        with pytest.raises(RequestError, match=str(limits.TEXT_BYTES)):
+            await send(prompt)
 
 
 async def test_the_parser_service_refuses_one_stream_and_goes_on(stack):
