@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farspan.kernels.cpu.gemm.description import FLOAT32
+from farspan.kernels.cpu.gemm.description import FLOAT32, layout_bytes
 from farspan.kernels.cpu.gemm.driver import (
     BLOCK_BYTES,
     BLOCK_ROWS,
+    LEAST_CHUNK_OUTPUTS,
     Gate,
     Product,
     add_blocks,
@@ -16,12 +17,12 @@ from farspan.kernels.cpu.gemm.driver import (
     reserve_scratch,
     run_product,
 )
-from farspan.kernels.cpu.gemm.matmul import Operand, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.matmul import Matmul, Operand, from_row, matmul_address, pack_a, read_matmul, row_stride
+from farspan.kernels.cpu.gemm.weights import PanelExperts
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve
-from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import NO_EXPERT, Activation
 
 _WORKSPACE_BYTES = 32 << 20  # more tokens than fit are done in rounds
@@ -30,7 +31,8 @@ _TOKENS_PER_TASK = 8
 
 
 class _Experts(NamedTuple):
-    matmul: int
+    gate_up_matmul: int
+    down_matmul: int
     x: int
     tokens: int
     gate_up: int
@@ -50,9 +52,8 @@ class _Experts(NamedTuple):
 
 def run_experts(
     pool: ThreadPool,
-    matmul: int,
     x: Tensor,
-    experts: PackedExperts,
+    experts: PanelExperts,
     routed: tuple[Tensor, Tensor] | None,
     activation: Activation,
     partial: bool = False,
@@ -64,13 +65,14 @@ def run_experts(
         ids, weights = address(routed[0], (tokens, choices), torch.int32), address(routed[1], (tokens, choices))
     out = new_result(tokens, experts.hidden_size)
     arguments = _Experts(
-        matmul=matmul,
+        gate_up_matmul=matmul_address(experts.gate_up.gemm),
+        down_matmul=matmul_address(experts.down.gemm),
         x=address(x, (tokens, experts.hidden_size)),
         tokens=tokens,
-        gate_up=experts.gate_up.data_ptr(),
-        down=experts.down.data_ptr(),
-        gate_up_scales=optional_address(experts.gate_up_scales),
-        down_scales=optional_address(experts.down_scales),
+        gate_up=experts.gate_up.data.data_ptr(),
+        down=experts.down.data.data_ptr(),
+        gate_up_scales=optional_address(experts.gate_up.scales),
+        down_scales=optional_address(experts.down.scales),
         stacked=experts.count,
         hidden=experts.hidden_size,
         width=experts.width,
@@ -93,51 +95,52 @@ def _experts(context: int, a: _Experts) -> int:
     for pair in range(a.tokens * a.choices if a.ids else 0):
         if not a.lowest_id <= int32s(a.ids)[pair] < a.stacked:
             return 1
-    matmul = read_matmul(a.matmul)
-    input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(matmul.rows, a.width)
+    matmul, down_matmul = read_matmul(a.gate_up_matmul), read_matmul(a.down_matmul)
+    input_stride, gated_stride = row_stride(matmul.rows, a.hidden), row_stride(down_matmul.rows, a.width)
     output_stride = max(row_stride(FLOAT32, a.hidden), input_stride)
-    # A task has too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
-    unpacked_stride = 4 * a.width if matmul.rows.block_k > 1 else 0
+    # A task may have too few of a row's columns to pack a whole block. Such rows stay float32 until a separate pass.
+    packs_out = int(matmul.pack_a == down_matmul.pack_a and LEAST_CHUNK_OUTPUTS % matmul.rows.block_k == 0)
+    unpacked_stride = 0 if packs_out else 4 * a.width
     pair_bytes = output_stride + gated_stride + unpacked_stride
     max_pairs = max(_WORKSPACE_BYTES // pair_bytes, _ROWS_PER_EXPERT * a.stacked)
     per_round = cdiv(a.tokens, cdiv(a.tokens * a.choices, max_pairs))
     pairs = per_round * a.choices
 
-    scratch = reserve_scratch(context, matmul)
+    scratch, down_scratch = reserve_scratch(context, matmul), reserve_scratch(context, down_matmul)
     inputs = Operand(reserve(context, pairs * output_stride), input_stride)  # later overwritten by the outputs
     gated = Operand(reserve(context, pairs * gated_stride), gated_stride)
     unpacked = Operand(reserve(context, pairs * unpacked_stride), unpacked_stride) if unpacked_stride else gated
     blocks = reserve(context, (a.stacked + pairs // BLOCK_ROWS) * BLOCK_BYTES)
-    order, places, cursors = reserve(context, pairs * 8), reserve(context, pairs * 8), reserve(context, a.stacked * 8)
+    places, cursors = reserve(context, pairs * 8), reserve(context, a.stacked * 8)
     if out_of_workspace(context):
         return 0
 
-    packs_out = int(not unpacked_stride)
     for first in range(0, a.tokens, per_round):
         tokens, offset = min(per_round, a.tokens - first), first * a.hidden * 4
         if a.ids:
-            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, order, places, cursors)
+            count, rows = _sort(a, a.ids + first * a.choices * 4, tokens, blocks, places, cursors)
+            parallel(context, _scatter, cdiv(tokens, _TOKENS_PER_TASK), (a, matmul, first, tokens, inputs, places))
             outputs = Operand(inputs.start, output_stride)
         else:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
-        pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden, order if a.ids else 0)
+            pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden)
         gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unpacked, packs_out, 1, a.gate)
         run_product(context, matmul, gate_up, blocks, count, scratch)
         if unpacked_stride:
-            pack_a_rows(context, matmul, gated, unpacked.start, rows, a.width, 0)
+            pack_a_rows(context, down_matmul, gated, unpacked.start, rows, a.width)
         down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
-        run_product(context, matmul, down, blocks, count, scratch)
+        run_product(context, down_matmul, down, blocks, count, down_scratch)
         if a.ids:
             parallel(context, _combine, cdiv(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))
     return 0
 
 
 @native
-def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: int, cursors: int) -> tuple[int, int]:
+def _sort(a: _Experts, ids: int, tokens: int, blocks: int, places: int, cursors: int) -> tuple[int, int]:
     """Give each (token, choice) pair a row, with an expert's rows together. Returns the block and row counts.
 
-    `order` gets each row's token, and `places` each pair's row, or -1 if it has no expert.
+    `places` gets each pair's row, or -1 if it has no expert.
     """
     cursor = int64s(cursors)
     for expert in range(a.stacked):
@@ -153,9 +156,29 @@ def _sort(a: _Experts, ids: int, tokens: int, blocks: int, order: int, places: i
         expert, row = int32s(ids)[pair], -1
         if expert != NO_EXPERT:
             row = cursor[expert]
-            cursor[expert], int64s(order)[row] = row + 1, pair // a.choices
+            cursor[expert] = row + 1
         int64s(places)[pair] = row
     return count, first_row
+
+
+@native
+def _scatter(
+    task: int, _: int, a: _Experts, matmul: Matmul, first: int, tokens: int, inputs: Operand, places: int
+) -> None:
+    """Pack each token for its first expert, and copy that for the others."""
+    words = cdiv(layout_bytes(matmul.rows, a.hidden), 8)
+    for token in range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK)):
+        packed = 0
+        for pair in range(token * a.choices, (token + 1) * a.choices):
+            if int64s(places)[pair] < 0:
+                continue
+            row = from_row(inputs, int64s(places)[pair]).start
+            if packed:
+                for word in range(words):
+                    int64s(row)[word] = int64s(packed)[word]
+            else:
+                pack_a(matmul, row, a.x + (first + token) * a.hidden * 4, a.hidden, 1.0)
+                packed = row
 
 
 @native

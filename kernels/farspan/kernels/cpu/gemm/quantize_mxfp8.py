@@ -1,4 +1,4 @@
-"""`mxfp8.quantize` in one pass on the CPU, with the same bits."""
+"""`formats.quantize.quantize` for MXFP8 in one pass on the CPU, with the same bits."""
 
 import functools
 from typing import NamedTuple
@@ -7,14 +7,13 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from farspan.kernels.cpu.gemm.fp8 import BLOCK
 from farspan.kernels.cpu.runtime.emitter import I8, I16, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, invoke, native
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
-from farspan.kernels.cpu.runtime.memory import new_result
 from farspan.kernels.cpu.runtime.thread_pool import parallel
-from farspan.kernels.formats.mxfp8 import BLOCK, NAN_SCALE, Mxfp8Matrix, scales_shape
-from farspan.kernels.specs import FP8
+from farspan.kernels.formats.matrix import MXFP8, NAN_SCALE, QuantizedMatrix
 
 _BLOCKS_PER_TASK = 2048
 _INFINITY = 0x7F800000
@@ -29,14 +28,15 @@ class _Quantize(NamedTuple):
     scales: int
 
 
-def quantize(pool: ThreadPool, isa: InstructionSet, weight: Tensor) -> Mxfp8Matrix:
-    scales = torch.empty(scales_shape(weight.shape), dtype=torch.uint8)
-    codes = new_result(*weight.shape, dtype=torch.uint8)
+def quantize_mxfp8(pool: ThreadPool, isa: InstructionSet, weight: Tensor) -> QuantizedMatrix:
+    matrix = QuantizedMatrix.empty(MXFP8, weight.shape)
+    codes, scales = matrix.codes, matrix.scales
+    assert scales is not None
     source = weight.to("cpu", torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32).contiguous()
     size = source.itemsize
     routine = routine_address(isa, functools.partial(_quantize_blocks, value_bytes=size))
     _quantize(pool, _Quantize(routine, source.data_ptr(), size, scales.numel(), codes.data_ptr(), scales.data_ptr()))
-    return Mxfp8Matrix(codes.view(FP8), scales)
+    return matrix
 
 
 @Kernel
