@@ -1,5 +1,6 @@
 """A model's next-token distributions on real text, and how far one set of them is from another."""
 
+import math
 from pydoc_data.topics import topics
 
 import torch
@@ -21,6 +22,7 @@ def next_token_logprobs(decoder: CausalLM, token_ids: Tensor) -> Tensor:
     return decoder.logits(hidden.hidden_states).log_softmax(dim=1)
 
 
-def divergences(exact: Tensor, other: Tensor) -> Tensor:
-    """KL(exact || other) at each position, in nats."""
-    return (exact.exp() * (exact - other)).sum(dim=1)
+def divergences(exact: Tensor, other: Tensor, depth: float = math.inf) -> Tensor:
+    """KL(exact || other) at each position, in nats. In the ratio, no token is over `depth` below the likeliest."""
+    first, second = (it.maximum(it.amax(dim=1, keepdim=True) - depth) for it in (exact, other))
+    return first.sub_(second).mul_(exact.exp()).sum(dim=1)

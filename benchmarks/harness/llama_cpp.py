@@ -13,6 +13,8 @@ from torch import Tensor
 from farspan.kernels.host import usable_cores
 from farspan.services.bench import BenchError
 
+SAVED_NATS = 16
+
 
 @dataclass(frozen=True, slots=True)
 class ToolRun:
@@ -46,7 +48,7 @@ class LlamaCpp:
     def logprobs(self, text: str, context: int, count: int) -> tuple[Tensor, Tensor]:
         """The text's first `count` contexts, and the distributions in their second halves, but for the last token's.
 
-        The tool saves them as 16-bit levels, and raises what is over 16 nats below the likeliest token to that.
+        The tool saves them as 16-bit levels, and raises what is over `SAVED_NATS` below the likeliest token to that.
         """
         with tempfile.TemporaryDirectory() as folder:
             source, saved = Path(folder, "text"), Path(folder, "logits")
@@ -58,7 +60,7 @@ class LlamaCpp:
         vocabulary = int(header[1])
         steps, floors, levels = rows.view(-1, 2 + (vocabulary + 1) // 2).tensor_split([1, 2], dim=1)
         logprobs = levels.view(torch.uint16)[:, :vocabulary].float().mul_(steps.view(torch.float32))
-        return tokens.view(count, context).clone(), logprobs.add_(floors.view(torch.float32)).log_softmax(dim=1)
+        return tokens.view(count, context).clone(), logprobs.add_(floors.view(torch.float32))
 
     def _command(self, program: str) -> list[str]:
         return [str(self.folder / program), "--model", str(self.gguf), "--threads", str(usable_cores()), *self.flags]

@@ -4,6 +4,7 @@ python -m benchmarks.serving.quantization --llama-cpp FOLDER --gguf granite-q8_0
 
 The divergence is KL(float32 || other) of the next-token distribution, on Python's reference manual. As in llama.cpp's
 perplexity tool, whose saved distributions are used, the text is cut into contexts and each one's second half counts.
+That tool cuts off a distribution's tail, so every row's is cut off alike.
 
 Speed is measured through HTTP, one stream at a time. Each server takes turns with one in BF16, so that a machine whose
 speed drifts treats them alike, and a figure is the median of its turns. llama.cpp's own bench tool runs after.
@@ -24,7 +25,7 @@ from torch import Tensor
 
 from benchmarks.harness import four_bit_copies
 from benchmarks.harness.divergence import SECTIONS, divergences, next_token_logprobs
-from benchmarks.harness.llama_cpp import LlamaCpp
+from benchmarks.harness.llama_cpp import SAVED_NATS, LlamaCpp
 from benchmarks.harness.servers import GB, Server, decode_rate, farspan_command, load, note, prefill_rate, running
 from benchmarks.serving.granite import CONTEXT, MODEL, Workload
 from farspan.checkpoint.files import resolve_checkpoint
@@ -64,7 +65,8 @@ def report_accuracy(plain: WorkerConfig, variants: dict[str, WorkerConfig], peer
     print("|---|--:|--:|--:|--:|--:|")
 
     def report(name: str, weight_bytes: int, logprobs: Tensor) -> None:
-        each, same = divergences(exact, logprobs), (exact.argmax(dim=1) == logprobs.argmax(dim=1)).float().mean()
+        each = divergences(exact, logprobs, SAVED_NATS)
+        same = (exact.argmax(dim=1) == logprobs.argmax(dim=1)).float().mean()
         perplexity = torch.nn.functional.nll_loss(logprobs, following).exp()
         print(
             f"| {name} | {weight_bytes / GB:.3f} | {each.mean():.4f} ± {each.std() / len(each) ** 0.5:.4f} "

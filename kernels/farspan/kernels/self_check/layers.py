@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.formats.matrix import MXFP8, WeightFormat
+from farspan.kernels.formats.quantize import ON_LOAD
 from farspan.kernels.interface import Ops
 from farspan.kernels.interface import sampling_settings as columns
 from farspan.kernels.interface.sampling import SamplingKernels
@@ -30,6 +31,7 @@ from farspan.kernels.specs import NO_EXPERT
 _DISTINCT_OUTPUTS = 509  # a wide matrix repeats so many rows, to save reference time; a prime, unlike panel widths
 _CPU_SLOTS = 2  # no CPU kernel is compiled for a number of experts
 _SAMPLED_ROWS = 4
+_SCALE_CHOICE = 1e-3
 
 
 def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
@@ -55,6 +57,15 @@ def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
             return torch.cat([matrix.codes, matrix.scales], dim=1).int()
 
         yield check("quantize", sizes, partial(quantized, ops), quantized(reference, batches[0]), EXACT, batches)
+    elif (form := shape.format) and form in ON_LOAD.values() and not bench.is_gpu:
+        values = bench.randn(BATCH_ROWS, shape.inputs).bfloat16()
+
+        def errors(backend: Ops, rows: Tensor) -> Tensor:
+            """Not the codes, since back ends may choose differently between scales that are about as good."""
+            lost = backend.quantize(values[rows], form).dequantize(torch.float64) - values[rows]
+            return lost.norm(dim=1).float()
+
+        yield check("quantize", sizes, partial(errors, ops), errors(reference, batches[0]), _SCALE_CHOICE, batches)
 
 
 def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:

@@ -171,7 +171,6 @@ def tile(e: Emitter, coding: Coding, rows: int, decoded: bool) -> None:
                 for panel, column in columns
             ]
             for a_group, row_sums, row_totals in zip(a_groups, sums, totals, strict=True):
-                e.fence()  # or the rows' scales are all loaded first, into registers that are not free
                 for partial, total, scale in zip(row_sums, row_totals, scales, strict=True):
                     value = partial.value
                     if is_narrow:
