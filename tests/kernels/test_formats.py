@@ -57,11 +57,12 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(bad):
 
 
 def library_args(form):
-    grouping = {"strategy": "tensor_group" if form.has_row_scales else "group", "group_size": form.group}
+    is_nvfp4 = form.code == "e2m1" and form.has_row_scales
+    grouping = {"strategy": "tensor_group" if is_nvfp4 else "group", "group_size": form.group}
     return QuantizationArgs(
         num_bits=form.bits,
         type="int" if form.is_integer else "float",
-        scale_dtype=FP8 if form.scale == "e4m3" else None,
+        scale_dtype=FP8 if is_nvfp4 else None,
         **(grouping if form.group else {"strategy": "channel"}),
     )
 

@@ -29,7 +29,7 @@ FORMATS = ON_LOAD | {
 CASES = {
     "avx512-int16": ["int8", "int4", "nvfp4", "NVFP4", "fp8-blocks", "int4-zeros-96"],
     "avx512": ["MXFP4"],
-    "avx2-int16": ["int8", "int4", "nvfp4", "MXFP4", "int8-row"],
+    "avx2-int16": ["int4", "nvfp4", "MXFP4", "int8-row"],
     "avx2": ["fp8", "int8-zeros-row"],
     "neon": ["NVFP4", "fp8-blocks", "int4-zeros-96"],
     "portable": ["NVFP4", "fp8", "int4-16"],
@@ -121,9 +121,13 @@ def test_what_is_not_finite_spoils_only_its_own_row_or_column(case):
     assert_same(ops.linear(x, ops.pack_linear(matrix)), want)
 
 
-@pytest.mark.parametrize("name", ["int8", "NVFP4"])
-def test_float32_rounds_no_activation(name):
-    ops, form = CpuOps(torch.float32), FORMATS[name]
+def test_a_tied_head_does_not_round_to_int8(ops):
+    matrix, x = matrix_of(FORMATS["int8"], 33, 96), torch.randn(5, 96).bfloat16().float()
+    assert relative_error(ops.linear(x, ops.pack_linear(matrix, ops.dtype)), x @ matrix.dequantize().T) < 2e-4
+
+
+def test_float32_rounds_no_activation():
+    ops, form = CpuOps(torch.float32), FORMATS["int4"]
     matrix, x = matrix_of(form, 33, 96), torch.randn(5, 96)
     assert not ops.quantizes_activations(form)
     assert (

@@ -21,7 +21,7 @@ ON_LOAD = {
     "fp8": WeightFormat("e4m3", has_row_scales=True),
     "nvfp4": replace(NVFP4, rounds_activations=True),
     "int8": WeightFormat("int8", 32, "float16", rounds_activations=True),
-    "int4": WeightFormat("int4", 32, "float16", rounds_activations=True),
+    "int4": WeightFormat("int4", 32, "e4m3", has_row_scales=True, rounds_activations=True),
 }
 """The format for each value of --quantization. `quantize` also takes each with a smaller group."""
 
@@ -36,8 +36,8 @@ CANDIDATES = {
 Integers reach one further below zero than above it, so that value goes to their negative end. Floats take its size.
 """
 
-NVFP4_REACH = E2M1_VALUES[-1] * 256
-"""A row's largest weight over the row's scale. It leaves room in E4M3 for every candidate."""
+ROW_REACH = 1536.0
+"""A row's largest weight over the row's scale, where groups have E4M3 scales. It leaves room for every candidate."""
 
 SMALLEST_ROW_SCALE = 2.0**-126
 
@@ -75,7 +75,7 @@ def _mxfp8(values: Tensor) -> QuantizedMatrix:
 def _least_error(values: Tensor, form: WeightFormat) -> QuantizedMatrix:
     row_scales = None
     if form.group and form.has_row_scales:
-        row_scales = (values.abs().amax(dim=1, keepdim=True) / NVFP4_REACH).clamp_(min=SMALLEST_ROW_SCALE)
+        row_scales = (values.abs().amax(dim=1, keepdim=True) / ROW_REACH).clamp_(min=SMALLEST_ROW_SCALE)
         values /= row_scales
     groups = values.unflatten(1, (-1, form.group or values.shape[1]))
     lowest, highest = groups.aminmax(dim=2, keepdim=True)

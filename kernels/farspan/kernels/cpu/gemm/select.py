@@ -49,7 +49,8 @@ class WeightLayouts:
         """The GEMM for `Ops.pack_linear`: the one that keeps `dtype` exactly, or without a `dtype` the fastest."""
         if form == MXFP8:
             return mxfp8_weight_gemm(self.isa, self.decoding)
-        if form:
+        if form:  # a tied head's inputs have large outliers, and prefill gives it few rows
+            form = replace(form, rounds_activations=False) if dtype else form
             return quantized_gemm(self.isa, coding_of(self.isa, form))
         if dtype is None and self.isa.bf16_product == "int16":
             return int16_gemm(self.isa)

@@ -30,7 +30,7 @@ from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import optional_address
 from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, reserve, thread_count
 from farspan.kernels.formats.matrix import SCALE_DTYPES, QuantizedMatrix, WeightFormat
-from farspan.kernels.formats.quantize import CANDIDATES, NVFP4_REACH, SMALLEST_ROW_SCALE, quantize
+from farspan.kernels.formats.quantize import CANDIDATES, ROW_REACH, SMALLEST_ROW_SCALE, quantize
 
 _VALUES_PER_TASK = 1 << 15
 _LANES = 16  # on every instruction set, since LLVM splits vectors
@@ -116,7 +116,7 @@ def _quantize_row(e: Emitter, form: WeightFormat, value_bytes: int) -> None:
         return
     if form.has_row_scales:
         extreme = _extreme(e, values, k)
-        scale = (_size(extreme) / NVFP4_REACH).at_least(SMALLEST_ROW_SCALE)
+        scale = (_size(extreme) / ROW_REACH).at_least(SMALLEST_ROW_SCALE)
         e.store(row_scale, e.first_lane(scale.masked_fill(_is_not_finite(extreme), math.nan)))
         factor = scale.like(1.0) / scale
         for place in (values + vector * (4 * _LANES) for vector in e.loop(k / _LANES)):
