@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ _MXFP4_GROUP = {
     "weights": {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True},
 }
 _MXFP4_CONFIG = {"format": "mxfp4-pack-quantized", "config_groups": {"group_0": _MXFP4_GROUP}}
-FORMATS = {
+FORMATS: dict[str, tuple[Callable[[CpuOps, Tensor], dict[str, Tensor]], dict[str, object]]] = {
     "NVFP4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "MXFP4": (_mxfp4, {"quant_method": "compressed-tensors", **_MXFP4_CONFIG}),
 }

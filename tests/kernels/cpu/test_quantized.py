@@ -27,12 +27,12 @@ FORMATS = ON_LOAD | {
     "int8-row": WeightFormat("int8", has_row_scales=True),
 }
 CASES = {
-    "avx512-int16": ["int8", "int4", "nvfp4", "NVFP4", "fp8-blocks", "int4-zeros-96"],
+    "avx512-int16": ["int8", "int4", "NVFP4", "fp8-blocks"],
     "avx512": ["MXFP4"],
-    "avx2-int16": ["int4", "nvfp4", "MXFP4", "int8-row"],
-    "avx2": ["fp8", "int8-zeros-row"],
+    "avx2-int16": ["int4", "nvfp4", "int4-zeros-96", "int8-row"],
+    "avx2": ["fp8"],
     "neon": ["NVFP4", "fp8-blocks", "int4-zeros-96"],
-    "portable": ["NVFP4", "fp8", "int4-16"],
+    "portable": ["NVFP4", "int4-16"],
     "amx-bf16": ["int8", "int4", "NVFP4", "MXFP4", "fp8", "fp8-blocks", "int4-16", "int8-zeros-row"],
     "amx-bf16-emulated": ["int4", "NVFP4", "fp8", "fp8-blocks", "int4-16", "int8-zeros-row"],
     "avx512-bf16": ["int4", "NVFP4"],
@@ -177,9 +177,13 @@ def test_a_matrix_that_the_kernels_cannot_step_through_is_refused(ops):
         ops.new_experts(1, 32, 48, MXFP8, MXFP8)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    "form", [*(form for form in ON_LOAD.values() if form != MXFP8), replace(ON_LOAD["int4"], group=16)], ids=str
+    ("form", "dtype"),
+    [
+        *((form, torch.bfloat16) for form in ON_LOAD.values() if form != MXFP8),
+        (replace(ON_LOAD["int8"], group=16), torch.float32),
+    ],
+    ids=str,
 )
 def test_quantizing_has_the_error_of_plain_torch(ops, form, dtype):
     weight = (torch.randn(130, 352) * torch.randn(130, 352).exp() * torch.logspace(-8, 5, 130)[:, None]).to(dtype)

@@ -148,8 +148,8 @@ class QuantizedMatrix:
             values -= 1 << form.bits - 1 if self.zeros is None else self.zeros.unsqueeze(-1)
         if self.scales is not None:
             values *= scale_values(form.scale, self.scales, wide).unsqueeze(-1)
-        values = values.flatten(-2)
-        return (values if self.row_scales is None else values * self.row_scales).to(dtype)
+        rows: Tensor = values.flatten(-2)
+        return (rows if self.row_scales is None else rows * self.row_scales).to(dtype)
 
 
 Weight = Tensor | QuantizedMatrix

@@ -63,7 +63,7 @@ def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
         def errors(backend: Ops, rows: Tensor) -> Tensor:
             """Not the codes, since back ends may choose differently between scales that are about as good."""
             lost = backend.quantize(values[rows], form).dequantize(torch.float64) - values[rows]
-            return lost.norm(dim=1).float()
+            return lost.square().sum(dim=1).sqrt().float()
 
         yield check("quantize", sizes, partial(errors, ops), errors(reference, batches[0]), _SCALE_CHOICE, batches)
 

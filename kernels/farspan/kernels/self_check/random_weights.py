@@ -28,6 +28,8 @@ def random_matrix(form: WeightFormat, outputs: int, inputs: int, generator: torc
         matrix.zeros.random_(1 << form.bits, generator=generator)
     if matrix.scales is not None:
         scales = around(size, matrix.scales)
+        if form.is_integer and form.rounds_activations:  # quantizing at load gives scales of both signs
+            scales[:, 1::3] *= -1
         if form.scale == "e8m0":
             scales = scales.log2().round() + 127
         stored = scales.to(FP8).view(torch.uint8) if form.scale == "e4m3" else scales.to(SCALE_DTYPES[form.scale])
