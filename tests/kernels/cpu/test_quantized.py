@@ -76,7 +76,7 @@ def test_a_product_is_right_and_the_same_in_every_tile_shape(case):
     packed, (seen, tolerance) = ops.pack_linear(matrix), as_rounded(ops, form, x)
     whole = ops.linear(x, packed)
     assert relative_error(whole, seen @ matrix.dequantize(torch.float64).T) < tolerance
-    for rows in (*range(1, 20), 33):
+    for rows in (*range(1, 20), 31, 32, 33, 36):
         assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
     assert torch.equal(CpuOps(ops.dtype, ops.isa.name, threads=3).linear(x, packed), whole)
     assert packed.nbytes == ops.layouts.matrix_bytes(215, INPUTS, form) < 1.2 * matrix.nbytes
@@ -96,7 +96,7 @@ def test_embeddings_are_exact_for_every_code(case):
 
 def test_the_largest_sums_do_not_overflow(case):
     ops, form = case
-    matrix, x = matrix_of(form, 16, INPUTS), torch.ones(14, INPUTS)
+    matrix, x = matrix_of(form, 16, INPUTS), torch.ones(32, INPUTS)
     matrix.codes[:8], matrix.codes[8:] = {"e4m3": (0x7E, 0xFE), "e2m1": (0x77, 0xFF)}.get(form.code, (0xFF, 0))
     if form.group:
         matrix.scales[:] = matrix.scales[0, 0].clone()

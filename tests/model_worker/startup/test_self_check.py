@@ -14,8 +14,8 @@ import torch
 
 from farspan.common.errors import StartupError
 from farspan.kernels import disk_cache
-from farspan.kernels.cpu import backend
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
+from farspan.kernels.cpu.gemm import linear
 from farspan.kernels.cpu.gemm.tiles import amx
 from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
@@ -137,13 +137,13 @@ def test_broken_machine_code_stops_start_up_and_takes_back_an_earlier_verdict(mo
     isa = "amx-bf16-emulated"
     config = config_of(models["granite"], cpu_instruction_set=isa)
     start_engine(config)
-    sound = backend.matmul_address
+    sound = linear.matmul_address
 
     def broken(gemm):
         tiles = (*gemm.tiles[:16], *[partial(tile_that_ignores_a_row, halves=2)] * 16)
         return sound(replace(gemm, tiles=tiles) if gemm.tile_rows == 32 else gemm)
 
-    monkeypatch.setattr(backend, "matmul_address", broken)
+    monkeypatch.setattr(linear, "matmul_address", broken)
     with pytest.raises(StartupError, match="kernel for linear"):
         run_check(models["granite"], f"--cpu-instruction-set={isa}")
     assert re.search(r"^linear .* FAILED$", capsys.readouterr().out, re.MULTILINE)

@@ -18,7 +18,6 @@ from farspan.kernels.cpu.runtime.isa import InstructionSet
 
 CACHE_LINE = 64
 CHUNK_K = 1024  # the inputs of the weights that are converted, or kept in cache, at a time
-MANY_ROWS = 13  # from here on, decoding quantized panels once is faster than decoding them in each tile
 
 # What a tile does with the output that is already there.
 OVERWRITE = 0
@@ -93,6 +92,7 @@ class Gemm:
     weights_per_scale: int = 0  # or 0, unless scales are stored separately from the panels
     has_column_scales: bool = False  # a float32 for each column, stored separately
     for_many_rows: "Gemm | None" = None  # gives the same bits from the same operands, but decodes each panel only once
+    many_rows: int = 0  # from which that is faster
 
     @property
     def tile_rows(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from farspan.kernels.cpu.gemm.description import CHUNK_K, MANY_ROWS, OVERWRITE, RESUME, layout_bytes
+from farspan.kernels.cpu.gemm.description import CHUNK_K, OVERWRITE, RESUME, layout_bytes
 from farspan.kernels.cpu.gemm.matmul import (
     Matmul,
     Operand,
@@ -56,7 +56,7 @@ def reserve_scratch(context: int, matmul: Matmul) -> Operand:
 
 @native
 def _for_rows(matmul: Matmul, rows: int) -> Matmul:
-    return read_matmul(matmul.for_many_rows) if matmul.for_many_rows and rows >= MANY_ROWS else matmul
+    return read_matmul(matmul.for_many_rows) if matmul.for_many_rows and rows >= matmul.many_rows else matmul
 
 
 @native

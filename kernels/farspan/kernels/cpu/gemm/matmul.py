@@ -20,6 +20,7 @@ class Matmul(NamedTuple):
     row_granule: int
     weights_per_scale: int
     has_column_scales: int
+    many_rows: int
     rows: Layout
     panels: Layout
     stored: Layout
@@ -41,7 +42,7 @@ class Operand(NamedTuple):
 def matmul_address(gemm: Gemm) -> int:
     """The address of the `Matmul` record, for `read_matmul`. The first call compiles or loads the routines."""
     load = functools.partial(routine_address, gemm.isa)
-    sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale, gemm.has_column_scales
+    sizes = gemm.width, gemm.tile_rows, gemm.row_granule, gemm.weights_per_scale, gemm.has_column_scales, gemm.many_rows
     tiles, pack_b = permanent_words(list(map(load, gemm.tiles))), load(gemm.pack_b)
     routines = (
         tiles,

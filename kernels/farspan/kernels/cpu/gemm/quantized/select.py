@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from farspan.kernels.cpu.gemm.description import BFLOAT16_PAIRS, MANY_ROWS, Gemm
+from farspan.kernels.cpu.gemm.description import BFLOAT16_PAIRS, Gemm
 from farspan.kernels.cpu.gemm.fixed_point import quantize_row
 from farspan.kernels.cpu.gemm.pack_routines import pack_a_row
 from farspan.kernels.cpu.gemm.quantized import amx_tile, vector_tile
@@ -17,6 +17,8 @@ from farspan.kernels.cpu.runtime import amx
 from farspan.kernels.cpu.runtime.isa import InstructionSet
 from farspan.kernels.formats.matrix import WeightFormat
 from farspan.kernels.specs import cdiv
+
+_MANY_ROWS, _MANY_INT8_ROWS = 13, 32  # int8 operands cost a tile little to decode
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -60,8 +62,9 @@ def quantized_gemm(isa: InstructionSet, coding: Coding) -> QuantizedGemm:
     if isa.bf16_product == "amx":
         tiles = tuple(partial(amx_tile.tile, coding=coding, halves=it) for it in (1, 2) for _ in range(amx.TILE_ROWS))
         many = replace(many, tiles=tiles, row_granule=amx.TILE_ROWS)
-        return many if coding.operand == "bfloat16" else replace(few, for_many_rows=many)
+        return many if coding.operand == "bfloat16" else replace(few, for_many_rows=many, many_rows=_MANY_ROWS)
+    many_rows = _MANY_INT8_ROWS if coding.operand == "int8" else _MANY_ROWS
     tallest = vector_tile.tile_rows(isa, coding, decoded=True)
-    shortest = min(it // cdiv(it, tallest) for it in range(MANY_ROWS, 2 * MANY_ROWS))  # rows are divided evenly
+    shortest = min(it // cdiv(it, tallest) for it in range(many_rows, 2 * many_rows))  # rows are divided evenly
     tall = (partial(vector_tile.tile, coding=coding, rows=it, decoded=True) for it in range(shortest, tallest + 1))
-    return replace(few, for_many_rows=replace(many, tiles=(*[None] * (shortest - 1), *tall)))
+    return replace(few, for_many_rows=replace(many, tiles=(*[None] * (shortest - 1), *tall)), many_rows=many_rows)
