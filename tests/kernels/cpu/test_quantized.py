@@ -27,12 +27,12 @@ FORMATS = ON_LOAD | {
     "int8-row": WeightFormat("int8", has_row_scales=True),
 }
 CASES = {
-    "avx512-int16": ["int8", "int4", "nvfp4", "NVFP4", "fp8-blocks", "int4-zeros-96"],
+    "avx512-int16": ["int8", "int4", "NVFP4", "fp8-blocks"],
     "avx512": ["MXFP4"],
-    "avx2-int16": ["int8", "int4", "nvfp4", "MXFP4", "int8-row"],
-    "avx2": ["fp8", "int8-zeros-row"],
+    "avx2-int16": ["int4", "nvfp4", "int4-zeros-96", "int8-row"],
+    "avx2": ["fp8"],
     "neon": ["NVFP4", "fp8-blocks", "int4-zeros-96"],
-    "portable": ["NVFP4", "fp8", "int4-16"],
+    "portable": ["NVFP4", "int4-16"],
     "amx-bf16": ["int8", "int4", "NVFP4", "MXFP4", "fp8", "fp8-blocks", "int4-16", "int8-zeros-row"],
     "amx-bf16-emulated": ["int4", "NVFP4", "fp8", "fp8-blocks", "int4-16", "int8-zeros-row"],
     "avx512-bf16": ["int4", "NVFP4"],
@@ -76,7 +76,7 @@ def test_a_product_is_right_and_the_same_in_every_tile_shape(case):
     packed, (seen, tolerance) = ops.pack_linear(matrix), as_rounded(ops, form, x)
     whole = ops.linear(x, packed)
     assert relative_error(whole, seen @ matrix.dequantize(torch.float64).T) < tolerance
-    for rows in (*range(1, 20), 33):
+    for rows in (*range(1, 20), 31, 32, 33, 36):
         assert torch.equal(ops.linear(x[-rows:], packed), whole[-rows:])
     assert torch.equal(CpuOps(ops.dtype, ops.isa.name, threads=3).linear(x, packed), whole)
     assert packed.nbytes == ops.layouts.matrix_bytes(215, INPUTS, form) < 1.2 * matrix.nbytes
@@ -96,7 +96,7 @@ def test_embeddings_are_exact_for_every_code(case):
 
 def test_the_largest_sums_do_not_overflow(case):
     ops, form = case
-    matrix, x = matrix_of(form, 16, INPUTS), torch.ones(14, INPUTS)
+    matrix, x = matrix_of(form, 16, INPUTS), torch.ones(32, INPUTS)
     matrix.codes[:8], matrix.codes[8:] = {"e4m3": (0x7E, 0xFE), "e2m1": (0x77, 0xFF)}.get(form.code, (0xFF, 0))
     if form.group:
         matrix.scales[:] = matrix.scales[0, 0].clone()
@@ -121,9 +121,13 @@ def test_what_is_not_finite_spoils_only_its_own_row_or_column(case):
     assert_same(ops.linear(x, ops.pack_linear(matrix)), want)
 
 
-@pytest.mark.parametrize("name", ["int8", "NVFP4"])
-def test_float32_rounds_no_activation(name):
-    ops, form = CpuOps(torch.float32), FORMATS[name]
+def test_a_tied_head_does_not_round_to_int8(ops):
+    matrix, x = matrix_of(FORMATS["int8"], 33, 96), torch.randn(5, 96).bfloat16().float()
+    assert relative_error(ops.linear(x, ops.pack_linear(matrix, ops.dtype)), x @ matrix.dequantize().T) < 2e-4
+
+
+def test_float32_rounds_no_activation():
+    ops, form = CpuOps(torch.float32), FORMATS["int4"]
     matrix, x = matrix_of(form, 33, 96), torch.randn(5, 96)
     assert not ops.quantizes_activations(form)
     assert (
@@ -173,9 +177,13 @@ def test_a_matrix_that_the_kernels_cannot_step_through_is_refused(ops):
         ops.new_experts(1, 32, 48, MXFP8, MXFP8)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    "form", [*(form for form in ON_LOAD.values() if form != MXFP8), replace(ON_LOAD["int4"], group=16)], ids=str
+    ("form", "dtype"),
+    [
+        *((form, torch.bfloat16) for form in ON_LOAD.values() if form != MXFP8),
+        (replace(ON_LOAD["int8"], group=16), torch.float32),
+    ],
+    ids=str,
 )
 def test_quantizing_has_the_error_of_plain_torch(ops, form, dtype):
     weight = (torch.randn(130, 352) * torch.randn(130, 352).exp() * torch.logspace(-8, 5, 130)[:, None]).to(dtype)
