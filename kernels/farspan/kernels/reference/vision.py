@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from farspan.kernels.formats.row_major import matrix_of
 from farspan.kernels.interface.vision import Affine, Gelu, LayerNorm
+from farspan.kernels.reference.linear import linear
 
 _QUERIES_AT_ONCE = 256
 
@@ -13,7 +15,7 @@ class ReferenceVision:
     def affine(
         self, x: Tensor, layer: Affine, gelu: Gelu | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        out = x.double() @ layer.weight.data.double().T + layer.bias
+        out = linear(x, matrix_of(layer.weight)) + layer.bias
         if gelu is not None:
             out = functional.gelu(out, approximate="tanh" if gelu is Gelu.TANH else "none")
         return out.float()
