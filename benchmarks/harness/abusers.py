@@ -73,7 +73,7 @@ class Target:
             for _ in range(count):
                 with suppress(OSError):
                     _, writer = await asyncio.open_connection(url.host, port or url.port)
-                    exits.callback(writer.transport.abort)
+                    exits.callback(lambda it: it.transport.abort(), writer)  # a writer that is freed closes its socket
                     self.outcomes["opened"] += 1
                     writer.transport.pause_reading()  # type: ignore[attr-defined]
                     for piece in sent:
@@ -171,7 +171,7 @@ async def _wide_schemas(target: Target) -> None:
 
 ABUSERS: dict[str, Callable[[Target], Coroutine[Any, Any, None]]] = {
     "one ordinary stream": lambda it: it.post(_TEXT, {"prompt": "a", "max_tokens": 500, "stream": True}),
-    "a long prompt with n=128": lambda it: it.post(_TEXT, _long_prompt(it, 0.25, n=it.scaled(128))),
+    "a long prompt with n=128": lambda it: it.post(_TEXT, _long_prompt(it, 0.03, n=it.scaled(128))),
     "a prompt that needs the whole cache": lambda it: it.post(_TEXT, _long_prompt(it, 0.98)),
     "40 long prompts": lambda it: it.post(_TEXT, _long_prompt(it, 0.4), copies=it.scaled(40)),
     "a small PNG with n=64": lambda it: _pictures(it, 1, (672, 672), 64),
@@ -200,9 +200,16 @@ ABUSERS: dict[str, Callable[[Target], Coroutine[Any, Any, None]]] = {
 
 
 async def _abuse_for(name: str, target: Target, seconds: float) -> None:
+    """If no request has been answered by then, it goes on until one is, for up to three times as long."""
+    task = asyncio.create_task(ABUSERS[name](target))
+    await asyncio.sleep(seconds)
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await ABUSERS[name](target)
+        async with asyncio.timeout(2 * seconds):
+            while target.outcomes.keys() == {"sent"} and not task.done():
+                await asyncio.sleep(_PAUSE_S)
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ from benchmarks.harness.abusers import ABUSERS
 from benchmarks.harness.servers import GB, HOST, Server, farspan_command, free_port, running
 from benchmarks.soak.checkpoint import write_checkpoint
 
-MAX_MODEL_LEN = 1 << 18
+MAX_MODEL_LEN = 1 << 19
 MAX_SLOWDOWN = 3
 MIN_ALLOWED_S = 0.5
 _VOCAB_SIZE = 16_384

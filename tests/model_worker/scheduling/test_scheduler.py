@@ -253,6 +253,8 @@ def test_chunks_follow_the_speed_of_the_device(tokens_per_second, alone, beside_
     assert [step() for _ in range(3)] == pytest.approx([512, alone, alone], abs=1)
     scheduler.add(sequence_of([5], 100))
     assert [step() for _ in range(3)] == pytest.approx([beside_a_stream] * 3, abs=1)
+    scheduler.end(scheduler.running[-1])
+    assert [step() for _ in range(20)] == pytest.approx([beside_a_stream] * 19 + [alone], abs=1)
 
 
 def test_a_flood_of_short_requests_does_not_starve_a_long_one():

@@ -19,6 +19,7 @@ _ALONE = _Allowance(4.0, 2.0, 512)  # only a request that has yet to arrive can 
 _AMONG_PREFILLS = _Allowance(1.0, 1.0, 512)
 _AMONG_DECODES = _Allowance(0.25, 0.25, 256)  # each decode waits this long for its next token
 
+_SHORT_STEPS = 20  # for so long after a stream has ended beside a prefill, its client's next request is expected
 _MIN_TIMED_COST = 200  # a smaller step says more about fixed costs than about the rate
 _OLDEST_FRACTION = 0.25
 _FINISHING_SLACK = 1.25  # a step runs over by this much to end a prompt, since a small last chunk rereads the weights
@@ -32,6 +33,7 @@ class StepBudget:
     max_tokens: int
     attention_breakeven_len: float = math.inf  # the position at which a token costs 2; cost grows linearly
     cost_per_second: float = 0.0  # follows the steps that are timed; until the first, chunks are small
+    _num_short_steps: int = 0
 
     def cost(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) / self.attention_breakeven_len)
@@ -51,8 +53,10 @@ class StepBudget:
         to their first token.
         """
         if not prefills:
+            self._num_short_steps = 0
             return {}
-        allowance = _AMONG_DECODES if num_decodes else _AMONG_PREFILLS if len(prefills) > 1 else _ALONE
+        self._num_short_steps = _SHORT_STEPS if num_decodes else max(0, self._num_short_steps - 1)
+        allowance = _AMONG_DECODES if self._num_short_steps else _AMONG_PREFILLS if len(prefills) > 1 else _ALONE
         limit = min(allowance.token_budgets * self.max_tokens, allowance.seconds * self.cost_per_second)
         cost_left = max(limit, allowance.min_cost)
         tokens_left = self.max_tokens - num_decodes

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ Parsed = TypeVar("Parsed")
 
 SMALL_BYTES = 32 << 10  # more JSON than this is counted against the queue, and parsed or written on a thread
 HUGE_BYTES = 1 << 20
+_PAUSE_S = 0.002
 
 
 class BodyReader:
@@ -38,7 +40,12 @@ class BodyReader:
             if len(body) <= SMALL_BYTES:
                 return parse(bytes(body))
             thread = self._large_body_thread if len(body) <= HUGE_BYTES else self._huge_body_thread
-            return await asyncio.get_running_loop().run_in_executor(thread, lambda: parse(bytes(body)))
+            return await asyncio.get_running_loop().run_in_executor(thread, _parse_after_a_pause, parse, body)
+
+
+def _parse_after_a_pause(parse: Callable[[bytes], Parsed], body: bytearray) -> Parsed:
+    time.sleep(_PAUSE_S)  # parsers hold the GIL, so the event loop needs a turn between a run of bodies
+    return parse(bytes(body))
 
 
 def parse_json(data: bytes) -> Fields:
