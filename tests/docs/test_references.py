@@ -62,7 +62,7 @@ def test_commands_parse(page):
             assert words[1] in targets
         elif words[:2] == ["python", "-m"]:
             source = script(words[2])
-            source += "".join(map(script, re.findall(r"^from (benchmarks\.\S+)", source, re.MULTILINE)))
+            source += "".join(map(script, re.findall(r"^from (benchmarks\.\w+\.\w+)", source, re.MULTILINE)))
             assert not [word for word in words if FLAG.fullmatch(word) and f'"{word}"' not in source], words
         elif words[0] in ("farspan", "torchrun") or words[:2] == ["docker", "run"]:
             parse_command_line(COMMANDS, words[words.index("farspan") + 1 :], {})

@@ -30,6 +30,8 @@ def test_every_file_of_gpu_tests_is_in_one_part():
     on_any_back_end = (ROOT / "tests/kernels", ROOT / "tests/kernels/vision")  # through the `ops` fixture
     for path in files:
         text = path.read_text()
+        if "mark.cross_compile" in text:  # it needs no card
+            continue
         if "mark.gpu" in text or "mark.triton" in text or (path.parent in on_any_back_end and "(ops" in text):
             assert sum(path.is_relative_to(ROOT / it) for part in PARTS.values() for it in part.tests) == 1, path
 

@@ -118,7 +118,10 @@ async def test_a_reply_is_undisturbed_wherever_a_service_is_lost(folder, lost):
                 (second,) = [worker for worker in stack.workers.values() if worker is not first]
                 for before, after in zip(first.requests[-2:], second.requests[-2:], strict=True):
                     assert after.generated_token_ids == struct.pack(f"<{cut}i", *SCRIPT[:cut])
-                    before.generated_token_ids = after.generated_token_ids
+                    before.generated_token_ids, before.age_s = after.generated_token_ids, after.age_s
+                    for ours, theirs in zip(before.forks, after.forks, strict=True):
+                        assert theirs.generated_token_ids == after.generated_token_ids
+                        ours.generated_token_ids = theirs.generated_token_ids
                     assert after == before and after.HasField("grammar")
 
 
