@@ -12,6 +12,7 @@ import grpc
 import psutil
 import pytest
 
+from farspan.checkpoint.files import resolve_checkpoint
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.services.cli.commands import DEFAULT_MODEL
 from farspan.services.client import Client
@@ -67,6 +68,7 @@ def free_port():
 
 
 def test_granite_answers_on_two_ranks_and_a_rank_that_dies_in_a_step_ends_the_worker():
+    resolve_checkpoint(DEFAULT_MODEL, weights=True)  # or the leader would keep a connection to the hub
     with serve(DEFAULT_MODEL, "--device=cpu", "--tensor-parallel-size=2", "--max-model-len=4096") as server:
         leader = server.services()["worker"]
         (follower,) = leader.children()

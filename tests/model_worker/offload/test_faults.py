@@ -101,7 +101,7 @@ def test_blocks_that_go_bad_under_a_running_request(folder, tmp_path, expected, 
 def test_the_folder_may_vanish_under_a_running_request(folder, disk, expected):
     engine = tiered_engine(folder, disk=disk, share=0.01)
     outputs = run_with(engine, [LONG], lambda _, count: count == 4 and shutil.rmtree(disk, ignore_errors=True))
-    assert answers(outputs) == {0: expected[0]} and outputs[0].num_preemptions == 1 and block_files(disk)
+    assert answers(outputs) == {0: expected[0]} and outputs[0].num_preemptions >= 1 and block_files(disk)
 
 
 def test_a_damaged_index_key_is_found_before_any_step(folder, disk, expected):

@@ -21,7 +21,8 @@ async def main():
     if stuck_in == "a task":
         await asyncio.Event().wait()
     elif stuck_in == "the loop":
-        threading.Event().wait()
+        while not threading.Event().wait(0.1):  # CPython misses a signal that comes just before an endless wait
+            pass
     threading.Thread(target=threading.Event().wait).start()
 
 uvloop.run(main())
