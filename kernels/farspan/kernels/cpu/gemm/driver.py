@@ -22,6 +22,8 @@ LEAST_CHUNK_OUTPUTS = 32
 _CHUNK_COLUMNS = 128  # at most
 _CHUNK_BYTES = 128 << 10  # of panels that stay in L2 for all rows
 _TASKS_PER_THREAD = 16
+_LONG_TASKS_PER_THREAD = 4
+_MAX_BALANCED_ROWS = 64
 _PACKED_BYTES_PER_TASK = 64 << 10
 _SUMS_STRIDE = 4 * _CHUNK_COLUMNS + 64
 _SUMS_BYTES = BLOCK_ROWS * _SUMS_STRIDE
@@ -91,7 +93,10 @@ def run_product(
     if block_count == 0:
         return
     chunks = cdiv(_panel_count(matmul, product), _chunk_panels(matmul, product))
-    splits = min(chunks, cdiv(_TASKS_PER_THREAD * thread_count(context), block_count))
+    # Where reading and multiplying take about as long, a task needs a next chunk to prefetch, so that they overlap.
+    is_balanced = block_count == 1 and 2 * matmul.tile_rows <= int64s(blocks)[2] <= _MAX_BALANCED_ROWS
+    per_thread = _LONG_TASKS_PER_THREAD if is_balanced else _TASKS_PER_THREAD
+    splits = min(chunks, cdiv(per_thread * thread_count(context), block_count))
     parallel(context, _product_task, block_count * splits, (matmul, product, blocks, splits, scratch))
 
 
