@@ -1,5 +1,6 @@
 """Plain descriptions of what an op computes and of the data it runs on, the same for every back end."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,9 @@ PAGE_SIZE = 128
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+
+NO_PAGE = -1
+"""A block table's entry for a block that has no page."""
 
 NO_EXPERT = -1
 """An expert id that `moe` skips, as when the expert is on another device."""
@@ -32,7 +36,7 @@ def checked_cache_dtype(dtype: torch.dtype, cache_dtype: torch.dtype | None) -> 
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """The gate of an MLP: `g * sigmoid(alpha * g) * (u + up_offset)`. The defaults give SwiGLU.
+    """The gate of an MLP: `g * sigmoid(alpha * g + cubic * g**3) * (u + up_offset)`. The defaults give SwiGLU.
 
     `g` is the gate projection capped at `limit`, and `u` the up projection clamped to [-limit, limit].
     """
@@ -40,6 +44,11 @@ class Activation:
     alpha: float = 1.0
     limit: float = float("inf")
     up_offset: float = 0.0
+    cubic: float = 0.0
+
+
+GELU_TANH = Activation(alpha=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+"""GELU's tanh approximation, since (1 + tanh(x)) / 2 is sigmoid(2x)."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +58,9 @@ class Routing:
     The `top_k` experts with the highest score plus bias are chosen, ties going to the lowest id. Their weights are
     the scores without bias, divided by their sum if `normalize`, times `scale`. Every token also takes the
     `num_shared` experts that are stored after the routed ones, with weight 1.
+
+    With `num_groups`, neighbouring experts form that many equal groups, ranked by the sum of their two highest scores
+    plus bias, ties going to the lowest. Experts are chosen only from the best `top_groups`.
     """
 
     top_k: int
@@ -56,6 +68,8 @@ class Routing:
     normalize: bool = True
     scale: float = 1.0
     num_shared: int = 0
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +84,7 @@ class IndexerSpec:
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
-    """One layer's attention geometry. With an `indexer` the layer is sparse."""
+    """One layer's attention geometry. With an `indexer` the layer is sparse, and has none of the settings after it."""
 
     num_heads: int
     num_kv_heads: int
@@ -78,6 +92,13 @@ class AttentionSpec:
     rotary_dim: int  # leading channels that rotate; channel i pairs with i + rotary_dim / 2
     scale: float
     indexer: IndexerSpec | None = None
+    window: int | None = None  # a query sees itself and the `window - 1` tokens before it
+    value_head_dim: int | None = None  # if it is less than `head_dim`
+    values_from_keys: bool = False  # there is no v projection: a value is its key before the norm and rotation
+
+    @property
+    def value_dim(self) -> int:
+        return self.value_head_dim or self.head_dim
 
     @property
     def group_size(self) -> int:
@@ -87,26 +108,27 @@ class AttentionSpec:
     @property
     def projection_widths(self) -> tuple[int, ...]:
         """Column counts of the fused projection: q, k and v, then index q and index k in a sparse layer."""
-        kv_width = self.num_kv_heads * self.head_dim
-        widths = (self.num_heads * self.head_dim, kv_width, kv_width)
+        value_width = 0 if self.values_from_keys else self.num_kv_heads * self.value_dim
+        widths = (self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, value_width)
         if self.indexer is None:
             return widths
         return (*widths, self.num_kv_heads * self.indexer.head_dim, self.indexer.head_dim)
 
     @property
     def cached_values_per_token(self) -> int:
-        return 2 * self.num_kv_heads * self.head_dim + (self.indexer.head_dim if self.indexer else 0)
+        return self.num_kv_heads * (self.head_dim + self.value_dim) + (self.indexer.head_dim if self.indexer else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
-    """Float32 RMSNorm weights applied to each head before it rotates. A sparse layer has all four."""
+    """Float32 RMSNorm weights applied to each head before it rotates. A sparse layer has the first four."""
 
     eps: float
     query: Tensor  # [head_dim]
     key: Tensor  # [head_dim]
     index_query: Tensor | None = None  # [indexer.head_dim]
     index_key: Tensor | None = None  # [indexer.head_dim]
+    value: Tensor | None = None  # [value_dim]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat, format_of
 from farspan.kernels.formats.quantize import quantize
-from farspan.kernels.interface import PackedExperts, PackedLinear
+from farspan.kernels.interface import ExpertBiases, PackedExperts, PackedLinear
 from farspan.kernels.platforms import platform_of
+from farspan.kernels.recurrent import DeltaRuleSpec, StateCache, new_state_cache
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache, checked_cache_dtype
 
 
@@ -58,6 +59,8 @@ def stacks_of(experts: PackedExperts) -> tuple[Weight, Weight]:
 class RowMajorStorage:
     """Row-major storage: weights are [out, in], gate rows before up rows; pages are [page, head, token, channel]."""
 
+    activation_dtype: torch.dtype
+
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
@@ -68,8 +71,8 @@ class RowMajorStorage:
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return (x + y).to(x.dtype) if scale == 1 else ((x.float() + y) * scale).to(x.dtype)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -77,10 +80,10 @@ class RowMajorStorage:
     def quantize(self, weight: Tensor, form: WeightFormat) -> QuantizedMatrix:
         return quantize(weight.to(self.device), form)
 
-    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> PackedLinear:
         data = self._matrices(weight.shape, format_of(weight), dtype)
         _copy(weight, data)
-        return RowMajorLinear(weight.shape[0], weight.shape[1], format_of(weight), data)
+        return RowMajorLinear(weight.shape[0], weight.shape[1], format_of(weight), data, bias=bias)
 
     def new_experts(
         self,
@@ -89,10 +92,11 @@ class RowMajorStorage:
         width: int,
         gate_up_format: WeightFormat | None = None,
         down_format: WeightFormat | None = None,
+        biases: ExpertBiases | None = None,
     ) -> PackedExperts:
         gate_up = self._matrices((count, 2 * width, hidden_size), gate_up_format)
         down = self._matrices((count, hidden_size, width), down_format)
-        return RowMajorExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down)
+        return RowMajorExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down, biases=biases)
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         experts.check_fits(gate, up, down)
@@ -105,8 +109,11 @@ class RowMajorStorage:
         def pages(heads: int, head_dim: int) -> Tensor:
             return self._empty((num_pages, heads, PAGE_SIZE, head_dim), self.cache_dtype)
 
-        keys, values = pages(spec.num_kv_heads, spec.head_dim), pages(spec.num_kv_heads, spec.head_dim)
+        keys, values = pages(spec.num_kv_heads, spec.head_dim), pages(spec.num_kv_heads, spec.value_dim)
         return LayerCache(keys, values, pages(1, spec.indexer.head_dim) if spec.indexer else None)
+
+    def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
+        return new_state_cache(spec, num_pages, max_drafts, self.activation_dtype, self.device)
 
     def _matrices(self, shape: Sequence[int], form: WeightFormat | None, dtype: torch.dtype | None = None) -> Weight:
         if form:

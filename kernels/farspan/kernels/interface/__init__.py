@@ -10,8 +10,9 @@ from torch import Tensor
 from farspan.kernels.formats.matrix import QuantizedMatrix, Weight, WeightFormat
 from farspan.kernels.interface.sampling import SamplingKernels
 from farspan.kernels.interface.vision import VisionOps
-from farspan.kernels.interface.weights import PackedExperts, PackedLinear, WeightSizes
+from farspan.kernels.interface.weights import ExpertBiases, PackedExperts, PackedLinear, WeightSizes
 from farspan.kernels.platforms import Platform
+from farspan.kernels.recurrent import DeltaRuleSpec, DeltaRuleWeights, StateCache
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -22,7 +23,7 @@ from farspan.kernels.specs import (
     TokenPlacement,
 )
 
-__all__ = ["GraphCapture", "Ops", "PackedExperts", "PackedLinear", "WeightSizes"]
+__all__ = ["ExpertBiases", "GraphCapture", "Ops", "PackedExperts", "PackedLinear", "WeightSizes"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +90,14 @@ class Ops(Protocol):
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that a graph makes again on each replay."""
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """The sum of two results of one type, rounded once. Unlike torch's, a graph repeats it."""
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """`(x + y) * scale`, computed in float32 and rounded to the type of `x`. Unlike torch's, a graph repeats it."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)`, for results of one shape."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)` for float32 logits, which it may overwrite."""
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         """Results of one type, [tokens, any], side by side. Likewise."""
@@ -101,8 +108,8 @@ class Ops(Protocol):
         For MXFP8 it gives the same bits too.
         """
 
-    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
-        """Copy `weight` [out, in], of any float type and on any device.
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> PackedLinear:
+        """Copy `weight` [out, in], of any float type and on any device. `bias` is [out] float32, and is not copied.
 
         `dtype` is float32 or the back end's own, and makes it store exactly that type, as a table for `embed` must.
         Without one it may round the values further, to a form that it multiplies faster.
@@ -116,14 +123,18 @@ class Ops(Protocol):
         width: int,
         gate_up_format: WeightFormat | None = None,
         down_format: WeightFormat | None = None,
+        biases: ExpertBiases | None = None,
     ) -> PackedExperts:
-        """Allocate a stack for `set_expert` to fill."""
+        """Allocate a stack for `set_expert` to fill. `biases` are not copied."""
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         """Copy in one MLP: `gate` and `up` [width, hidden], `down` [hidden, width], as for `pack_linear`."""
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
         """Allocate pages without touching them. Raises `UnsupportedError` for a geometry that cannot run."""
+
+    def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
+        """Likewise, for `gated_delta_rule`."""
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
         """Rows `token_ids` (int64) of `table` times `scale`, as float32. Tied models pass their output head."""
@@ -142,21 +153,39 @@ class Ops(Protocol):
         which gives the same bits as passing their `sum_partials`.
         """
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMSNorm of a result, or of the sum of the ranks' partial results. `x` is not changed."""
+
+    def mean_squares(self, x: Tensor, widths: tuple[int, int]) -> Tensor:
+        """[tokens, 2] float32: of the first `widths[0]` columns of `x`, and of the next `widths[1]`."""
+
+    def normalize_columns(
+        self, x: Tensor, widths: tuple[int, int], mean_squares: Tensor, weight: Tensor, eps: float
+    ) -> None:
+        """Multiply those two runs of columns by `weight / sqrt(mean_squares + eps)`, in place.
+
+        `weight` is [sum(widths)] float32. `mean_squares` may be the ranks' partial results, which are summed.
+        """
+
     def sum_partials(self, partials: Tensor) -> Tensor:
         """The sum over the first axis, to the bit as `ordered_sum` gives it."""
 
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        """`x @ weight.T`. `out_dtype` may ask for float32."""
+        """`x @ weight.T`, plus its bias in float32. `out_dtype` may ask for float32."""
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         """A stack of one gated MLP, applied to every row. `out_dtype` may ask for float32."""
 
-    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Expert ids (int32) and weights (float32), each [tokens, top_k + num_shared], best first and shared last.
 
-        `router` and `bias` are float32. Ids are valid and distinct within a row even if `x` holds NaN.
+        `router`, `bias` and `scales` are float32. The router's own bias is part of the logits, while `bias` affects
+        only the choice. `scales` [experts] multiply the routed experts' final weights.
+        Ids are valid and distinct within a row even if `x` holds NaN.
         """
 
     def moe(
@@ -183,13 +212,24 @@ class Ops(Protocol):
         placement: TokenPlacement,
         cache: LayerCache,
     ) -> tuple[Tensor, Tensor | None]:
-        """Split `projected` by `spec.projection_widths`, norm and rotate all but v, and cache keys and values.
+        """Split `projected` by `spec.projection_widths`, norm the heads, rotate all but v, and cache keys and values.
 
         Returns queries [tokens, heads, head_dim] and, in a sparse layer, index queries [tokens, kv_heads, index_dim].
         """
 
-    def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        """Causal attention over every cached token: [tokens, heads * head_dim]."""
+    def attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over every cached token, or those in the window: [tokens, heads * value_dim].
+
+        The block tables' entries before the window of a sequence's first query are never read, and cost nothing.
+        `sinks` [heads] float32 each join their head's softmax as one more logit, unscaled and with no value.
+        """
 
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
@@ -205,3 +245,26 @@ class Ops(Protocol):
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
         """Causal attention over the `blocks` from `select_blocks`: [tokens, heads * head_dim]."""
+
+    def gated_delta_rule(
+        self,
+        projected: Tensor,
+        spec: DeltaRuleSpec,
+        weights: DeltaRuleWeights,
+        batch: AttentionBatch,
+        num_drafts: Tensor,
+        cache: StateCache,
+    ) -> Tensor:
+        """A Gated DeltaNet layer between its projections: [tokens, value heads * value_dim].
+
+        q, k and v go through a causal convolution and SiLU. q and k get unit length, and q is divided by
+        sqrt(key_dim). Then for each token and head, S *= exp(-decay_rate * softplus(a + dt_bias)) and
+        S += sigmoid(b) * outer(k, v - S.T @ k). The result is the RMSNorm of S.T @ q, times SiLU(z).
+        It is one recurrence for prefill and decode, so a result does not depend on where a sequence is cut.
+
+        A sequence starts from the page of the token before its first query, or from zeros at position 0. The state is
+        written at the end of each block whose entry is not `NO_PAGE`, and after the last token that is not a draft.
+        The last `num_drafts` [sequences] int32 queries are drafts, and lie in that token's block. They get results but
+        change no state, and their rows of `projected` are kept in its page, to be run again if they are accepted.
+        Rows after the last sequence's are padding, and their results may be anything.
+        """

@@ -1,9 +1,10 @@
 """Weights in a back end's own layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from farspan.kernels.formats.matrix import Weight, WeightFormat, format_of
 
@@ -15,10 +16,20 @@ class PackedLinear:
     out_features: int
     in_features: int
     format: WeightFormat | None  # None if it is not quantized
+    bias: Tensor | None = field(default=None, kw_only=True)  # [out_features] float32
 
     @property
     def nbytes(self) -> int:
         raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertBiases:
+    """The float32 biases of a stack of gated MLPs."""
+
+    gate: Tensor  # [count, width]
+    up: Tensor  # [count, width]
+    down: Tensor  # [count, hidden_size]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +41,7 @@ class PackedExperts:
     width: int
     gate_up_format: WeightFormat | None
     down_format: WeightFormat | None
+    biases: ExpertBiases | None = field(default=None, kw_only=True)
 
     @property
     def nbytes(self) -> int:

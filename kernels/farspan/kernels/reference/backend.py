@@ -7,7 +7,7 @@ from farspan.kernels.formats.matrix import WeightFormat
 from farspan.kernels.formats.row_major import RowMajorStorage, matrix_of
 from farspan.kernels.interface import PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
-from farspan.kernels.reference import attention, linear, moe, msa, norm, rope
+from farspan.kernels.reference import attention, delta_rule, linear, moe, msa, norm, rope
 from farspan.kernels.reference import sampling as reference_sampling
 from farspan.kernels.reference.vision import ReferenceVision
 from farspan.kernels.specs import Activation, Routing
@@ -25,6 +25,9 @@ class ReferenceOps(RowMajorStorage):
     attention = staticmethod(attention.attention)
     select_blocks = staticmethod(msa.select_blocks)
     sparse_attention = staticmethod(msa.sparse_attention)
+    gated_delta_rule = staticmethod(delta_rule.gated_delta_rule)
+    mean_squares = staticmethod(norm.mean_squares)
+    normalize_columns = staticmethod(norm.normalize_columns)
 
     def matmul_method(self, form: WeightFormat) -> str:
         return "expanded to float64 by torch"
@@ -34,6 +37,12 @@ class ReferenceOps(RowMajorStorage):
 
     def graph_capture(self) -> None:
         return None
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return (x * gate.double().sigmoid()).float()
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return (cap * (logits.double() / cap).tanh()).float()
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
         return linear.values_of(matrix_of(table)[token_ids]).float() * scale
@@ -50,16 +59,21 @@ class ReferenceOps(RowMajorStorage):
             residual += hidden_states.float() * residual_multiplier
         return norm.rms_norm(residual, weight, eps).float()
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return norm.rms_norm(ordered_sum(x) if x.ndim == 3 else x, weight, eps).float()
+
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear.linear(x, matrix_of(weight)).float()
+        return linear.linear(x, matrix_of(weight), weight.bias).float()
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         return linear.gated_mlp(x, weights, 0, activation).float()
 
-    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return moe.route(linear.linear(x, matrix_of(router)), bias, routing)
+    def route(
+        self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return moe.route(linear.linear(x, matrix_of(router), router.bias), bias, routing, scales)
 
     def moe(
         self,

@@ -27,7 +27,8 @@ def rope_and_cache(
 
     q, k, v, *index = projected.split(list(spec.projection_widths), dim=1)
     write(cache.keys, rotate(k, spec.head_dim, norms.key if norms else None))
-    write(cache.values, v.unflatten(1, (-1, spec.head_dim)))
+    values = (k if spec.values_from_keys else v).unflatten(1, (-1, spec.value_dim))
+    write(cache.values, values if norms is None or norms.value is None else rms_norm(values, norms.value, norms.eps))
     queries = rotate(q, spec.head_dim, norms.query if norms else None).float()
     if spec.indexer is None:
         return queries, None
