@@ -11,6 +11,7 @@ from benchmarks.gpu.engine import MODEL, SETTINGS
 from benchmarks.gpu.sizes import sized
 from benchmarks.gpu.timing import Result
 from farspan.kernels.formats.row_major import RowMajorSizes
+from farspan.kernels.platforms import platform_of
 from farspan.model_worker.config.worker import GIB, WorkerConfig
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import Request
@@ -28,7 +29,8 @@ def _start(share: float) -> Engine:
     gc.collect()
     torch.cuda.empty_cache()
     probe = WorkerConfig(str(MODEL), kv_offloading_size=1, kv_resident_share=share)
-    footprint = rank_parts(open_checkpoint(probe, weights=False), probe).footprint(RowMajorSizes(torch.bfloat16), 2)
+    parts = rank_parts(open_checkpoint(probe, weights=False), probe)
+    footprint = parts.footprint(RowMajorSizes(torch.bfloat16), 2, platform_of(torch.device("cpu")))
     config = WorkerConfig(
         str(MODEL),
         "cuda",

@@ -14,7 +14,6 @@ from typing import cast
 
 from farspan import tracing
 from farspan.kv_store.block_pool import BlockPool
-from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
@@ -36,7 +35,7 @@ class _Stream:
 class ScriptedEngine:
     def __init__(self, step_s: float) -> None:
         self.info = EngineInfo("scripted", "scripted", "none", "float32", VOCAB_SIZE, 1 << 20)
-        self.scheduler = Scheduler(KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1)  # only for its load
+        self.scheduler = Scheduler(KVCacheManager(BlockPool(1)), StepBudget(1), 1)  # only for its load
         self.speculation_counts = SpeculationCounts()
         self._tokens = cycle(random.Random(0).choices(range(1000, VOCAB_SIZE), k=100_003))
         self._streams: dict[Hashable, _Stream] = {}

@@ -14,7 +14,6 @@ import aiohttp
 
 from farspan.checkpoint.vocabulary import Vocabulary
 from farspan.kv_store.block_pool import BlockPool
-from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.engine.admission import new_sequence
 from farspan.model_worker.engine.core import check_stop
 from farspan.model_worker.engine.request import EngineInfo, FinishReason, Output, Request, SpeculationCounts, Timings
@@ -153,7 +152,7 @@ class _ScriptedEngine:
         info = worker.info
         self.info = EngineInfo(info.model_identity, "", "", "", info.vocab_size, info.max_model_len)
         self.info = replace(self.info, accepts_media=info.accepts_media, arithmetic=info.arithmetic)
-        self.scheduler = Scheduler(KVCacheManager(BlockPool(1), [CacheSpec(1)]), StepBudget(1), 1)  # only for its load
+        self.scheduler = Scheduler(KVCacheManager(BlockPool(1)), StepBudget(1), 1)  # only for its load
         self.speculation_counts = SpeculationCounts()
         self.num_waiting = 0
         self.scripts = {}  # by packed prompt and seed, which decide a model's reply too

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from farspan.kernels.formats.row_major import RowMajorSizes
+from farspan.kernels.platforms import platform_of
 from farspan.model_worker.config.worker import GIB, WorkerConfig
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.checkpoint import open_checkpoint, rank_parts
@@ -19,7 +20,9 @@ def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, s
     probe = WorkerConfig(str(folder), kv_offloading_size=1, **settings)
     dtype = getattr(torch, probe.dtype)
     sizes = RowMajorSizes(dtype), 1 if probe.kv_cache_dtype == "fp8" else dtype.itemsize
-    footprint = rank_parts(open_checkpoint(probe, weights=False), probe).footprint(*sizes)
+    footprint = rank_parts(open_checkpoint(probe, weights=False), probe).footprint(
+        *sizes, platform_of(torch.device("cpu"))
+    )
     config = WorkerConfig(
         str(folder),
         kv_cache_memory_bytes=num_pages * footprint.page_bytes,

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 
+NO_PAGE = -1
+"""A block table's entry for a block that has no page."""
+
 DEVICE_TIER = 1
 """The pool's bit in the bit mask of the tiers that hold a block."""
 
@@ -53,6 +56,9 @@ class BlockPool:
             self._evictable.pop(page, None)
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         return page
+
+    def has(self, block_hash: bytes) -> bool:
+        return block_hash in self._page_of
 
     def is_referenced(self, block_hash: bytes) -> bool:
         """Whether acquiring the block would succeed without using up a free page."""

@@ -1,7 +1,9 @@
 """What one layer keeps in the KV cache."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.block_pool import blocks_for
 
 
@@ -12,6 +14,50 @@ class CacheSpec:
     values_per_token: int
     sparse_values_per_token: int = 0  # those of them that are read only for selected blocks, and so may be offloaded
 
-    def pages_for(self, num_tokens: int) -> int:
-        """The pages that a sequence of this length holds."""
-        return blocks_for(num_tokens)
+
+@dataclass(frozen=True, slots=True)
+class BoundedSpec:
+    """The cache of a layer that needs a bounded part of the past: a sliding window, or a recurrent state.
+
+    Such layers have a pool and a block table of their own. A state's page holds the state after the last computed token
+    of its block, so a full block's page is a snapshot, and a state is a window that looks back one token.
+    """
+
+    lookback: int  # the tokens before a new one whose pages it reads
+    values_per_token: int = 0  # of a window
+    state_bytes: int = 0
+    values_per_draft: int = 0  # what a state's page keeps of each draft token, until it is accepted
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.state_bytes > 0
+
+    @property
+    def pages_per_sequence(self) -> int:
+        """What a decode holds: the page that it writes, and those from which it could resume at its last block edge."""
+        return blocks_for(self.lookback) + 1
+
+    def first_block(self, num_tokens: int) -> int:
+        """The first block whose page the token after `num_tokens` reads."""
+        return max(0, num_tokens - self.lookback) // BLOCK_SIZE
+
+    def blocks_to_resume(self, num_blocks: int) -> range:
+        """Those whose pages a sequence needs in order to go on after `num_blocks` blocks."""
+        return range(self.first_block(num_blocks * BLOCK_SIZE), num_blocks)
+
+    def pages_in_flight(self, max_step_tokens: int) -> int:
+        """The further pages that a prefill holds while two of its steps overlap."""
+        return 2 * (2 if self.is_recurrent else blocks_for(max_step_tokens) + 1)
+
+
+AnyCacheSpec = CacheSpec | BoundedSpec
+
+
+def joint_bounded_spec(specs: Iterable[AnyCacheSpec]) -> BoundedSpec | None:
+    """All of a model's bounded layers as one, since they share their pages' numbers. None if it has none."""
+    bounded = [spec for spec in specs if isinstance(spec, BoundedSpec)]
+    if not bounded:
+        return None
+    assert len({spec.is_recurrent for spec in bounded}) == 1, "windows and states cannot share a block table"
+    sizes = zip(*((it.values_per_token, it.state_bytes, it.values_per_draft) for it in bounded), strict=True)
+    return BoundedSpec(max(spec.lookback for spec in bounded), *map(sum, sizes))

@@ -6,6 +6,7 @@ import torch
 
 from farspan.common.errors import StartupError
 from farspan.kernels.formats.row_major import RowMajorSizes
+from farspan.kernels.platforms import platform_of
 from farspan.kernels.reference.backend import ReferenceOps
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.layers.base import Loader
@@ -105,7 +106,8 @@ def test_the_nvfp4_releases_pass_and_their_configs_give_their_size(tmp_path, is_
     stored = check_tensors(checkpoint.model, headers, checkpoint.quantization, tower_table(checkpoint.tower))
     parts = rank_parts(checkpoint, worker)
     assert {name: matrix.format for name, matrix in stored.items()} == parts.kept.formats
-    assert round(parts.footprint(RowMajorSizes(torch.bfloat16), 2).weight_bytes / 2**30) == 233
+    footprint = parts.footprint(RowMajorSizes(torch.bfloat16), 2, platform_of(torch.device("cpu")))
+    assert round(footprint.weight_bytes / 2**30) == 233
 
 
 def test_only_known_extras_are_skipped():

@@ -10,7 +10,6 @@ import pytest
 
 from farspan.kv_store.block_hash import root_hash
 from farspan.kv_store.block_pool import BlockPool
-from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
@@ -37,7 +36,7 @@ def continuation(tokens, count):
 
 
 def cache_of(num_pages, caching=True):
-    return KVCacheManager(BlockPool(num_pages), [CacheSpec(1)], caching)
+    return KVCacheManager(BlockPool(num_pages), caching)
 
 
 class FakeWorker:

@@ -25,9 +25,6 @@ class TieredPool(BlockPool):
         self._below = below
         self._on_reuse = on_reuse
 
-    def has(self, block_hash: bytes) -> bool:
-        return block_hash in self._page_of
-
     def allocate(self) -> int:
         victim = next(iter(self._evictable), None)
         victims_hash = None if victim is None else self._hash_of[victim]

@@ -35,6 +35,7 @@ class WorkerConfig:
     kv_offload_dir: str | None = None
     kv_offload_dir_size: float = 64.0  # GiB, over all ranks and workers
     kv_resident_share: float = 1.0  # of the sparse layers' keys and values
+    hybrid_cache_share: float = 0.5  # the most of the cache and the host tier that windows or recurrent states get
     gpu_memory_utilization: float = 0.9
     memory_share: float = 1.0  # of the machine's available memory, from which a CPU's default cache is sized
     enforce_eager: bool = False
@@ -60,6 +61,8 @@ class WorkerConfig:
         for name in ("gpu_memory_utilization", "memory_share", "kv_resident_share"):
             if not 0 < getattr(self, name) <= 1:
                 raise StartupError(f"{_flag(name)} must be in (0, 1], not {getattr(self, name)}")
+        if not 0 < self.hybrid_cache_share < 1:
+            raise StartupError(f"--hybrid-cache-share must be between 0 and 1, not {self.hybrid_cache_share}")
         if self.speculative_config is not None and self.speculative_config != OFF:
             parse_speculative_config(self.speculative_config)
         self._check_tiers()

@@ -188,6 +188,7 @@ class Engine:
             logprobs=[] if num_top is None else [token.logprobs(num_top) for token in tokens],
             finish_reason=reason,
             num_cached_tokens=sequence.num_cached_tokens,
+            num_matched_tokens=sequence.num_matched_tokens,
             num_preemptions=sequence.num_preemptions,
             num_draft_tokens=job.speculation.num_draft_tokens,
             num_accepted_tokens=job.speculation.num_accepted_tokens,

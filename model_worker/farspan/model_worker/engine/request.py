@@ -82,6 +82,7 @@ class Output:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # of the prompt
+    num_matched_tokens: int = 0  # of a hybrid model: more than those, if the match went past its last resume point
     num_preemptions: int = 0
     num_draft_tokens: int = 0  # so far
     num_accepted_tokens: int = 0  # of those

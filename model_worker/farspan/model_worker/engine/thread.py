@@ -124,7 +124,7 @@ class EngineThread:
         return []
 
     def _measure_load(self) -> Load:
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.cache.pool
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.cache.fullest_pool
         speculation = self._engine.speculation_counts
         return Load(
             len(scheduler.running),

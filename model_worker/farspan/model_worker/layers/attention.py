@@ -9,9 +9,10 @@ from torch import Tensor
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import AttentionShape, Shape
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
-from farspan.kv_store.cache_spec import CacheSpec
-from farspan.model_worker.layers.base import UNQUANTIZED, Cost, Formats, Layer, Loader
+from farspan.kv_store.cache_spec import AnyCacheSpec, BoundedSpec, CacheSpec
+from farspan.model_worker.layers.base import UNQUANTIZED, Cost, Formats, Loader
 from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.cached import Cache, CachedLayer
 from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.sharding import Shard, Split
 
@@ -42,7 +43,7 @@ class CacheOps(Protocol):
     ) -> Tensor: ...
 
 
-class Attention(Layer):
+class Attention(CachedLayer):
     """Causal attention over the paged cache, with rotary embeddings. A rank has some of the heads."""
 
     def __init__(self, whole: AttentionSpec, shard: Shard, head_norm: HeadNormFactory | None = None) -> None:
@@ -63,11 +64,15 @@ class Attention(Layer):
     def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         yield AttentionShape(self.spec, bool(self.head_norms))
 
-    def cache_specs(self) -> list[CacheSpec]:
-        return [CacheSpec(self.spec.cached_values_per_token)]
+    def cache_specs(self) -> list[AnyCacheSpec]:
+        values, window = self.spec.cached_values_per_token, self.spec.window
+        return [CacheSpec(values) if window is None else BoundedSpec(window - 1, values)]
 
     def cost(self) -> Cost:
-        products, reads = 2 * len(self.output_channels.own), self.spec.cached_values_per_token
+        spec = self.spec
+        products, reads = spec.num_heads * (spec.head_dim + spec.value_dim), spec.cached_values_per_token
+        if spec.window is not None:
+            return Cost(multiplications=products * spec.window)
         return Cost(multiplications_per_position=products, cache_reads_per_position=reads)
 
     def load(self, loader: Loader) -> None:
@@ -77,15 +82,16 @@ class Attention(Layer):
         norms = self.head_norms
         self._norms = HeadNorms(norms[0].eps, *(norm.weight for norm in norms)) if norms else None
 
-    def new_cache(self, num_pages: int) -> LayerCache:
+    def new_cache(self, num_pages: int, max_drafts: int = 0) -> LayerCache:
         return self.cache_ops.new_cache(self.spec, num_pages)
 
-    def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: LayerCache) -> Tensor:
-        """Cache every token's keys and values, and attend for the outputs: [outputs, heads * head_dim]."""
+    def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: Cache) -> Tensor:
+        """Cache every token's keys and values, and attend for the outputs: [outputs, heads * value_dim]."""
+        assert isinstance(cache, LayerCache)
         both = self.cache_ops.rope_and_cache(projected, self.spec, self._norms, metadata.placement, cache)
         queries = [metadata.select_outputs(it) for it in both if it is not None]
         if len(queries[0]) == 0:
-            return queries[0].flatten(1)
+            return queries[0].new_empty(0, len(self.output_channels.own))
         return self._attend(queries, metadata.outputs.attention if metadata.outputs else metadata.batch, cache)
 
     def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
@@ -95,7 +101,7 @@ class Attention(Layer):
 class SparseAttention(Attention):
     """MiniMax Sparse Attention: an indexer picks the blocks that each query attends to."""
 
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[AnyCacheSpec]:
         return [CacheSpec(self.spec.cached_values_per_token, 2 * self.spec.num_kv_heads * self.spec.head_dim)]
 
     def cost(self) -> Cost:

@@ -13,7 +13,7 @@ from torch import Tensor
 from farspan.kernels.formats.matrix import Weight, WeightFormat
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import Shape
-from farspan.kv_store.cache_spec import CacheSpec
+from farspan.kv_store.cache_spec import AnyCacheSpec
 from farspan.model_worker.distributed.collectives import Collectives
 
 
@@ -83,7 +83,9 @@ class Cost:
     @property
     def attention_breakeven_len(self) -> float:
         """The position at which a prompt token takes twice the multiplications of one near the start."""
-        return self.multiplications / self.multiplications_per_position
+        return (
+            self.multiplications / self.multiplications_per_position if self.multiplications_per_position else math.inf
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +125,7 @@ class Layer:
         """The layer's ops with their sizes."""
         return (shape for child in self.children() for shape in child.shapes(formats))
 
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[AnyCacheSpec]:
         return [spec for child in self.children() for spec in child.cache_specs()]
 
     def cost(self) -> Cost:

@@ -24,6 +24,15 @@ class MediaRows:
 
 
 @dataclass(frozen=True, slots=True)
+class BoundedBatch:
+    """A step as the layers with a sliding window or a recurrent state see it. They have pages of their own."""
+
+    slots: Tensor  # [tokens] int64
+    attention: AttentionBatch
+    num_drafts: Tensor  # [sequences] int32: each one's last queries that are draft tokens
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """A step's tokens."""
 
@@ -33,6 +42,7 @@ class ForwardBatch:
     attention: AttentionBatch
     outputs: OutputRows | None = None  # None asks for every token
     media: MediaRows | None = None
+    bounded: BoundedBatch | None = None  # None gives those layers the others' page numbers, and no drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +56,7 @@ class AttentionMetadata:
     placement: TokenPlacement
     batch: AttentionBatch
     outputs: OutputRows | None = None
+    num_drafts: Tensor | None = None  # for a bounded layer, as in `BoundedBatch`
 
     def select_outputs(self, rows: Tensor) -> Tensor:
         return rows if self.outputs is None else rows.index_select(0, self.outputs.rows)

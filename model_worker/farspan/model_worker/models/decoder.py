@@ -2,18 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from farspan.kernels.specs import LayerCache, TokenPlacement
-from farspan.model_worker.layers.attention import Attention
+from farspan.kernels.specs import TokenPlacement
+from farspan.kv_store.cache_spec import joint_bounded_spec
 from farspan.model_worker.layers.base import Layer, Loader
-from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.model_worker.layers.batch import AttentionMetadata, BoundedBatch, ForwardBatch, OutputRows
+from farspan.model_worker.layers.cached import Cache, CachedLayer
 from farspan.model_worker.layers.embedding import VocabParallelEmbedding
 from farspan.model_worker.layers.norm import RMSNorm
-from farspan.model_worker.layers.rotary import Rotary
+from farspan.model_worker.layers.rotary import RopeSpec, Rotary
 from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 
@@ -21,11 +23,11 @@ from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 class DecoderLayer(Layer, ABC):
     """One block of an architecture. It may call only the back end's ops, so that a CPU graph can replay it."""
 
-    attention: Attention
+    attention: CachedLayer
 
     @abstractmethod
     def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
     ) -> tuple[Tensor, Tensor]:
         """The residual stream is `residual + hidden_states`, before and after. The next norm adds the two."""
 
@@ -61,31 +63,68 @@ class CausalLM(Layer):
         self.norm = RMSNorm(
             f"{body}.norm", hidden, spec.norm_eps, architecture.norm_offset, spec.logit_scale, spec.residual_multiplier
         )
+        self.bounded_spec = joint_bounded_spec(self.cache_specs())
+        kinds = [
+            (it.rope or spec.rope, layer.attention.is_bounded)
+            for it, layer in zip(spec.layers, self.layers, strict=True)
+        ]
+        self._kinds = list(dict.fromkeys(kinds))  # layers of one kind share their metadata
+        self._kind_of_layer = [self._kinds.index(kind) for kind in kinds]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.bounded_spec is not None and self.bounded_spec.is_recurrent
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
-        self.ops, self.rotary = loader.ops, Rotary(self.spec.rope, loader.ops.device)
+        self.ops = loader.ops
+        self._rotaries = {rope: Rotary(rope, loader.ops.device) for rope, _ in self._kinds}
 
-    def new_caches(self, num_pages: int) -> list[LayerCache]:
-        return [layer.attention.new_cache(num_pages) for layer in self.layers]
+    def new_caches(self, num_pages: int, num_bounded_pages: int | None = None, max_drafts: int = 0) -> list[Cache]:
+        counts = {False: num_pages, True: num_bounded_pages or num_pages}
+        return [it.attention.new_cache(counts[it.attention.is_bounded], max_drafts) for it in self.layers]
 
-    def forward(self, batch: ForwardBatch, caches: list[LayerCache]) -> ModelOutput:
+    def cos_sin(self, positions: Tensor) -> dict[RopeSpec, Tensor]:
+        return {rope: rotary.cos_sin(positions) for rope, rotary in self._rotaries.items()}
+
+    def metadata(self, batch: ForwardBatch, cos_sin: Mapping[RopeSpec, Tensor]) -> list[AttentionMetadata]:
+        """Each layer's. It is made of the arguments' own tensors, so that a graph sees what is copied into those."""
+        each_kind = [_metadata(batch, cos_sin[rope], is_bounded) for rope, is_bounded in self._kinds]
+        for_all_tokens = [replace(it, outputs=None) if it.outputs else it for it in each_kind]
+        *earlier, last = self._kind_of_layer
+        return [*(for_all_tokens[kind] for kind in earlier), each_kind[last]]
+
+    def forward(self, batch: ForwardBatch, caches: list[Cache]) -> ModelOutput:
         """Cache every token, and return the final hidden states of those that the batch asks for."""
-        placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
         residual = self.embedding(batch.token_ids)
         if batch.media is not None:
             residual.index_copy_(0, batch.media.rows, batch.media.embeddings)
-        return self.run_layers(residual, AttentionMetadata(placement, batch.attention, batch.outputs), caches)
+        return self.run_layers(residual, self.metadata(batch, self.cos_sin(batch.positions)), caches)
 
-    def run_layers(self, residual: Tensor, metadata: AttentionMetadata, caches: list[LayerCache]) -> ModelOutput:
-        for_all_tokens, hidden_states, aux = replace(metadata, outputs=None), None, []
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+    def run_layers(self, residual: Tensor, metadata: list[AttentionMetadata], caches: list[Cache]) -> ModelOutput:
+        hidden_states, aux = None, []
+        for number, (layer, own_metadata, cache) in enumerate(zip(self.layers, metadata, caches, strict=True)):
             for _ in range(self.aux_layers.count(number)):
                 aux.append(self.ops.clone(residual))
                 self.norm(aux[-1], hidden_states)  # for its addition alone
-            own_metadata = metadata if layer is self.layers[-1] else for_all_tokens
             hidden_states, residual = layer.forward(hidden_states, residual, own_metadata, cache)
         return ModelOutput(self.norm(residual, hidden_states), tuple(aux))
 
+    def accept_drafts(self, batch: ForwardBatch, caches: list[Cache]) -> None:
+        """Advance the recurrent states over these draft tokens of the last step."""
+        metadata = self.metadata(batch, self.cos_sin(batch.positions))
+        for layer, own_metadata, cache in zip(self.layers, metadata, caches, strict=True):
+            layer.attention.accept_drafts(own_metadata, cache)
+
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.embedding.logits(hidden_states)
+
+
+def _metadata(batch: ForwardBatch, cos_sin: Tensor, is_bounded: bool) -> AttentionMetadata:
+    if not is_bounded:
+        return AttentionMetadata(TokenPlacement(batch.slots, cos_sin), batch.attention, batch.outputs)
+    own = batch.bounded or BoundedBatch(batch.slots, batch.attention, torch.zeros_like(batch.attention.seq_lens))
+    outputs = batch.outputs and OutputRows(
+        batch.outputs.rows, replace(batch.outputs.attention, block_tables=own.attention.block_tables)
+    )
+    return AttentionMetadata(TokenPlacement(own.slots, cos_sin), own.attention, outputs, own.num_drafts)

@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import Tensor
 
-from farspan.kernels.specs import LayerCache
 from farspan.model_worker.layers.attention import Attention
 from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from farspan.model_worker.layers.moe import Moe, MoeNames, MoeSpec
 from farspan.model_worker.layers.norm import RMSNorm
@@ -23,6 +23,8 @@ _MOE_NAMES = MoeNames(router="router.layer.weight", stacked=("input_linear.weigh
 class GraniteMoeLayer(DecoderLayer):
     """Attention and a mixture of experts, whose results are scaled as they join the residual stream."""
 
+    attention: Attention
+
     def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
         hidden, norm = (
             model.hidden_size,
@@ -37,7 +39,7 @@ class GraniteMoeLayer(DecoderLayer):
         self.moe = Moe(f"{name}.block_sparse_moe", _MOE_NAMES, hidden, spec.mlp, model.activation, shard)
 
     def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
     ) -> tuple[Tensor, Tensor]:
         projected = self.qkv_proj(self.input_norm(residual, hidden_states))
         hidden_states = self.o_proj(self.attention(projected, metadata, cache))

@@ -4,9 +4,10 @@ from functools import partial
 
 from torch import Tensor
 
-from farspan.kernels.specs import AttentionSpec, LayerCache, Routing
+from farspan.kernels.specs import AttentionSpec, Routing
 from farspan.model_worker.layers.attention import Attention
 from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from farspan.model_worker.layers.mlp import Mlp
 from farspan.model_worker.layers.norm import RMSNorm
@@ -20,6 +21,8 @@ from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
 class LlamaLayer(DecoderLayer):
     """Attention and a gated MLP, each after an RMSNorm."""
 
+    attention: Attention
+
     def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
         hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps)
         self.input_norm = norm(f"{name}.input_layernorm", hidden)
@@ -30,7 +33,7 @@ class LlamaLayer(DecoderLayer):
         self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
 
     def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
     ) -> tuple[Tensor, Tensor]:
         projected = self.qkv_proj(self.input_norm(residual, hidden_states))
         hidden_states = self.o_proj(self.attention(projected, metadata, cache))

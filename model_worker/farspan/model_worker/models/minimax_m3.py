@@ -9,9 +9,10 @@ from functools import partial
 
 from torch import Tensor
 
-from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, LayerCache, cdiv
+from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, cdiv
 from farspan.model_worker.layers.attention import Attention, SparseAttention
 from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from farspan.model_worker.layers.mlp import Mlp
 from farspan.model_worker.layers.moe import Moe, MoeNames, MoeSpec
@@ -28,6 +29,8 @@ _NORM_OFFSET = 1.0  # a norm's weight is 1 + what is stored
 
 class MiniMaxM3Layer(DecoderLayer):
     """Dense or sparse attention with an RMSNorm on each head, then an MLP or experts with a shared one."""
+
+    attention: Attention
 
     def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
         hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps, offset=_NORM_OFFSET)
@@ -46,7 +49,7 @@ class MiniMaxM3Layer(DecoderLayer):
             self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
 
     def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
     ) -> tuple[Tensor, Tensor]:
         projected = self.qkv_proj(self.input_norm(residual, hidden_states))
         hidden_states = self.o_proj(self.attention(projected, metadata, cache))

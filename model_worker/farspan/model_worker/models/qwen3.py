@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import Tensor
 
-from farspan.kernels.specs import LayerCache
 from farspan.model_worker.layers.attention import Attention
 from farspan.model_worker.layers.batch import AttentionMetadata
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from farspan.model_worker.layers.mlp import Mlp
 from farspan.model_worker.layers.moe import Moe, MoeNames, MoeSpec
@@ -21,6 +21,8 @@ from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 
 class Qwen3Layer(DecoderLayer):
     """Attention with an RMSNorm on each query and key head, then an MLP or a mixture of experts."""
+
+    attention: Attention
 
     def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
         hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps)
@@ -38,7 +40,7 @@ class Qwen3Layer(DecoderLayer):
             self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
 
     def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: LayerCache
+        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
     ) -> tuple[Tensor, Tensor]:
         projected = self.qkv_proj(self.input_norm(residual, hidden_states))
         hidden_states = self.o_proj(self.attention(projected, metadata, cache))

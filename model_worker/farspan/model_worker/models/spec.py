@@ -16,6 +16,7 @@ class MlpSpec:
 class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
+    rope: RopeSpec | None = None  # if it is not the model's
 
 
 @dataclass(frozen=True, slots=True)

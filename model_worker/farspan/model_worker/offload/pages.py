@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.platforms import Platform
-from farspan.kernels.specs import LayerCache
+from farspan.kernels.recurrent import StateCache
 from farspan.kv_store.tiers.block_file import BlockFormat
+from farspan.model_worker.layers.cached import Cache
 
 _SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
 
@@ -18,12 +19,14 @@ def rows_of(pages: Tensor) -> Tensor:
     return pages.flatten(1).view(torch.uint8)
 
 
-def sections_of(caches: Iterable[LayerCache]) -> list[list[Tensor]]:
+def sections_of(caches: Iterable[Cache]) -> list[list[Tensor]]:
     """The tensors of each section of a block: all that every step reads, then each sparse layer's keys and values."""
     always: list[Tensor] = []
     sections = [always]
     for cache in caches:
-        if cache.index_keys is None:
+        if isinstance(cache, StateCache):
+            always += cache.states, cache.conv
+        elif cache.index_keys is None:
             always += cache.keys, cache.values
         else:
             always.append(cache.index_keys)

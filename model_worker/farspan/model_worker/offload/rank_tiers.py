@@ -57,6 +57,7 @@ class RankTiers:
         sections: list[list[Tensor]],
         slots: ResidentPool | None,
         max_writes: int,
+        host_bytes: int,
     ) -> None:
         self.form, self.slots = form, slots
         self._platform, self.device = platform, platform.device
@@ -71,7 +72,7 @@ class RankTiers:
         self.disk = None
         if config.kv_offload_dir is not None:
             self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._written_back)
-        num_blocks = config.host_tier_bytes // self.form.block_bytes
+        num_blocks = host_bytes // self.form.block_bytes
         self.host = HostTier(max(num_blocks, max_writes if self.disk else 0), retains=num_blocks > 0)
         self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, platform)
         self._max_writes = max_writes

@@ -18,6 +18,7 @@ from torch import Tensor
 from farspan.kernels.interface import Ops
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 from farspan.kernels.transfer import upload
+from farspan.model_worker.layers.attention import SparseAttention
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.offload.pages import rows_of
 from farspan.model_worker.offload.resident_pool import Ints, ResidentPool
@@ -62,7 +63,7 @@ class SparsePager:
     """Takes over the caches of a model's sparse layers, and keeps a fraction of their keys and values in slots."""
 
     def __init__(self, model: CausalLM, num_pages: int, resident_fraction: float) -> None:
-        sparse = [layer.attention for layer in model.layers if layer.attention.spec.indexer]
+        sparse = [layer.attention for layer in model.layers if isinstance(layer.attention, SparseAttention)]
         (spec,) = {attention.spec for attention in sparse}
         assert spec.indexer is not None
         self.ops, self.spec = model.ops, spec

@@ -17,7 +17,7 @@ from farspan.kv_store.tiers.stats import DISK_TIER, HOST_TIER, TierStats
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import format_bytes
 from farspan.model_worker.offload.rank_tiers import RankTiers, RestoreJob
-from farspan.model_worker.rank.worker import RankWorker
+from farspan.model_worker.rank.worker import CacheGroup, RankWorker
 from farspan.model_worker.scheduling.lower_tiers import Lookup
 
 logger = logging.getLogger(__name__)
@@ -43,12 +43,12 @@ class _TransferRate:
 
 
 class TierCoordinator:
-    """The connector's `LowerTiers`, over a worker whose tiers are open."""
+    """The connector's `LowerTiers` for one group of layers, over a worker whose tiers are open."""
 
-    def __init__(self, config: WorkerConfig, worker: RankWorker) -> None:
-        self.worker, self.own = worker, worker.tiers
+    def __init__(self, config: WorkerConfig, worker: RankWorker, group: CacheGroup = "full") -> None:
+        self.worker, self.group, self.own = worker, group, worker.tiers[group]
         self.is_partly_resident = config.kv_resident_share < 1
-        self.has_host = config.host_tier_bytes > 0
+        self.has_host = self.own.host.retains
         self.has_disk = config.kv_offload_dir is not None
         self.room = 0
         self.is_busy = self.has_disk
@@ -59,7 +59,7 @@ class TierCoordinator:
         self._finder = ThreadPoolExecutor(1, "kv-finder")
         self._lookup_deadline = math.inf  # of the lookup that the finder is in
         self._num_from_host = self._num_from_disk = 0
-        _log_tiers(self.own)
+        _log_tiers(self.own, group)
 
     @property
     def last_disk_error(self) -> str:
@@ -68,7 +68,7 @@ class TierCoordinator:
     def poll(self) -> None:
         if self._is_stale or self.own.jobs:
             self.own.progress.clear()
-            rooms, writing, ended = zip(*self.worker.poll_tiers(), strict=True)
+            rooms, writing, ended = zip(*self.worker.poll_tiers(self.group), strict=True)
             self.room, self.ended = min(rooms), set.intersection(*map(set, ended))
             self.is_busy = any(writing)
             self._is_stale = self.is_busy or self.room == 0
@@ -78,13 +78,13 @@ class TierCoordinator:
         self.own.progress.clear()
 
     def store(self, blocks: Mapping[int, bytes], is_new: bool) -> None:
-        self.worker.store_blocks(list(blocks), list(blocks.values()), is_new)
+        self.worker.store_blocks(self.group, list(blocks), list(blocks.values()), is_new)
         self.room = max(0, self.room - len(blocks))
         self._is_stale, self.is_busy = True, self.has_disk
 
     def touch(self, hashes: Sequence[bytes]) -> None:
         if hashes:
-            self.worker.touch_blocks(hashes)
+            self.worker.touch_blocks(self.group, hashes)
             self._is_stale, self.is_busy = True, self.has_disk
 
     def locate(self, hashes: Sequence[bytes]) -> Lookup:
@@ -109,7 +109,7 @@ class TierCoordinator:
         return len(tiers) * self.copy_rate.estimate() + tiers.count(DISK_TIER) * self.read_rate.estimate()
 
     def new_restore(self, hashes: Sequence[bytes]) -> "_Restore":
-        self.worker.prepare_restore(number := next(self._numbers), hashes)
+        self.worker.prepare_restore(self.group, number := next(self._numbers), hashes)
         self._is_stale = True
         return _Restore(self, number, self._account)
 
@@ -169,23 +169,25 @@ class _Restore:
     def start(self, pages: Sequence[int], recompute_s: float) -> None:
         self._began = time.monotonic()
         self._deadline = self._began + max(recompute_s or _UNTIMED_BLOCK_S * len(pages), _MIN_RESTORE_TIMEOUT_S)
-        self._tiers.worker.start_restore(self._number, pages)
+        self._tiers.worker.start_restore(self._tiers.group, self._number, pages)
 
     def finish(self) -> int:
         job, now = self._tiers.own.jobs[self._number], time.monotonic()
-        num_done = self._tiers.worker.finish_restore(self._number)
+        num_done = self._tiers.worker.finish_restore(self._tiers.group, self._number)
         is_overdue = now > self._deadline and self._number not in self._tiers.ended
         self._account(job, now - self._began if is_overdue else 0.0)
         return num_done
 
 
-def _log_tiers(tiers: RankTiers) -> None:
+def _log_tiers(tiers: RankTiers, group: CacheGroup) -> None:
     if tiers.slots is not None:
         size = format_bytes(tiers.slots.capacity * tiers.form.section_bytes[1])
         logger.info("The device holds %s of the sparse layers' keys and values", size)
     if tiers.host.retains:
         size = format_bytes(tiers.host.num_buffers * tiers.form.block_bytes)
-        logger.info("The host tier holds %s tokens (%s)", f"{tiers.host.num_buffers * PAGE_SIZE:,}", size)
-    if tiers.disk is not None:
+        count = tiers.host.num_buffers
+        held = f"{count * PAGE_SIZE:,} tokens" if group == "full" else f"{count:,} pages of windows or states"
+        logger.info("The host tier holds %s (%s)", held, size)
+    if tiers.disk is not None and group == "full":
         folder = tiers.disk.folder
         logger.info("The disk tier is %s, and holds up to %s", folder.root, format_bytes(folder.max_bytes))

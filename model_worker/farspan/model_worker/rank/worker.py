@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
 from farspan.model_worker.distributed.rpc import on_every_rank
 from farspan.model_worker.host.memory import available_bytes
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.offload.pages import block_format, sections_of
 from farspan.model_worker.offload.rank_tiers import RankTiers
@@ -28,25 +29,39 @@ logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 
+CacheGroup = Literal["full", "bounded"]
+"""The layers that share a block table: those that keep every token, or those with a window or a state."""
+
+_MAX_STATE_WRITES = 4
+
 
 class RankWorker:
     """The model runner's `Executor`. The leader and its followers each have one, and they make the same calls."""
 
-    tiers: RankTiers  # once they are opened
-
     def __init__(self, config: WorkerConfig, model: CausalLM, draft: DraftModel | None, ranks: Ranks | None) -> None:
         self.model, self.draft_model, self.ranks = model, draft, ranks
         self.draft: DraftExecutor | None = None
+        self.tiers: dict[CacheGroup, RankTiers] = {}  # once they are opened
         self._config = config
         self._pager: SparsePager | None = None
 
     @on_every_rank
-    def open_cache(self, num_pages: int, max_num_seqs: int, max_model_len: int, resident_fraction: float = 1.0) -> None:
+    def open_cache(
+        self,
+        num_pages: int,
+        max_num_seqs: int,
+        max_model_len: int,
+        resident_fraction: float = 1.0,
+        num_bounded_pages: int | None = None,
+        max_drafts: int = 0,
+    ) -> None:
         """Allocate the KV cache, in place of any earlier one. The device holds that much of the sparse layers' part."""
         if resident_fraction < 1:
             self._pager = SparsePager(self.model, num_pages, resident_fraction)
             self._pager.warm_up()
-        self._executor = DeviceExecutor(self.model, num_pages, max_num_seqs, max_model_len)
+        self._executor = DeviceExecutor(
+            self.model, num_pages, max_num_seqs, max_model_len, num_bounded_pages, max_drafts
+        )
         if self.draft_model:
             self.draft = DraftExecutor(self.draft_model, num_pages, max_num_seqs, max_model_len)
         self.caches, self.max_num_seqs, self.max_model_len = self._executor.caches, max_num_seqs, max_model_len
@@ -66,7 +81,7 @@ class RankWorker:
         result = self._executor.run(step)
         if self.draft:
             self.draft.aux_hidden_states = result.aux_hidden_states
-        lost = {page for pages in self._gather(self.tiers.take_lost()) for page in pages} if self._pager else None
+        lost = self._pager and {page for pages in self._gather(self.tiers["full"].take_lost()) for page in pages}
         if lost and (self.ranks is None or self.ranks.placement.leads):
             raise KVLoadError(lost)
         return result
@@ -74,6 +89,10 @@ class RankWorker:
     @on_every_rank
     def logits(self, start: int, stop: int) -> Tensor:
         return self._executor.logits(start, stop)
+
+    @on_every_rank
+    def accept_drafts(self, step: DeviceStep) -> None:
+        self._executor.accept_drafts(step)
 
     @on_every_rank
     def run_draft(self, step: DeviceStep, aux_rows: Sequence[int] | None) -> None:
@@ -92,41 +111,52 @@ class RankWorker:
     @on_every_rank
     def open_tiers(self, identities: list[str], max_writes: int) -> None:
         """`identities` are the model's and the draft's. At most `max_writes` blocks wait for the disk."""
-        ops, sections = self.model.ops, sections_of([*self.caches, *([self.draft.cache] if self.draft else [])])
-        backends = self._gather(describe_backend(ops))  # each rank's sums reach every other's pages
-        format_of = partial(block_format, [identities, backends, self.ranks.placement.rank if self.ranks else 0])
-        slots = self._pager.slots if self._pager else None
+        config, ops, rank = self._config, self.model.ops, self.ranks.placement.rank if self.ranks else 0
+        identity = [identities, self._gather(describe_backend(ops)), rank]  # each rank's sums reach every other's pages
+        caches: dict[bool, list[Cache]] = {False: [], True: []}
+        for layer, cache in zip(self.model.layers, self.caches, strict=True):
+            caches[layer.attention.is_bounded].append(cache)
+        full, bounded = caches[False] + ([self.draft.cache] if self.draft else []), caches[True]
+        bounded_bytes = int(config.host_tier_bytes * (config.hybrid_cache_share if full else 1)) if bounded else 0
         try:
-            if self._config.kv_offload_dir and self.ranks and self.draft and self.draft.model.shard.size > 1:
-                migrate_whole_draft(self._config, self.ranks, self.draft.model, sections, format_of)
-            self.tiers = RankTiers(self._config, ops.platform, format_of(sections), sections, slots, max_writes)
+            if full:
+                sections, format_of = sections_of(full), partial(block_format, identity)
+                if config.kv_offload_dir and self.ranks and self.draft and self.draft.model.shard.size > 1:
+                    migrate_whole_draft(config, self.ranks, self.draft.model, sections, format_of)
+                slots, host_bytes = self._pager.slots if self._pager else None, config.host_tier_bytes - bounded_bytes
+                form = format_of(sections)
+                self.tiers["full"] = RankTiers(config, ops.platform, form, sections, slots, max_writes, host_bytes)
+            if bounded:
+                sections, writes = sections_of(bounded), _MAX_STATE_WRITES if self.model.is_recurrent else max_writes
+                form = block_format([*identity, "bounded"], sections)
+                self.tiers["bounded"] = RankTiers(config, ops.platform, form, sections, None, writes, bounded_bytes)
         except OSError as error:
             raise StartupError(f"cannot use --kv-offload-dir: {error.filename}: {error.strerror}") from None
 
     @on_every_rank
-    def poll_tiers(self) -> list[tuple[int, bool, list[int]]]:
-        return self._gather(self.tiers.poll())
+    def poll_tiers(self, group: CacheGroup) -> list[tuple[int, bool, list[int]]]:
+        return self._gather(self.tiers[group].poll())
 
     @on_every_rank
-    def store_blocks(self, pages: Sequence[int], hashes: Sequence[bytes], is_new: bool) -> None:
-        self.tiers.store(pages, hashes, is_new)
+    def store_blocks(self, group: CacheGroup, pages: Sequence[int], hashes: Sequence[bytes], is_new: bool) -> None:
+        self.tiers[group].store(pages, hashes, is_new)
 
     @on_every_rank
-    def touch_blocks(self, hashes: Sequence[bytes]) -> None:
-        self.tiers.touch(hashes)
+    def touch_blocks(self, group: CacheGroup, hashes: Sequence[bytes]) -> None:
+        self.tiers[group].touch(hashes)
 
     @on_every_rank
-    def prepare_restore(self, number: int, hashes: Sequence[bytes]) -> None:
-        self.tiers.hold(number, hashes)
+    def prepare_restore(self, group: CacheGroup, number: int, hashes: Sequence[bytes]) -> None:
+        self.tiers[group].hold(number, hashes)
 
     @on_every_rank
-    def start_restore(self, number: int, pages: Sequence[int]) -> None:
-        self.tiers.start(number, pages)
+    def start_restore(self, group: CacheGroup, number: int, pages: Sequence[int]) -> None:
+        self.tiers[group].start(number, pages)
 
     @on_every_rank
-    def finish_restore(self, number: int) -> int:
+    def finish_restore(self, group: CacheGroup, number: int) -> int:
         """How many leading pages hold their blocks on every rank."""
-        return min(self._gather(self.tiers.finish(number)))
+        return min(self._gather(self.tiers[group].finish(number)))
 
     def _gather(self, answer: Answer) -> list[Answer]:
         return self.ranks.exchange(answer) if self.ranks else [answer]

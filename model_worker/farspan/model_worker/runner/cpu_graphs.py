@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.interface import GraphCapture
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache, TokenPlacement
-from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
+from farspan.model_worker.layers.batch import BoundedBatch, ForwardBatch
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.models.decoder import CausalLM, ModelOutput
 from farspan.model_worker.runner.block_tables import BlockTables
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
@@ -18,7 +19,7 @@ class CpuGraphRunner:
 
     max_num_tokens = 8  # a larger step hides the Python, and a graph keeps all of its step's activations
 
-    def __init__(self, model: CausalLM, caches: list[LayerCache], tables: BlockTables, capture: GraphCapture) -> None:
+    def __init__(self, model: CausalLM, caches: list[Cache], tables: BlockTables, capture: GraphCapture) -> None:
         self._tables = tables
         self._new_graph = partial(_Graph, model, caches, capture, tables.pages.shape[1])
         self._graphs: dict[tuple[int, int], _Graph] = {}
@@ -34,24 +35,36 @@ class _Graph:
     """A graph, and the fixed tensors that it reads."""
 
     def __init__(
-        self, model: CausalLM, caches: list[LayerCache], capture: GraphCapture, width: int, tokens: int, sequences: int
+        self, model: CausalLM, caches: list[Cache], capture: GraphCapture, width: int, tokens: int, sequences: int
     ) -> None:
-        ints, spec = partial(torch.zeros, dtype=torch.int32), model.spec
-        self._model = model
-        self._residual = torch.empty(tokens, spec.hidden_size)
-        self._placement = TokenPlacement(ints(tokens).long(), torch.empty(tokens, spec.rope.rotary_dim))
-        self._attention = AttentionBatch(
-            ints(sequences + 1), ints(sequences), ints(sequences, width), tokens, width * PAGE_SIZE
-        )
-        metadata = AttentionMetadata(self._placement, self._attention)
+        ints, self._model = partial(torch.zeros, dtype=torch.int32), model
+
+        def attention() -> AttentionBatch:
+            return AttentionBatch(
+                ints(sequences + 1), ints(sequences), ints(sequences, width), tokens, width * PAGE_SIZE
+            )
+
+        bounded = BoundedBatch(ints(tokens).long(), attention(), ints(sequences)) if model.bounded_spec else None
+        zeros = ints(tokens).long()
+        self._batch = ForwardBatch(zeros, zeros, ints(tokens).long(), attention(), bounded=bounded)
+        self._residual, self._cos_sin = torch.empty(tokens, model.spec.hidden_size), model.cos_sin(zeros)
+        metadata = model.metadata(self._batch, self._cos_sin)
         self._replay = capture.capture(partial(model.run_layers, self._residual, metadata, caches))
 
     def run(self, batch: ForwardBatch) -> ModelOutput:
         self._residual.copy_(self._model.embedding(batch.token_ids))
-        self._placement.slots.copy_(batch.slots)
-        self._placement.cos_sin.copy_(self._model.rotary.cos_sin(batch.positions))
-        self._attention.query_starts.copy_(batch.attention.query_starts)
-        self._attention.seq_lens.copy_(batch.attention.seq_lens)
-        self._attention.block_tables[:, : batch.attention.block_tables.shape[1]] = batch.attention.block_tables
+        for rope, cos_sin in self._model.cos_sin(batch.positions).items():
+            self._cos_sin[rope].copy_(cos_sin)
+        _copy(batch, self._batch)
+        if batch.bounded and self._batch.bounded:
+            _copy(batch.bounded, self._batch.bounded)
+            self._batch.bounded.num_drafts.copy_(batch.bounded.num_drafts)
         output: ModelOutput = self._replay()
         return output
+
+
+def _copy(source: ForwardBatch | BoundedBatch, target: ForwardBatch | BoundedBatch) -> None:
+    target.slots.copy_(source.slots)
+    target.attention.query_starts.copy_(source.attention.query_starts)
+    target.attention.seq_lens.copy_(source.attention.seq_lens)
+    target.attention.block_tables[:, : source.attention.block_tables.shape[1]] = source.attention.block_tables

@@ -72,5 +72,5 @@ def _dummy_run(
         start, pages = max(0, end - chunk_len), [0] * blocks_for(end + num_lookahead_tokens)
         token_ids = array("i", [0]) * start + array("i", ((row + it) % vocab_size for it in range(start, end)))
         sequence = Sequence(token_ids, end, end + 1, b"", [])
-        chunks.append(Chunk(sequence, row, start, end, True, pages, 0, num_lookahead_tokens=num_lookahead_tokens))
+        chunks.append(Chunk(sequence, row, start, end, True, pages, 0, 0.0, num_lookahead_tokens, bounded_pages=pages))
     runner.launch(chunks, [runner.sampler.start(it, [0]) for it in params]).sampled.wait()

@@ -35,6 +35,9 @@ class Executor(Protocol):
     def logits(self, start: int, stop: int) -> Tensor:
         """Those of a run of the last step's outputs, if it had any for prompt logprobs."""
 
+    def accept_drafts(self, step: DeviceStep) -> None:
+        """Advance the recurrent states over these draft tokens of the last step."""
+
 
 class GraphRunner(Protocol):
     """Replays the kernels of small steps in which every token has logits."""
@@ -48,12 +51,20 @@ class GraphRunner(Protocol):
 class DeviceExecutor:
     """One rank's `Executor`."""
 
-    def __init__(self, model: CausalLM, num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        model: CausalLM,
+        num_pages: int,
+        max_num_seqs: int,
+        max_model_len: int,
+        num_bounded_pages: int | None = None,
+        max_drafts: int = 0,
+    ) -> None:
         self.model = model
         self.max_num_seqs = max_num_seqs
         self.max_model_len = max_model_len
-        self.caches = model.new_caches(num_pages)
-        self._tables = BlockTables(max_num_seqs, max_model_len, model.ops.device)
+        self.caches = model.new_caches(num_pages, num_bounded_pages, max_drafts)
+        self._tables = BlockTables(max_num_seqs, max_model_len, model.ops.device, model.bounded_spec is not None)
         self._graphs: GraphRunner | None = None
         self._hidden_states: Tensor | None = None
 
@@ -61,7 +72,8 @@ class DeviceExecutor:
         """From now on, replay graphs for steps of up to `max_num_tokens` that only decode or check drafts."""
         model, caches, tables = self.model, self.caches, self._tables
         if capture.replays_torch_ops:
-            self._graphs = CudaGraphRunner(partial(model.forward, caches=caches), tables, max_num_tokens, capture)
+            forward = partial(model.forward, caches=caches)
+            self._graphs = CudaGraphRunner(forward, tables, max_num_tokens, capture, model.is_recurrent)
         else:
             self._graphs = CpuGraphRunner(model, caches, tables, capture)
 
@@ -82,3 +94,6 @@ class DeviceExecutor:
     def logits(self, start: int, stop: int) -> Tensor:
         assert self._hidden_states is not None
         return self.model.logits(self._hidden_states[start:stop])
+
+    def accept_drafts(self, step: DeviceStep) -> None:
+        self.model.accept_drafts(self._tables.batch(step, step.inputs()), self.caches)

@@ -32,6 +32,9 @@ class StepInputs(Generic[Column]):
     prev_sampled_rows: Column  # ...these rows
     table_cells: Column  # places in the flattened block tables to fill with...
     table_pages: Column  # ...these pages
+    num_drafts: Column  # [sequences] each one's last tokens that are drafts
+    bounded_slots: Column  # of a hybrid model: as `slots`, in its second block table
+    bounded_pages: Column  # likewise, as `table_pages`
     media_tokens: Column  # places in `token_ids` whose embeddings are given
 
     def select_sampled(self: "StepInputs[Tensor]", outputs: Tensor) -> Tensor:
@@ -85,16 +88,18 @@ class StepBuilder:
         if chunk.scored:
             self.scored.append((chunk, len(host.output_tokens)))
         self.add(chunk, chunk.start, [*token_ids, *draft], chunk.samples + len(draft), len(chunk.scored))
+        host.num_drafts[-1] = len(draft)
 
     def add(self, chunk: Chunk, start: int, token_ids: Sequence[int], num_sampled: int, num_scored: int = 0) -> None:
         """Any tokens that fall in the chunk's pages. The outputs are the last ones: the scored, then the sampled."""
         host, end, num_outputs = self._host, start + len(token_ids), num_scored + num_sampled
         host.token_ids.extend(token_ids)
         host.positions.extend(range(start, end))
-        for block in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
-            shift = (chunk.pages[block - chunk.first_block] - block) * PAGE_SIZE
-            first, last = max(start, block * PAGE_SIZE), min(end, (block + 1) * PAGE_SIZE)
-            host.slots.extend(range(first + shift, last + shift))
+        _add_slots(host.slots, chunk.pages, chunk.first_block, start, end)
+        if chunk.bounded_pages:
+            _add_slots(host.bounded_slots, chunk.bounded_pages, chunk.first_block, start, end)
+            host.bounded_pages.extend(chunk.bounded_pages)
+        host.num_drafts.append(0)
         host.rows.append(chunk.row)
         host.seq_lens.append(end)
         host.query_starts.append(len(host.token_ids))
@@ -120,3 +125,9 @@ class StepBuilder:
             max(self._host.seq_lens),
             torch.cat(self._embeddings) if self._embeddings else None,
         )
+
+
+def _add_slots(slots: list[int], pages: list[int], first_block: int, start: int, end: int) -> None:
+    for block in range(start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
+        shift = (pages[block - first_block] - block) * PAGE_SIZE
+        slots.extend(range(max(start, block * PAGE_SIZE) + shift, min(end, (block + 1) * PAGE_SIZE) + shift))

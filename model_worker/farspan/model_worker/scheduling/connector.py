@@ -50,6 +50,9 @@ class KVConnector:
     def on_cached(self, sequence: Sequence, blocks: range) -> None:
         """These blocks, which may be none, have just been computed."""
 
+    def on_bounded_cached(self, sequence: Sequence, blocks: list[int]) -> None:
+        """These blocks' bounded pages have just been cached."""
+
     def before_free(self, sequence: Sequence) -> None:
         """The sequence is about to give up its pages."""
 

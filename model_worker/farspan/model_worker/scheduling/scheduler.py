@@ -4,7 +4,7 @@ from bisect import insort
 from collections import abc
 from itertools import count
 
-from farspan.kv_store.block_hash import BLOCK_SIZE
+from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
@@ -98,8 +98,9 @@ class Scheduler:
         if not self.running:
             return True
         if sequence.priority < self.running[-1].priority:
-            earlier = [it for it in self.running if it.order < sequence.order]
-            return sum(self.cache.pages_for(it.num_tokens) for it in (*earlier, sequence)) <= self.cache.pool.num_pages
+            kept = [*(it for it in self.running if it.order < sequence.order), sequence]
+            num_needed = sum(blocks_for(it.num_tokens) for it in kept)
+            return num_needed <= self.cache.pool.num_pages and self.cache.has_room_for(kept)
         return bool(self._free_rows) and sequence.order < self.running[0].order  # or it could starve
 
     def _start_those_that_fit(self) -> bool:
@@ -115,7 +116,9 @@ class Scheduler:
         """Whether its known tokens fit, given the pages that each running sequence has yet to take."""
         num_needed = self.cache.num_missing_pages(sequence) - self.cache.num_shared_pages(sequence)
         num_reserved = sum(min(count, _GROWTH_MARGIN * num_needed) for count in missing)
-        return num_needed + num_reserved <= self.cache.pool.num_free
+        return num_needed + num_reserved <= self.cache.pool.num_free and self.cache.has_room_for(
+            [*self.running, sequence]
+        )
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -129,7 +132,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.num_uncomputed > 1:
                 self.cache.take_cached_blocks(sequence)
-                if any(_is_computing_for(older, sequence) for older in computing):
+                if any(self.cache.is_computing_for(older, sequence) for older in computing):
                     continue
                 if self.connector.may_prefill(sequence, len(self.running)) and self._has_media(sequence):
                     prefills.append(sequence)
@@ -154,7 +157,8 @@ class Scheduler:
         decodes = [it for it in ends if it.num_prompt_tokens <= it.num_computed == it.num_tokens - 1]
         num_spare = self.budget.max_tokens - sum(end - it.num_computed for it, end in ends.items())
         each = min(self._num_lookahead_tokens, num_spare // max(1, len(decodes)))
-        return {it: self.cache.allocate(it, min(ends[it] + each, it.max_len - 1)) - ends[it] for it in decodes if each}
+        allocate = self.cache.allocate_lookahead
+        return {it: allocate(it, ends[it], min(each, it.max_len - 1 - ends[it])) for it in decodes if each}
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
@@ -167,14 +171,3 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row = -1
-
-
-def _is_computing_for(older: Sequence, sequence: Sequence) -> bool:
-    """Whether `older` is going to cache the very block that `sequence` needs next."""
-    block, offset = divmod(sequence.num_computed, BLOCK_SIZE)
-    return (
-        offset == 0
-        and block < sequence.num_reusable_blocks
-        and older.num_cached_blocks <= block < len(older.block_hashes)
-        and older.block_hashes[block] == sequence.block_hashes[block]
-    )

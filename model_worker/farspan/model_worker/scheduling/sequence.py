@@ -49,11 +49,15 @@ class Sequence:
     arrival: int = 0  # a serial number
     row: int = -1  # while running, its place in the device's tables
     pages: list[int] = field(default_factory=list)
+    bounded_pages: list[int] = field(default_factory=list)  # of a hybrid model: an entry for each of `pages`
+    num_released_blocks: int = 0  # leading blocks that have no bounded page any more
+    resume_points: set[int] = field(default_factory=set)  # block counts after which its bounded pages are cached
     num_pages_planned: int = 0  # leading pages that chunks have announced
     num_cached_blocks: int = 0  # leading pages that are in the prefix cache
     num_computed: int = 0  # tokens that are in the cache, or will be once the planned steps have run
     num_pending: int = 0  # tokens that planned steps will sample
     num_cached_tokens: int = 0  # prompt tokens that the cache supplied before any preemption
+    num_matched_tokens: int = 0  # of a hybrid model: those that it would have supplied, given a resume point there
     num_preemptions: int = 0
 
     @property
@@ -89,8 +93,9 @@ class Sequence:
         self.num_pending += samples
         scored = self.unscored[: max(0, end - self.unscored.start)]
         self.unscored = self.unscored[len(scored) :]
+        bounded = self.bounded_pages[first_block:]
         return Chunk(
-            self, self.row, start, end, samples, pages, first_block, encoder_cost, num_lookahead_tokens, scored
+            self, self.row, start, end, samples, pages, first_block, encoder_cost, num_lookahead_tokens, scored, bounded
         )
 
     def retract(self, chunk: "Chunk") -> None:
@@ -105,6 +110,12 @@ class Sequence:
             self.num_cached_tokens += max(0, min(BLOCK_SIZE, self.num_prompt_tokens - self.num_computed))
         self.num_cached_blocks += 1
         self.num_computed += BLOCK_SIZE
+
+    def note_match(self, num_blocks: int) -> None:
+        """An earlier request had these leading blocks too, so a later one may part from it here as well."""
+        self.resume_points.add(num_blocks)
+        if self.num_preemptions == 0:
+            self.num_matched_tokens = max(self.num_matched_tokens, min(num_blocks * BLOCK_SIZE, self.num_prompt_tokens))
 
     def extend_hashes(self) -> None:
         """Carry the chain over every full block."""
@@ -130,3 +141,4 @@ class Chunk:
     encoder_cost: float = 0.0
     num_lookahead_tokens: int = 0  # slots after `end`, for draft tokens
     scored: range = range(0)  # positions whose logits give the logprobs of the prompt's next tokens
+    bounded_pages: list[int] = field(default_factory=list)  # of a hybrid model: the same part of its second table

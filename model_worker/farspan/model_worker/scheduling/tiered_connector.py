@@ -6,13 +6,12 @@ A block's bits depend only on its hash. So a gap in a stored prefix is computed 
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 from weakref import WeakKeyDictionary
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.block_pool import blocks_for
-from farspan.kv_store.tiers.pool import TieredPool
 from farspan.kv_store.tiers.stats import TierStats
+from farspan.model_worker.scheduling.block_writer import BlockWriter
 from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.connector import KVConnector
 from farspan.model_worker.scheduling.lower_tiers import Lookup, LowerTiers, Restore
@@ -43,20 +42,20 @@ class _Stored:
 
 
 class TieredConnector(KVConnector):
-    """Writes a block to the disk once it is cached, and to the host tier then or when it is evicted."""
+    """The connector of a model whose layers all keep every token."""
 
     def __init__(self, num_pages: int, budget: StepBudget, tiers: LowerTiers) -> None:
-        self.pool = TieredPool(num_pages, tiers, self._before_reuse)
+        self.writer = BlockWriter(num_pages, tiers)
+        self.pool = self.writer.pool
         self.budget = budget
         self.tiers = tiers
-        self._unstored: dict[int, bytes] = {}  # by page, oldest first: cached blocks that wait for room below
         self._stored: dict[Sequence, _Stored] = {}
         self._losses: WeakKeyDictionary[Sequence, Counter[int]] = WeakKeyDictionary()  # by block
         self._thrashing: Sequence | None = None  # it has lost a block twice, so younger prefills leave it the slots
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unstored) or self.tiers.is_busy
+        return self.writer.is_busy
 
     def wait(self) -> None:
         self.tiers.wait()
@@ -70,14 +69,14 @@ class TieredConnector(KVConnector):
             self._thrashing = None
 
     def before_step(self) -> None:
-        self._store_new_blocks()
+        self.writer.store()
         for sequence, stored in self._stored.items():
             if stored.restore is not None and stored.restore.is_over:
                 self._finish_restore(sequence, stored)
 
     def after_step(self, duration_s: float) -> float:
         """Fetching costs about as much for a short chunk as for a long one, so it must not shorten them."""
-        self._store_new_blocks()
+        self.writer.store()
         return max(duration_s - self.tiers.take_fetch_seconds(), _MIN_COMPUTING_FRACTION * duration_s)
 
     def on_load_error(self, oldest: Sequence, lost_pages: set[int]) -> list[Sequence]:
@@ -100,7 +99,8 @@ class TieredConnector(KVConnector):
     def may_prefill(self, sequence: Sequence, num_running: int) -> bool:
         if self._thrashing and self._thrashing.row >= 0 and self._thrashing.order < sequence.order:
             return False
-        if self.tiers.is_partly_resident and len(self._unstored) > blocks_for(self.budget.max_tokens) + num_running:
+        max_unstored = blocks_for(self.budget.max_tokens) + num_running
+        if self.tiers.is_partly_resident and len(self.writer.unstored) > max_unstored:
             return False  # the disk has fallen behind
         block, offset = divmod(sequence.num_computed, BLOCK_SIZE)
         if (stored := self._stored.get(sequence)) is None:
@@ -122,9 +122,8 @@ class TieredConnector(KVConnector):
         return next((block * BLOCK_SIZE for block in later_blocks if self._is_cached(sequence, block)), end)
 
     def on_cached(self, sequence: Sequence, blocks: range) -> None:
-        if blocks and (self.tiers.has_disk or self.tiers.is_partly_resident):
-            self._unstored.update((sequence.pages[block], sequence.block_hashes[block]) for block in blocks)
-            self._store_new_blocks()
+        if blocks:
+            self.writer.add(blocks, sequence.pages, sequence.block_hashes)
 
     def before_free(self, sequence: Sequence) -> None:
         stored = self._stored.pop(sequence, None)
@@ -166,14 +165,3 @@ class TieredConnector(KVConnector):
             stored.pass_over(range(block, block + 1))
             self.pool.release(unfilled)
             del sequence.pages[block:]
-
-    def _store_new_blocks(self) -> None:
-        self.tiers.poll()
-        if pages := list(islice(self._unstored, self.tiers.room)):
-            self.tiers.store({page: self._unstored.pop(page) for page in pages}, is_new=True)
-
-    def _before_reuse(self, page: int, evicted_hash: bytes | None) -> None:
-        if page in self._unstored:
-            self.tiers.store({page: self._unstored.pop(page)}, is_new=True)
-        elif evicted_hash is not None and self.tiers.has_host and not self.tiers.is_partly_resident:
-            self.tiers.store({page: evicted_hash}, is_new=False)

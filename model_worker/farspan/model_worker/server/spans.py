@@ -27,6 +27,8 @@ class RequestSpans:
         if (timings := output.timings) is None or not timings.first_token_ns:
             return
         parent, cached = self._traceparent, {"farspan.cached_tokens": output.num_cached_tokens}
+        if (num_missed := output.num_matched_tokens - output.num_cached_tokens) > 0:
+            cached["farspan.tokens_without_snapshot"] = num_missed
         tracing.record("queue", parent, self._arrived_ns, timings.scheduled_ns, self._worker)
         tracing.record("prefill", parent, timings.scheduled_ns, timings.first_token_ns, self._input | cached)
         self._decode = tracing.start("decode", parent, self._worker, timings.first_token_ns)

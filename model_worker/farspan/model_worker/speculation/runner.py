@@ -61,8 +61,18 @@ class SpeculativeRunner(ModelRunner):
             known = chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1].tolist()
             computed.append(Computed(chunk, first_row, known + sampled_ids.get(chunk.row, [])))
             first_row += chunk.end - chunk.start + len(checked.get(chunk.row, ()))
+        if self.executor.model.is_recurrent:
+            self._accept_drafts(sampling, sampled_ids)
         self.drafter.observe(computed, result.aux_hidden_states)
         return LaunchedStep(chunks, _Verified(tokens), [len(drafted) for drafted in draft_ids], scored)
+
+    def _accept_drafts(self, chunks: list[Chunk], sampled_ids: dict[int, list[int]]) -> None:
+        """A step leaves a recurrent state before its drafts, so rejected ones need no undoing."""
+        if accepting := [chunk for chunk in chunks if len(sampled_ids[chunk.row]) > 1]:
+            builder = self.new_step()
+            for chunk in accepting:
+                builder.add(chunk, chunk.end, sampled_ids[chunk.row][:-1], 0)
+            self.executor.accept_drafts(builder.upload(self.device))
 
     def _draft(self, chunks: list[Chunk], states: list[SamplingState]) -> list[tuple[Draft, int]]:
         """The decodes' drafts, and how much of each to check."""

@@ -1,14 +1,12 @@
 """From settings to an engine that is ready: check, load, size the cache, warm up."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
 from farspan.kernels.backend import resolve_device
 from farspan.kernels.interface import Ops
-from farspan.kernels.specs import PAGE_SIZE
-from farspan.kv_store.block_pool import BlockPool, blocks_for
+from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.config.speculative import CPU_DEFAULT
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks, join
@@ -16,22 +14,19 @@ from farspan.model_worker.distributed.launcher import loopback_store, start_foll
 from farspan.model_worker.distributed.rank_info import RankInfo, launched_rank_info
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import EngineInfo
-from farspan.model_worker.host.memory import format_bytes, release_free_heap
+from farspan.model_worker.host.memory import release_free_heap
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.models.decoder import CausalLM
-from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.multimodal.encoder_cache import MediaEmbedder
 from farspan.model_worker.rank.identity import describe_arithmetic
-from farspan.model_worker.rank.tiers import TierCoordinator
 from farspan.model_worker.rank.worker import RankWorker
 from farspan.model_worker.runner import dummy_run
 from farspan.model_worker.runner.model_runner import ModelRunner
 from farspan.model_worker.sampling import Sampler
 from farspan.model_worker.scheduling.budget import StepBudget
-from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
-from farspan.model_worker.scheduling.tiered_connector import TieredConnector
 from farspan.model_worker.speculation.methods import Speculation
+from farspan.model_worker.startup.cache import log_capacity, new_cache_manager
 from farspan.model_worker.startup.graph_check import checking_graphs
 from farspan.model_worker.startup.load_rank import (
     LoadedRank,
@@ -40,9 +35,8 @@ from farspan.model_worker.startup.load_rank import (
     rank_backend,
     startup_errors,
 )
+from farspan.model_worker.startup.memory import step_limits
 from farspan.model_worker.startup.self_check import check_kernels
-
-logger = logging.getLogger(__name__)
 
 _SPARE_WRITES = 4  # blocks that may wait for the disk, beyond those of a whole step
 
@@ -88,8 +82,7 @@ def start_engine(
 
 def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overlap: bool, warm_up: bool) -> Engine:
     model, ops, footprint, speculation = loaded.model, loaded.model.ops, loaded.footprint, loaded.checkpoint.speculation
-    max_tokens = config.max_num_batched_tokens or ops.platform.max_num_batched_tokens
-    max_num_seqs = min(config.max_num_seqs or ops.platform.max_num_seqs, max_tokens)
+    max_tokens, max_num_seqs = step_limits(config, ops.platform)
     num_lookahead_tokens = speculation.config.num_speculative_tokens if speculation else 0
     max_graph_tokens = 0 if config.enforce_eager else min(max_tokens, max_num_seqs * (1 + num_lookahead_tokens))
     worker, sampler = RankWorker(config, model, loaded.draft, ranks), Sampler(model.spec.vocab_size, ops)
@@ -100,24 +93,30 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     if config.kv_cache_memory_bytes:
         cache_bytes = config.kv_cache_memory_bytes
     elif ops.platform.has_own_memory:
-        worker.open_cache(1, max_num_seqs, config.max_model_len or model.spec.max_positions)
+        worker.open_cache(
+            1, max_num_seqs, config.max_model_len or model.spec.max_positions, max_drafts=num_lookahead_tokens
+        )
         runs = dummy_run.profile_runs(new_runner(dummy=True), max_tokens, max_graph_tokens, num_lookahead_tokens)
         reserve = ops.platform.spare_bytes + sum(map(ops.platform.peak_bytes, runs))  # no follower needs more
         cache_bytes = worker.available_bytes() - reserve - footprint.tower_working_bytes
     else:
         cache_bytes = footprint.host_cache_bytes(config, loaded.host_room_bytes)
     capacity = footprint.capacity(config, cache_bytes)
-    worker.open_cache(capacity.num_pages, max_num_seqs, capacity.max_model_len, config.kv_resident_share)
+    worker.open_cache(
+        capacity.num_pages,
+        max_num_seqs,
+        capacity.max_model_len,
+        config.kv_resident_share,
+        capacity.num_bounded_pages,
+        num_lookahead_tokens,
+    )
 
     cost = loaded.checkpoint.model.cost()
-    budget, specs = StepBudget(max_tokens, cost.attention_breakeven_len), model.cache_specs()
+    budget = StepBudget(max_tokens, cost.attention_breakeven_len)
     if config.offloads:
         draft_identity = speculation.method.identity() if speculation and config.kv_offload_dir else ""
         worker.open_tiers([loaded.model_identity, draft_identity], blocks_for(max_tokens) + _SPARE_WRITES)
-        connector = TieredConnector(capacity.num_pages, budget, TierCoordinator(config, worker))
-        cache = KVCacheManager(connector.pool, specs, connector=connector)
-    else:
-        cache = KVCacheManager(BlockPool(capacity.num_pages), specs, config.enable_prefix_caching)
+    cache = new_cache_manager(config, worker, capacity, budget)
 
     if warm_up:
         runs = dummy_run.warm_up_runs(new_runner(dummy=True), max_tokens, num_lookahead_tokens)
@@ -128,12 +127,17 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
                 advance(1)
     if max_graph_tokens:
         is_checked = warm_up and ops.platform.has_own_memory and config.kv_resident_share == 1
-        check = checking_graphs(worker, capacity.num_pages, max_tokens, max_graph_tokens)
+        check = checking_graphs(
+            worker,
+            min(capacity.num_pages, capacity.num_bounded_pages or capacity.num_pages),
+            max_tokens,
+            max_graph_tokens,
+        )
         with check if is_checked else nullcontext():
             worker.capture_graphs(max_graph_tokens)
     release_free_heap()
 
-    _log_capacity(model.spec, capacity.max_model_len, capacity.num_pages, footprint.page_bytes)
+    log_capacity(footprint, capacity)
     media = None
     if loaded.tower is not None:  # it runs on this rank alone, while a token's work is shared
         media = MediaEmbedder(loaded.tower, cost.multiplications // config.tensor_parallel_size)
@@ -150,10 +154,3 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
     return Engine(
         info, Scheduler(cache, budget, max_num_seqs, num_lookahead_tokens), new_runner(), overlap, media=media
     )
-
-
-def _log_capacity(spec: ModelSpec, max_model_len: int, num_pages: int, page_bytes: int) -> None:
-    tokens, size = f"{num_pages * PAGE_SIZE:,}", format_bytes(num_pages * page_bytes)
-    logger.info("The KV cache holds %s tokens (%s); a request may have %s", tokens, size, f"{max_model_len:,}")
-    if max_model_len > spec.max_positions:
-        logger.warning("--max-model-len exceeds the %d positions that the model was made for", spec.max_positions)

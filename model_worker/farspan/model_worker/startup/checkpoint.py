@@ -12,8 +12,10 @@ import torch
 from farspan.checkpoint.files import check_not_gguf, is_present, read_json, resolve_checkpoint
 from farspan.common.errors import StartupError
 from farspan.kernels.interface import WeightSizes
-from farspan.kernels.shapes import AllReduceShape, SamplerShape, Shape
+from farspan.kernels.platforms import Platform
+from farspan.kernels.shapes import FLOAT32_BYTES, AllReduceShape, SamplerShape, Shape
 from farspan.kernels.specs import PAGE_SIZE
+from farspan.kv_store.cache_spec import CacheSpec
 from farspan.model_worker.config.speculative import OFF
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.layers.base import Formats, TensorTable
@@ -27,7 +29,8 @@ from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.multimodal.vision import TowerSpec, tower_shapes, tower_spec, tower_table
 from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.methods import Speculation
-from farspan.model_worker.startup.memory import Footprint
+from farspan.model_worker.startup.bounded_memory import BoundedFootprint
+from farspan.model_worker.startup.memory import Footprint, step_limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +95,8 @@ class RankParts:
     tower: TowerSpec | None  # whole on the leader, and on no other rank
     draft: DraftModel | None
     kept: KeptFormats
-    resident_fraction: float  # of the sparse layers' keys and values
+    config: WorkerConfig
+    max_drafts: int  # of a sequence in a step
 
     def tensors(self) -> TensorTable:
         """The model's and the tower's."""
@@ -107,17 +111,24 @@ class RankParts:
         if self.shard.rank == 0:
             yield SamplerShape(self.model.spec.vocab_size)
 
-    def footprint(self, sizes: WeightSizes, cache_value_bytes: int) -> Footprint:
+    def footprint(self, sizes: WeightSizes, cache_value_bytes: int, platform: Platform) -> Footprint:
         weights, working = sum(shape.weight_bytes(sizes) for shape in self.shapes()), 0
         if self.tower is not None:
             weights += self.tower.position_bytes
             working = self.tower.working_bytes(sizes.dtype.itemsize)
-        caches = self.model.cache_specs() + (self.draft.cache_specs() if self.draft else [])
+        specs = self.model.cache_specs() + (self.draft.cache_specs() if self.draft else [])
+        caches = [spec for spec in specs if isinstance(spec, CacheSpec)]
         value_bytes = PAGE_SIZE * cache_value_bytes
         sparse_bytes = sum(cache.sparse_values_per_token for cache in caches) * value_bytes
-        offloaded = math.ceil(sparse_bytes * (1 - self.resident_fraction))
+        offloaded = math.ceil(sparse_bytes * (1 - self.config.kv_resident_share))
         page_bytes = sum(cache.values_per_token for cache in caches) * value_bytes - offloaded
-        return Footprint(weights, page_bytes, self.model.spec.max_positions, working, offloaded)
+        bounded = None
+        if spec := self.model.bounded_spec:
+            activation_bytes = sizes.dtype.itemsize if platform.has_own_memory else FLOAT32_BYTES
+            size = spec.values_per_token * value_bytes + spec.state_bytes
+            size += spec.values_per_draft * self.max_drafts * activation_bytes
+            bounded = BoundedFootprint(spec, size, *step_limits(self.config, platform))
+        return Footprint(weights, page_bytes, self.model.spec.max_positions, working, offloaded, bounded)
 
 
 def rank_parts(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, stored: Formats | None = None) -> RankParts:
@@ -133,8 +144,10 @@ def rank_parts(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, stor
     shard = Shard(rank, config.tensor_parallel_size, config.enable_expert_parallel, kept.alignment)
     model = build_model(spec, shard)
     kept.fit(model.tensors())
-    if config.kv_resident_share < 1 and not any(cache.sparse_values_per_token for cache in whole.cache_specs()):
+    is_sparse = any(isinstance(it, CacheSpec) and it.sparse_values_per_token for it in whole.cache_specs())
+    if config.kv_resident_share < 1 and not is_sparse:
         raise StartupError(f"--kv-resident-share is for sparse attention, which {spec.architecture} does not have")
     tower = checkpoint.tower if rank == 0 else None
     draft = checkpoint.speculation.method.build(shard) if checkpoint.speculation else None
-    return RankParts(shard, model, tower, draft, kept, config.kv_resident_share)
+    max_drafts = checkpoint.speculation.config.num_speculative_tokens if checkpoint.speculation else 0
+    return RankParts(shard, model, tower, draft, kept, config, max_drafts)

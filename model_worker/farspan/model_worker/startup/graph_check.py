@@ -21,6 +21,8 @@ from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 def checking_graphs(executor: Executor, num_pages: int, max_tokens: int, max_graph_tokens: int) -> Iterator[None]:
     """Runs a sequence eagerly and, after the body has captured the graphs, its last tokens again in each of them.
 
+    Those begin at a block edge, where a recurrent state can resume.
+
     It writes to the cache's first pages, so no request may have any. Raises `StartupError`.
     """
     length = min(SPARSE_FROM, executor.max_model_len, num_pages * BLOCK_SIZE)
@@ -30,14 +32,14 @@ def checking_graphs(executor: Executor, num_pages: int, max_tokens: int, max_gra
         return run_tokens(executor, token_ids[:end], start, num_outputs).view(torch.int32)
 
     sizes = [min(size, length) for size in batch_sizes(max_graph_tokens)]
-    first = length - sizes[-1]
+    first = (length - sizes[-1]) // BLOCK_SIZE * BLOCK_SIZE
     for start in range(0, first, max_tokens):
         logits(start, min(start + max_tokens, first), 1)
-    expected = logits(first, length, sizes[-1])
+    expected = logits(first, first + sizes[-1], sizes[-1])
     yield
     for size in sizes:
         count = size - (size > 2)  # with a row of padding
-        if not torch.equal(logits(length - count, length, count), expected[-count:]):
+        if not torch.equal(logits(first, first + count, count), expected[:count]):
             raise StartupError(
                 f"the self-check failed: the CUDA graph for {size} tokens does not give the logits of an eager step. "
                 "Try --enforce-eager, and report the output of `farspan check`"
@@ -48,7 +50,8 @@ def run_tokens(executor: Executor, token_ids: list[int], start: int, num_outputs
     """Run one step of a sequence that has the cache's first pages, from `start` on. Returns logits, on the host."""
     end, builder = len(token_ids), StepBuilder(blocks_for(executor.max_model_len))
     sequence = Sequence(array("i", token_ids), end, end + 1, b"", [])
-    chunk = Chunk(sequence, 0, start, end, True, list(range(blocks_for(end))), 0)
+    pages = list(range(blocks_for(end)))
+    chunk = Chunk(sequence, 0, start, end, True, pages, 0, bounded_pages=pages)
     builder.add(chunk, start, token_ids[start:], num_outputs)
     logits = executor.run(builder.upload(executor.model.ops.device)).logits
     assert logits is not None

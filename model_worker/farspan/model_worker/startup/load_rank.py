@@ -16,6 +16,7 @@ from farspan.kernels import host
 from farspan.kernels.backend import load_backend, resolve_device
 from farspan.kernels.host import usable_cores
 from farspan.kernels.interface import Ops
+from farspan.kernels.shapes import AttentionShape, DeltaRuleShape
 from farspan.kernels.specs import FP8, UnsupportedError
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.check import check_collectives
@@ -102,8 +103,11 @@ def check_rank(
     checkpoint = open_checkpoint(own_config, weights=config.load_format != "dummy", speculation=speculation)
     parts, local_ranks = rank_parts(checkpoint, config, placement.rank), placement.local_size
     ops.platform.activate()
-    for attention in {layer.attention.spec for layer in parts.model.layers}:
-        ops.new_cache(attention, 1)  # refuses a geometry that the kernels cannot run
+    for shape in set(parts.model.shapes()):  # these refuse a geometry that the kernels cannot run
+        if isinstance(shape, AttentionShape):
+            ops.new_cache(shape.spec, 1)
+        elif isinstance(shape, DeltaRuleShape):
+            ops.new_state_cache(shape.spec, 1)
     if (wanted := config.host_tier_bytes * local_ranks) > (free := host.available_bytes()):
         raise StartupError(
             f"too little memory: --kv-offloading-size needs {format_bytes(wanted)} on this machine, "
@@ -111,7 +115,8 @@ def check_rank(
         )
     available = available_bytes(config, ops.platform, local_ranks)
     place = "this machine" if local_ranks == 1 else "each rank on this machine"
-    place, value_sizes = "the GPU" if ops.platform.has_own_memory else place, (ops.layouts, ops.cache_dtype.itemsize)
+    place = "the GPU" if ops.platform.has_own_memory else place
+    value_sizes = ops.layouts, ops.cache_dtype.itemsize, ops.platform
     if not (checkpoint.quantization and has_weights(checkpoint.folder)):  # or else only the headers know the size
         parts.footprint(*value_sizes).check_fits(config, available, place)
 

@@ -69,13 +69,13 @@ def _row(finding: Finding) -> tuple[str, ...]:
 
 
 def _hardware(ops: Ops) -> Iterator[str]:
+    packages = ["numba", "llvmlite"] if isinstance(ops, CpuOps) else []
     if isinstance(ops, CpuOps):
-        processor, packages = host_processor(), ["numba", "llvmlite"]
+        processor = host_processor()
         features = " ".join(it[1:] for it in processor.features.split(",") if "+" in it)
         yield f"Kernels: {ops.name}; this processor runs {', '.join(available_instruction_sets())}"
         yield f"Processor: {processor.name}, with {features}"
     else:
-        packages = []
         yield f"Kernels: {ops.name}, built by Triton {sys.modules['triton'].__version__}"
         yield f"GPU: {ops.platform.device_name}"
     versions = [f"torch {torch.__version__}", *(f"{name} {version(name)}" for name in ("farspan", *packages))]

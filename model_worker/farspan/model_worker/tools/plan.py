@@ -1,7 +1,7 @@
 """`farspan plan`: start-up's memory estimate, from a config alone, for devices that need not be present."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -66,6 +66,8 @@ class Plan:
         for heading, count in _tiers(config).items():
             tokens = [f"{count(it.footprint, it.config) * PAGE_SIZE:,}" for it in self.layouts.values()]
             rows = [(*row, cell) for row, cell in zip(rows, [heading, *tokens], strict=True)]
+        if self.checkpoint.model.bounded_spec:
+            rows = [(*row, *cells) for row, cells in zip(rows, self._bounded_columns(), strict=True)]
         resident = f"A rank holds {100 * config.kv_resident_share:g}% of the sparse layers' keys and values."
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
@@ -82,13 +84,24 @@ class Plan:
             ]
         )
 
+    def _bounded_columns(self) -> Iterator[tuple[str, str]]:
+        yield "State a sequence" if self.checkpoint.model.is_recurrent else "Windows a sequence", "Sequences"
+        for layout in self.layouts.values():
+            bounded, num_pages = (
+                layout.footprint.bounded,
+                layout.footprint.num_bounded_pages(layout.config, layout.cache_bytes),
+            )
+            assert bounded is not None
+            count = bounded.sequences_in(num_pages) if layout.cached_tokens else 0
+            yield format_bytes(bounded.spec.pages_per_sequence * bounded.page_bytes), f"{count:,}"
+
     def _row(self, size: int, layout: LayoutPlan) -> tuple[str, ...]:
         return (
             f"{'* ' if size == self.config.tensor_parallel_size else ''}{size}",
             format_bytes(layout.footprint.weight_bytes),
             f"{layout.footprint.page_bytes // PAGE_SIZE:,} bytes",
             format_bytes(layout.cache_bytes),
-            f"{layout.cached_tokens:,}",
+            f"{layout.cached_tokens:,}" if layout.footprint.page_bytes else "any",
             f"{layout.longest_context:,}" if layout.longest_context else "does not fit",
         )
 
@@ -113,7 +126,7 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     def layout_plan(size: int) -> LayoutPlan:
         sized = replace(config, tensor_parallel_size=size)
         footprint = rank_parts(checkpoint, sized, 0, stored).footprint(
-            sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize
+            sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize, platform
         )
         if device_bytes is None:
             available = available_bytes(config, platform, size)

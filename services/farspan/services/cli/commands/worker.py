@@ -50,6 +50,7 @@ MEMORY_FLAGS = (
     Flag("--kv-offload-dir", "a folder that keeps KV blocks across restarts, and that workers may share"),
     Flag("--kv-offload-dir-size", "the most GiB to keep there", float, _DEFAULTS.kv_offload_dir_size),
     Flag("--kv-resident-share", "the fraction of sparse layers' KV on the device", float, _DEFAULTS.kv_resident_share),
+    Flag("--hybrid-cache-share", "the cache's fraction for windows or states", float, _DEFAULTS.hybrid_cache_share),
     Flag("--gpu-memory-utilization", "the fraction of a GPU's memory to use", float, _DEFAULTS.gpu_memory_utilization),
 )
 _ENGINE_FLAGS = (

@@ -1,0 +1,26 @@
+"""The base class of layers that keep something of earlier tokens."""
+
+from abc import ABC, abstractmethod
+
+from farspan.kernels.recurrent import StateCache
+from farspan.kernels.specs import LayerCache
+from farspan.kv_store.cache_spec import BoundedSpec
+from farspan.model_worker.layers.base import Layer
+from farspan.model_worker.layers.batch import AttentionMetadata
+
+Cache = LayerCache | StateCache
+
+
+class CachedLayer(Layer, ABC):
+    """Attention of any kind. It has one cache spec, and one cache that its calls are given."""
+
+    @property
+    def is_bounded(self) -> bool:
+        return isinstance(self.cache_specs()[0], BoundedSpec)
+
+    @abstractmethod
+    def new_cache(self, num_pages: int, max_drafts: int = 0) -> Cache:
+        """`max_drafts` is the most draft tokens that a sequence has in a step."""
+
+    def accept_drafts(self, metadata: AttentionMetadata, cache: Cache) -> None:
+        """Advance a recurrent state over these draft tokens of the last step. Keys and values are in place already."""
