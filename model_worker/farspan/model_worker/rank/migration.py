@@ -18,13 +18,13 @@ from farspan.kv_store.tiers.disk import DiskTier
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import Ranks
 from farspan.model_worker.host.progress import progress
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.eagle3.model import Eagle3Model
 
 
 def migrate_whole_draft(
     config: WorkerConfig,
     ranks: Ranks,
-    draft: DraftModel,
+    draft: Eagle3Model,
     sections: list[list[Tensor]],
     format_of: Callable[[list[list[Tensor]]], BlockFormat],
 ) -> None:

@@ -22,8 +22,9 @@ from farspan.model_worker.rank.migration import migrate_whole_draft
 from farspan.model_worker.runner.executor import DeviceExecutor, StepResult
 from farspan.model_worker.runner.input_batch import DeviceStep
 from farspan.model_worker.scheduling.connector import KVLoadError
-from farspan.model_worker.speculation.eagle3.executor import DraftExecutor
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.draft_executor import DraftExecutor
+from farspan.model_worker.speculation.draft_model import DraftModel
+from farspan.model_worker.speculation.eagle3.model import Eagle3Model
 
 logger = logging.getLogger(__name__)
 
@@ -121,8 +122,9 @@ class RankWorker:
         try:
             if full:
                 sections, format_of = sections_of(full), partial(block_format, identity)
-                if config.kv_offload_dir and self.ranks and self.draft and self.draft.model.shard.size > 1:
-                    migrate_whole_draft(config, self.ranks, self.draft.model, sections, format_of)
+                draft = self.draft_model
+                if config.kv_offload_dir and self.ranks and isinstance(draft, Eagle3Model) and draft.shard.size > 1:
+                    migrate_whole_draft(config, self.ranks, draft, sections, format_of)
                 slots, host_bytes = self._pager.slots if self._pager else None, config.host_tier_bytes - bounded_bytes
                 form = format_of(sections)
                 self.tiers["full"] = RankTiers(config, ops.platform, form, sections, slots, max_writes, host_bytes)

@@ -1,20 +1,16 @@
 """The methods of speculation, as start-up sees them: what each one loads, and how it joins an engine."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 from farspan.model_worker.config.speculative import SpeculativeConfig, parse_speculative_config
-from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.sampling import Sampler
+from farspan.model_worker.speculation.draft_model import DraftModel, LoadedTarget
 from farspan.model_worker.speculation.drafter import Drafter, PaddedDrafter
-from farspan.model_worker.speculation.eagle3.drafter import SpeculativeExecutor
 from farspan.model_worker.speculation.eagle3.loading import Eagle3
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.model_drafter import SpeculativeExecutor
 from farspan.model_worker.speculation.ngram import NgramDrafter
 from farspan.model_worker.speculation.policy import StepCost
 from farspan.model_worker.speculation.runner import SpeculativeRunner
@@ -25,13 +21,13 @@ class Method(Protocol):
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
-        """The target's layers whose inputs it reads."""
+        """The target's layers whose inputs it reads. One past the last stands for the final normed hidden state."""
 
     def build(self, shard: Shard) -> DraftModel | None:
         """One rank's part of its model, not yet loaded."""
 
-    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
-        """`loader` is the target's. `read_target` gives one of the target's tensors whole, as floats."""
+    def load(self, model: DraftModel | None, target: LoadedTarget) -> None:
+        """Called after the target is loaded."""
 
     def identity(self) -> str:
         """A digest of all that decides its KV cache, beside the target. KV blocks on disk are found by it."""
@@ -47,7 +43,7 @@ class WithoutModel:
     def build(self, shard: Shard) -> None:
         return None
 
-    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
+    def load(self, model: DraftModel | None, target: LoadedTarget) -> None:
         """There are no weights to load."""
 
     def identity(self) -> str:

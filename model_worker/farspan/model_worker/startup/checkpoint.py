@@ -27,7 +27,7 @@ from farspan.model_worker.loading.sources import RandomWeights, SafetensorsWeigh
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.multimodal.vision import TowerSpec, tower_shapes, tower_spec, tower_table
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.draft_model import DraftModel
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.startup.bounded_memory import BoundedFootprint
 from farspan.model_worker.startup.memory import Footprint, step_limits

@@ -30,7 +30,7 @@ from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
 from farspan.model_worker.loading.sources import WeightSource, has_weights
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.vision import Tower, load_tower
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.draft_model import DraftModel, LoadedTarget
 from farspan.model_worker.speculation.methods import Speculation
 from farspan.model_worker.startup.checkpoint import Checkpoint, RankParts, open_checkpoint, rank_parts
 from farspan.model_worker.startup.memory import Footprint
@@ -152,7 +152,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
         model.load(loader)
         tower = load_tower(parts.tower, ops, reader.read_tensor) if parts.tower else None
     if (speculation := checked.checkpoint.speculation) and (leads or parts.draft):
-        speculation.method.load(parts.draft, loader, partial(read_whole, checked.source, table))
+        speculation.method.load(parts.draft, LoadedTarget(model, loader, partial(read_whole, checked.source, table)))
         model.aux_layers = speculation.method.aux_layers
 
     # Workers that start together each see all of the machine's memory, and one that starts later sees what is left.

@@ -1,7 +1,7 @@
 """A draft checkpoint: checked against its target from the headers, then loaded."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,9 +18,10 @@ from farspan.model_worker.loading.shard_reader import ShardReader
 from farspan.model_worker.loading.sources import open_weights, shard_paths
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.sampling import Sampler
-from farspan.model_worker.speculation.eagle3.drafter import Eagle3Drafter, SpeculativeExecutor
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.draft_model import DraftModel, LoadedTarget
+from farspan.model_worker.speculation.eagle3.model import Eagle3Model
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, check_not_dspark, draft_spec
+from farspan.model_worker.speculation.model_drafter import ModelDrafter, SpeculativeExecutor
 
 _UNUSED = ("t2d", OFFSETS, "verifier_norm.weight", "verifier_lm_head.weight")  # these serve training
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -46,22 +47,22 @@ class Eagle3:
             self.aux_layers = self._spec.aux_layers
             self._check_tensors(folder)
 
-    def build(self, shard: Shard) -> DraftModel | None:
+    def build(self, shard: Shard) -> Eagle3Model | None:
         """A draft that the ranks do not divide is whole on the leader."""
         try:
-            return DraftModel(self._spec, Shard(shard.rank, shard.size))
+            return Eagle3Model(self._spec, Shard(shard.rank, shard.size))
         except IndivisibleError:
-            return DraftModel(self._spec) if shard.rank == 0 else None
+            return Eagle3Model(self._spec) if shard.rank == 0 else None
 
-    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
-        if model is None:
+    def load(self, model: DraftModel | None, target: LoadedTarget) -> None:
+        if not isinstance(model, Eagle3Model):
             return
-        spec, embedding = self._spec, self._target.embedding
+        spec, embedding, loader = self._spec, self._target.embedding, target.loader
 
         def read(name: str) -> Tensor:
             if name in self._places:
                 return self._read_stored(name)
-            borrowed = read_target(embedding.name if name == EMBEDDING else embedding.head_name)
+            borrowed = target.read_whole(embedding.name if name == EMBEDDING else embedding.head_name)
             return borrowed if name == EMBEDDING or target_ids is None else borrowed[target_ids]
 
         source, ops = SimpleNamespace(read=read, quantized={}), loader.ops
@@ -73,13 +74,13 @@ class Eagle3:
     def identity(self) -> str:
         digest = xxhash.xxh3_128(json.dumps([self._config, self.aux_layers], sort_keys=True).encode())
         offsets = [OFFSETS] if self._spec.draft_vocab_size < self._spec.vocab_size else []
-        for name in (*offsets, *DraftModel(self._spec).tensors()):
+        for name in (*offsets, *Eagle3Model(self._spec).tensors()):
             if name in self._places:
                 digest.update(self._read_stored(name).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def new_drafter(self, executor: SpeculativeExecutor, sampler: Sampler) -> Eagle3Drafter:
-        return Eagle3Drafter(executor, sampler)
+    def new_drafter(self, executor: SpeculativeExecutor, sampler: Sampler) -> ModelDrafter:
+        return ModelDrafter(executor, sampler)
 
     def _read_stored(self, name: str) -> Tensor:
         path, stored = self._places[name]
@@ -94,7 +95,7 @@ class Eagle3:
             raise StartupError(f"cannot use the draft {self._name}: {error}") from None
 
     def _check_tensors(self, folder: Path) -> None:
-        spec, expected = self._spec, DraftModel(self._spec).tensor_shapes()
+        spec, expected = self._spec, Eagle3Model(self._spec).tensor_shapes()
         if not any(folder.glob("*.safetensors")):
             raise StartupError("it has no safetensors file, and pickled weights are not read")
         for path in shard_paths(folder):

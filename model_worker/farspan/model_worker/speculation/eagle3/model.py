@@ -5,30 +5,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from farspan.kernels.specs import Activation, LayerCache, TokenPlacement
+from farspan.kernels.specs import Activation, TokenPlacement
 from farspan.model_worker.layers.attention import Attention
-from farspan.model_worker.layers.base import Layer, Loader, TensorEntry
+from farspan.model_worker.layers.base import Loader, TensorEntry
 from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
+from farspan.model_worker.layers.cached import Cache
 from farspan.model_worker.layers.embedding import VocabParallelEmbedding
 from farspan.model_worker.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from farspan.model_worker.layers.mlp import Mlp
 from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.rotary import Rotary
 from farspan.model_worker.layers.sharding import WHOLE, Shard
-from farspan.model_worker.speculation.eagle3.spec import LAYER, OFFSETS, DraftSpec
+from farspan.model_worker.speculation.draft_model import DraftModel
+from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, LAYER, OFFSETS, DraftSpec
 
 
-class DraftModel(Layer):
-    """One Llama layer that reads a position's hidden state and the next token, and predicts the token after that.
+class Eagle3Model(DraftModel):
+    """An EAGLE3 draft: one Llama layer, which reads several of the target's hidden states.
 
     It is sharded as its target is, except that every rank has all of `fc`.
     """
 
-    target_ids: Tensor | None  # [draft vocabulary] int64; None if the vocabulary is the target's
-
     def __init__(self, spec: DraftSpec, shard: Shard = WHOLE) -> None:
         hidden, aux_width, norm = spec.hidden_size, spec.target_hidden_size, partial(RMSNorm, eps=spec.norm_eps)
-        num_aux, self.spec, self.shard = len(spec.aux_layers), spec, shard
+        num_aux, self.spec, self.shard, self.hidden_size = len(spec.aux_layers), spec, shard, hidden
         # Their order decides the draft's identity, and so where KV blocks on disk are found.
         self.head = ColumnParallelLinear("lm_head", hidden, {"": shard.split_padded(spec.draft_vocab_size)})
         self.attention = Attention(spec.attention, shard)
@@ -44,6 +44,13 @@ class DraftModel(Layer):
         self.mlp_norm = norm(f"{LAYER}post_attention_layernorm", hidden)
         self.final_norm = norm("norm", hidden)
 
+    @property
+    def weights_per_token(self) -> int:
+        return sum(entry.size for name, entry in self.tensors().items() if name != EMBEDDING)
+
+    def new_cache(self, num_pages: int) -> Cache:
+        return self.attention.new_cache(num_pages)
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """A checkpoint's tensors. It may lack the embedding and the head, and then the target's serve."""
         shapes, size = {name: entry.shape for name, entry in self.tensors().items()}, self.spec.draft_vocab_size
@@ -55,15 +62,13 @@ class DraftModel(Layer):
         self.ops, self.rotary = loader.ops, Rotary(self.spec.rope, loader.ops.device)
 
     def fuse(self, aux: tuple[Tensor, ...]) -> Tensor:
-        """The draft's float32 state for each position, from the target's aux hidden states."""
         if self.joint_norm is not None:
             aux = self.joint_norm(torch.cat(aux, dim=1)).chunk(len(aux), dim=1)
         if self.aux_norms:
             aux = tuple(norm(it.float().contiguous()) for it, norm in zip(aux, self.aux_norms, strict=True))
         return self.fc(torch.cat(aux, dim=1).to(self.ops.activation_dtype), torch.float32)
 
-    def forward(self, batch: ForwardBatch, states: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
-        """Cache every token, overwriting `states`. For the outputs, return the head's input and the next state."""
+    def forward(self, batch: ForwardBatch, states: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
         placement = TokenPlacement(batch.slots, self.rotary.cos_sin(batch.positions))
         metadata, normed = AttentionMetadata(placement, batch.attention, batch.outputs), self.state_norm(states)
         x = torch.cat([self.embedding_norm(self.embedding(batch.token_ids)), normed], dim=1)
@@ -73,6 +78,5 @@ class DraftModel(Layer):
         return final, final.to(torch.float32, copy=True) if self.spec.norm_output else residual
 
     def logits(self, final: Tensor) -> Tensor:
-        """[rows, draft vocabulary] float32. Only the leader gets them all."""
         own = self.head(final, torch.float32)
         return self._collectives.gather_columns(own, self.spec.draft_vocab_size) if self._collectives else own

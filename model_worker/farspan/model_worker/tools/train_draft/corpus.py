@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
@@ -13,13 +13,12 @@ from torch import Tensor
 
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import FinishReason, Output, Request
-from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.sampling import Sampler, SamplingParams
 from farspan.model_worker.sampling.params import MAX_TOP_LOGPROBS
 from farspan.model_worker.scheduling import sequence as scheduling
+from farspan.model_worker.speculation.draft_model import DraftModel, LoadedTarget
 from farspan.model_worker.speculation.drafter import Computed, Draft
-from farspan.model_worker.speculation.eagle3.model import DraftModel
 from farspan.model_worker.speculation.methods import WithoutModel
 
 _TEMPERATURES = (0.0, 0.7)  # by turns, on a prompt's first use; after that a greedy reply would be a repeat
@@ -67,8 +66,8 @@ class AuxRecorder(WithoutModel):
         self.tensors = dict.fromkeys(borrowed, torch.empty(0))  # the target's, by name
         self._aux_states: dict[scheduling.Sequence, list[Tensor]] = {}
 
-    def load(self, model: DraftModel | None, loader: Loader, read_target: Callable[[str], Tensor]) -> None:
-        self.tensors = {name: read_target(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
+    def load(self, model: DraftModel | None, target: LoadedTarget) -> None:
+        self.tensors = {name: target.read_whole(name).to("cpu", torch.float32, copy=True) for name in self.tensors}
 
     def new_drafter(self, executor: Executor, sampler: Sampler) -> "AuxRecorder":
         return self

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from farspan.kernels.specs import cdiv
 from farspan.model_worker.layers.rotary import Rotary
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.eagle3.model import Eagle3Model
 from farspan.model_worker.speculation.eagle3.spec import EMBEDDING, HEAD, LAYER, OFFSETS, DraftSpec
 
 
@@ -124,7 +124,7 @@ def _starting_weights(spec: DraftSpec) -> dict[str, Tensor]:
 
     A query that equals its key does that. Left to itself, training takes long to find it.
     """
-    stored = DraftModel(spec).tensor_shapes()
+    stored = Eagle3Model(spec).tensor_shapes()
     shapes = {name: shape for name, shape in stored.items() if name not in (EMBEDDING, HEAD, OFFSETS)}
     weights = {
         name: torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * (0.5 * shape[1] ** -0.5)

@@ -10,9 +10,8 @@ from farspan.kv_store.block_pool import blocks_for
 from farspan.model_worker.runner.executor import Executor
 from farspan.model_worker.runner.input_batch import DeviceStep, StepBuilder
 from farspan.model_worker.sampling import Sampler
+from farspan.model_worker.speculation.draft_model import DraftModel
 from farspan.model_worker.speculation.drafter import Computed, Draft
-from farspan.model_worker.speculation.eagle3.model import DraftModel
-from farspan.model_worker.speculation.eagle3.spec import EMBEDDING
 
 _NUM_BUCKETS = 10
 
@@ -27,8 +26,8 @@ class SpeculativeExecutor(Executor, Protocol):
     def draft_logits(self, rows: Sequence[int]) -> Tensor | None: ...
 
 
-class Eagle3Drafter:
-    """The EAGLE3 `Drafter`. A token's confidence bucket follows the probability that the draft gives it.
+class ModelDrafter:
+    """The `Drafter` of a draft model. A token's confidence bucket follows the probability that the draft gives it.
 
     The draft's cache has the target's page numbers, so its entries are shared and evicted with their blocks. A block's
     last entry depends on the token after it, so where prompts part just there, one entry is off: that can cost a token.
@@ -39,8 +38,7 @@ class Eagle3Drafter:
     def __init__(self, executor: SpeculativeExecutor, sampler: Sampler) -> None:
         assert executor.draft_model is not None
         self._executor, self._model, self._sampler = executor, executor.draft_model, sampler
-        num_weights = sum(math.prod(shape) for name, shape in self._model.tensor_shapes().items() if name != EMBEDDING)
-        self.round_cost = num_weights + self._model.ops.platform.launch_cost
+        self.round_cost = self._model.weights_per_token + self._model.ops.platform.launch_cost
         self._table_width = blocks_for(executor.max_model_len)
         self._stands_for: dict[int, tuple[int, int]] = {}  # by row: the arrival and position of the last output
 
@@ -79,7 +77,7 @@ class Eagle3Drafter:
             probabilities, places = logits.softmax(1).max(1)
             return places if target_ids is None else target_ids[places], probabilities
         if target_ids is not None:
-            spread = logits.new_full((len(logits), self._model.spec.vocab_size), -math.inf)
+            spread = logits.new_full((len(logits), self._executor.model.spec.vocab_size), -math.inf)
             spread.index_copy_(1, target_ids, logits)
         positions = [draft.chunk.end + len(draft.token_ids) for draft in drafts]
         token_ids = self._sampler.sample_draft(spread, [draft.sampling for draft in drafts], positions)

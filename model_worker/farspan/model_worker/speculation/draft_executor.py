@@ -13,7 +13,7 @@ from farspan.model_worker.layers.batch import ForwardBatch
 from farspan.model_worker.runner.block_tables import BlockTables
 from farspan.model_worker.runner.cuda_graphs import TokenGraphs
 from farspan.model_worker.runner.input_batch import DeviceStep, StepInputs
-from farspan.model_worker.speculation.eagle3.model import DraftModel
+from farspan.model_worker.speculation.draft_model import DraftModel
 
 
 class DraftExecutor:
@@ -21,10 +21,10 @@ class DraftExecutor:
 
     def __init__(self, model: DraftModel, num_pages: int, max_num_seqs: int, max_model_len: int) -> None:
         self.model, self._device = model, model.ops.device
-        self.cache = model.attention.new_cache(num_pages)
+        self.cache = model.new_cache(num_pages)
         self.aux_hidden_states: tuple[Tensor, ...] = ()  # of the target's last step, until `run` takes them
         self._tables = BlockTables(max_num_seqs, max_model_len, self._device)
-        self._states = torch.zeros(max_num_seqs, model.spec.hidden_size, device=self._device)
+        self._states = torch.zeros(max_num_seqs, model.hidden_size, device=self._device)
         self._finals = torch.zeros_like(self._states, dtype=model.ops.activation_dtype)
         self._graphs: TokenGraphs[tuple[Tensor, Tensor]] | None = None
 
