@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import AttentionShape, Shape
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 from farspan.kv_store.cache_spec import AnyCacheSpec, BoundedSpec, CacheSpec
-from farspan.model_worker.layers.base import UNQUANTIZED, Cost, Formats, Loader
+from farspan.model_worker.layers.base import UNQUANTIZED, Cost, Formats, Loader, TensorTable, vector
 from farspan.model_worker.layers.batch import AttentionMetadata
 from farspan.model_worker.layers.cached import Cache, CachedLayer
 from farspan.model_worker.layers.norm import RMSNorm
@@ -46,13 +47,26 @@ class CacheOps(Protocol):
 class Attention(CachedLayer):
     """Causal attention over the paged cache, with rotary embeddings. A rank has some of the heads."""
 
-    def __init__(self, whole: AttentionSpec, shard: Shard, head_norm: HeadNormFactory | None = None) -> None:
+    def __init__(
+        self,
+        whole: AttentionSpec,
+        shard: Shard,
+        head_norm: HeadNormFactory | None = None,
+        value_norm: bool = False,
+        sinks: str | None = None,
+    ) -> None:
+        """`value_norm` has no weight, and needs a `head_norm`. `sinks` is the name of their tensor."""
         heads = shard.split(whole.num_heads, f"the {whole.num_heads} attention heads")
         kv_heads = shard.split_kv_heads(whole.num_kv_heads)
         self.spec = replace(whole, num_heads=len(heads.own), num_kv_heads=len(kv_heads.own))
-        self.output_channels = heads.times(whole.head_dim)
-        kv_channels, normed = kv_heads.times(whole.head_dim), {"q": whole.head_dim, "k": whole.head_dim}
-        self.projections = {"q": self.output_channels, "k": kv_channels, "v": kv_channels}  # its input, in order
+        self.output_channels = heads.times(whole.value_dim)
+        self.projections = {
+            "q": heads.times(whole.head_dim),
+            "k": kv_heads.times(whole.head_dim),
+        }  # its input, in order
+        if not whole.values_from_keys:
+            self.projections["v"] = kv_heads.times(whole.value_dim)
+        normed = {"q": whole.head_dim, "k": whole.head_dim}
         if indexer := whole.indexer:
             self.projections |= {
                 "index_q": kv_heads.times(indexer.head_dim),
@@ -60,9 +74,14 @@ class Attention(CachedLayer):
             }
             normed |= {"index_q": indexer.head_dim, "index_k": indexer.head_dim}
         self.head_norms = [head_norm(key, width) for key, width in normed.items()] if head_norm else []
+        self._has_value_norm = value_norm
+        self._sinks_table = {sinks: vector(heads)} if sinks else {}
+
+    def tensors(self) -> TensorTable:
+        return super().tensors() | self._sinks_table
 
     def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
-        yield AttentionShape(self.spec, bool(self.head_norms))
+        yield AttentionShape(self.spec, bool(self.head_norms), self._has_value_norm, bool(self._sinks_table))
 
     def cache_specs(self) -> list[AnyCacheSpec]:
         values, window = self.spec.cached_values_per_token, self.spec.window
@@ -81,6 +100,9 @@ class Attention(CachedLayer):
         self.cache_ops: CacheOps = loader.ops
         norms = self.head_norms
         self._norms = HeadNorms(norms[0].eps, *(norm.weight for norm in norms)) if norms else None
+        if self._norms and self._has_value_norm:
+            self._norms = replace(self._norms, value=torch.ones(self.spec.value_dim, device=loader.ops.device))
+        self._sinks = [loader.read_float32(name) for name in self._sinks_table]
 
     def new_cache(self, num_pages: int, max_drafts: int = 0) -> LayerCache:
         return self.cache_ops.new_cache(self.spec, num_pages)
@@ -95,7 +117,7 @@ class Attention(CachedLayer):
         return self._attend(queries, metadata.outputs.attention if metadata.outputs else metadata.batch, cache)
 
     def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return self._ops.attention(queries[0], self.spec, batch, cache)
+        return self._ops.attention(queries[0], self.spec, batch, cache, *self._sinks)
 
 
 class SparseAttention(Attention):

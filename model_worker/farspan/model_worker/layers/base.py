@@ -15,6 +15,7 @@ from farspan.kernels.interface import Ops
 from farspan.kernels.shapes import Shape
 from farspan.kv_store.cache_spec import AnyCacheSpec
 from farspan.model_worker.distributed.collectives import Collectives
+from farspan.model_worker.layers.sharding import Split
 
 
 class Role(Enum):
@@ -55,6 +56,11 @@ class TensorEntry:
         if (cut := self.slice) is None:
             return self.shape
         return *self.shape[: cut.axis], cut.groups * len(cut.own), *self.shape[cut.axis + 1 :]
+
+
+def vector(elements: Split, role: Role = Role.BIAS) -> TensorEntry:
+    """A bias or the like, of which a rank has some elements."""
+    return TensorEntry((elements.whole,), role, slice=TensorSlice(0, elements.own))
 
 
 TensorTable = dict[str, TensorEntry]

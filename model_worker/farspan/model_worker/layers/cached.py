@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from torch import Tensor
+
 from farspan.kernels.recurrent import StateCache
 from farspan.kernels.specs import LayerCache
 from farspan.kv_store.cache_spec import BoundedSpec
@@ -21,6 +23,10 @@ class CachedLayer(Layer, ABC):
     @abstractmethod
     def new_cache(self, num_pages: int, max_drafts: int = 0) -> Cache:
         """`max_drafts` is the most draft tokens that a sequence has in a step."""
+
+    @abstractmethod
+    def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: Cache) -> Tensor:
+        """Take in every token's row of the input projection, and return the outputs' rows."""
 
     def accept_drafts(self, metadata: AttentionMetadata, cache: Cache) -> None:
         """Advance a recurrent state over these draft tokens of the last step. Keys and values are in place already."""

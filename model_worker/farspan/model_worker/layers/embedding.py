@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from farspan.kernels.shapes import LinearShape, Shape
+from farspan.kernels.shapes import ElementwiseShape, LinearShape, Shape
 from farspan.model_worker.layers.base import (
     UNQUANTIZED,
     Cost,
@@ -27,12 +27,20 @@ class VocabParallelEmbedding(Layer):
     """
 
     def __init__(
-        self, name: str, head_name: str, vocab_size: int, hidden_size: int, tied: bool, scale: float, shard: Shard
+        self,
+        name: str,
+        head_name: str,
+        vocab_size: int,
+        hidden_size: int,
+        tied: bool,
+        scale: float,
+        shard: Shard,
+        logit_cap: float | None = None,
     ) -> None:
         self.name, self.untied_head_name = f"{name}.weight", f"{head_name}.weight"
         self.head_name = self.name if tied else self.untied_head_name
         self._rows, self._hidden_size = shard.split_padded(vocab_size), hidden_size
-        self._tied, self._scale = tied, scale
+        self._tied, self._scale, self._logit_cap = tied, scale, logit_cap
 
     def tensors(self) -> TensorTable:
         shape, cut = (self._rows.whole, self._hidden_size), TensorSlice(0, self._rows.own)
@@ -44,6 +52,8 @@ class VocabParallelEmbedding(Layer):
     def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         for name in self.tensors():
             yield LinearShape(len(self._rows.own), self._hidden_size, formats.get(name), is_table=name == self.name)
+        if self._logit_cap:
+            yield ElementwiseShape("soft_cap", len(self._rows.own))
 
     def cost(self) -> Cost:
         return Cost(head_weights=len(self._rows.own) * self._hidden_size)
@@ -65,4 +75,6 @@ class VocabParallelEmbedding(Layer):
     def logits(self, hidden_states: Tensor) -> Tensor:
         """[rows, vocabulary] float32. Only the leader gets them all, and a follower its own columns."""
         own = self._ops.linear(hidden_states, self.head, torch.float32)
+        if self._logit_cap:
+            own = self._ops.soft_cap(own, self._logit_cap)
         return self._collectives.gather_columns(own, self._rows.whole) if self._collectives else own

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from farspan.kernels.formats import matrix
 from farspan.kernels.formats.matrix import Weight, format_of
+from farspan.kernels.interface import PackedLinear
 from farspan.kernels.shapes import LinearShape, Shape
 from farspan.model_worker.layers.base import (
     UNQUANTIZED,
@@ -19,27 +20,30 @@ from farspan.model_worker.layers.base import (
     TensorEntry,
     TensorSlice,
     TensorTable,
+    vector,
 )
 from farspan.model_worker.layers.sharding import Split
 
 
 class Linear(Layer):
-    """`x @ weight.T`, where `weight` is one or more of the checkpoint's matrices, one below the other.
+    """`x @ weight.T + bias`, where `weight` is one or more of the checkpoint's matrices, one below the other.
 
     Neighbours of one format make one product.
     """
 
-    def __init__(self, matrices: TensorTable) -> None:
-        self._matrices = matrices
+    def __init__(self, matrices: TensorTable, biases: TensorTable | None = None) -> None:
+        """`biases` has one for each matrix, or none."""
+        self._matrices, self._biases = matrices, biases or {}
         shapes = [entry.own_shape for entry in matrices.values()]
         self.out_features, self.in_features = sum(rows for rows, _ in shapes), shapes[0][1]
 
     def tensors(self) -> TensorTable:
-        return self._matrices
+        return self._biases | self._matrices
 
     def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         for form, names in groupby(self._matrices, formats.get):
-            yield LinearShape(sum(self._matrices[name].own_shape[0] for name in names), self.in_features, form)
+            outputs = sum(self._matrices[name].own_shape[0] for name in names)
+            yield LinearShape(outputs, self.in_features, form, has_bias=bool(self._biases))
 
     def cost(self) -> Cost:
         size = self.out_features * self.in_features
@@ -47,8 +51,12 @@ class Linear(Layer):
 
     def load(self, loader: Loader) -> None:
         self._ops = loader.ops
-        runs = groupby(map(loader.read, self._matrices), format_of)
-        self.weights = [loader.ops.pack_linear(concatenate(list(run))) for _, run in runs]
+        biases = [loader.read_float32(name) for name in self._biases]
+        self.weights: list[PackedLinear] = []
+        for _, run in groupby(map(loader.read, self._matrices), format_of):
+            matrices = list(run)
+            bias = {"bias": torch.cat([biases.pop(0) for _ in matrices])} if biases else {}
+            self.weights.append(loader.ops.pack_linear(concatenate(matrices), **bias))
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         products = [self._ops.linear(x, weight, out_dtype) for weight in self.weights]
@@ -58,20 +66,21 @@ class Linear(Layer):
 class ColumnParallelLinear(Linear):
     """Projections of one input, fused. A rank computes some outputs of each. `name` has a `{}` for their keys."""
 
-    def __init__(self, name: str, in_features: int, outputs: Mapping[str, Split]) -> None:
+    def __init__(self, name: str, in_features: int, outputs: Mapping[str, Split], has_bias: bool = False) -> None:
         entries = {
             f"{name.format(key)}.weight": TensorEntry((it.whole, in_features), pack=name, slice=TensorSlice(0, it.own))
             for key, it in outputs.items()
         }
-        super().__init__(entries)
+        super().__init__(entries, {f"{name.format(key)}.bias": vector(it) for key, it in outputs.items() if has_bias})
 
 
 class RowParallelLinear(Linear):
     """A projection of which a rank has some of the inputs. The next norm adds the ranks' results."""
 
-    def __init__(self, name: str, inputs: Split, out_features: int) -> None:
+    def __init__(self, name: str, inputs: Split, out_features: int, has_bias: bool = False) -> None:
         entry = TensorEntry((out_features, inputs.whole), pack=name, slice=TensorSlice(1, inputs.own))
-        super().__init__({f"{name}.weight": entry})
+        bias = {f"{name}.bias": vector(Split.unsplit(out_features))} if has_bias and inputs.is_first else {}
+        super().__init__({f"{name}.weight": entry}, bias)
 
     def load(self, loader: Loader) -> None:
         super().load(loader)

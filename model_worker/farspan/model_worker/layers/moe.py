@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.formats.matrix import QuantizedMatrix, Weight
-from farspan.kernels.shapes import ExpertsShape, RouterShape, Shape
+from farspan.kernels.shapes import ExpertsShape, Shape
 from farspan.kernels.specs import NO_EXPERT, Activation, Routing
 from farspan.model_worker.layers.base import (
     UNQUANTIZED,
@@ -16,14 +16,24 @@ from farspan.model_worker.layers.base import (
     Formats,
     Layer,
     Loader,
-    Role,
     TensorEntry,
     TensorSlice,
     TensorTable,
 )
 from farspan.model_worker.layers.linear import concatenate
-from farspan.model_worker.layers.mlp import GATE_UP_DOWN, gated_tensors, pack_stack, stack_formats
+from farspan.model_worker.layers.mlp import (
+    GATE_UP_DOWN,
+    gated_biases,
+    gated_tensors,
+    merged,
+    pack_stack,
+    read_biases,
+    stack_formats,
+)
+from farspan.model_worker.layers.router import Router
 from farspan.model_worker.layers.sharding import Shard, Split
+
+_SIGMOID_GATE = Routing(1, "sigmoid", normalize=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,17 +44,26 @@ class MoeSpec:
     num_routed: int
     routing: Routing
     shared_width: int = 0
-    has_router_bias: bool = False
+    has_router_bias: bool = False  # for the choice alone
+    has_biases: bool = False  # on the router's logits and in the routed experts
+    has_expert_scales: bool = False
+    has_shared_gate: bool = False  # the shared expert's result is scaled by the sigmoid of one more logit
 
 
 @dataclass(frozen=True, slots=True)
 class MoeNames:
-    """What a checkpoint calls the tensors, after the layer's own name."""
+    """What a checkpoint calls the tensors, after the layer's own name.
+
+    Experts that are stacked as `experts.gate_up_proj` and `experts.down_proj` are read under these names too.
+    """
 
     router: str = "gate.weight"
     router_bias: str = "e_score_correction_bias"
+    logit_bias: str = "router.bias"
+    expert_scales: str = "router.per_expert_scale"
     expert_parts: Sequence[str] = GATE_UP_DOWN  # of `experts.N`
     shared_expert: str = "shared_experts"
+    shared_gate: str = "shared_expert_gate.weight"
     stacked: tuple[str, str] | None = None  # in place of `experts`: [experts, gate then up, hidden], and the downs
 
 
@@ -67,19 +86,37 @@ class Moe(Layer):
         expert_shard = Shard(alignment=shard.alignment) if shard.expert_parallel else shard
         self._units = expert_shard.split_width(spec.width, "an expert's")
         self._total_experts = spec.num_routed if shard.expert_parallel else None
+        vectors = zip(
+            (names.logit_bias, names.router_bias, names.expert_scales),
+            (spec.has_biases, spec.has_router_bias, spec.has_expert_scales),
+            strict=True,
+        )
+        self.router = Router(
+            f"{name}.{names.router}",
+            spec.num_routed,
+            hidden_size,
+            *(f"{name}.{it}" if has else None for it, has in vectors),
+        )
+        self.shared_gate = Router(f"{name}.{names.shared_gate}", 1, hidden_size) if spec.has_shared_gate else None
 
     def tensors(self) -> TensorTable:
-        return self._router_tensors() | self._shared_tensors() | self._routed_tensors()
+        return merged([super().tensors(), *self._bias_tensors(), self._shared_tensors(), self._routed_tensors()])
 
     def shapes(self, formats: Formats = UNQUANTIZED) -> Iterator[Shape]:
         spec, hidden, routing = self._spec, self._hidden_size, self._routing_with(formats)
-        yield RouterShape(spec.num_routed, hidden, routing, spec.has_router_bias)
+        yield self.router.shape(routing)
         count, slots = len(self._experts.own) + routing.num_shared, routing.top_k + routing.num_shared
         routed = stack_formats(self._routed_tensors(), formats)
-        yield ExpertsShape(count, hidden, len(self._units.own), self._activation, *routed, slots, self._total_experts)
+        yield ExpertsShape(
+            count, hidden, len(self._units.own), self._activation, *routed, slots, self._total_experts, spec.has_biases
+        )
         if spec.shared_width and not routing.num_shared:
             shared = stack_formats(self._shared_tensors(), formats)
-            yield ExpertsShape(1, hidden, len(self._shared_units.own), self._activation, *shared)
+            yield ExpertsShape(
+                1, hidden, len(self._shared_units.own), self._activation, *shared, int(spec.has_shared_gate)
+            )
+        if self.shared_gate is not None:
+            yield self.shared_gate.shape(_SIGMOID_GATE)
 
     def cost(self) -> Cost:
         expert, routing = 3 * self._hidden_size * self._spec.width, self._spec.routing
@@ -91,48 +128,47 @@ class Moe(Layer):
         )
 
     def load(self, loader: Loader) -> None:
-        self._ops, self._all_reduce, (router, *bias) = loader.ops, loader.all_reduce, self._router_tensors()
-        self.router = loader.ops.pack_linear(loader.read(router), torch.float32)
-        self.router_bias = loader.read_float32(bias[0]) if bias else None
+        super().load(loader)
+        self._ops, self._all_reduce = loader.ops, loader.all_reduce
+        biases = read_biases(loader, self._bias_tensors(), self._hidden_size)
         shared = [loader.read(name) for name in self._shared_tensors()]
         self._routing, own = self._routing_with(loader.formats), self._experts.own
         mlps = chain(self._read_routed(loader), self._cut(shared))
-        self.experts = pack_stack(loader.ops, mlps, len(own) + self._routing.num_shared)
+        self.experts = pack_stack(loader.ops, mlps, len(own) + self._routing.num_shared, biases)
         self.shared_expert = pack_stack(loader.ops, [shared], 1) if shared and not self._routing.num_shared else None
         self.local_ids = None
         if self._is_expert_parallel:
             ids = [own.index(expert) if expert in own else NO_EXPERT for expert in range(self._experts.whole)]
             self.local_ids = torch.tensor(ids, dtype=torch.int32, device=loader.ops.device)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         ops, activation = self._ops, self._activation
-        ids, weights = ops.route(x, self.router, self.router_bias, self._routing)
+        ids, weights = self.router(x if router_input is None else router_input, self._routing)
         if self.local_ids is not None:
             ids = self.local_ids.index_select(0, ids.view(-1)).view_as(ids)
         out = ops.moe(x, self.experts, ids, weights, activation, total_experts=self._total_experts)
-        if self.shared_expert is not None:
+        if self.shared_expert is not None and self.shared_gate is not None:
+            out = ops.add(out, ops.moe(x, self.shared_expert, *self.shared_gate(x, _SIGMOID_GATE), activation))
+        elif self.shared_expert is not None:
             out = ops.add(out, ops.mlp(x, self.shared_expert, activation))
         return self._all_reduce(out)
 
     def _routing_with(self, formats: Formats) -> Routing:
-        """The shared expert joins the routed ones' stack if it is sliced and stored as they are."""
+        """The shared expert joins the routed ones' stack if it is sliced, stored and weighted as they are."""
         shared, routing = self._shared_tensors(), self._spec.routing
         is_alike = shared and stack_formats(shared, formats) == stack_formats(self._routed_tensors(), formats)
-        return routing if is_alike and not self._is_expert_parallel else replace(routing, num_shared=0)
+        stands_apart = self._is_expert_parallel or self._spec.has_shared_gate or self._spec.has_biases
+        return routing if is_alike and not stands_apart else replace(routing, num_shared=0)
 
-    def _router_tensors(self) -> TensorTable:
-        count = self._spec.num_routed
-        table = {f"{self._name}.{self._names.router}": TensorEntry((count, self._hidden_size), Role.ROUTER)}
-        if self._spec.has_router_bias:
-            table[f"{self._name}.{self._names.router_bias}"] = TensorEntry((count,), Role.BIAS)
-        return table
+    def _bias_tensors(self) -> list[TensorTable]:
+        experts, parts = self._experts.own if self._spec.has_biases else (), self._names.expert_parts
+        return [gated_biases(f"{self._name}.experts.{it}", parts, self._hidden_size, self._units) for it in experts]
 
     def _routed_tensors(self) -> TensorTable:
         name, hidden, units, experts = self._name, self._hidden_size, self._units, self._experts
         if self._names.stacked is None:
             parts = self._names.expert_parts
-            tables = (gated_tensors(f"{name}.experts.{it}", parts, hidden, units, name, name) for it in experts.own)
-            return {key: entry for table in tables for key, entry in table.items()}
+            return merged(gated_tensors(f"{name}.experts.{it}", parts, hidden, units, name, name) for it in experts.own)
         slices = TensorSlice(1, units.own, groups=2), TensorSlice(2, units.own)
         if self._is_expert_parallel:
             slices = TensorSlice(0, experts.own), TensorSlice(0, experts.own)

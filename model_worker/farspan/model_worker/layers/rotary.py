@@ -1,6 +1,5 @@
 """Rotary angles, computed as needed: a table for a million positions would take hundreds of megabytes."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,24 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from farspan.model_worker.layers.rope_scaling import RopeScaling, YarnScaling
+
 _WIDEST_LOOP = 64  # floats
-
-
-@dataclass(frozen=True, slots=True)
-class Llama3Scaling:
-    """Slows the low rotary frequencies by `factor`, keeps the high ones, and blends those between."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_positions: int
 
 
 @dataclass(frozen=True, slots=True)
 class RopeSpec:
     rotary_dim: int
     theta: float
-    scaling: Llama3Scaling | None = None
+    scaling: RopeScaling | None = None
 
 
 class Rotary:
@@ -33,12 +24,14 @@ class Rotary:
 
     def __init__(self, spec: RopeSpec, device: torch.device) -> None:
         exponents = torch.arange(0, spec.rotary_dim, 2, dtype=torch.float32) / spec.rotary_dim
-        frequencies = 1.0 / powers(spec.theta, exponents)
-        self._frequencies = (_stretch(frequencies, spec.scaling) if spec.scaling else frequencies).to(device)
+        periods, scaling = powers(spec.theta, exponents), spec.scaling
+        self._frequencies = (scaling.frequencies(periods, spec.theta) if scaling else 1.0 / periods).to(device)
+        self._magnitude = scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0
 
     def cos_sin(self, positions: Tensor) -> Tensor:
         """[tokens, rotary_dim] float32. A row depends on its position alone."""
-        return cos_sin_of(positions[:, None].float() * self._frequencies)
+        table = cos_sin_of(positions[:, None].float() * self._frequencies)
+        return table if self._magnitude == 1 else table.mul_(self._magnitude)
 
 
 def powers(base: float, exponents: Tensor) -> Tensor:
@@ -53,10 +46,3 @@ def cos_sin_of(angles: Tensor) -> Tensor:
         return torch.cat([angles.cos(), angles.sin()], dim=1)
     wide = angles.numpy().astype(np.float64)
     return torch.from_numpy(np.concatenate([np.cos(wide), np.sin(wide)], axis=1, dtype=np.float32))
-
-
-def _stretch(frequencies: Tensor, scaling: Llama3Scaling) -> Tensor:
-    turns_in_context = scaling.original_max_positions / (2 * math.pi / frequencies)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns_in_context - scaling.low_freq_factor) / band).clamp(0, 1)
-    return (1 - kept) * frequencies / scaling.factor + kept * frequencies

@@ -20,6 +20,11 @@ class Split:
     def unsplit(length: int) -> "Split":
         return Split(length, range(length))
 
+    @property
+    def is_first(self) -> bool:
+        """Of the ranks that sum over this dimension, the first adds the bias."""
+        return self.own.start == 0
+
     def times(self, size: int) -> "Split":
         """With `size` elements in place of each, such as the channels of each head."""
         return Split(self.whole * size, range(self.own.start * size, self.own.stop * size))

@@ -16,6 +16,7 @@ from farspan.model_worker.layers.cached import Cache, CachedLayer
 from farspan.model_worker.layers.embedding import VocabParallelEmbedding
 from farspan.model_worker.layers.norm import RMSNorm
 from farspan.model_worker.layers.rotary import RopeSpec, Rotary
+from farspan.model_worker.layers.self_attention import SelfAttention
 from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 
@@ -23,12 +24,16 @@ from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 class DecoderLayer(Layer, ABC):
     """One block of an architecture. It may call only the back end's ops, so that a CPU graph can replay it."""
 
-    attention: CachedLayer
+    self_attn: SelfAttention
+
+    @property
+    def attention(self) -> CachedLayer:
+        return self.self_attn.attention
 
     @abstractmethod
     def forward(
         self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor | None, Tensor]:
         """The residual stream is `residual + hidden_states`, before and after. The next norm adds the two."""
 
 
@@ -57,7 +62,14 @@ class CausalLM(Layer):
         self.spec, self.unused_tensors = spec, architecture.unused
         self.aux_layers: tuple[int, ...] = ()  # ascending; an EAGLE3 draft reads their inputs
         self.embedding = VocabParallelEmbedding(
-            f"{body}.embed_tokens", architecture.head, spec.vocab_size, hidden, tied, spec.embedding_scale, shard
+            f"{body}.embed_tokens",
+            architecture.head,
+            spec.vocab_size,
+            hidden,
+            tied,
+            spec.embedding_scale,
+            shard,
+            spec.logit_cap,
         )
         self.layers = [architecture.layer(f"{body}.layers.{n}", spec, it, shard) for n, it in enumerate(spec.layers)]
         self.norm = RMSNorm(

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
-from farspan.model_worker.models.llama import LlamaLayer, llama
+from farspan.model_worker.models.llama import llama
+from farspan.model_worker.models.pre_norm import StandardLayer
 from farspan.model_worker.models.spec import ModelSpec
 
 IDEFICS3 = Architecture(
-    LlamaLayer,
+    StandardLayer(),
     body="model.text_model",
     unused=re.compile(r"model\.(vision_model|connector)\..*|.*\.rotary_emb\.inv_freq"),
 )

@@ -5,60 +5,20 @@ The published config and the one that transformers saves spell several settings 
 
 import re
 from dataclasses import replace
-from functools import partial
-
-from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, cdiv
-from farspan.model_worker.layers.attention import Attention, SparseAttention
-from farspan.model_worker.layers.batch import AttentionMetadata
-from farspan.model_worker.layers.cached import Cache
-from farspan.model_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
-from farspan.model_worker.layers.mlp import Mlp
-from farspan.model_worker.layers.moe import Moe, MoeNames, MoeSpec
-from farspan.model_worker.layers.norm import RMSNorm
-from farspan.model_worker.layers.sharding import Shard
-from farspan.model_worker.models.decoder import Architecture, DecoderLayer
+from farspan.model_worker.layers.moe import MoeNames, MoeSpec
+from farspan.model_worker.layers.self_attention import AttentionOptions
+from farspan.model_worker.models.common_config import dense_decoder, top_k_routing
+from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
-from farspan.model_worker.models.llama import dense_decoder, top_k_routing
+from farspan.model_worker.models.pre_norm import StandardLayer
 from farspan.model_worker.models.spec import LayerSpec, MlpSpec, ModelSpec
 
 _MOE_NAMES = MoeNames(expert_parts=("w1", "w3", "w2"))
 _NORM_OFFSET = 1.0  # a norm's weight is 1 + what is stored
-
-
-class MiniMaxM3Layer(DecoderLayer):
-    """Dense or sparse attention with an RMSNorm on each head, then an MLP or experts with a shared one."""
-
-    attention: Attention
-
-    def __init__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> None:
-        hidden, norm = model.hidden_size, partial(RMSNorm, eps=model.norm_eps, offset=_NORM_OFFSET)
-        self.input_norm = norm(f"{name}.input_layernorm", hidden)
-        attention = SparseAttention if spec.attention.indexer else Attention
-        self.attention = attention(
-            spec.attention, shard, lambda key, width: norm(f"{name}.self_attn.{key}_norm", width)
-        )
-        self.qkv_proj = ColumnParallelLinear(f"{name}.self_attn.{{}}_proj", hidden, self.attention.projections)
-        self.o_proj = RowParallelLinear(f"{name}.self_attn.o_proj", self.attention.output_channels, hidden)
-        self.post_attention_norm = norm(f"{name}.post_attention_layernorm", hidden)
-        self.mlp: Mlp | Moe
-        if isinstance(spec.mlp, MoeSpec):
-            self.mlp = Moe(f"{name}.block_sparse_moe", _MOE_NAMES, hidden, spec.mlp, model.activation, shard)
-        else:
-            self.mlp = Mlp(f"{name}.mlp", hidden, spec.mlp.width, model.activation, shard)
-
-    def forward(
-        self, hidden_states: Tensor | None, residual: Tensor, metadata: AttentionMetadata, cache: Cache
-    ) -> tuple[Tensor, Tensor]:
-        projected = self.qkv_proj(self.input_norm(residual, hidden_states))
-        hidden_states = self.o_proj(self.attention(projected, metadata, cache))
-        residual = metadata.select_outputs(residual)
-        return self.mlp(self.post_attention_norm(residual, hidden_states)), residual
-
-
 MINIMAX_M3 = Architecture(
-    MiniMaxM3Layer,
+    StandardLayer("block_sparse_moe", _MOE_NAMES, _NORM_OFFSET),
     body="language_model.model",
     head="language_model.lm_head",
     norm_offset=_NORM_OFFSET,
@@ -79,6 +39,7 @@ def minimax_m3(top: ConfigFile) -> ModelSpec:
         LayerSpec(
             replace(full, indexer=_indexer(config, full)) if is_sparse else full,
             _moe(config) if is_moe else MlpSpec(config.integer("dense_intermediate_size", 12288)),
+            options=AttentionOptions(qk_norm="head"),
         )
         for is_sparse, is_moe in zip(
             _sparse_layers(config, len(base.layers)), _moe_layers(config, len(base.layers)), strict=True

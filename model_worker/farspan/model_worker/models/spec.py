@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from farspan.kernels.specs import Activation, AttentionSpec
 from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.layers.rotary import RopeSpec
+from farspan.model_worker.layers.self_attention import AttentionOptions
 
 
 @dataclass(frozen=True, slots=True)
 class MlpSpec:
     width: int
+    has_biases: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,7 @@ class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
     rope: RopeSpec | None = None  # if it is not the model's
+    options: AttentionOptions = field(default_factory=AttentionOptions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,4 +35,6 @@ class ModelSpec:
     activation: Activation = field(default_factory=Activation)
     embedding_scale: float = 1.0
     residual_multiplier: float = 1.0  # on what attention and the MLP add to the residual stream
+    value_scale: float = 1.0  # on attention's values, and so on its result
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`

@@ -64,7 +64,7 @@ def test_formats_mix_with_nothing_widened(mixed, caplog):
     check_matches_transformers(engine, mixed)
     assert "Not kept quantized" not in caplog.text
     layer = engine.runner.executor.model.layers[1]
-    assert [it.format and it.format.code for it in layer.qkv_proj.weights] == ["int4", "e4m3", None]
+    assert [it.format and it.format.code for it in layer.self_attn.qkv_proj.weights] == ["int4", "e4m3", None]
     assert (layer.mlp.experts.gate_up_format.code, layer.mlp.experts.down_format.code) == ("e2m1", "int4")
 
 
