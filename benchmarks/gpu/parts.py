@@ -37,6 +37,9 @@ PARTS = {
             _KERNELS + "test_fp8_cache.py",
         )
     ),
+    "families": Part(
+        ("tests/gpu/test_families_full_size.py", _KERNELS + "triton/test_state_tiles.py"), interprets=True
+    ),
     "towers": Part((_KERNELS + "vision", _WORKER + "multimodal/vision/test_triton_tower.py")),
     "speculation": Part((_WORKER + "speculation/test_triton.py", _WORKER + "speculation/test_gpu.py")),
     "tiers": Part((_WORKER + "offload/test_same_reply.py",)),

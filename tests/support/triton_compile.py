@@ -27,6 +27,7 @@ from farspan.kernels.specs import (
 from farspan.kernels.triton.backend import TritonOps
 from farspan.kernels.triton.runtime.chip import TARGETS
 from farspan.kernels.triton.sampling.launch import TritonSampling
+from tests.support.families_compile import run_families
 from tests.support.vision_compile import run_towers
 
 HIDDEN, VOCAB, CONTEXT = 6144, 200_064, 2**20
@@ -133,6 +134,7 @@ def run_m3_step(ops, num_seqs, query_len):
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
+    pointers = {name for name, kind in kernel.src.signature.items() if str(kind).startswith("*")}
     return {
         "name": kernel.name,
         "code": constants.get("CODE"),
@@ -140,7 +142,7 @@ def describe(kernel):
         "has_e8m0_scales": kernel.src.signature.get("scales") == "*u8",
         "reads_fp8": "*fp8e4nv" in kernel.src.signature.values(),
         "layouts": re.findall(r"^#blocked\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE),
-        "adds_hidden_states": kernel.src.signature.get("hidden_states") == "*bf16",
+        "norm_inputs": [name for name in ("residual", "hidden_states") if name in pointers],
         "shared_memory_bytes": kernel.metadata.shared,
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "matrix_instructions": sorted(set(re.findall(MATRIX_INSTRUCTION, assembly))),
@@ -168,6 +170,7 @@ def main(arch):
     for step in END_STEPS:
         run_quantized_step(TritonOps(torch.device("meta"), torch.bfloat16, chip, FP8), *step)
     run_other_formats(TritonOps(torch.device("meta"), torch.bfloat16, chip))
+    run_families(TritonOps(torch.device("meta"), torch.bfloat16, chip))
     run_towers(TritonOps(torch.device("meta"), torch.bfloat16, chip))
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported chip, with the settings that M3 launches it with."""
+"""Every kernel compiles for every supported chip, with the settings that real models launch it with."""
 
 import json
 import os
@@ -69,8 +69,9 @@ def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
     assert {kernel["name"] for kernel in kernels if kernel["reads_fp8"]} >= FP8_KERNELS
     assert {kernel["code"] for kernel in kernels if kernel["name"] in PRODUCT_KERNELS} == {None, *get_args(Code)}
     # A sum along a row follows the layout, and a step's size decides whether the norm gets the ranks' partial results.
-    alone, with_partials = (it for it in kernels if it["name"] == "_rms_norm_kernel" and it["adds_hidden_states"])
-    assert alone["layouts"] == with_partials["layouts"] != []
+    for inputs in ["residual", "hidden_states"], ["hidden_states"]:
+        alone, with_partials = (it for it in kernels if (it["name"], it["norm_inputs"]) == ("_rms_norm_kernel", inputs))
+        assert alone["layouts"] == with_partials["layouts"] != []
     for kernel in kernels:
         assert kernel["shared_memory_bytes"] <= chip.shared_memory_bytes, kernel
         assert kernel["tensor_memory_columns"] <= TENSOR_MEMORY_COLUMNS, kernel

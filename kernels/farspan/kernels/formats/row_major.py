@@ -71,9 +71,6 @@ class RowMajorStorage:
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        return (x + y).to(x.dtype) if scale == 1 else ((x.float() + y) * scale).to(x.dtype)
-
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 

@@ -38,6 +38,9 @@ class ReferenceOps(RowMajorStorage):
     def graph_capture(self) -> None:
         return None
 
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return ((x.float() + y) * scale).to(x.dtype)
+
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return (x * gate.double().sigmoid()).float()
 

@@ -10,14 +10,19 @@ from farspan.kernels.disk_cache import source_digest
 from farspan.kernels.formats.matrix import WeightFormat
 from farspan.kernels.formats.row_major import RowMajorStorage, matrix_of, stacks_of
 from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
-from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing, UnsupportedError
+from farspan.kernels.recurrent import DeltaRuleSpec, StateCache
+from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing
+from farspan.kernels.triton import elementwise
 from farspan.kernels.triton.attention.dense import attention
+from farspan.kernels.triton.delta_rule.recurrence import gated_delta_rule
 from farspan.kernels.triton.gemm.linear import embed, linear
+from farspan.kernels.triton.gemm.product import expert_biases
+from farspan.kernels.triton.limits import check_attention, check_delta_rule
 from farspan.kernels.triton.moe.experts import moe
 from farspan.kernels.triton.moe.routing import route
 from farspan.kernels.triton.msa.attention import sparse_attention, sparse_attention_in_waves
 from farspan.kernels.triton.msa.selection import select_blocks
-from farspan.kernels.triton.norm import rms_norm, sum_partials
+from farspan.kernels.triton.norm import mean_squares, normalize_columns, rms_norm, sum_partials
 from farspan.kernels.triton.rope import rope_and_cache
 from farspan.kernels.triton.runtime import methods
 from farspan.kernels.triton.runtime.chip import Chip, chip_of
@@ -25,16 +30,18 @@ from farspan.kernels.triton.runtime.graph import CudaGraphPool
 from farspan.kernels.triton.sampling.launch import TritonSampling
 from farspan.kernels.triton.vision.backend import TritonVision
 
-_HEAD_DIMS = range(16, 129, 16)
-_MAX_GROUP_SIZE = 64  # a decode tile holds one token's whole group
-_MAX_TOP_K = 64
-
 
 class TritonOps(RowMajorStorage):
     """The `Ops` of a GPU. On the CPU they need Triton's interpreter, which cannot multiply in bfloat16."""
 
+    add = staticmethod(elementwise.add)
+    sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
+    soft_cap = staticmethod(elementwise.soft_cap)
+    mean_squares = staticmethod(mean_squares)
+    normalize_columns = staticmethod(normalize_columns)
     sum_partials = staticmethod(sum_partials)
     rope_and_cache = staticmethod(rope_and_cache)
+    gated_delta_rule = staticmethod(gated_delta_rule)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, cache_dtype: torch.dtype | None = None
@@ -60,19 +67,12 @@ class TritonOps(RowMajorStorage):
         return GraphCapture(CudaGraphPool().capture, replays_torch_ops=True) if self.device.type == "cuda" else None
 
     def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
-        head_dims = {"head_dim": spec.head_dim}
-        if spec.indexer:
-            head_dims["index head_dim"] = spec.indexer.head_dim
-            if spec.indexer.top_k > _MAX_TOP_K:
-                raise UnsupportedError(f"the GPU kernels select up to {_MAX_TOP_K} blocks, not {spec.indexer.top_k}")
-        for name, size in head_dims.items():
-            if size not in _HEAD_DIMS:
-                raise UnsupportedError(f"the GPU kernels need a {name} that is a multiple of 16 up to 128, not {size}")
-        if spec.group_size > _MAX_GROUP_SIZE:
-            raise UnsupportedError(
-                f"the GPU kernels take up to {_MAX_GROUP_SIZE} query heads for each KV head, not {spec.group_size}"
-            )
+        check_attention(spec)
         return super().new_cache(spec, num_pages)
+
+    def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
+        check_delta_rule(spec)
+        return super().new_state_cache(spec, num_pages, max_drafts)
 
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
         return embed(token_ids, matrix_of(table), scale)
@@ -87,19 +87,23 @@ class TritonOps(RowMajorStorage):
     ) -> Tensor:
         return rms_norm(residual, weight, eps, hidden_states, residual_multiplier, self.dtype)
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(None, weight, eps, x, 1.0, self.dtype)
+
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
-        return linear(self.chip, x, matrix_of(weight), out_dtype)
+        return linear(self.chip, x, matrix_of(weight), (weight.bias, None), out_dtype)
 
     def mlp(
         self, x: Tensor, weights: PackedExperts, activation: Activation, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        gate_up, down = stacks_of(weights)
-        return linear(self.chip, linear(self.chip, x, gate_up, activation=activation), down, out_dtype)
+        (gate_up, down), (gate_up_biases, down_biases) = stacks_of(weights), expert_biases(weights)
+        gated = linear(self.chip, x, gate_up, gate_up_biases, activation=activation)
+        return linear(self.chip, gated, down, down_biases, out_dtype)
 
-    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        weight = matrix_of(router)
-        assert isinstance(weight, Tensor)
-        return route(self.chip, x, weight, bias, routing)
+    def route(
+        self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return route(self.chip, x, router, bias, routing, scales)
 
     def moe(
         self,
@@ -113,8 +117,15 @@ class TritonOps(RowMajorStorage):
     ) -> Tensor:
         return moe(self.chip, x, experts, expert_ids, expert_weights, activation, out_dtype, total_experts)
 
-    def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return attention(self.chip, queries, spec, batch, cache)
+    def attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return attention(self.chip, queries, spec, batch, cache, sinks)
 
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache

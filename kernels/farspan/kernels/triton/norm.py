@@ -1,4 +1,4 @@
-"""The sum of the ranks' partial results, the residual update and RMSNorm, in one pass on a GPU."""
+"""RMSNorms on a GPU. One pass sums the ranks' partial results, updates the residual and norms it."""
 
 import torch
 import triton
@@ -41,7 +41,7 @@ def _sum_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _rms_norm_kernel(
-    residual: tl.tensor,
+    residual: tl.tensor | None,
     hidden_states: tl.tensor | None,
     weight: tl.tensor,
     out: tl.tensor,
@@ -58,13 +58,62 @@ def _rms_norm_kernel(
     column = tl.arange(0, COLUMNS)[None, :]
     place, inside = token * WIDTH + column, (token < num_tokens) & (column < WIDTH)
     gain = tl.load(weight + column, column < WIDTH)
-    x = tl.load(residual + place, inside, 0.0)
+    if residual is not None:
+        x = tl.load(residual + place, inside, 0.0)
     if hidden_states is not None:
         total = _fold(hidden_states + place, num_tokens.to(tl.int64) * WIDTH, inside, 0, PARTS, FOLDS)
-        x += total.to(hidden_states.dtype.element_ty).to(tl.float32) * residual_multiplier  # as `_sum_kernel` rounds
-        tl.store(residual + place, x, inside)
+        total = total.to(hidden_states.dtype.element_ty).to(tl.float32)  # as `_sum_kernel` rounds
+        if residual is None:
+            x = total
+        else:
+            x += total * residual_multiplier
+            tl.store(residual + place, x, inside)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None] * gain
     tl.store(out + place, normed.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _mean_squares_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token, run = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    column, width = tl.arange(0, COLUMNS)[None, :], FIRST + run * (SECOND - FIRST)
+    inside = (token < num_tokens)[:, None] & (column < width)
+    values = tl.load(x + token[:, None] * STRIDE + run * FIRST + column, inside, 0.0).to(tl.float32)
+    tl.store(out + 2 * token + run, tl.sum(values * values, 1) / width, token < num_tokens)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _normalize_columns_kernel(
+    x: tl.tensor,
+    means: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    num_tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    PARTS: tl.constexpr,
+    FOLDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    real, normed = token < num_tokens, column < FIRST + SECOND
+    first = _fold(means + 2 * token, 2 * num_tokens, real, 0, PARTS, FOLDS)
+    second = _fold(means + 2 * token + 1, 2 * num_tokens, real, 0, PARTS, FOLDS)
+    factor = tl.where(column < FIRST, tl.rsqrt(first + eps), tl.rsqrt(second + eps))
+    place = x + token * STRIDE + column
+    values = tl.load(place, real & normed, 0.0).to(tl.float32) * factor * tl.load(weight + column, normed, 0.0)
+    tl.store(place, values.to(x.dtype.element_ty), real & normed)
 
 
 def sum_partials(partials: Tensor) -> Tensor:
@@ -78,15 +127,18 @@ def sum_partials(partials: Tensor) -> Tensor:
 
 
 def rms_norm(
-    residual: Tensor,
+    residual: Tensor | None,
     weight: Tensor,
     eps: float,
     hidden_states: Tensor | None,
     residual_multiplier: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    num_tokens, width = residual.shape
-    out = torch.empty_like(residual, dtype=dtype)
+    """Without a `residual`, the norm of `hidden_states` alone."""
+    source = hidden_states if residual is None else residual
+    assert source is not None
+    num_tokens, width = source.shape[-2:]
+    out = source.new_empty(num_tokens, width, dtype=dtype)
     columns = padded(width)
     rows = max(1, 1024 // columns)
     parts = len(hidden_states) if hidden_states is not None and hidden_states.dim() == 3 else 1
@@ -96,3 +148,22 @@ def rms_norm(
         num_warps=8 if columns > 2048 else 4, enable_fp_fusion=False,
     )  # fmt: skip
     return out
+
+
+def mean_squares(x: Tensor, widths: tuple[int, int]) -> Tensor:
+    out, columns = x.new_empty(len(x), 2, dtype=torch.float32), padded(max(widths))
+    rows = max(1, 1024 // columns)
+    _mean_squares_kernel[cdiv(len(x), rows), 2](
+        x, out, len(x), STRIDE=x.stride(0), FIRST=widths[0], SECOND=widths[1], ROWS=rows, COLUMNS=columns,
+        enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+def normalize_columns(x: Tensor, widths: tuple[int, int], mean_squares: Tensor, weight: Tensor, eps: float) -> None:
+    parts = len(mean_squares) if mean_squares.dim() == 3 else 1
+    rows, columns = rows_per_program(x, 1), 1024
+    _normalize_columns_kernel[cdiv(len(x), rows), cdiv(sum(widths), columns)](
+        x, mean_squares, weight, float(eps), len(x), STRIDE=x.stride(0), FIRST=widths[0], SECOND=widths[1],
+        PARTS=parts, FOLDS=(parts - 1).bit_length(), ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+    )  # fmt: skip

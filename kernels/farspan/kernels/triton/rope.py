@@ -28,6 +28,9 @@ def _norm_and_rotate(
     channel = tl.arange(0, CHANNELS)[None, :]
     inside = wanted & (channel < DIM)
     x = tl.load(source + channel, inside, 0.0).to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        x *= scale * tl.load(norm + channel, channel < DIM, 0.0)
     if HALF > 0:
         low, rotates = channel < HALF, channel < 2 * HALF
         partner = tl.where(low, channel + HALF, channel - HALF)
@@ -35,8 +38,6 @@ def _norm_and_rotate(
         angle = cos_sin + tl.where(low, channel, channel - HALF)
         cos, sin = tl.load(angle, wanted & rotates, 1.0), tl.load(angle + HALF, wanted & rotates, 0.0)
         if norm is not None:
-            scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
-            x *= scale * tl.load(norm + channel, channel < DIM, 0.0)
             other *= scale * tl.load(norm + partner, rotates, 0.0)
         x = x * cos + tl.where(low, -other, other) * sin
     tl.store(target + channel, stored_as(x, target.dtype.element_ty), inside)
@@ -56,18 +57,21 @@ def _rope_and_cache_kernel(
     key_norm: tl.tensor,
     index_query_norm: tl.tensor,
     index_key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: tl.tensor,
     num_tokens: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    FIRST_VALUE: tl.constexpr,
+    WIDTH: tl.constexpr,
     INDEX_DIM: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     DENSE_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
-    WIDTH: tl.constexpr = DENSE_HEADS * DIM + (KV_HEADS + 1) * INDEX_DIM
     token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     head = tl.program_id(1)
     real = token < num_tokens
@@ -80,7 +84,9 @@ def _rope_and_cache_kernel(
     elif head < HEADS + KV_HEADS:
         _norm_and_rotate(row + head * DIM, keys + kv_slot * DIM, slot >= 0, key_norm, eps, angles, DIM, CHANNELS, HALF)
     elif head < DENSE_HEADS:
-        _norm_and_rotate(row + head * DIM, values + kv_slot * DIM, slot >= 0, None, eps, angles, DIM, CHANNELS, 0)
+        value = row + FIRST_VALUE + (head - HEADS - KV_HEADS) * VALUE_DIM
+        cached = values + kv_slot * VALUE_DIM
+        _norm_and_rotate(value, cached, slot >= 0, value_norm, eps, angles, VALUE_DIM, CHANNELS, 0)
     elif INDEX_DIM > 0:
         index_head = head - DENSE_HEADS
         source = row + DENSE_HEADS * DIM + index_head * INDEX_DIM
@@ -99,14 +105,16 @@ def rope_and_cache(
     index_dim = spec.indexer.head_dim if spec.indexer else 0
     queries = projected.new_empty(num_tokens, spec.num_heads, spec.head_dim)
     index_queries = projected.new_empty(num_tokens, spec.num_kv_heads, index_dim) if index_dim else None
-    gains = (norms.query, norms.key, norms.index_query, norms.index_key) if norms else (None,) * 4
+    gains = (norms.query, norms.key, norms.index_query, norms.index_key, norms.value) if norms else (None,) * 5
     heads = spec.num_heads + 2 * spec.num_kv_heads + (spec.num_kv_heads + 1 if index_dim else 0)
-    rows = tiles.rows_per_program(projected, 16)
+    widths, channels = spec.projection_widths, padded(max(spec.head_dim, index_dim))
+    rows = tiles.rows_per_program(projected, min(16, 2048 // channels))
     _rope_and_cache_kernel[cdiv(num_tokens, rows), heads](
         projected, placement.slots, placement.cos_sin,
         queries, cache.keys, cache.values, index_queries, cache.index_keys,
         *gains, float(norms.eps if norms else 0), num_tokens,
         HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads, DIM=spec.head_dim, INDEX_DIM=index_dim,
-        HALF=spec.rotary_dim // 2, ROWS=rows, CHANNELS=padded(max(spec.head_dim, index_dim)), enable_fp_fusion=False,
+        VALUE_DIM=spec.value_dim, FIRST_VALUE=sum(widths[: 1 if spec.values_from_keys else 2]), WIDTH=sum(widths),
+        HALF=spec.rotary_dim // 2, ROWS=rows, CHANNELS=channels, enable_fp_fusion=False,
     )  # fmt: skip
     return queries, index_queries

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from farspan.kernels.specs import AttentionSpec
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
 NO_MAX = tl.constexpr(-1e30)
 """Finite, so that a row which has seen no key yet stays empty instead of turning NaN."""
 
@@ -71,6 +73,12 @@ def merge(
         row_sum * rescale + next_sum * next_rescale,
         acc * rescale[:, None] + next_acc * next_rescale[:, None],
     )
+
+
+@triton.jit
+def with_sinks(row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor) -> tl.tensor:
+    """The final `row_sum` with one more logit in each row. If that overflows, the row's result is rightly 0."""
+    return row_sum + tl.exp2(sinks * _LOG2_E - row_max)
 
 
 @triton.jit

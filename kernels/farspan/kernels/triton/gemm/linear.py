@@ -8,7 +8,7 @@ from torch import Tensor
 from farspan.kernels.formats.matrix import Weight, format_of
 from farspan.kernels.specs import Activation, cdiv
 from farspan.kernels.triton.gemm.dequantize import load_weights, weight_arguments
-from farspan.kernels.triton.gemm.product import product, product_arguments
+from farspan.kernels.triton.gemm.product import NO_BIASES, Biases, product, product_arguments
 from farspan.kernels.triton.gemm.tile import product_tile, tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
@@ -23,6 +23,8 @@ def _linear_kernel(
     scales: tl.tensor | None,
     zeros: tl.tensor | None,
     row_scales: tl.tensor | None,
+    biases: tl.tensor | None,
+    up_biases: tl.tensor | None,
     out: tl.tensor,
     num_tokens: tl.tensor,
     N: tl.constexpr,
@@ -44,12 +46,12 @@ def _linear_kernel(
     row = tl.minimum(token, num_tokens - 1)
     if PART == K:
         total = product(
-            x, x_scales, row, weights, scales, zeros, row_scales, 0, column_tile * COLUMNS,
+            x, x_scales, row, weights, scales, zeros, row_scales, biases, up_biases, 0, column_tile * COLUMNS,
             N, K, COLUMNS, DEPTH, GATE, WIDE, CODE, GROUP, SPAN,
         )  # fmt: skip
     else:
         start, channels = part * PART, tl.minimum(PART, K - part * PART)
-        total = product_tile(x + row * K + start, weights + start, column, channels, N, K, DEPTH, GATE)
+        total, _ = product_tile(x + row * K + start, weights + start, column, channels, N, K, DEPTH, GATE)
     target = out + (part * num_tokens + token)[None, :] * N + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), (token < num_tokens)[None, :] & (column < N)[:, None])
 
@@ -62,10 +64,11 @@ def _launch(
     out: Tensor,
     part: int,
     activation: Activation | None = None,
+    biases: Biases = NO_BIASES,
 ) -> Tensor:
     (num_tokens, in_features), out_features = x.shape, out.shape[-1]
     grid = (cdiv(num_tokens, tile.rows) * cdiv(out_features, tile.columns), cdiv(in_features, part))
-    arguments = product_arguments(chip, tile, x, weight, activation)
+    arguments = product_arguments(chip, tile, x, weight, activation, biases)
     _linear_kernel[grid](out=out, num_tokens=num_tokens, PART=part, **arguments)
     return out
 
@@ -74,12 +77,13 @@ def linear(
     chip: Chip,
     x: Tensor,
     weight: Weight,
+    biases: Biases,
     out_dtype: torch.dtype | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    """`x @ weight.T`. With an `activation`, `weight` is gate rows then up rows, and the result is half as wide.
+    """`x @ weight.T` plus the biases. `weight` may be a stack of one matrix.
 
-    `weight` may be a stack of one matrix.
+    With an `activation`, `weight` is gate rows then up rows, and the result is half as wide.
     """
     gated = activation is not None
     out_features = weight.shape[-2] // 2 if gated else weight.shape[-2]
@@ -88,7 +92,7 @@ def linear(
     else:
         tile = tiles.router_tile(chip, x.dtype, len(x))
     out = x.new_empty(len(x), out_features, dtype=out_dtype)
-    return _launch(chip, tile, x, weight, out, x.shape[1], activation)
+    return _launch(chip, tile, x, weight, out, x.shape[1], activation, biases)
 
 
 def partial_products(chip: Chip, x: Tensor, weight: Tensor) -> Tensor:

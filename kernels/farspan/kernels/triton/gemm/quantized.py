@@ -13,7 +13,7 @@ from torch import Tensor
 from farspan.kernels.formats import matrix
 from farspan.kernels.specs import FP8, cdiv
 from farspan.kernels.triton.gemm.dequantize import code_values, load_by_group, load_codes, load_weights, scale_values
-from farspan.kernels.triton.gemm.tile import activate, load_tile
+from farspan.kernels.triton.gemm.tile import load_tile
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.fp8 import stored_as
 
@@ -103,7 +103,7 @@ def quantized_product_tile(
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """Like `product_tile`, for rows `row` of `x` and `weight_row` of a stack, both int64.
 
     `x` holds codes if it comes with `x_scales`. Unless SPAN is 0, the sum of every SPAN inputs is scaled by itself.
@@ -137,9 +137,7 @@ def quantized_product_tile(
         total *= tl.load(row_scales + weight_row)[:, None]
         if GATE is not None:
             up *= tl.load(row_scales + weight_row + N)[:, None]
-    if GATE is not None:
-        total = activate(total, up, GATE)
-    return total
+    return total, up
 
 
 @triton.jit(do_not_specialize=["num_blocks"])

@@ -32,12 +32,11 @@ def product_tile(
     K: tl.constexpr,
     DEPTH: tl.constexpr,
     GATE: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """The [columns, tokens] products of rows `column` of `weights` [N, K] with `x_rows`, over `channels` inputs.
 
     Weights are the left operand so that even one token runs on the same matrix instruction as thousands, and is
-    summed in the same order. With `GATE` = (alpha, limit, up_offset), N up rows follow N gate rows and the result is
-    activated.
+    summed in the same order. With a `GATE`, N up rows follow N gate rows, and their products are the second result.
     """
     EVEN: tl.constexpr = K % DEPTH == 0
     channel = tl.arange(0, DEPTH)
@@ -55,16 +54,16 @@ def product_tile(
             up = _accumulate(load_tile(weight_pointers + N * K, inside[None, :], EVEN), x, up)
         x_pointers += DEPTH
         weight_pointers += DEPTH
-    if GATE is not None:
-        total = activate(total, up, GATE)
-    return total
+    return total, up
 
 
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """`GATE` is an `Activation`'s (alpha, limit, up_offset, cubic)."""
     gate = tl.where(gate > GATE[1], GATE[1], gate)  # unlike minimum, this lets NaN through
     up = tl.where(up > GATE[1], GATE[1], tl.where(up < -GATE[1], -GATE[1], up))
-    return gate * tl.sigmoid(GATE[0] * gate) * (up + GATE[2])
+    slope = GATE[0] if GATE[3] == 0 else GATE[0] + GATE[3] * gate * gate
+    return gate * tl.sigmoid(slope * gate) * (up + GATE[2])
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from farspan.kernels.formats.matrix import Weight, format_of
 from farspan.kernels.formats.row_major import stacks_of
 from farspan.kernels.interface import PackedExperts
 from farspan.kernels.specs import Activation, cdiv
-from farspan.kernels.triton.gemm.product import product, product_arguments
+from farspan.kernels.triton.gemm.product import Biases, expert_biases, product, product_arguments
 from farspan.kernels.triton.gemm.tile import tile_coordinates
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
@@ -47,6 +47,8 @@ def _grouped_product_kernel(
     scales: tl.tensor | None,
     zeros: tl.tensor | None,
     row_scales: tl.tensor | None,
+    biases: tl.tensor | None,
+    up_biases: tl.tensor | None,
     out: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
@@ -78,7 +80,7 @@ def _grouped_product_kernel(
     choice = tl.load(groups + expert * num_tokens + tl.minimum(member, count - 1))
     row = (choice // CHOICES_PER_ROW).to(tl.int64)
     total = product(
-        x, x_scales, row, weights, scales, zeros, row_scales, expert, column_tile * COLUMNS,
+        x, x_scales, row, weights, scales, zeros, row_scales, biases, up_biases, expert, column_tile * COLUMNS,
         N, K, COLUMNS, DEPTH, GATE, WIDE, CODE, GROUP, SPAN,
     )  # fmt: skip
     target = out + choice.to(tl.int64)[None, :] * N + column[:, None]
@@ -137,7 +139,7 @@ def moe(
         ids, groups, counts, num_tokens, SLOTS=num_slots, LANES=2048, num_warps=8, enable_fp_fusion=False
     )
 
-    def multiply(rows: Tensor, stack: Weight, out_features: int, gate: Activation | None) -> Tensor:
+    def multiply(rows: Tensor, stack: Weight, biases: Biases, out_features: int, gate: Activation | None) -> Tensor:
         shape = active, out_features, rows.shape[1]
         tile = tiles.product_tile(chip, x.dtype, busy_count, shape, gate is not None, format_of(stack))
         row_tiles = max_active + (num_choices - max_active) // tile.rows
@@ -145,12 +147,13 @@ def moe(
         _grouped_product_kernel[(row_tiles * cdiv(out_features, tile.columns),)](
             out=result, groups=groups, counts=counts, num_tokens=num_tokens,
             EXPERTS=experts.count, CHOICES_PER_ROW=num_choices // len(rows), LANES=padded(experts.count),
-            **product_arguments(chip, tile, rows, stack, gate),
+            **product_arguments(chip, tile, rows, stack, gate, biases),
         )  # fmt: skip
         return result
 
-    gate_up, down = stacks_of(experts)
-    results = multiply(multiply(x, gate_up, experts.width, activation), down, experts.hidden_size, None)
+    (gate_up, down), (gate_up_biases, down_biases) = stacks_of(experts), expert_biases(experts)
+    gated = multiply(x, gate_up, gate_up_biases, experts.width, activation)
+    results = multiply(gated, down, down_biases, experts.hidden_size, None)
     rows, columns = tiles.rows_per_program(x, 1), min(1024, padded(experts.hidden_size))
     _combine_kernel[cdiv(num_tokens, rows), cdiv(experts.hidden_size, columns)](
         results, ids if total_experts else None, weights, out, num_tokens,

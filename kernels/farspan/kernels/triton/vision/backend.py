@@ -35,7 +35,7 @@ def _affine_kernel(
     row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     x_rows = x + tl.minimum(row, num_rows - 1) * K
-    total = product_tile(x_rows=x_rows, weights=weights, column=column, channels=K, N=N, K=K, DEPTH=DEPTH, GATE=None)
+    total, _ = product_tile(x_rows, weights, column, channels=K, N=N, K=K, DEPTH=DEPTH, GATE=None)
     total += tl.load(bias + column, column < N)[:, None]
     if GELU == "erf":
         total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
