@@ -25,7 +25,12 @@ PARTS = {
             _KERNELS + "triton/test_seams.py",
         )
     ),
-    "kernels": Part(tuple(f"{_KERNELS}test_{op}.py" for op in ("attention", "linear", "moe", "msa", "norm", "rope"))),
+    "kernels": Part(
+        tuple(
+            f"{_KERNELS}test_{op}.py"
+            for op in ("attention", "attention_variants", "elementwise", "linear", "moe", "msa", "norm", "rope")
+        )
+    ),
     "sampling": Part(
         (_KERNELS + "sampling", _WORKER + "sampling/test_distribution.py", _WORKER + "sampling/test_sampler.py")
     ),

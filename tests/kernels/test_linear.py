@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from farspan.kernels.specs import Activation
-from tests.support.kernels import assert_close, randn, random_experts
+from farspan.kernels.specs import GELU_TANH, Activation
+from tests.support.kernels import assert_close, randn, random_biases, random_experts
 
 CLAMPED = Activation(alpha=1.702, limit=1.5, up_offset=1.0)
 
@@ -36,6 +36,21 @@ def test_mlp_matches_the_reference(ops, reference, activation, rows, hidden_size
     got = ops.mlp(x, ours, activation)
     assert_close(ops, got, reference.mlp(x, theirs, activation))
     assert torch.equal(ops.mlp(x[-1:].clone(), ours, activation), got[-1:])
+
+
+@pytest.mark.parametrize(("rows", "out_features", "in_features"), [(1, 1, 8), (17, 200, 1030)])
+def test_a_bias_is_added_once(ops, rows, out_features, in_features):
+    x, weight = randn(ops, rows, in_features), randn(ops, out_features, in_features)
+    bias = torch.randn(out_features, device=ops.device)
+    plain, biased = (ops.linear(x, ops.pack_linear(weight, bias=it), torch.float32) for it in (None, bias))
+    assert torch.equal(biased, plain + bias)
+
+
+@pytest.mark.parametrize("scale", [1, 25])
+def test_an_mlp_with_gelu_and_biases_matches_the_reference(ops, reference, scale):
+    ours, theirs = random_experts([ops, reference], 1, 72, 136, random_biases(ops, 1, 72, 136))
+    x = randn(ops, 7, 72, scale=scale)
+    assert_close(ops, ops.mlp(x, ours, GELU_TANH), reference.mlp(x, theirs, GELU_TANH))
 
 
 def test_mlp_survives_gates_that_overflow_exp(ops, reference):

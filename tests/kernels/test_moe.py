@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from farspan.kernels.specs import NO_EXPERT, Activation, Routing
-from tests.support.kernels import assert_close, randn, random_experts
+from tests.support.kernels import assert_close, randn, random_biases, random_experts
 
 ROUTINGS = {
     "granite": Routing(8),
@@ -22,6 +22,29 @@ def test_route_matches_the_reference(ops, reference, routing, rows, num_experts)
     torch.testing.assert_close(ids, want_ids)
     torch.testing.assert_close(weights, want_weights, rtol=2e-5, atol=1e-6)
     assert torch.equal(ops.route(x[-1:].clone(), packed, bias, routing)[1], weights[-1:])
+
+
+@pytest.mark.parametrize(
+    ("routing", "num_experts"),
+    [(Routing(5, "sigmoid", scale=2.5, num_groups=4, top_groups=2), 12), (Routing(1, "sigmoid", normalize=False), 1)],
+    ids=["grouped", "one-expert"],
+)
+def test_groups_biases_and_scales_match_the_reference(ops, reference, routing, num_experts):
+    x, router = randn(ops, 37, 64), torch.randn(num_experts, 64) * 0.1
+    logit_bias, bias, scales = (torch.randn(num_experts, device=ops.device) * 0.3 for _ in range(3))
+    got, want = (
+        backend.route(x, backend.pack_linear(router, torch.float32, logit_bias), bias, routing, scales)
+        for backend in (ops, reference)
+    )
+    torch.testing.assert_close(got, want, rtol=2e-5, atol=1e-6)
+
+
+def test_tied_groups_go_to_the_lowest_and_nan_still_gets_distinct_experts(ops):
+    router, x = torch.zeros(12, 16), torch.ones(2, 16, dtype=ops.activation_dtype, device=ops.device)
+    router[[4, 7, 10]], x[1] = 0.1, torch.nan
+    ids, _ = ops.route(x, ops.pack_linear(router, torch.float32), None, Routing(6, num_groups=4, top_groups=2))
+    assert ids[0].tolist() == [4, 7, 3, 5, 6, 8]
+    assert len(set(ids[1].tolist()) & set(range(12))) == 6
 
 
 def test_tied_experts_go_to_the_lowest_id(ops):
@@ -52,6 +75,14 @@ def test_moe_matches_the_reference(ops, reference, rows):
     ours, theirs = random_experts([ops, reference], 7, 136, 72)
     x, choice, activation = randn(ops, rows, 136), random_choice(ops, rows, 7, 3), Activation(1.702, 1.5, 1.0)
     assert_close(ops, ops.moe(x, ours, *choice, activation), reference.moe(x, theirs, *choice, activation))
+
+
+def test_each_expert_adds_its_own_biases(ops, reference):
+    ours, theirs = random_experts([ops, reference], 4, 136, 72, random_biases(ops, 4, 136, 72))
+    x, (ids, weights), activation = randn(ops, 9, 136), random_choice(ops, 9, 4, 2), Activation(1.702, 1.5, 1.0)
+    whole = ops.moe(x, ours, ids, weights, activation)
+    assert_close(ops, whole, reference.moe(x, theirs, ids, weights, activation))
+    assert torch.equal(ops.moe(x[-1:].clone(), ours, ids[-1:].clone(), weights[-1:].clone(), activation), whole[-1:])
 
 
 @pytest.mark.parametrize("rows", [1, 40])

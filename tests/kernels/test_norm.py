@@ -31,3 +31,24 @@ def test_partial_results_are_added_in_one_order_alone_or_within_the_norm(ops, ra
     fused, apart = start.clone(), start.clone()
     assert torch.equal(ops.rms_norm(fused, weight, 0.1, partials, 0.22), ops.rms_norm(apart, weight, 0.1, total, 0.22))
     assert torch.equal(fused, apart)
+
+
+@pytest.mark.parametrize("shape", [(0, 16), (5, 577), (2, 5, 64)])
+def test_normalize_leaves_its_input_alone(ops, reference, shape):
+    x, weight = randn(ops, *shape), torch.randn(shape[-1], device=ops.device)
+    kept = x.clone()
+    assert_close(ops, ops.normalize(x, weight, 0.1), reference.normalize(x, weight, 0.1))
+    assert torch.equal(x, kept)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_runs_of_columns_are_normed_apart_and_the_rest_are_kept(ops, reference, ranks):
+    x, widths, weight = randn(ops, 9, 150), (99, 33), torch.randn(132, device=ops.device)
+    x[:, :99] *= 4
+    means, want = ops.mean_squares(x, widths), x.clone()
+    torch.testing.assert_close(means, reference.mean_squares(x, widths))
+    means = means if ranks == 1 else torch.stack([means, means.flip(0)])
+    ops.normalize_columns(x, widths, means, weight, 0.1)
+    reference.normalize_columns(want, widths, means, weight, 0.1)
+    assert_close(ops, x, want)
+    assert torch.equal(x[:, 132:], want[:, 132:])

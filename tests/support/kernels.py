@@ -6,7 +6,8 @@ import torch
 
 from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix
 from farspan.kernels.formats.quantize import quantize
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, TokenPlacement
+from farspan.kernels.interface import ExpertBiases
+from farspan.kernels.specs import NO_PAGE, PAGE_SIZE, AttentionBatch, TokenPlacement
 
 # Root-mean-square error relative to the expected values. The worst element may be ten times as far off.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -25,9 +26,13 @@ def assert_close(ops, got, want):
         assert (error.abs() <= 10 * TOLERANCE[ops.dtype] * (size + want.abs())).all()
 
 
-def random_experts(backends, count, hidden_size, width):
+def random_biases(ops, count, hidden_size, width):
+    return ExpertBiases(*(torch.randn(count, size, device=ops.device) for size in (width, width, hidden_size)))
+
+
+def random_experts(backends, count, hidden_size, width, biases=None):
     """The same weights, packed for each of `backends`."""
-    stacks = [ops.new_experts(count, hidden_size, width) for ops in backends]
+    stacks = [ops.new_experts(count, hidden_size, width, biases=biases) for ops in backends]
     for index in range(count):
         gate, up = randn(backends[0], 2, width, hidden_size, scale=2 * hidden_size**-0.5)
         down = randn(backends[0], hidden_size, width, scale=width**-0.5)
@@ -70,8 +75,8 @@ def assert_same(got, want):
 class PagedSequences:
     """Sequences written, unrotated, to shuffled pages of a cache that is otherwise full of NaN."""
 
-    def __init__(self, ops, spec, projections):
-        self.ops, self.spec = ops, spec
+    def __init__(self, ops, spec, projections, norms=None, sinks=None):
+        self.ops, self.spec, self.norms, self.sinks = ops, spec, norms, sinks
         counts = [-(-len(rows) // PAGE_SIZE) for rows in projections]
         self.cache = ops.new_cache(spec, sum(counts) + 1)
         for pages in (self.cache.keys, self.cache.values, self.cache.index_keys):
@@ -88,7 +93,7 @@ class PagedSequences:
         cos_sin = torch.zeros(len(projected), self.spec.rotary_dim, device=self.ops.device)
         cos_sin[:, : self.spec.rotary_dim // 2] = 1
         projected = projected.to(self.ops.activation_dtype)
-        return self.ops.rope_and_cache(projected, self.spec, None, TokenPlacement(slots, cos_sin), self.cache)
+        return self.ops.rope_and_cache(projected, self.spec, self.norms, TokenPlacement(slots, cos_sin), self.cache)
 
     def batch(self, runs, slack=0):
         """`runs` lists (sequence, first query, end). `slack` loosens the bound on lengths."""
@@ -99,12 +104,14 @@ class PagedSequences:
         lengths = [end - first for _, first, end in runs]
         ends = [end for _, _, end in runs]
         tables = self.tables[[sequence for sequence, _, _ in runs]][:, :-1]  # rows are not contiguous
+        for table, (_, first, end) in zip(tables, runs, strict=True):
+            table[: max(0, first + 1 - (self.spec.window or end)) // PAGE_SIZE] = NO_PAGE
         return AttentionBatch(
             ints([0, *itertools.accumulate(lengths)]), ints(ends), tables, max(lengths), max(ends) + slack
         )
 
     def attention(self, runs, slack=0):
-        return self.ops.attention(_rows(self.queries, runs), self.spec, self.batch(runs, slack), self.cache)
+        return self.ops.attention(_rows(self.queries, runs), self.spec, self.batch(runs, slack), self.cache, self.sinks)
 
     def select_blocks(self, runs, slack=0):
         return self.ops.select_blocks(_rows(self.index_queries, runs), self.spec, self.batch(runs, slack), self.cache)

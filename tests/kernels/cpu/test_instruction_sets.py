@@ -7,9 +7,10 @@ from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.cpu.gemm.select import WeightLayouts, exact_gemm
 from farspan.kernels.cpu.runtime.isa import INSTRUCTION_SETS, Processor, instruction_set
 from farspan.kernels.formats.matrix import MXFP8
-from farspan.kernels.specs import FP8, Activation, AttentionSpec, IndexerSpec, UnsupportedError
+from farspan.kernels.reference.backend import ReferenceOps
+from farspan.kernels.specs import FP8, GELU_TANH, Activation, AttentionSpec, IndexerSpec, UnsupportedError
 from tests.support.assembly import assembly_of
-from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
+from tests.support.kernels import PagedSequences, assert_close, randn, random_biases, random_experts, random_projections
 
 # In float32, the sets of one vector width run the same code.
 IN_FLOAT32 = {
@@ -76,6 +77,30 @@ def test_attention_is_the_same_in_decode_as_in_prefill(ops, reference, group, he
         assert_close(ops, whole, op(want, prefill))
         for position in (2047, 2048, 2049, 2175, 2176, 2200):
             assert torch.equal(op(got, [(0, position, position + 1)])[0], whole[position - 2040])
+
+
+@pytest.mark.parametrize(("head_dim", "value_dim", "fp8"), [(512, 512, False), (192, 128, False), (192, 128, True)])
+def test_a_window_that_leaves_a_span_is_the_same_in_decode_as_in_prefill(ops, head_dim, value_dim, fp8):
+    """Twelve heads take the int16 pages. The window of position 2,117 begins with the second span."""
+    ops = CpuOps(ops.dtype, ops.isa.name, cache_dtype=FP8 if fp8 else None)
+    spec, sinks = AttentionSpec(12, 1, head_dim, 16, 0.05, window=70, value_head_dim=value_dim), torch.randn(12) + 3
+    projections = [torch.zeros(2120, sum(spec.projection_widths))]
+    projections[0][2040:] = randn(ops, 80, sum(spec.projection_widths))
+    got, want = (
+        PagedSequences(backend, spec, projections, sinks=sinks)
+        for backend in (ops, ReferenceOps(ops.device, ops.dtype, ops.cache_dtype))
+    )
+    whole = got.attention([(0, 2113, 2120)])
+    assert_close(ops, whole, want.attention([(0, 2113, 2120)]))
+    assert torch.equal(got.attention([(0, position, position + 1) for position in range(2113, 2120)]), whole)
+
+
+def test_gelu_biases_gates_and_caps_match_the_reference(ops, reference):
+    experts, plain = random_experts([ops, reference], 1, 37, 71, random_biases(ops, 1, 37, 71))
+    x, gate = randn(ops, 2, 3, 37)
+    assert_close(ops, ops.mlp(x, experts, GELU_TANH), reference.mlp(x, plain, GELU_TANH))
+    torch.testing.assert_close(ops.sigmoid_gate(x, gate), reference.sigmoid_gate(x, gate))
+    torch.testing.assert_close(ops.soft_cap(x.clone(), 2.0), reference.soft_cap(x, 2.0))
 
 
 @pytest.mark.skipif("avx512-bf16" not in available_instruction_sets(), reason="needs AVX-512 BF16")

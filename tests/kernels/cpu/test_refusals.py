@@ -7,7 +7,15 @@ import pytest
 import torch
 
 from farspan.kernels.cpu.backend import CpuOps
-from farspan.kernels.specs import Activation, AttentionSpec, IndexerSpec, TokenPlacement, UnsupportedError
+from farspan.kernels.specs import (
+    NO_PAGE,
+    Activation,
+    AttentionSpec,
+    IndexerSpec,
+    Routing,
+    TokenPlacement,
+    UnsupportedError,
+)
 from tests.support.kernels import PagedSequences, random_experts, random_projections
 
 SPEC = AttentionSpec(2, 1, 16, 16, 1.0, IndexerSpec(16, 2))
@@ -26,6 +34,10 @@ def ops():
         ({"rotary_dim": 32}, "rotary_dim 32"),
         ({"num_heads": 3, "num_kv_heads": 2}, "num_heads 3"),
         ({"indexer": IndexerSpec(16, 0)}, "top_k"),
+        ({"window": 8}, "sparse layer"),
+        ({"indexer": None, "window": 0}, "sliding window"),
+        ({"indexer": None, "value_head_dim": 8}, "value_head_dim 8"),
+        ({"indexer": None, "head_dim": 32, "value_head_dim": 16, "values_from_keys": True}, "from keys of 32"),
     ],
 )
 def test_a_geometry_that_cannot_run_is_named(ops, change, named):
@@ -72,6 +84,23 @@ def test_a_batch_that_leads_outside_its_tensors_is_refused(ops, change):
         ops.select_blocks(torch.ones(1, 1, 16), *context)
     with pytest.raises(IndexError, match="batch"):
         ops.sparse_attention(torch.ones(1, 2, 16), sequence.select_blocks(runs), *context)
+
+
+def test_a_missing_page_is_refused_only_inside_the_window(ops):
+    spec = replace(SPEC, indexer=None, window=73)
+    sequence = PagedSequences(ops, spec, random_projections(ops, spec, [201]))
+    batch, queries = sequence.batch([(0, 200, 201)]), torch.ones(1, 2, 16)
+    assert batch.block_tables[0, 0] == NO_PAGE and ops.attention(queries, spec, batch, sequence.cache).isfinite().all()
+    with pytest.raises(IndexError, match="batch"):
+        ops.attention(queries, replace(spec, window=74), batch, sequence.cache)
+
+
+@pytest.mark.parametrize(
+    ("routing", "named"), [(Routing(2, num_groups=5), "5 equal groups"), (Routing(4, num_groups=4), "top_k 4")]
+)
+def test_groups_that_do_not_fit_the_experts_are_refused(ops, routing, named):
+    with pytest.raises(ValueError, match=named):
+        ops.route(torch.ones(1, 8), ops.pack_linear(torch.ones(12, 8), torch.float32), None, routing)
 
 
 def test_a_new_cache_takes_no_memory_yet(ops):

@@ -72,6 +72,21 @@ def test_attention_is_the_same_split_or_whole(backends, runs):
         assert_close(got.ops, results[0], op(want, runs))
 
 
+def test_a_long_window_is_the_same_split_or_whole(backends):
+    """The last two queries see nothing of the first span that their run reads."""
+    spec = AttentionSpec(2, 1, 16, 16, 1.0, window=SPAN + 200)
+    projections, runs = random_projections(backends[0], spec, [3 * SPAN + 201]), [(0, 3 * SPAN + 197, 3 * SPAN + 201)]
+    got, want = (
+        PagedSequences(ops, spec, projections, sinks=torch.tensor([12.0, 14.0]))
+        for ops in (backends[0], ReferenceOps(torch.device("cpu"), torch.bfloat16))
+    )
+    results = []
+    for got.ops in backends:
+        results.append(got.attention(runs))
+    assert_all_equal(results)
+    assert_close(got.ops, results[0], want.attention(runs))
+
+
 def test_several_python_threads_may_call_at_once(backends):
     ops = backends[2]
     packed, inputs = ops.pack_linear(randn(ops, 512, 256)), [randn(ops, rows, 256) for rows in range(1, 41)]

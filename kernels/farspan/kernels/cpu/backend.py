@@ -9,7 +9,9 @@ from torch import Tensor
 from farspan.kernels.cpu.attention.cache import check_geometry, new_cache
 from farspan.kernels.cpu.attention.dense import attention
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format
+from farspan.kernels.cpu.column_norm import mean_squares, normalize_columns
 from farspan.kernels.cpu.elementwise import add, concatenate
+from farspan.kernels.cpu.gates import sigmoid_gate, soft_cap
 from farspan.kernels.cpu.gemm.embedding import embed
 from farspan.kernels.cpu.gemm.linear import linear
 from farspan.kernels.cpu.gemm.packing import new_panels, pack
@@ -32,7 +34,7 @@ from farspan.kernels.cpu.runtime.memory import clone
 from farspan.kernels.cpu.sampling.launch import CpuSampling
 from farspan.kernels.cpu.vision.backend import CpuVision
 from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight, WeightFormat, format_of
-from farspan.kernels.interface import GraphCapture, PackedExperts, PackedLinear
+from farspan.kernels.interface import ExpertBiases, GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.platforms import Platform
 from farspan.kernels.specs import (
@@ -116,8 +118,14 @@ class CpuOps:
     def quantizes_activations(self, form: WeightFormat) -> bool:
         return coding_of(self.isa, form).operand == "int8"
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return add(self.threads, x, y)
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return add(self.threads, x, y, scale)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return sigmoid_gate(self.threads, self.isa, x, gate)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return soft_cap(self.threads, self.isa, logits, cap)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return concatenate(self.threads, parts)
@@ -127,11 +135,11 @@ class CpuOps:
             return quantize_mxfp8(self.threads, self.isa, weight)
         return quantize_by_least_error(self.threads, self.isa, weight, form)
 
-    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None) -> PackedLinear:
+    def pack_linear(self, weight: Weight, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> PackedLinear:
         (out_features, in_features), form = weight.shape, format_of(weight)
         panels = new_panels(self.layouts.gemm(form, dtype), (), out_features, in_features)
         pack(self.threads, panels, slice(None), weight)
-        return PanelLinear(out_features, in_features, form, panels)
+        return PanelLinear(out_features, in_features, form, panels, bias=bias)
 
     def new_experts(
         self,
@@ -140,11 +148,12 @@ class CpuOps:
         width: int,
         gate_up_format: WeightFormat | None = None,
         down_format: WeightFormat | None = None,
+        biases: ExpertBiases | None = None,
     ) -> PackedExperts:
         gemm = self.layouts.gemm(gate_up_format)
         gate_up = new_panels(gemm, (count,), 2 * gemm.panel_count(width) * gemm.width, hidden_size)
         down = new_panels(self.layouts.gemm(down_format), (count,), hidden_size, width)
-        return PanelExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down)
+        return PanelExperts(count, hidden_size, width, gate_up_format, down_format, gate_up, down, biases=biases)
 
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         assert isinstance(experts, PanelExperts)
@@ -171,6 +180,18 @@ class CpuOps:
     ) -> Tensor:
         return add_and_norm(self.threads, residual, summed(hidden_states), weight, None, eps, residual_multiplier)
 
+    def normalize(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return add_and_norm(self.threads, ordered_sum(x) if x.ndim == 3 else x, None, weight, None, eps)
+
+    def mean_squares(self, x: Tensor, widths: tuple[int, int]) -> Tensor:
+        return mean_squares(self.threads, x, widths)
+
+    def normalize_columns(
+        self, x: Tensor, widths: tuple[int, int], mean_squares: Tensor, weight: Tensor, eps: float
+    ) -> None:
+        means = ordered_sum(mean_squares) if mean_squares.ndim == 3 else mean_squares
+        normalize_columns(self.threads, x, widths, means, weight, eps)
+
     def linear(self, x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
         assert isinstance(weight, PanelLinear)
         return linear(self.threads, x, weight)
@@ -181,8 +202,10 @@ class CpuOps:
         assert isinstance(weights, PanelExperts)
         return run_experts(self.threads, x, weights, None, activation)
 
-    def route(self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return route(self.threads, self.linear(x, router), bias, routing)
+    def route(
+        self, x: Tensor, router: PackedLinear, bias: Tensor | None, routing: Routing, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return route(self.threads, self.linear(x, router), bias, routing, scales)
 
     def moe(
         self,
@@ -208,8 +231,15 @@ class CpuOps:
     ) -> tuple[Tensor, Tensor | None]:
         return rope_and_cache(self.threads, projected, spec, norms, placement, cache)
 
-    def attention(self, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return attention(self.threads, self.page_format(spec), queries, spec, batch, cache)
+    def attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return attention(self.threads, self.page_format(spec), queries, spec, batch, cache, sinks)
 
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
@@ -231,9 +261,11 @@ class CpuOps:
         return sparse_attention_in_waves(self.threads, self.page_format(spec), queries, waves, spec, batch, cache)
 
     def page_format(self, spec: AttentionSpec) -> PageFormat:
-        return page_format(self.isa, self.cache_dtype, spec.head_dim, spec.group_size >= INT16_FROM_GROUP)
+        return page_format(
+            self.isa, self.cache_dtype, spec.head_dim, spec.value_dim, spec.group_size >= INT16_FROM_GROUP
+        )
 
     def index_format(self, spec: AttentionSpec) -> PageFormat:
         """The page format of index keys. They are never converted to int16, since that would change the selection."""
         assert spec.indexer is not None
-        return page_format(self.isa, self.cache_dtype, spec.indexer.head_dim)
+        return page_format(self.isa, self.cache_dtype, spec.indexer.head_dim, spec.indexer.head_dim)

@@ -1,8 +1,9 @@
-"""The ops that join the results of matrices of different formats."""
+"""The ops that add results, or join them side by side."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numpy import float32
 from torch import Tensor
 
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, native
@@ -20,11 +21,13 @@ class _Rows(NamedTuple):
     width: int
     out: int
     out_width: int
+    scale: float = 1.0  # of a sum
 
 
-def add(pool: ThreadPool, x: Tensor, y: Tensor) -> Tensor:
+def add(pool: ThreadPool, x: Tensor, y: Tensor, scale: float) -> Tensor:
     out, width = new_result(*x.shape), x.shape[-1]
-    _write(pool, _Rows(address(x, x.shape), address(y, x.shape), x.shape[:-1].numel(), width, out.data_ptr(), width))
+    rows = x.shape[:-1].numel()
+    _write(pool, _Rows(address(x, x.shape), address(y, x.shape), rows, width, out.data_ptr(), width, scale))
     return out
 
 
@@ -49,4 +52,4 @@ def _write_rows(task: int, _: int, a: _Rows) -> None:
         source, addend = float32s(a.source + 4 * row * a.width), float32s(a.addend + 4 * row * a.width)
         out = float32s(a.out + 4 * row * a.out_width)
         for i in range(a.width):
-            out[i] = source[i] + addend[i] if a.addend else source[i]
+            out[i] = (source[i] + addend[i]) * float32(a.scale) if a.addend else source[i]

@@ -25,11 +25,14 @@ class _Rope(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
+    value_column: int  # where the values begin in a row of `projected`
     rotary_dim: int
     index_dim: int  # or 0
     eps: float
-    query_norm: int  # each of the four may be 0
+    query_norm: int  # each of the five may be 0
     key_norm: int
+    value_norm: int
     index_query_norm: int
     index_key_norm: int
     keys: int
@@ -66,15 +69,18 @@ def rope_and_cache(
         heads=spec.num_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        value_dim=spec.value_dim,
+        value_column=(spec.num_heads + (0 if spec.values_from_keys else kv_heads)) * head_dim,
         rotary_dim=spec.rotary_dim,
         index_dim=index_dim,
         eps=norms.eps if norms else 0.0,
         query_norm=optional_address(norms.query, (head_dim,)) if norms else 0,
         key_norm=optional_address(norms.key, (head_dim,)) if norms else 0,
+        value_norm=optional_address(norms.value, (spec.value_dim,)) if norms else 0,
         index_query_norm=optional_address(norms.index_query, (index_dim,)) if norms and index_dim else 0,
         index_key_norm=optional_address(norms.index_key, (index_dim,)) if norms and index_dim else 0,
         keys=pages_address(cache.keys, kv_heads, head_dim, dtype),
-        values=pages_address(cache.values, kv_heads, head_dim, dtype),
+        values=pages_address(cache.values, kv_heads, spec.value_dim, dtype),
         index_keys=pages_address(cache.index_keys, 1, index_dim, dtype) if index_dim else 0,
         pages=key_shape[0],
         key_width=key_shape[4],
@@ -107,8 +113,8 @@ def _rope_tokens(task: int, thread: int, a: _Rope, scratch: int, stride: int) ->
     for token in range(task * _TOKENS_PER_TASK, min(a.tokens, (task + 1) * _TOKENS_PER_TASK)):
         q = a.projected + token * a.columns * 4
         k = q + a.heads * size
-        v = k + a.kv_heads * size
-        index_q = v + a.kv_heads * size
+        v = q + a.value_column * 4
+        index_q = v + a.kv_heads * a.value_dim * 4
         for head in range(a.heads):
             _rotate(a, token, a.queries + (token * a.heads + head) * size, q + head * size, a.head_dim, a.query_norm)
         for head in range(a.kv_heads if a.index_dim else 0):
@@ -120,10 +126,14 @@ def _rope_tokens(task: int, thread: int, a: _Rope, scratch: int, stride: int) ->
             continue
         page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
         for head in range(a.kv_heads):
-            place = (page * a.kv_heads + head) * PAGE_SIZE * a.head_dim * a.value_bytes
+            place = (page * a.kv_heads + head) * PAGE_SIZE * a.value_bytes
             _rotate(a, token, key, k + head * size, a.head_dim, a.key_norm)
-            write_key(a.keys + place, offset, key, a.head_dim, a.key_width, a.value_bytes)
-            write_value(a.values + place, offset, v + head * size, a.head_dim, a.value_width, a.value_bytes)
+            write_key(a.keys + place * a.head_dim, offset, key, a.head_dim, a.key_width, a.value_bytes)
+            value = v + head * a.value_dim * 4
+            if a.value_norm:
+                normalize(key, value, a.value_norm, a.value_dim, a.eps)
+                value = key
+            write_value(a.values + place * a.value_dim, offset, value, a.value_dim, a.value_width, a.value_bytes)
         if a.index_dim:
             place = page * PAGE_SIZE * a.index_dim * a.value_bytes
             _rotate(a, token, key, index_q + a.kv_heads * index_size, a.index_dim, a.index_key_norm)

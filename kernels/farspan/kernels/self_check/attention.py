@@ -1,5 +1,6 @@
 """The checks of the cache write, dense and sparse attention, block selection, and the vision towers' attention."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,10 +12,20 @@ from torch import Tensor
 from farspan.kernels.interface import Ops
 from farspan.kernels.self_check.comparison import BATCH_PARTS, BATCH_ROWS, EXACT, Bench, Finding, check
 from farspan.kernels.shapes import AttentionShape, VisionAttentionShape
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, HeadNorms, TokenPlacement, cdiv
+from farspan.kernels.specs import (
+    FP8,
+    NO_PAGE,
+    PAGE_SIZE,
+    AttentionBatch,
+    AttentionSpec,
+    HeadNorms,
+    TokenPlacement,
+    cdiv,
+)
 
 _LENGTH = 17 * PAGE_SIZE + 23  # past the first span of dense attention, with the queries on both sides of a page's edge
 _SELECTION_LENGTH = 258 * PAGE_SIZE + 23  # long enough for the prefilter
+_MAX_WINDOW = 64 * PAGE_SIZE  # the check's sequence is longer than any window up to this
 _GPU_QUERIES = 150  # more than any tile has, even with one head
 _PATCHES = 203
 
@@ -22,7 +33,9 @@ _PATCHES = 203
 class _Sequence:
     """Tokens written unrotated to a cache that is otherwise full of NaN. The last `num_queries` are the queries."""
 
-    def __init__(self, ops: Any, spec: AttentionSpec, projected: Tensor, num_queries: int) -> None:
+    def __init__(
+        self, ops: Any, spec: AttentionSpec, projected: Tensor, num_queries: int, norms: HeadNorms | None
+    ) -> None:
         self._ops, self._spec, self._first_query = ops, spec, len(projected) - num_queries
         positions = torch.arange(len(projected), device=ops.device)
         self._table = positions[: cdiv(len(projected), PAGE_SIZE)].flip(0).int()
@@ -33,12 +46,12 @@ class _Sequence:
         cos_sin = torch.zeros(len(projected), spec.rotary_dim, device=ops.device)
         cos_sin[:, : spec.rotary_dim // 2] = 1
         placement = TokenPlacement(self._table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, cos_sin)
-        queries, index_queries = ops.rope_and_cache(projected, spec, None, placement, self._cache)
+        queries, index_queries = ops.rope_and_cache(projected, spec, norms, placement, self._cache)
         self._queries = queries[-num_queries:]
         self._index_queries = queries if index_queries is None else index_queries[-num_queries:]
 
-    def attention(self, rows: slice) -> Tensor:
-        return self._run(self._ops.attention, rows, self._queries[rows])
+    def attention(self, sinks: Tensor | None, rows: slice) -> Tensor:
+        return self._run(partial(self._ops.attention, sinks=sinks), rows, self._queries[rows])
 
     def select_blocks(self, rows: slice) -> Tensor:
         return self._run(self._ops.select_blocks, rows, self._index_queries[rows])
@@ -52,19 +65,26 @@ class _Sequence:
 
     def _run(self, op: Callable[..., Tensor], rows: slice, *inputs: object) -> Tensor:
         count, length, ints = rows.stop - rows.start, self._first_query + rows.stop, self._table.new_tensor
-        batch = AttentionBatch(ints([0, count]), ints([length]), self._table[None], count, length)
+        table = self._table.clone()
+        table[: max(0, length - count + 1 - (self._spec.window or length)) // PAGE_SIZE] = NO_PAGE
+        batch = AttentionBatch(ints([0, count]), ints([length]), table[None], count, length)
         return op(*inputs, self._spec, batch, self._cache)
 
 
 def check_attention(bench: Bench, shape: AttentionShape) -> Iterator[Finding]:
     spec, tolerance, count = shape.spec, bench.chained_products, _GPU_QUERIES if bench.is_gpu else BATCH_ROWS
     sizes = f"{spec.num_heads} heads, {spec.num_kv_heads} KV heads of {spec.head_dim}"
+    sizes += f", window {spec.window}" if spec.window else ""
     yield _check_rope(bench, shape, sizes)
     spec = replace(spec, scale=spec.head_dim**-0.5)  # so that the weights are neither even nor all on one key
     batches = [slice(*part) for part in ((0, count), *BATCH_PARTS)]
-    ours, theirs = _sequences(bench, spec, _LENGTH, count)
+    length = max(_LENGTH, (cdiv(min(spec.window or 0, _MAX_WINDOW), PAGE_SIZE) + 2) * PAGE_SIZE + _LENGTH % PAGE_SIZE)
+    ours, theirs = _sequences(bench, spec, length, count, shape.value_norm)
     if spec.indexer is None:
-        yield check("attention", sizes, ours.attention, theirs.attention(batches[0]), tolerance, batches)
+        keys_seen = min(length, spec.window or length)  # a sink weighs about as much as all of them
+        sinks = bench.randn(spec.num_heads) + math.log(keys_seen) if shape.sinks else None
+        want = theirs.attention(sinks, batches[0])
+        yield check("attention", sizes, partial(ours.attention, sinks), want, tolerance, batches)
         return
     blocks = theirs.select_blocks(batches[0])
     want = theirs.sparse_attention(blocks, batches[0])
@@ -76,11 +96,20 @@ def check_attention(bench: Bench, shape: AttentionShape) -> Iterator[Finding]:
     yield check("select_blocks", sizes, ours.select_blocks, theirs.select_blocks(batches[0]), EXACT, batches)
 
 
-def _sequences(bench: Bench, spec: AttentionSpec, length: int, num_queries: int) -> list[_Sequence]:
+def _sequences(
+    bench: Bench, spec: AttentionSpec, length: int, num_queries: int, normed: bool = False
+) -> list[_Sequence]:
     """One random sequence on both back ends. Index channels are small integers, so block scores and ties are exact."""
     projected = bench.activations(length, sum(spec.projection_widths))
     projected[:, sum(spec.projection_widths[:3]) :].mul_(2).round_()
-    return [_Sequence(ops, spec, projected, num_queries) for ops in (bench.ops, bench.reference)]
+    norms = None
+    if normed:  # a head's channels are equal in size, so normed ones are the weights, which any cache holds exactly
+        projected = (projected.sign() + (projected == 0)) * bench.activations(length, 1).abs().add_(1)
+        query, key, value = (
+            bench.randn(size).to(FP8).float() for size in (spec.head_dim, spec.head_dim, spec.value_dim)
+        )
+        norms = HeadNorms(1e-6, query, key, value=value)
+    return [_Sequence(ops, spec, projected, num_queries, norms) for ops in (bench.ops, bench.reference)]
 
 
 def _check_rope(bench: Bench, shape: AttentionShape, sizes: str) -> Finding:
@@ -88,6 +117,7 @@ def _check_rope(bench: Bench, shape: AttentionShape, sizes: str) -> Finding:
     if shape.head_norms:
         index_norms = bench.randn(2, spec.indexer.head_dim) if spec.indexer else ()
         norms = HeadNorms(1e-6, *bench.randn(2, spec.head_dim), *index_norms)
+        norms = replace(norms, value=bench.randn(spec.value_dim) if shape.value_norm else None)
     projected = bench.activations(BATCH_ROWS, sum(spec.projection_widths))
     cos_sin, batches = bench.randn(BATCH_ROWS, spec.rotary_dim), bench.batches(projected.shape[1])
 

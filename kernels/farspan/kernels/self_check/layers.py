@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farspan.kernels.formats.matrix import MXFP8, WeightFormat
 from farspan.kernels.formats.quantize import ON_LOAD
-from farspan.kernels.interface import Ops
+from farspan.kernels.interface import ExpertBiases, Ops
 from farspan.kernels.interface import sampling_settings as columns
 from farspan.kernels.interface.sampling import SamplingKernels
 from farspan.kernels.interface.sampling_settings import Settings, settings_row
@@ -39,8 +39,10 @@ def check_linear(bench: Bench, shape: LinearShape) -> Iterator[Finding]:
     sizes = f"{shape.outputs} x {shape.inputs}{_named(shape.format)}"
     distinct = bench.matrix(min(shape.outputs, _DISTINCT_OUTPUTS), shape.inputs, shape.format)
     repeats, x = bench.arange(shape.outputs) % _DISTINCT_OUTPUTS, bench.activations(BATCH_ROWS, shape.inputs)
-    packed = ops.pack_linear(distinct[repeats], ops.dtype if shape.is_table else None)
-    plain = reference.pack_linear(distinct)
+    bias = bench.randn(distinct.shape[0]) if shape.has_bias else None
+    dtype = ops.dtype if shape.is_table else None
+    packed = ops.pack_linear(distinct[repeats], dtype, None if bias is None else bias[repeats])
+    plain = reference.pack_linear(distinct, bias=bias)
     want, tolerance = reference.linear(x, plain)[:, repeats], bench.tolerance(bench.one_product, shape.format)
     yield check("linear", sizes, lambda rows: ops.linear(x[rows], packed), want, tolerance, batches)
     if shape.is_table:
@@ -74,13 +76,18 @@ def check_experts(bench: Bench, shape: ExpertsShape) -> Iterator[Finding]:
     slots = shape.slots if bench.is_gpu else min(shape.slots, _CPU_SLOTS)
     formats = shape.gate_up_format, shape.down_format
     count, sizes = min(shape.count, slots + 1), f"{hidden} x {width}{_named(*formats)}"
-    ours = ops.new_experts(shape.count if bench.is_gpu else count, hidden, width, *formats)
-    theirs, places = reference.new_experts(count, hidden, width, *formats), []
+    stacked = shape.count if bench.is_gpu else count
+    places = [index * (stacked - 1) // max(1, count - 1) for index in range(count)]
+    our_biases = their_biases = None
+    if shape.has_biases:
+        vectors = [bench.randn(stacked, size, scale=0.5) for size in (width, width, hidden)]
+        our_biases, their_biases = ExpertBiases(*vectors), ExpertBiases(*(it[places] for it in vectors))
+    ours = ops.new_experts(stacked, hidden, width, *formats, our_biases)
+    theirs = reference.new_experts(count, hidden, width, *formats, their_biases)
     up, down = bench.matrix(width, hidden, formats[0]), bench.matrix(hidden, width, formats[1])
-    for index in range(count):
+    for index, place in enumerate(places):
         matrices = [it[bench.randn(it.shape[0]).argsort()] for it in (up, up, down)]
-        places.append(index * (ours.count - 1) // max(1, count - 1))
-        ops.set_expert(ours, places[-1], *matrices)
+        ops.set_expert(ours, place, *matrices)
         reference.set_expert(theirs, index, *matrices)
     x, activation, batches = bench.activations(BATCH_ROWS, hidden), shape.activation, bench.batches(hidden)
     tolerance = bench.tolerance(bench.chained_products, *formats)
@@ -110,9 +117,12 @@ def check_router(bench: Bench, shape: RouterShape) -> Iterator[Finding]:
     x, batches = bench.activations(BATCH_ROWS, shape.hidden_size).round(), bench.batches(shape.hidden_size)
     weight = bench.randn(shape.num_experts, shape.hidden_size).round() / (1 << shape.hidden_size.bit_length() // 2)
     bias = bench.randn(shape.num_experts, scale=0.1) if shape.has_bias else None
+    logit_bias = bench.randn(shape.num_experts, scale=4).round() / 4 if shape.has_logit_bias else None
+    scales = bench.randn(shape.num_experts) if shape.has_scales else None
 
     def route(backend: Ops, rows: Tensor) -> Tensor:
-        ids, weights = backend.route(x[rows], backend.pack_linear(weight, torch.float32), bias, shape.routing)
+        router = backend.pack_linear(weight, torch.float32, logit_bias)
+        ids, weights = backend.route(x[rows], router, bias, shape.routing, scales)
         return weights.new_zeros(len(ids), shape.num_experts + shape.routing.num_shared).scatter(1, ids.long(), weights)
 
     sizes, want = f"top {shape.routing.top_k} of {shape.num_experts}", route(bench.reference, batches[0])
@@ -128,6 +138,12 @@ def check_norm(bench: Bench, shape: NormShape) -> Iterator[Finding]:
 
     want = norm(bench.reference, batches[0])
     yield check("rms_norm", str(shape.width), partial(norm, bench.ops), want, bench.no_product, batches)
+
+    def normalize(backend: Ops, rows: Tensor) -> Tensor:
+        return backend.normalize(hidden_states[rows], weight, 1e-6)
+
+    want = normalize(bench.reference, batches[0])
+    yield check("normalize", str(shape.width), partial(normalize, bench.ops), want, bench.no_product, batches)
 
 
 def check_all_reduce(bench: Bench, shape: AllReduceShape) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from farspan.kernels import disk_cache, shapes
 from farspan.kernels.interface import Ops
-from farspan.kernels.self_check import attention, layers
+from farspan.kernels.self_check import attention, elementwise, layers
 from farspan.kernels.self_check.comparison import Bench, Finding
 
 _CHECKS: dict[type, Callable[[Bench, Any], Iterator[Finding]]] = {
@@ -15,6 +15,8 @@ _CHECKS: dict[type, Callable[[Bench, Any], Iterator[Finding]]] = {
     shapes.ExpertsShape: layers.check_experts,
     shapes.RouterShape: layers.check_router,
     shapes.NormShape: layers.check_norm,
+    shapes.ColumnNormShape: elementwise.check_column_norm,
+    shapes.ElementwiseShape: elementwise.check_elementwise,
     shapes.AllReduceShape: layers.check_all_reduce,
     shapes.AttentionShape: attention.check_attention,
     shapes.SamplerShape: layers.check_sampler,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int32s, native, read_record, write_record
 from farspan.kernels.cpu.runtime.memory import address
-from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, LayerCache
+from farspan.kernels.specs import PAGE_SIZE, AttentionBatch
 
 
 class Batch(NamedTuple):
@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     table_width: int
     tokens: int
     pages: int  # in the cache
+    window: int
 
 
 class Run(NamedTuple):
@@ -30,23 +31,25 @@ class Run(NamedTuple):
     position: int  # of the first query
 
 
+NO_WINDOW = 1 << 40
 RUN_BYTES = 8 * len(Run._fields)
 BAD_BATCH = "the batch's query starts, sequence lengths or block tables are out of range"
 
 
-def describe_batch(batch: AttentionBatch, queries: Tensor, cache: LayerCache) -> Batch:
-    tables, tokens, pages = batch.block_tables, queries.shape[0], cache.keys.shape[0]
+def describe_batch(batch: AttentionBatch, queries: Tensor, pages: Tensor, window: int = NO_WINDOW) -> Batch:
+    """`pages` is any tensor of the cache."""
+    tables, tokens = batch.block_tables, queries.shape[0]
     (sequences, width), (row_stride, stride) = tables.shape, tables.stride()
     if tables.dtype is not torch.int32 or not tables.is_cpu or (stride != 1 and width > 1):
         raise ValueError("block tables must be int32 on the CPU, with contiguous rows")
     starts = address(batch.query_starts, (sequences + 1,), torch.int32)
     lengths = address(batch.seq_lens, (sequences,), torch.int32)
-    return Batch(starts, lengths, sequences, tables.data_ptr(), 4 * row_stride, width, tokens, pages)
+    return Batch(starts, lengths, sequences, tables.data_ptr(), 4 * row_stride, width, tokens, pages.shape[0], window)
 
 
 @native
 def is_valid(batch: Batch) -> bool:
-    """Whether every index in the batch is within its tensors and the cache."""
+    """Whether every index that attention reads is within its tensors and the cache."""
     starts = int32s(batch.query_starts)
     if starts[0] != 0 or starts[batch.sequences] != batch.tokens:
         return False
@@ -56,7 +59,7 @@ def is_valid(batch: Batch) -> bool:
         if not 0 <= queries <= length or pages > batch.table_width:
             return False
         table = int32s(batch.tables + sequence * batch.table_stride)
-        for block in range(pages):
+        for block in range(first_block(length - queries, batch.window), pages):
             if not 0 <= table[block] < batch.pages:
                 return False
     return True
@@ -91,3 +94,15 @@ def read_run(runs: int, index: int) -> Run:
 def block_count(run: Run) -> int:
     """The number of blocks that the run's last query attends to, its own included."""
     return cdiv(run.position + run.queries, PAGE_SIZE)
+
+
+@native
+def first_block(position: int, window: int) -> int:
+    """The first block that the query at `position` attends to."""
+    return max(0, position + 1 - window) // PAGE_SIZE
+
+
+@native
+def queries_reaching(run: Run, window: int, block: int) -> int:
+    """How many of the run's queries, from its first on, have a window that begins in `block` or before it."""
+    return min(run.queries, (block + 1) * PAGE_SIZE + window - 1 - run.position)

@@ -28,7 +28,7 @@ def new_cache(spec: AttentionSpec, num_pages: int, heads: PageFormat, index_head
 
     return LayerCache(
         keys=pages(spec.num_kv_heads, heads.keys, PAGE_SIZE, spec.head_dim),
-        values=pages(spec.num_kv_heads, heads.values, spec.head_dim, PAGE_SIZE),
+        values=pages(spec.num_kv_heads, heads.values, spec.value_dim, PAGE_SIZE),
         index_keys=pages(1, index_heads.keys, PAGE_SIZE, index_heads.head_dim) if index_heads else None,
     )
 
@@ -42,6 +42,17 @@ def check_geometry(spec: AttentionSpec) -> None:
             raise UnsupportedError(f"rotary_dim {spec.rotary_dim} must be even and at most {name} {size}")
     if not 0 < spec.num_kv_heads <= spec.num_heads or spec.num_heads % spec.num_kv_heads:
         raise UnsupportedError(f"num_heads {spec.num_heads} must be a multiple of num_kv_heads {spec.num_kv_heads}")
+    if not 0 < spec.value_dim <= spec.head_dim or spec.value_dim % HEAD_MULTIPLE:
+        raise UnsupportedError(
+            f"value_head_dim {spec.value_dim} cannot run on the CPU: it must be a multiple of {HEAD_MULTIPLE}, "
+            f"and at most head_dim {spec.head_dim}"
+        )
+    if spec.values_from_keys and spec.value_dim != spec.head_dim:
+        raise UnsupportedError(f"values of {spec.value_dim} channels cannot come from keys of {spec.head_dim}")
+    if spec.window is not None and spec.window < 1:
+        raise UnsupportedError(f"the sliding window must be at least 1, got {spec.window}")
+    if spec.indexer and (spec.window or spec.values_from_keys or spec.value_dim != spec.head_dim):
+        raise UnsupportedError("a sparse layer can have no sliding window, value_head_dim or values_from_keys")
     if spec.indexer and spec.indexer.top_k < 1:
         raise UnsupportedError(f"the indexer's top_k must be at least 1, got {spec.indexer.top_k}")
 

@@ -1,7 +1,8 @@
 """Dense attention on the CPU.
 
 A span is `SPAN_PAGES` pages. Pages are accumulated in order into their span's softmax state, and spans are merged in
-order. A long run of few queries gives each span its own task (split-KV), which does not change the result.
+order. A long run of few queries gives each span its own task (split-KV), which does not change the result. With a
+sliding window, each query skips the pages and spans that lie wholly before its own.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from farspan.kernels.cpu.attention.batch import (
     Run,
     block_count,
     describe_batch,
+    first_block,
     is_valid,
+    queries_reaching,
     read_run,
     split_runs,
 )
@@ -50,10 +53,16 @@ class _Attention(NamedTuple):
 
 
 def attention(
-    pool: ThreadPool, form: PageFormat, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    pool: ThreadPool,
+    form: PageFormat,
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    sinks: Tensor | None,
 ) -> Tensor:
-    layer, out = describe_layer(form, queries, spec, cache)
-    if _attention(pool, _Attention(layer, describe_batch(batch, queries, cache))):
+    layer, out = describe_layer(form, queries, spec, cache, sinks)
+    if _attention(pool, _Attention(layer, describe_batch(batch, queries, cache.keys, layer.window))):
         raise IndexError(BAD_BATCH)
     return out
 
@@ -72,13 +81,13 @@ def _attention(context: int, a: _Attention) -> int:
         return 0
     count, pages = split_runs(a.batch, max_queries, runs, True), 0
     for index in range(count):
-        pages += block_count(read_run(runs, index))
+        pages += _page_count(layer, read_run(runs, index))
 
     # A run is split if one of its heads would be too large a fraction of one thread's work.
     split_above = max(SPAN_PAGES, pages * layer.kv_heads // (4 * threads)) if threads > 1 else pages
     split_rows = 0
     for index in range(count):
-        if block_count(read_run(runs, index)) > split_above:
+        if _page_count(layer, read_run(runs, index)) > split_above:
             split_rows = max(split_rows, read_run(runs, index).queries * layer.group)
     head_bytes = (_SPANS_AT_ONCE + 1) * split_rows * state_stride(layer)
     partials = Operand(reserve(context, layer.kv_heads * head_bytes), head_bytes)
@@ -88,11 +97,29 @@ def _attention(context: int, a: _Attention) -> int:
     parallel(context, _whole_task, count * layer.kv_heads, (layer, runs, split_above, scratch, state_bytes))
     for index in range(count):
         run = read_run(runs, index)
-        for first in range(0, _span_count(run) if block_count(run) > split_above else 0, _SPANS_AT_ONCE):
+        if _page_count(layer, run) <= split_above:
+            continue
+        for first in range(_first_span(layer, run), _span_count(run), _SPANS_AT_ONCE):
             spans = min(_SPANS_AT_ONCE, _span_count(run) - first)
             parallel(context, _span_task, spans * layer.kv_heads, (layer, run, first, partials, scratch))
             parallel(context, _merge_task, layer.kv_heads, (layer, run, first, spans, partials))
     return 0
+
+
+@native
+def _page_count(layer: Layer, run: Run) -> int:
+    return block_count(run) - first_block(run.position, layer.window)
+
+
+@native
+def _first_span(layer: Layer, run: Run) -> int:
+    return first_block(run.position, layer.window) // SPAN_PAGES
+
+
+@native
+def _rows_in_span(layer: Layer, run: Run, span: int) -> int:
+    """The rows that see some of the span. They are the run's first."""
+    return queries_reaching(run, layer.window, (span + 1) * SPAN_PAGES - 1) * layer.group
 
 
 @native
@@ -105,9 +132,10 @@ def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, state
     """Write the span's partial states to `states`."""
     clear_states(layer, states, run.queries * layer.group)
     rows, pages = Rows(rows.buffer, rows.queries, Operand(states, rows.states.stride)), block_count(run)
-    for block in range(span * SPAN_PAGES, min(pages, (span + 1) * SPAN_PAGES)):
-        page = open_page(layer, run, head, rows, block)
-        attend_page(layer, run, head, rows, 0, run.queries, page, min(block + 1, pages - 1))
+    first = max(span * SPAN_PAGES, first_block(run.position, layer.window))
+    for block in range(first, min(pages, (span + 1) * SPAN_PAGES)):
+        page, count = open_page(layer, run, head, rows, block), queries_reaching(run, layer.window, block)
+        attend_page(layer, run, head, rows, 0, count, page, min(block + 1, pages - 1))
 
 
 @native
@@ -115,13 +143,13 @@ def _whole_task(
     task: int, thread: int, layer: Layer, runs: int, split_above: int, scratch: Operand, state_bytes: int
 ) -> None:
     run, head = read_run(runs, task // layer.kv_heads), task % layer.kv_heads
-    if block_count(run) > split_above:
+    if _page_count(layer, run) > split_above:
         return
     partial = scratch.start + thread * scratch.stride
     rows = pack_queries(layer, run, head, partial + state_bytes)
-    for span in range(_span_count(run)):
+    for span in range(_first_span(layer, run), _span_count(run)):
         _attend_span(layer, run, head, rows, span, partial)
-        merge_states(layer, rows.states.start, partial, run.queries * layer.group)
+        merge_states(layer, rows.states.start, partial, _rows_in_span(layer, run, span))
     write_output(layer, run, head, rows.states.start)
 
 
@@ -140,10 +168,11 @@ def _span_task(task: int, thread: int, layer: Layer, run: Run, first: int, parti
 
 @native
 def _merge_task(head: int, _: int, layer: Layer, run: Run, first: int, spans: int, partials: Operand) -> None:
-    states, count = _states_of(layer, run, partials, head, 0), run.queries * layer.group
-    if first == 0:
-        clear_states(layer, states, count)
+    states = _states_of(layer, run, partials, head, 0)
+    if first == _first_span(layer, run):
+        clear_states(layer, states, run.queries * layer.group)
     for span in range(spans):
+        count = _rows_in_span(layer, run, first + span)
         merge_states(layer, states, _states_of(layer, run, partials, head, span + 1), count)
     if first + spans == _span_count(run):
         write_output(layer, run, head, states)

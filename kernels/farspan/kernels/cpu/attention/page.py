@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numpy import float32
 from torch import Tensor
 
-from farspan.kernels.cpu.attention.batch import Run
+from farspan.kernels.cpu.attention.batch import NO_WINDOW, Run
 from farspan.kernels.cpu.attention.cache import pages_address
 from farspan.kernels.cpu.attention.routines import PageFormat, PageRoutines, page_routines_address, read_routines
 from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
@@ -22,7 +22,7 @@ from farspan.kernels.cpu.gemm.matmul import (
     row_stride,
 )
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, float32s, int32s, invoke, native
-from farspan.kernels.cpu.runtime.memory import address, new_result
+from farspan.kernels.cpu.runtime.memory import address, new_result, optional_address
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, LayerCache
 
 
@@ -35,6 +35,9 @@ class Layer(NamedTuple):
     kv_heads: int
     group: int
     head_dim: int
+    value_dim: int
+    window: int
+    sinks: int  # or 0
     scale: float
 
 
@@ -54,25 +57,30 @@ class Page(NamedTuple):
     values: Operand
 
 
-def describe_layer(form: PageFormat, queries: Tensor, spec: AttentionSpec, cache: LayerCache) -> tuple[Layer, Tensor]:
+def describe_layer(
+    form: PageFormat, queries: Tensor, spec: AttentionSpec, cache: LayerCache, sinks: Tensor | None = None
+) -> tuple[Layer, Tensor]:
     """The checked addresses and sizes of one attention call, and its new output tensor."""
     tokens, kv_heads, head_dim = queries.shape[0], spec.num_kv_heads, spec.head_dim
-    routines, out = page_routines_address(form), new_result(tokens, spec.num_heads * head_dim)
+    routines, out = page_routines_address(form), new_result(tokens, spec.num_heads * spec.value_dim)
     start = address(queries, (tokens, spec.num_heads, head_dim))
     keys = pages_address(cache.keys, kv_heads, head_dim, form.keys.dtype)
-    values = pages_address(cache.values, kv_heads, head_dim, form.values.dtype)
-    return Layer(routines, start, out.data_ptr(), keys, values, kv_heads, spec.group_size, head_dim, spec.scale), out
+    values = pages_address(cache.values, kv_heads, spec.value_dim, form.values.dtype)
+    sizes = kv_heads, spec.group_size, head_dim, spec.value_dim, spec.window or NO_WINDOW
+    sinks_start = optional_address(sinks, (spec.num_heads,))
+    return Layer(routines, start, out.data_ptr(), keys, values, *sizes, sinks_start, spec.scale), out
 
 
 @native
 def state_stride(layer: Layer) -> int:
-    return 4 * layer.head_dim + CACHE_LINE
+    return 4 * layer.value_dim + CACHE_LINE
 
 
 @native
 def rows_bytes(layer: Layer, tokens: int) -> int:
     """The bytes of scratch memory that `pack_queries` needs."""
-    return read_routines(layer.routines).buffer_bytes + tokens * layer.group * 2 * state_stride(layer)
+    query_bytes = 4 * layer.head_dim + CACHE_LINE
+    return read_routines(layer.routines).buffer_bytes + tokens * layer.group * (query_bytes + state_stride(layer))
 
 
 @native
@@ -82,7 +90,7 @@ def pack_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
     states = Operand(memory + read_routines(layer.routines).buffer_bytes, state_stride(layer))
     queries = Operand(states.start + count * states.stride, row_stride(matmul.rows, layer.head_dim))
     for row in range(count):
-        source = layer.queries + _offset(layer, run, head, row)
+        source = layer.queries + _head_number(layer, run, head, row) * layer.head_dim * 4
         pack_a(matmul, queries.start + row * queries.stride, source, layer.head_dim, layer.scale * LOG2_E)
     clear_states(layer, states.start, count)
     return Rows(memory, queries, states)
@@ -92,32 +100,36 @@ def pack_queries(layer: Layer, run: Run, head: int, memory: int) -> Rows:
 def clear_states(layer: Layer, states: int, count: int) -> None:
     for row in range(count):
         state = float32s(states + row * state_stride(layer))
-        for i in range(layer.head_dim + 2):
+        for i in range(layer.value_dim + 2):
             state[i] = 0.0
-        state[layer.head_dim] = -math.inf
+        state[layer.value_dim] = -math.inf
 
 
 @native
 def merge_states(layer: Layer, states: int, partials: int, count: int) -> None:
     merge, stride = read_routines(layer.routines).merge, state_stride(layer)
     for row in range(count):
-        invoke(merge, (states + row * stride, partials + row * stride, layer.head_dim))
+        invoke(merge, (states + row * stride, partials + row * stride, layer.value_dim))
 
 
 @native
 def write_output(layer: Layer, run: Run, head: int, states: int) -> None:
     for row in range(run.queries * layer.group):
-        state, out = float32s(states + row * state_stride(layer)), float32s(layer.out + _offset(layer, run, head, row))
-        factor = float32(1.0) / state[layer.head_dim + 1]
-        for i in range(layer.head_dim):
+        state = float32s(states + row * state_stride(layer))
+        out = float32s(layer.out + _head_number(layer, run, head, row) * layer.value_dim * 4)
+        largest, total = state[layer.value_dim], state[layer.value_dim + 1]
+        if layer.sinks:
+            total += float32(math.exp(float32s(layer.sinks)[head * layer.group + row % layer.group] - largest / LOG2_E))
+        factor = float32(1.0) / total
+        for i in range(layer.value_dim):
             out[i] = state[i] * factor
 
 
 @native
-def _offset(layer: Layer, run: Run, head: int, row: int) -> int:
-    """Bytes from the start of the queries, or of the output, to this row."""
+def _head_number(layer: Layer, run: Run, head: int, row: int) -> int:
+    """This row's place among the heads of all tokens, in the queries and in the output."""
     token = run.token + row // layer.group
-    return ((token * layer.kv_heads + head) * layer.group + row % layer.group) * layer.head_dim * 4
+    return (token * layer.kv_heads + head) * layer.group + row % layer.group
 
 
 @native
@@ -130,12 +142,18 @@ def open_keys(routines: PageRoutines, keys: int, head_dim: int, buffer: int, pre
 @native
 def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> Page:
     """A block's panels for one head, valid until the next page is opened."""
-    routines, head_dim = read_routines(layer.routines), layer.head_dim
-    place = (int32s(run.table)[block] * layer.kv_heads + head) * routines.head_bytes
-    matmul, values = read_matmul(routines.value_matmul), Operand(layer.values + place, routines.value_panel_bytes)
-    keys = open_keys(routines, layer.keys + place, head_dim, rows.buffer, values.start)
+    routines, (stored_keys, stored_values) = read_routines(layer.routines), _stored(layer, run, head, block)
+    matmul, values = read_matmul(routines.value_matmul), Operand(stored_values, routines.value_panel_bytes)
+    keys = open_keys(routines, stored_keys, layer.head_dim, rows.buffer, values.start)
     scales, packed = rows.buffer + routines.value_scales, rows.buffer + routines.packed_values
-    return Page(block, keys, open_panels(matmul, values, head_dim // matmul.width, PAGE_SIZE, scales, packed, 0))
+    return Page(block, keys, open_panels(matmul, values, layer.value_dim // matmul.width, PAGE_SIZE, scales, packed, 0))
+
+
+@native
+def _stored(layer: Layer, run: Run, head: int, block: int) -> tuple[int, int]:
+    """The addresses of a head's keys and values in the cache."""
+    routines, place = read_routines(layer.routines), int32s(run.table)[block] * layer.kv_heads + head
+    return layer.keys + place * routines.head_bytes, layer.values + place * routines.value_head_bytes
 
 
 @native
@@ -144,15 +162,14 @@ def attend_page(
 ) -> None:
     """Accumulate `page` into the states of `count` of the run's queries, starting at query `first`.
 
-    Meanwhile block `prefetch` is prefetched, unless it is the page's own.
+    Each must see some of its tokens. Meanwhile block `prefetch` is prefetched, unless it is the page's own.
     """
     routines, head_dim = read_routines(layer.routines), layer.head_dim
     key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
-    next_place = (int32s(run.table)[prefetch] * layer.kv_heads + head) * routines.head_bytes
-    next_keys, next_values = (layer.keys + next_place, layer.values + next_place) if prefetch != page.block else (0, 0)
+    next_keys, next_values = _stored(layer, run, head, prefetch) if prefetch != page.block else (0, 0)
     first_visible = run.position - page.block * PAGE_SIZE + 1  # tokens of this page, before capping
     scores, factors = Operand(rows.buffer, SCORE_STRIDE), rows.buffer + routines.factors
-    scales, value_panels = rows.buffer + routines.value_scales, head_dim // value_matmul.width
+    scales, value_panels = rows.buffer + routines.value_scales, layer.value_dim // value_matmul.width
 
     end = (first + count) * layer.group
     for start in range(first * layer.group, end, SCORE_ROWS):
@@ -167,7 +184,12 @@ def attend_page(
         multiply(key_matmul, queries, height, page.keys, panels, head_dim, scores, OVERWRITE, 0, with_keys, False)
         for row in range(height if first_visible < PAGE_SIZE else 0):
             mask_scores(from_row(scores, row).start, first_visible + (start + row) // layer.group)
-        totals = states.start + 4 * head_dim
+        first_hidden = first_visible + start // layer.group - layer.window  # tokens that lie before the window
+        for row in range(height if first_hidden + height > 0 else 0):
+            hidden = float32s(from_row(scores, row).start)
+            for token in range(first_visible + (start + row) // layer.group - layer.window):
+                hidden[token] = -math.inf
+        totals = states.start + 4 * layer.value_dim
         invoke(routines.softmax_update, (scores.start, height, totals, states.stride, factors, scales))
         multiply(
             value_matmul, scores, height, page.values, value_panels, visible, states, BLEND, factors, with_values, False

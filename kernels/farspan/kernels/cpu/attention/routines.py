@@ -25,22 +25,27 @@ INT16_FROM_GROUP = 12  # with fewer query heads per KV head, converting a page i
 
 @dataclass(frozen=True, slots=True)
 class PageFormat:
-    """How the pages of one head size are stored and multiplied."""
+    """How the pages of one size of keys and values are stored and multiplied."""
 
     keys: Gemm
     values: Gemm
     softmax_update: Routine
     head_dim: int
+    value_dim: int
 
 
 @functools.cache
-def page_format(isa: InstructionSet, dtype: torch.dtype, head_dim: int, allow_int16: bool = False) -> PageFormat:
+def page_format(
+    isa: InstructionSet, dtype: torch.dtype, head_dim: int, value_dim: int, allow_int16: bool = False
+) -> PageFormat:
     """The format of `dtype` pages. With `allow_int16`, BF16 ones are multiplied in fixed point if `isa` does that."""
     if allow_int16 and isa.bf16_product == "int16" and dtype is torch.bfloat16:
         keys = replace(int16_gemm(isa), dtype=dtype, stored=BFLOAT16_PAIRS, pack_b=quantize_panels)
-        return PageFormat(keys, replace(keys, pack_b=quantize_values_int16), softmax_update_int16, head_dim)
-    keys, values = exact_gemm(isa, dtype), exact_gemm(isa, dtype, head_dim)
-    return PageFormat(keys, values, partial(softmax_update, bfloat16=values.rows == BFLOAT16_PAIRS), head_dim)
+        return PageFormat(keys, replace(keys, pack_b=quantize_values_int16), softmax_update_int16, head_dim, value_dim)
+    keys, values = exact_gemm(isa, dtype), exact_gemm(isa, dtype, value_dim)
+    return PageFormat(
+        keys, values, partial(softmax_update, bfloat16=values.rows == BFLOAT16_PAIRS), head_dim, value_dim
+    )
 
 
 class PageRoutines(NamedTuple):
@@ -51,7 +56,8 @@ class PageRoutines(NamedTuple):
     softmax_update: int
     merge: int
     maximum: int
-    head_bytes: int  # of one head's keys in a page, or of its values
+    head_bytes: int  # of one head's keys in a page
+    value_head_bytes: int
     key_panel_bytes: int
     value_panel_bytes: int
     factors: int  # two floats for each row of scores
@@ -64,11 +70,11 @@ class PageRoutines(NamedTuple):
 @functools.cache
 def page_routines_address(form: PageFormat) -> int:
     """The address of the `PageRoutines` record. The first call compiles or loads the routines."""
-    keys, values, head_dim = form.keys, form.values, form.head_dim
+    keys, values, head_dim, value_dim = form.keys, form.values, form.head_dim, form.value_dim
     routines = [routine_address(keys.isa, routine) for routine in (form.softmax_update, merge, maximum)]
     key_bytes, value_bytes = layout_bytes(keys.stored, head_dim), layout_bytes(values.stored, PAGE_SIZE)
-    sizes = [PAGE_SIZE * key_bytes, keys.width * key_bytes, values.width * value_bytes]
-    packed = [PAGE_SIZE * layout_bytes(keys.panels, head_dim), head_dim * layout_bytes(values.panels, PAGE_SIZE)]
+    sizes = [PAGE_SIZE * key_bytes, value_dim * value_bytes, keys.width * key_bytes, values.width * value_bytes]
+    packed = [PAGE_SIZE * layout_bytes(keys.panels, head_dim), value_dim * layout_bytes(values.panels, PAGE_SIZE)]
     offsets = [SCORE_ROWS * SCORE_STRIDE]
     for size in (8 * SCORE_ROWS, *(packed if keys.pack_b else (0, 0)), 4 * PAGE_SIZE):
         offsets.append(offsets[-1] + cdiv(size, CACHE_LINE) * CACHE_LINE)

@@ -1,6 +1,6 @@
 """Vector routines for FlashAttention's online softmax over one page.
 
-A row's state is its accumulator (`head_dim` weighted sums of values), then its *totals*: the running maximum score and
+A row's state is its accumulator (`value_dim` weighted sums of values), then its *totals*: the running maximum score and
 the running sum of weights. Scores are scaled for base-2 exponentials.
 """
 
@@ -75,10 +75,10 @@ def softmax_update(e: Emitter, bfloat16: bool) -> None:
 
 def merge(e: Emitter) -> None:
     """Merge one row's `partial` state into `state`, with the same arithmetic as `softmax_update` and `BLEND`."""
-    state, partial, head_dim = e.parameters(POINTER, POINTER, I64)
-    largest, weight = (e.broadcast(e.load(partial + head_dim * 4 + offset, F32)) for offset in (0, 4))
-    old, new = _update_totals(e, state + head_dim * 4, largest, weight)
-    for vector in e.loop(head_dim / e.isa.lanes):
+    state, partial, value_dim = e.parameters(POINTER, POINTER, I64)
+    largest, weight = (e.broadcast(e.load(partial + value_dim * 4 + offset, F32)) for offset in (0, 4))
+    old, new = _update_totals(e, state + value_dim * 4, largest, weight)
+    for vector in e.loop(value_dim / e.isa.lanes):
         offset = vector * e.vector_bytes
         e.store(state + offset, e.fma(e.load(partial + offset), new, e.load(state + offset) * old))
 

@@ -31,12 +31,13 @@ _SUMS_BYTES = BLOCK_ROWS * _SUMS_STRIDE
 
 class Gate(NamedTuple):
     alpha: float
+    cubic: float
     limit: float
     up_offset: float
 
 
 class Product(NamedTuple):
-    """`out = rows @ weights.T`. If `gated`, panels alternate between gate and up."""
+    """`out = rows @ weights.T + bias`. If `gated`, panels alternate between gate and up."""
 
     rows: Operand  # packed
     weights: int  # a stack of packed matrices
@@ -45,6 +46,8 @@ class Product(NamedTuple):
     columns: int  # of `out`
     out: Operand
     packs_out: int  # whether `out` gets packed rows, whose blocks must divide `LEAST_CHUNK_OUTPUTS`, or float32 ones
+    bias: int  # [stack, columns] float32, or 0; the gate's if `gated`
+    up_bias: int
     gated: int
     gate: Gate
 
@@ -149,13 +152,28 @@ def _product_task(
             is_cold = chunk == first_chunk or rows <= tiles.tile_rows
             multiply(tiles, a_part, rows, b_part, count, k, sums, mode, scales, prefetch_ptr, is_cold)
 
+        if product.bias:
+            _add_biases(product, matrix * product.columns + first_column, columns, matmul.width, sums, rows)
         for row in range(0 if direct else rows):
             source, target = from_row(spare, row).start, from_row(out, row).start
             if product.gated:
-                gate = product.gate
-                invoke(matmul.activate, (source, count // 2, matmul.width, gate.alpha, gate.limit, gate.up_offset))
+                alpha, cubic, limit, up_offset = product.gate
+                invoke(matmul.activate, (source, count // 2, matmul.width, alpha, cubic, limit, up_offset))
             if product.packs_out:
                 pack_a(matmul, target + layout_bytes(matmul.rows, first_column), source, columns, 1.0)
             else:
                 for column in range(columns):
                     float32s(target)[first_column + column] = float32s(source)[column]
+
+
+@native
+def _add_biases(product: Product, first: int, columns: int, panel_width: int, sums: Operand, rows: int) -> None:
+    """Add `columns` biases, from number `first` on, to each row of a chunk's sums."""
+    run = panel_width if product.gated else columns
+    for part in range(cdiv(columns, run) << product.gated):
+        column = (part >> product.gated) * run
+        bias = float32s((product.up_bias if part & product.gated else product.bias) + 4 * (first + column))
+        for row in range(rows):
+            target = float32s(from_row(sums, row).start + 4 * part * run)
+            for i in range(min(run, columns - column)):
+                target[i] += bias[i]

@@ -30,6 +30,7 @@ class _Linear(NamedTuple):
     rows: int
     weights: int
     scales: int  # or 0
+    bias: int  # or 0
     k: int
     columns: int
     out: int
@@ -40,7 +41,8 @@ def linear(pool: ThreadPool, x: Tensor, weight: PanelLinear) -> Tensor:
     out = new_result(rows, columns)
     panels = weight.panels
     matmul, start, scales = matmul_address(panels.gemm), address(x, (rows, k)), optional_address(panels.scales)
-    _linear(pool, _Linear(matmul, start, rows, panels.data.data_ptr(), scales, k, columns, out.data_ptr()))
+    bias = optional_address(weight.bias, (columns,))
+    _linear(pool, _Linear(matmul, start, rows, panels.data.data_ptr(), scales, bias, k, columns, out.data_ptr()))
     return out
 
 
@@ -59,6 +61,6 @@ def _linear(context: int, a: _Linear) -> int:
         rows = min(per_round, a.rows - first)
         pack_a_rows(context, matmul, packed, a.x + first * a.k * 4, rows, a.k)
         out = Operand(a.out + first * a.columns * 4, a.columns * 4)
-        product = Product(packed, a.weights, a.scales, a.k, a.columns, out, 0, 0, Gate(0.0, 0.0, 0.0))
+        product = Product(packed, a.weights, a.scales, a.k, a.columns, out, 0, a.bias, 0, 0, Gate(0.0, 0.0, 0.0, 0.0))
         run_product(context, matmul, product, blocks, add_blocks(blocks, 0, 0, 0, rows), scratch)
     return 0

@@ -5,11 +5,12 @@ import math
 from typing import NamedTuple
 
 from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, JUST_AHEAD, Gemm, Layout, layout_bytes
-from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, routine_address
+from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, invoke, native, read_record
 from farspan.kernels.cpu.runtime.memory import permanent_words
 
 LOG2_E = math.log2(math.e)
+_NEGLIGIBLE_EXPONENT = 64.0  # GELU's tail soon reaches subnormal values, which are slow to multiply
 
 
 class Matmul(NamedTuple):
@@ -134,12 +135,23 @@ def from_row(rows: Operand, first: int) -> Operand:
 
 def activate(e: Emitter) -> None:
     """Apply the gated activation to `pairs` pairs of gate and up outputs, each `width` wide, compacting `row`."""
-    row, pairs, width, alpha, limit, up_offset = e.parameters(POINTER, I64, I64, F32, F32, F32)
+    row, pairs, width, alpha, cubic, limit, up_offset = e.parameters(POINTER, I64, I64, F32, F32, F32, F32)
     slope, limit, up_offset = e.broadcast(alpha * -LOG2_E), e.broadcast(limit), e.broadcast(up_offset)
-    for pair in e.loop(pairs):
-        for vector in e.loop(width / e.isa.lanes):
-            offset = vector * e.vector_bytes
-            gate = e.load(row + pair * width * 8 + offset).at_most(limit)
-            up = e.load(row + pair * width * 8 + width * 4 + offset).at_most(limit).at_least(limit * -1.0)
-            gated = gate / (e.exp2(gate * slope, may_be_positive=True) + 1.0) * (up + up_offset)
-            e.store(row + pair * width * 4 + offset, gated)
+
+    def silu(gate: Value) -> Value:
+        return gate / (e.exp2(gate * slope, may_be_positive=True) + 1.0)
+
+    def gelu(gate: Value) -> Value:
+        exponent = gate * e.fma(gate * gate, e.broadcast(cubic * -LOG2_E), slope)
+        gated = gate / (e.exp2(exponent, may_be_positive=True) + 1.0)
+        return gated.masked_fill(exponent.compare(">", _NEGLIGIBLE_EXPONENT), 0.0)
+
+    with e.builder.if_else(cubic.compare("==", 0.0).raw) as branches:
+        for branch, function in zip(branches, (silu, gelu), strict=True):
+            with branch:
+                for pair in e.loop(pairs):
+                    for vector in e.loop(width / e.isa.lanes):
+                        offset = vector * e.vector_bytes
+                        gate = e.load(row + pair * width * 8 + offset).at_most(limit)
+                        up = e.load(row + pair * width * 8 + width * 4 + offset).at_most(limit).at_least(limit * -1.0)
+                        e.store(row + pair * width * 4 + offset, function(gate) * (up + up_offset))

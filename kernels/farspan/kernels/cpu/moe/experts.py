@@ -39,6 +39,9 @@ class _Experts(NamedTuple):
     down: int
     gate_up_scales: int  # or 0
     down_scales: int
+    gate_bias: int  # all three, or none
+    up_bias: int
+    down_bias: int
     stacked: int  # experts in the stack
     hidden: int
     width: int
@@ -63,7 +66,7 @@ def run_experts(
     if routed is not None:
         choices = routed[0].shape[1]
         ids, weights = address(routed[0], (tokens, choices), torch.int32), address(routed[1], (tokens, choices))
-    out = new_result(tokens, experts.hidden_size)
+    out, biases = new_result(tokens, experts.hidden_size), experts.biases
     arguments = _Experts(
         gate_up_matmul=matmul_address(experts.gate_up.gemm),
         down_matmul=matmul_address(experts.down.gemm),
@@ -73,6 +76,9 @@ def run_experts(
         down=experts.down.data.data_ptr(),
         gate_up_scales=optional_address(experts.gate_up.scales),
         down_scales=optional_address(experts.down.scales),
+        gate_bias=address(biases.gate, (experts.count, experts.width)) if biases else 0,
+        up_bias=address(biases.up, (experts.count, experts.width)) if biases else 0,
+        down_bias=address(biases.down, (experts.count, experts.hidden_size)) if biases else 0,
         stacked=experts.count,
         hidden=experts.hidden_size,
         width=experts.width,
@@ -80,7 +86,7 @@ def run_experts(
         weights=weights,
         choices=choices,
         lowest_id=NO_EXPERT if partial else 0,
-        gate=Gate(activation.alpha, activation.limit, activation.up_offset),
+        gate=Gate(activation.alpha, activation.cubic, activation.limit, activation.up_offset),
         out=out.data_ptr(),
     )
     if _experts(pool, arguments):
@@ -125,11 +131,23 @@ def _experts(context: int, a: _Experts) -> int:
             count, rows = add_blocks(blocks, 0, 0, 0, tokens), tokens
             outputs = Operand(a.out + offset, a.hidden * 4)
             pack_a_rows(context, matmul, inputs, a.x + offset, rows, a.hidden)
-        gate_up = Product(inputs, a.gate_up, a.gate_up_scales, a.hidden, a.width, unpacked, packs_out, 1, a.gate)
+        gate_up = Product(
+            inputs,
+            a.gate_up,
+            a.gate_up_scales,
+            a.hidden,
+            a.width,
+            unpacked,
+            packs_out,
+            a.gate_bias,
+            a.up_bias,
+            1,
+            a.gate,
+        )
         run_product(context, matmul, gate_up, blocks, count, scratch)
         if unpacked_stride:
             pack_a_rows(context, down_matmul, gated, unpacked.start, rows, a.width)
-        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, 0, a.gate)
+        down = Product(gated, a.down, a.down_scales, a.width, a.hidden, outputs, 0, a.down_bias, 0, 0, a.gate)
         run_product(context, down_matmul, down, blocks, count, down_scratch)
         if a.ids:
             parallel(context, _combine, cdiv(tokens, _TOKENS_PER_TASK), (a, first, tokens, outputs, places))

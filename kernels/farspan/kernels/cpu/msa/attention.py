@@ -71,7 +71,7 @@ def sparse_attention(
     tokens, top_k = queries.shape[0], blocks.shape[-1]
     layer, out = describe_layer(form, queries, spec, cache)
     chosen = address(blocks, (tokens, spec.num_kv_heads, top_k), torch.int32)
-    if _sparse_attention(pool, _Sparse(layer, describe_batch(batch, queries, cache), chosen, top_k)):
+    if _sparse_attention(pool, _Sparse(layer, describe_batch(batch, queries, cache.keys), chosen, top_k)):
         raise IndexError(BAD_BATCH)
     return out
 
@@ -88,8 +88,8 @@ def sparse_attention_in_waves(
     """Sparse attention with the softmax states carried between waves, so the blocks accumulate in the same order."""
     tokens = queries.shape[0]
     layer, out = describe_layer(form, queries, spec, cache)
-    described = describe_batch(batch, queries, cache)
-    states = new_result(spec.num_kv_heads, tokens, spec.group_size, spec.head_dim + CACHE_LINE // 4)
+    described = describe_batch(batch, queries, cache.keys)
+    states = new_result(spec.num_kv_heads, tokens, spec.group_size, spec.value_dim + CACHE_LINE // 4)
 
     def run(phase: int, chosen: int = 0, top_k: int = 0) -> None:
         if _sparse_attention(pool, _Sparse(layer, described, chosen, top_k, states.data_ptr(), phase)):

@@ -78,7 +78,7 @@ def select_blocks(
         local_blocks=spec.indexer.local_blocks,
         initial_blocks=spec.indexer.initial_blocks,
     )
-    if _select_blocks(pool, _Select(indexer, describe_batch(batch, index_queries, cache), out.data_ptr())):
+    if _select_blocks(pool, _Select(indexer, describe_batch(batch, index_queries, cache.keys), out.data_ptr())):
         raise IndexError(BAD_BATCH)
     return out
 
