@@ -28,7 +28,17 @@ PARTS = {
     "kernels": Part(
         tuple(
             f"{_KERNELS}test_{op}.py"
-            for op in ("attention", "attention_variants", "elementwise", "linear", "moe", "msa", "norm", "rope")
+            for op in (
+                "attention",
+                "attention_variants",
+                "delta_rule",
+                "elementwise",
+                "linear",
+                "moe",
+                "msa",
+                "norm",
+                "rope",
+            )
         )
     ),
     "sampling": Part(

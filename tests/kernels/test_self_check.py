@@ -7,6 +7,7 @@ from farspan.kernels import shapes
 from farspan.kernels.cpu.backend import CpuOps
 from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.formats.quantize import ON_LOAD
+from farspan.kernels.recurrent import DeltaRuleSpec
 from farspan.kernels.self_check import SelfCheck
 from farspan.kernels.specs import FP8, GELU_TANH, AttentionSpec, Routing
 
@@ -23,6 +24,7 @@ SHAPES = [
     shapes.ColumnNormShape((64, 32), 128),
     *(shapes.ElementwiseShape(op, 70) for op in ("add", "sigmoid_gate", "soft_cap")),
     WINDOWED,
+    shapes.DeltaRuleShape(DeltaRuleSpec(1, 2, 16, 32)),
 ]
 
 

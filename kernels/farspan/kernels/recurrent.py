@@ -7,6 +7,9 @@ from torch import Tensor
 
 STATE_DTYPE = torch.float32
 
+UNIT_LENGTH_EPS = 1e-6
+"""Added to the sum of squares of a query or a key, before it is scaled to unit length."""
+
 
 @dataclass(frozen=True, slots=True)
 class DeltaRuleSpec:

@@ -10,6 +10,8 @@ from farspan.kernels.cpu.attention.cache import check_geometry, new_cache
 from farspan.kernels.cpu.attention.dense import attention
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format
 from farspan.kernels.cpu.column_norm import mean_squares, normalize_columns
+from farspan.kernels.cpu.delta_rule.driver import gated_delta_rule
+from farspan.kernels.cpu.delta_rule.state import new_state_cache
 from farspan.kernels.cpu.elementwise import add, concatenate
 from farspan.kernels.cpu.gates import sigmoid_gate, soft_cap
 from farspan.kernels.cpu.gemm.embedding import embed
@@ -37,6 +39,7 @@ from farspan.kernels.formats.matrix import MXFP8, QuantizedMatrix, Weight, Weigh
 from farspan.kernels.interface import ExpertBiases, GraphCapture, PackedExperts, PackedLinear
 from farspan.kernels.ordered_sum import ordered_sum, summed
 from farspan.kernels.platforms import Platform
+from farspan.kernels.recurrent import DeltaRuleSpec, DeltaRuleWeights, StateCache
 from farspan.kernels.specs import (
     Activation,
     AttentionBatch,
@@ -166,6 +169,9 @@ class CpuOps:
         check_geometry(spec)
         return new_cache(spec, num_pages, self.page_format(spec), self.index_format(spec) if spec.indexer else None)
 
+    def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
+        return new_state_cache(spec, num_pages, max_drafts)
+
     def embed(self, token_ids: Tensor, table: PackedLinear, scale: float = 1.0) -> Tensor:
         assert isinstance(table, PanelLinear)
         return embed(self.threads, token_ids, table, scale)
@@ -259,6 +265,17 @@ class CpuOps:
         Only a wave's own blocks need be in the cache and the block tables, which may be rewritten before each.
         """
         return sparse_attention_in_waves(self.threads, self.page_format(spec), queries, waves, spec, batch, cache)
+
+    def gated_delta_rule(
+        self,
+        projected: Tensor,
+        spec: DeltaRuleSpec,
+        weights: DeltaRuleWeights,
+        batch: AttentionBatch,
+        num_drafts: Tensor,
+        cache: StateCache,
+    ) -> Tensor:
+        return gated_delta_rule(self.threads, self.isa, projected, spec, weights, batch, num_drafts, cache)
 
     def page_format(self, spec: AttentionSpec) -> PageFormat:
         return page_format(

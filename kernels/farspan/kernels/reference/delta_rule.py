@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from farspan.kernels.recurrent import DeltaRuleSpec, DeltaRuleWeights, StateCache
+from farspan.kernels.recurrent import UNIT_LENGTH_EPS, DeltaRuleSpec, DeltaRuleWeights, StateCache
 from farspan.kernels.reference.norm import rms_norm
 from farspan.kernels.specs import NO_PAGE, PAGE_SIZE, AttentionBatch
-
-_UNIT_LENGTH_EPS = 1e-6
 
 
 def gated_delta_rule(
@@ -48,7 +46,7 @@ def _step(
 
     def unit_heads(columns: Tensor) -> Tensor:
         heads = columns.view(-1, spec.key_dim).repeat_interleave(spec.num_value_heads // spec.num_key_heads, dim=0)
-        return heads * (heads.square().sum(dim=1, keepdim=True) + _UNIT_LENGTH_EPS).rsqrt()
+        return heads * (heads.square().sum(dim=1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt()
 
     widths = list(spec.projection_widths)
     q, k, v = silu((conv_inputs.double() * weights.conv).sum(dim=0)).split(widths[:3])

@@ -7,7 +7,7 @@ from typing import Any
 
 from farspan.kernels import disk_cache, shapes
 from farspan.kernels.interface import Ops
-from farspan.kernels.self_check import attention, elementwise, layers
+from farspan.kernels.self_check import attention, delta_rule, elementwise, layers
 from farspan.kernels.self_check.comparison import Bench, Finding
 
 _CHECKS: dict[type, Callable[[Bench, Any], Iterator[Finding]]] = {
@@ -19,6 +19,7 @@ _CHECKS: dict[type, Callable[[Bench, Any], Iterator[Finding]]] = {
     shapes.ElementwiseShape: elementwise.check_elementwise,
     shapes.AllReduceShape: layers.check_all_reduce,
     shapes.AttentionShape: attention.check_attention,
+    shapes.DeltaRuleShape: delta_rule.check_delta_rule,
     shapes.SamplerShape: layers.check_sampler,
     shapes.AffineShape: layers.check_affine,
     shapes.LayerNormShape: layers.check_layer_norm,

@@ -20,11 +20,15 @@ HEAD_MULTIPLE = 16
 _HUGE_PAGES_FROM_BYTES = 64 << 20  # in a smaller tensor, huge pages would waste a noticeable fraction
 
 
+def allocate_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return allocate(shape, dtype, huge_pages=math.prod(shape) * dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
+
+
 def new_cache(spec: AttentionSpec, num_pages: int, heads: PageFormat, index_heads: PageFormat | None) -> LayerCache:
     def pages(count: int, gemm: Gemm, columns: int, k: int) -> Tensor:
         per_word = min(2, 4 // gemm.dtype.itemsize)
         shape = (num_pages, count, columns // gemm.width, k // per_word, gemm.width, per_word)
-        return allocate(shape, gemm.dtype, huge_pages=math.prod(shape) * gemm.dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
+        return allocate_pages(shape, gemm.dtype)
 
     return LayerCache(
         keys=pages(spec.num_kv_heads, heads.keys, PAGE_SIZE, spec.head_dim),
