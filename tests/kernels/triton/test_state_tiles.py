@@ -12,7 +12,7 @@ from tests.support.kernels import assert_close, assert_same, randn
 
 pytestmark = pytest.mark.triton
 
-SPEC = DeltaRuleSpec(1, 2, 248, 12)  # a program takes 8 of a head's 12 columns, and the inputs are kept 512 at a time
+SPEC = DeltaRuleSpec(1, 2, 248, 10)  # a program takes 4 of a head's 10 columns, and the inputs are kept 512 at a time
 
 
 def test_programs_that_divide_heads_and_tokens_give_the_same_bits(ops, reference, monkeypatch):

@@ -266,7 +266,7 @@ def attention(
         **spans,
     }
     if batch.max_query_len > 1:
-        tile = tiles.attention_tile(chip, queries.dtype, spec, decode=False)
+        tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=False, head_dim=spec.head_dim)
         _prefill_kernel[num_tokens * spec.group_size // tile.rows + num_seqs, spec.num_kv_heads, parts](
             queries, cache.keys, cache.values, sinks, out, *sequences, scale,
             **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),
@@ -277,7 +277,7 @@ def attention(
     max_spans = most_spans(spec.window, batch.max_seq_len)
     statistics = queries.new_empty(num_seqs, max_spans, spec.num_heads, 2, dtype=torch.float32)
     accs = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.value_dim, dtype=torch.float32)
-    tile = tiles.attention_tile(chip, queries.dtype, spec, decode=True)
+    tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=True, head_dim=spec.head_dim)
     _decode_kernel[min(num_seqs * max_spans * spec.num_kv_heads, 16 * chip.num_sms), parts](
         queries, cache.keys, cache.values, statistics, accs, *sequences, max_spans, scale,
         **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),

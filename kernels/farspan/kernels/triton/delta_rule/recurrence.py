@@ -16,7 +16,7 @@ from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.work import padded
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_STATE_VALUES = 2048  # of one program: 64 registers in each of 32 threads
+_STATE_VALUES = 1024  # of one program, which is one warp. 32 heads of 128 x 128 make 4 warps for each SM of an H100
 
 
 @triton.jit(

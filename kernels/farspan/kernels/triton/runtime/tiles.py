@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.formats.matrix import WeightFormat
-from farspan.kernels.specs import AttentionSpec, cdiv
+from farspan.kernels.specs import cdiv
 from farspan.kernels.triton.runtime import methods
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.work import padded
@@ -120,25 +120,25 @@ def router_tile(chip: Chip, dtype: torch.dtype, tokens: int) -> Tile:
     return Tile(32 if tokens <= 512 else 128, 64, warps=4, stages=3, depth=64)
 
 
-def attention_tile(chip: Chip, dtype: torch.dtype, spec: AttentionSpec, decode: bool) -> Tile:
+def attention_tile(chip: Chip, dtype: torch.dtype, group_size: int, decode: bool, head_dim: int = 128) -> Tile:
     """The tile for dense attention. Prefill and decode must agree on `columns`, and on the layout of a row."""
-    if spec.head_dim > 128:
-        return _wide_head_tile(chip, dtype, spec)
+    if head_dim > 128:
+        return _wide_head_tile(chip, dtype, group_size, head_dim)
     if not _fits_large_tiles(chip, dtype):
-        return _compact_tile(dtype, spec.group_size, columns=32)
+        return _compact_tile(dtype, group_size, columns=32)
     if chip.arch == "sm_90" and not decode:
         return Tile(128, 64, warps=8, stages=5)  # each warp holds 16 whole rows, as in the tile below
     return Tile(64, 64, warps=4, stages=7)
 
 
-def _wide_head_tile(chip: Chip, dtype: torch.dtype, spec: AttentionSpec) -> Tile:
+def _wide_head_tile(chip: Chip, dtype: torch.dtype, group_size: int, head_dim: int) -> Tile:
     """The tile for heads of up to 256 or 512, whose queries and keys take most of the shared memory."""
-    is_widest = spec.head_dim > 256
+    is_widest = head_dim > 256
     if _fits_large_tiles(chip, dtype):
         return Tile(64, 32, warps=4, stages=5) if is_widest else Tile(64, 64, warps=4, stages=3)
     if dtype.itemsize == 4:
-        return _compact_tile(dtype, spec.group_size, columns=16)
-    return Tile(padded(spec.group_size, 32) if is_widest else 64, 32, warps=4, stages=1)
+        return _compact_tile(dtype, group_size, columns=16)
+    return Tile(padded(group_size, 32) if is_widest else 64, 32, warps=4, stages=1)
 
 
 def scan_tile(chip: Chip, dtype: torch.dtype, rows: int) -> Tile:
