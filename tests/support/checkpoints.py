@@ -200,10 +200,11 @@ def write_config(folder, config):
     return folder
 
 
-def save_random_checkpoint(folder, config, *, seed=0, max_shard_size="1GB"):
+def save_random_checkpoint(folder, config, *, seed=0, max_shard_size="1GB", adjust=lambda name, values: values):
     """Save BF16 weights under their published names, and return the transformers model that has them in float32.
 
-    `config` is written as given. transformers' own spelling of it is left in `saved_config.json`.
+    `config` is written as given. transformers' own spelling of it is left in `saved_config.json`. `adjust` may
+    change each tensor's random values.
     """
     import transformers
 
@@ -219,7 +220,7 @@ def save_random_checkpoint(folder, config, *, seed=0, max_shard_size="1GB"):
             values *= 0.1
         elif "embed_tokens" not in name:
             values *= tensor.shape[-1] ** -0.5
-        tensor.copy_(values.bfloat16())
+        tensor.copy_(adjust(name, values).bfloat16())
     copy.deepcopy(model).bfloat16().save_pretrained(folder, max_shard_size=max_shard_size)
     (folder / "config.json").rename(folder / "saved_config.json")
     write_config(folder, config)

@@ -31,3 +31,20 @@ def test_angles_match_transformers_at_a_million_tokens(name):
     cos, sin = oracle(torch.zeros(1), POSITIONS[None])
     expected = torch.cat([cos[0, :, :32], sin[0, :, :32]], dim=1)
     torch.testing.assert_close(rotary_of(name).cos_sin(POSITIONS), expected, rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"truncate": False}, {"mscale": 0.7, "mscale_all_dim": 1.3}, {"attention_factor": 0.8, "beta_fast": 8}],
+)
+def test_yarn_matches_transformers(settings):
+    import transformers
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    scaling = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096} | settings
+    oracle = LlamaRotaryEmbedding(transformers.LlamaConfig(head_dim=64, rope_theta=1e4, rope_scaling=dict(scaling)))
+    cos, sin = oracle(torch.zeros(1), POSITIONS[None])
+    rotary = Rotary(model_spec(CONFIGS["llama3"] | {"rope_scaling": scaling}).rope, torch.device("cpu"))
+    torch.testing.assert_close(
+        rotary.cos_sin(POSITIONS), torch.cat([cos[0, :, :32], sin[0, :, :32]], 1), rtol=0, atol=4e-7
+    )

@@ -5,10 +5,14 @@ import pytest
 
 from farspan.common.errors import StartupError
 from farspan.kernels.specs import IndexerSpec
+from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.models.registry import model_spec
-from tests.support.checkpoints import CONFIGS, m3_config
+from farspan.model_worker.startup.checkpoint import open_checkpoint
+from tests.support.checkpoints import CONFIGS, m3_config, write_config
+from tests.support.families import FAMILIES, YARN
 
 LLAMA, QWEN_MOE = CONFIGS["llama3"], CONFIGS["qwen3_moe"]
+MINISTRAL3 = FAMILIES["mistral"] | {"architectures": ["Ministral3ForCausalLM"]}
 
 
 @pytest.mark.parametrize(
@@ -22,8 +26,8 @@ LLAMA, QWEN_MOE = CONFIGS["llama3"], CONFIGS["qwen3_moe"]
         (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         (LLAMA | {"num_key_value_heads": 3}, "num_key_value_heads"),
         (LLAMA | {"head_dim": 63}, "head_dim"),
-        (LLAMA | {"attention_bias": True}, "attention_bias"),
-        (LLAMA | {"mlp_bias": True}, "mlp_bias"),
+        (QWEN_MOE | {"attention_bias": True}, "attention_bias"),
+        (CONFIGS["granitemoe"] | {"mlp_bias": True}, "mlp_bias"),
         (LLAMA | {"sliding_window": 4096}, "sliding_window"),
         (LLAMA | {"hidden_act": "gelu"}, "hidden_act"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
@@ -33,6 +37,23 @@ LLAMA, QWEN_MOE = CONFIGS["llama3"], CONFIGS["qwen3_moe"]
         (QWEN_MOE | {"use_sliding_window": True}, "use_sliding_window"),
         (QWEN_MOE | {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         (QWEN_MOE | {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        (QWEN_MOE | {"rope_scaling": YARN | {"factor": 0.5}}, "rope_scaling.factor"),
+        (QWEN_MOE | {"rope_scaling": YARN | {"type": "linear"}}, "rope_scaling.type"),
+        (QWEN_MOE | {"rope_scaling": YARN | {"extrapolation_factor": 2}}, "rope_scaling.extrapolation_factor"),
+        (FAMILIES["qwen2"] | {"final_logit_softcapping": 30}, """--hf-overrides '{"final_logit_softcapping": null}'"""),
+        (FAMILIES["mistral"] | {"is_causal": False}, "is_causal"),
+        (FAMILIES["mistral3"] | {"rope_scaling": YARN}, "sets rope_scaling"),
+        (MINISTRAL3 | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        (FAMILIES["granite4"] | {"layer_types": ["mamba", "attention"]}, '"mamba" is not supported'),
+        (FAMILIES["granite4"] | {"position_embedding_type": "nope"}, "position_embedding_type"),
+        (FAMILIES["minimax_m2"] | {"attn_type_list": [1, 0]}, "attn_type_list"),
+        (FAMILIES["glm4_moe"] | {"n_group": 3}, "n_group"),
+        (FAMILIES["glm4_moe"] | {"topk_group": 1}, "topk_group"),
+        (FAMILIES["gemma4_text"] | {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
+        (FAMILIES["gemma4_text"] | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (FAMILIES["gemma4_text"] | {"per_layer_config": {"1": {"sliding_window": 9}}}, "per_layer_config.1.sliding"),
+        (FAMILIES["mimo_v2"] | {"attention_projection_layout": "fused_qkv"}, "attention_projection_layout"),
+        (FAMILIES["mimo_v2"] | {"v_head_dim": 128}, "v_head_dim"),
         (m3_config(attention_output_gate=True), "text_config.attention_output_gate"),
         (m3_config(scoring_func="softmax"), "scoring_func"),
         (m3_config(moe_layer_freq=[0, 1]), "moe_layer_freq"),
@@ -56,6 +77,50 @@ def test_what_cannot_run_is_refused_by_name(config, named):
 def test_settings_that_are_off_are_accepted():
     off = {"use_sliding_window": False, "sliding_window": 4096, "quantization_config": None, "rope_scaling": None}
     assert model_spec(QWEN_MOE | off) == model_spec(QWEN_MOE | {"architectures": None})
+
+
+def test_notes_from_tools_are_accepted_and_an_older_family_only_warns(caplog):
+    notes = {"unsloth_version": "2026.1", "_name_or_path": "a/b", "use_mrope": False, "attention_dropout": 0.1}
+    assert model_spec(FAMILIES["qwen2"] | notes) == model_spec(FAMILIES["qwen2"])
+    assert not caplog.text
+    assert model_spec(LLAMA | {"clip_qkv": 8}) == model_spec(LLAMA)
+    assert "clip_qkv" in caplog.text
+
+
+def test_mimos_window_counts_the_query_in_either_spelling():
+    for spelling in ({"sliding_window": 128}, {"sliding_window": 129, "sliding_window_size": 128}):
+        assert model_spec(FAMILIES["mimo_v2"] | spelling).layers[1].attention.window == 128
+
+
+def open_with(folder, config, overrides):
+    return open_checkpoint(WorkerConfig(str(write_config(folder, config)), hf_overrides=overrides), weights=False)
+
+
+def test_overrides_are_merged_at_any_depth(tmp_path):
+    config = FAMILIES["gemma4_moe"] | {"clip_qkv": 8}
+    overrides = '{"clip_qkv": null, "text_config": {"rope_parameters": {"full_attention": {"rope_theta": 5}}}}'
+    rope = open_with(tmp_path, config, overrides).model.spec.rope
+    assert (rope.theta, rope.scaling.turning_share) == (5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        (LLAMA, "{rope: 1}", "not valid JSON"),
+        (LLAMA, '{"rope_theta": NaN}', "NaN is not a number"),
+        (LLAMA, "[1]", "must be a JSON object"),
+        (LLAMA, "[" * 5000, "more than 200"),
+        (LLAMA, '{"rope_scalng": {"factor": 2}}', "sets rope_scalng.factor, which would have no effect"),
+        (LLAMA, '{"eos_token_id": 7}', "sets eos_token_id"),
+        (LLAMA, '{"rope_parameters": {"rope_type": "yarn"}}', "sets rope_parameters.rope_type"),
+        (m3_config(), '{"rope_theta": 5}', "its settings are in text_config"),
+        (LLAMA, '{"rope_theta": -1}', "rope_theta to -1"),
+    ],
+    ids=range(9),
+)
+def test_an_override_that_cannot_work_is_refused(config, overrides, message, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        open_with(tmp_path, config, overrides)
 
 
 def test_the_indexer_comes_from_the_config():

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from farspan.common.errors import StartupError
+from farspan.model_worker.config.overrides import parse_overrides
 from farspan.model_worker.config.speculative import OFF, parse_speculative_config
 
 DTYPES = ("bfloat16", "float32")
@@ -44,6 +45,7 @@ class WorkerConfig:
     tokenizer: str | None = None  # where grammars find the vocabulary, if not in `model`
     revision: str | None = None  # of `model`: a branch, tag or commit
     tokenizer_revision: str | None = None  # of `tokenizer`
+    hf_overrides: str | None = None  # JSON that is merged into config.json
 
     def __post_init__(self) -> None:
         named: dict[str, tuple[str, ...]] = {"dtype": DTYPES, "load_format": LOAD_FORMATS}
@@ -65,6 +67,7 @@ class WorkerConfig:
             raise StartupError(f"--hybrid-cache-share must be between 0 and 1, not {self.hybrid_cache_share}")
         if self.speculative_config is not None and self.speculative_config != OFF:
             parse_speculative_config(self.speculative_config)
+        parse_overrides(self.hf_overrides)
         self._check_tiers()
 
     @property

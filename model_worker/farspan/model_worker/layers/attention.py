@@ -102,7 +102,7 @@ class Attention(CachedLayer):
         self._norms = HeadNorms(norms[0].eps, *(norm.weight for norm in norms)) if norms else None
         if self._norms and self._has_value_norm:
             self._norms = replace(self._norms, value=torch.ones(self.spec.value_dim, device=loader.ops.device))
-        self._sinks = [loader.read_float32(name) for name in self._sinks_table]
+        self._sinks = next(map(loader.read_float32, self._sinks_table), None)
 
     def new_cache(self, num_pages: int, max_drafts: int = 0) -> LayerCache:
         return self.cache_ops.new_cache(self.spec, num_pages)
@@ -117,7 +117,7 @@ class Attention(CachedLayer):
         return self._attend(queries, metadata.outputs.attention if metadata.outputs else metadata.batch, cache)
 
     def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return self._ops.attention(queries[0], self.spec, batch, cache, *self._sinks)
+        return self._ops.attention(queries[0], self.spec, batch, cache, self._sinks)
 
 
 class SparseAttention(Attention):

@@ -55,8 +55,8 @@ class Linear(Layer):
         self.weights: list[PackedLinear] = []
         for _, run in groupby(map(loader.read, self._matrices), format_of):
             matrices = list(run)
-            bias = {"bias": torch.cat([biases.pop(0) for _ in matrices])} if biases else {}
-            self.weights.append(loader.ops.pack_linear(concatenate(matrices), **bias))
+            bias = torch.cat([biases.pop(0) for _ in matrices]) if biases else None
+            self.weights.append(loader.ops.pack_linear(concatenate(matrices), bias=bias))
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         products = [self._ops.linear(x, weight, out_dtype) for weight in self.weights]

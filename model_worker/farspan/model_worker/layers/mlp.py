@@ -96,8 +96,7 @@ def pack_stack(
     """Pack `count` MLPs, each a gate, an up and a down matrix, holding one at a time."""
     stack = None
     for index, (gate, up, down) in enumerate(mlps):
-        extra = [biases] if biases else []
-        stack = stack or ops.new_experts(count, gate.shape[1], gate.shape[0], format_of(gate), format_of(down), *extra)
+        stack = stack or ops.new_experts(count, gate.shape[1], gate.shape[0], format_of(gate), format_of(down), biases)
         ops.set_expert(stack, index, gate, up, down)
     assert stack is not None
     return stack

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.formats.matrix import QuantizedMatrix, Weight
-from farspan.kernels.shapes import ExpertsShape, Shape
+from farspan.kernels.shapes import ElementwiseShape, ExpertsShape, Shape
 from farspan.kernels.specs import NO_EXPERT, Activation, Routing
 from farspan.model_worker.layers.base import (
     UNQUANTIZED,
@@ -115,6 +115,7 @@ class Moe(Layer):
             yield ExpertsShape(
                 1, hidden, len(self._shared_units.own), self._activation, *shared, int(spec.has_shared_gate)
             )
+            yield ElementwiseShape("add", hidden)
         if self.shared_gate is not None:
             yield self.shared_gate.shape(_SIGMOID_GATE)
 

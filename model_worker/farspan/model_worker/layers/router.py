@@ -39,10 +39,8 @@ class Router(Layer):
         logit_bias, self.choice_bias, self._scales = (
             loader.read_float32(name) if name else None for name in self._vectors
         )
-        self.weight = loader.ops.pack_linear(weight, torch.float32, *([] if logit_bias is None else [logit_bias]))
+        self.weight = loader.ops.pack_linear(weight, torch.float32, logit_bias)
 
     def __call__(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Expert ids and weights, as from `Ops.route`."""
-        return self._ops.route(
-            x, self.weight, self.choice_bias, routing, *([] if self._scales is None else [self._scales])
-        )
+        return self._ops.route(x, self.weight, self.choice_bias, routing, self._scales)

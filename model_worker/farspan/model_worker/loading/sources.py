@@ -19,6 +19,7 @@ from farspan.model_worker.layers.base import UNQUANTIZED, Formats, Role, TensorT
 from farspan.model_worker.loading.quantization.schemes import QuantizationConfig
 from farspan.model_worker.loading.quantization.stored import Header, Part, StoredMatrix
 from farspan.model_worker.loading.tensor_table import check_tensors
+from farspan.model_worker.loading.views import views_of
 from farspan.model_worker.models.decoder import CausalLM
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -62,6 +63,8 @@ class SafetensorsWeights:
                     raise StartupError(f"tensor {name!r} is in both {self._paths[name].name} and {path.name}")
                 header = file.get_slice(name)
                 self._paths[name], headers[name] = path, Header(header.get_dtype(), tuple(header.get_shape()))
+        self._views = views_of(model, headers, quantization)
+        headers = {name: view.header for name, view in self._views.items()}
         self.has_others = not others.keys().isdisjoint(headers)
         self.quantized = check_tensors(model, headers, quantization, others if self.has_others else None)
         self.formats = {name: matrix.format for name, matrix in self.quantized.items()}
@@ -70,10 +73,11 @@ class SafetensorsWeights:
         self._mapped_bytes = 0
 
     def read(self, name: str) -> Tensor:
-        path = self._paths[name]
+        view = self._views[name]
+        path = self._paths[view.stored]
         if path != self._file_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._file, self._file_path, self._mapped_bytes = open_weights(path), path, 0
-        tensor: Tensor = self._file.get_tensor(name)
+        tensor = view.of(self._file.get_tensor(view.stored))
         self._mapped_bytes += tensor.nbytes
         return tensor
 

@@ -38,7 +38,7 @@ def check_tensors(
     if missing := [name for name in plain if name not in headers]:
         raise StartupError(f"the checkpoint lacks tensor {_missing_name(missing[0], headers)}{_and_more(missing)}")
     placed = {*plain, *(name for matrix in stored.values() for name in matrix.names)}
-    extra = [name for name in headers if name not in placed and not model.unused_tensors.fullmatch(name)]
+    extra = [name for name in headers if name not in placed and not model.skips(name)]
     if model.spec.tied_embeddings:  # some store the head anyway
         head = model.embedding.untied_head_name.removesuffix("weight")
         extra = [name for name in extra if not name.startswith(head) or name == head + "bias"]
@@ -65,6 +65,8 @@ def _check_plain(
 def _missing_name(name: str, headers: Mapping[str, Header]) -> str:
     """With what the checkpoint has of its module, since the codes of a quantized one may have another name."""
     module = name.removesuffix("weight")
+    if (fused := re.sub(r"[qkv]_proj\.weight$", "qkv_proj.weight", name)) in headers:
+        return f"{name} (it has {fused}, and the order of a fused projection's rows cannot be known)"
     found = sorted(it.removeprefix(module) for it in headers if it.startswith(module))
     return f"{name} (or its quantized codes: the module has only {found})" if found else name
 

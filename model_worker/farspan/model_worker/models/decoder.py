@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,8 @@ class Architecture:
     head: str = "lm_head"
     norm_offset: float = 0.0
     unused: re.Pattern[str] = re.compile(r".*\.rotary_emb\.inv_freq")  # tensors that are known and not needed
+    other_prefixes: Mapping[str, str] = field(default_factory=dict)  # that some checkpoints have, with the model's
+    interleaves_experts: bool = False  # stacked gate and up rows alternate, and are columns unless quantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +61,7 @@ class CausalLM(Layer):
 
     def __init__(self, architecture: Architecture, spec: ModelSpec, shard: Shard) -> None:
         body, hidden, tied = architecture.body, spec.hidden_size, spec.tied_embeddings
-        self.spec, self.unused_tensors = spec, architecture.unused
+        self.spec, self.architecture = spec, architecture
         self.aux_layers: tuple[int, ...] = ()  # ascending; an EAGLE3 draft reads their inputs
         self.embedding = VocabParallelEmbedding(
             f"{body}.embed_tokens",
@@ -86,6 +88,12 @@ class CausalLM(Layer):
     @property
     def is_recurrent(self) -> bool:
         return self.bounded_spec is not None and self.bounded_spec.is_recurrent
+
+    def skips(self, tensor: str) -> bool:
+        """Whether a checkpoint's tensor is known and not needed."""
+        layer = re.match(rf"{re.escape(self.architecture.body)}\.layers\.(\d{{1,9}})\.", tensor)
+        is_mtp = layer is not None and 0 <= int(layer[1]) - len(self.layers) < self.spec.num_mtp_layers
+        return is_mtp or bool(self.architecture.unused.fullmatch(tensor))
 
     def load(self, loader: Loader) -> None:
         super().load(loader)

@@ -21,5 +21,7 @@ def idefics3(top: ConfigFile) -> ModelSpec:
     config.require("model_type", "llama")
     config.require("qk_layer_norms", False)
     config.require("use_resampler", False)
+    top.ignore("scale_factor")  # the vision tower's
+    config.ignore("pixel_shuffle_factor", "perceiver_config")
     tied = top.flag("tie_word_embeddings", False)
     return replace(llama(config), architecture="idefics3", tied_embeddings=tied)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, cdiv
 from farspan.model_worker.layers.moe import MoeNames, MoeSpec
 from farspan.model_worker.layers.self_attention import AttentionOptions
-from farspan.model_worker.models.common_config import dense_decoder, top_k_routing
+from farspan.model_worker.models.common_config import dense_decoder, moe_layers, top_k_routing
 from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.pre_norm import StandardLayer
@@ -42,7 +42,7 @@ def minimax_m3(top: ConfigFile) -> ModelSpec:
             options=AttentionOptions(qk_norm="head"),
         )
         for is_sparse, is_moe in zip(
-            _sparse_layers(config, len(base.layers)), _moe_layers(config, len(base.layers)), strict=True
+            _sparse_layers(config, len(base.layers)), moe_layers(config, len(base.layers)), strict=True
         )
     )
     return replace(
@@ -56,6 +56,7 @@ def minimax_m3(top: ConfigFile) -> ModelSpec:
 
 def _sparse_layers(config: ConfigFile, num_layers: int) -> list[bool]:
     if "layer_types" in config:
+        config.section("sparse_attention_config").ignore("sparse_attention_freq", "use_sparse_attention")
         kinds = ("full_attention", "indexed_attention", "minimax_m3_sparse")
         return [kind != "full_attention" for kind in config.per_layer("layer_types", num_layers, kinds)]
     sparse = config.section("sparse_attention_config")
@@ -64,19 +65,12 @@ def _sparse_layers(config: ConfigFile, num_layers: int) -> list[bool]:
     return [bool(flag) for flag in sparse.per_layer("sparse_attention_freq", num_layers, (0, 1))]
 
 
-def _moe_layers(config: ConfigFile, num_layers: int) -> list[bool]:
-    if "mlp_layer_types" in config:
-        return [kind == "sparse" for kind in config.per_layer("mlp_layer_types", num_layers, ("dense", "sparse"))]
-    if "moe_layer_freq" in config:
-        return [bool(flag) for flag in config.per_layer("moe_layer_freq", num_layers, (0, 1))]
-    return [True] * num_layers
-
-
 def _indexer(config: ConfigFile, attention: AttentionSpec) -> IndexerSpec:
     sparse = config.section("sparse_attention_config")
     sparse.require("sparse_score_type", "max")
 
     def setting(published: str, saved: str, default: int, low: int, high: int | None, rule: str) -> int:
+        config.ignore(saved)
         place, key = (sparse, published) if published in sparse else (config, saved)
         value = place.integer(key, default, minimum=0)
         if value < low or (high is not None and value > high):

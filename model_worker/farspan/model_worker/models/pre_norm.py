@@ -42,9 +42,10 @@ class PreNormLayer(DecoderLayer):
 class StandardLayer:
     """Makes a family's `PreNormLayer`s from their specs, under its checkpoints' names."""
 
-    moe: str = "mlp"
+    moe: str = "mlp"  # empty if `moe_names` follow the layer's own name
     moe_names: MoeNames = field(default_factory=MoeNames)
     norm_offset: float = 0.0  # a norm's weight is this plus what is stored
+    mlp: str = "mlp"
 
     def __call__(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> PreNormLayer:
         attention = self_attention(
@@ -61,5 +62,9 @@ class StandardLayer:
     def feed_forward(self, name: str, model: ModelSpec, spec: LayerSpec, shard: Shard) -> Mlp | Moe:
         """The MLP or the experts of the layer called `name`."""
         if isinstance(spec.mlp, MoeSpec):
-            return Moe(f"{name}.{self.moe}", self.moe_names, model.hidden_size, spec.mlp, model.activation, shard)
-        return Mlp(f"{name}.mlp", model.hidden_size, spec.mlp.width, model.activation, shard, spec.mlp.has_biases)
+            return Moe(
+                f"{name}.{self.moe}".rstrip("."), self.moe_names, model.hidden_size, spec.mlp, model.activation, shard
+            )
+        return Mlp(
+            f"{name}.{self.mlp}", model.hidden_size, spec.mlp.width, model.activation, shard, spec.mlp.has_biases
+        )

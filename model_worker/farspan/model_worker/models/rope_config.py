@@ -19,16 +19,24 @@ def read_rope(
     """
     parameters = config.section("rope_parameters")
     if layer_type is not None:
+        parameters.get(layer_type)  # each kind's defaults differ, so it must be there
         rope = parameters = parameters.section(layer_type)
     else:
         rope = config.section("rope_scaling") if "rope_scaling" in config else parameters
+        if rope is not parameters:
+            config.ignore("rope_parameters")
 
     def holder(key: str) -> ConfigFile:
+        config.ignore(key)
         return next((place for place in (rope, parameters) if key in place), config)
 
     type_key = "rope_type" if "rope_type" in rope else "type"
     rope.require(type_key, "default", "proportional", *_SCALINGS)
     kind, partial = rope.get(type_key, "default"), holder("partial_rotary_factor")
+    rope.ignore("max_position_embeddings")
+    if kind not in ("default", "llama3") and rope.get("type", kind) != kind:
+        rope.refuse("type", f"rope_type is {kind}, and the two must agree")
+    rope.ignore("type")
     theta = holder("rope_theta").number("rope_theta", theta)
     if kind == "yarn" and theta <= 1:
         holder("rope_theta").refuse("rope_theta", "YaRN needs one above 1")

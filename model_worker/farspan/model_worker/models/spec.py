@@ -38,3 +38,4 @@ class ModelSpec:
     value_scale: float = 1.0  # on attention's values, and so on its result
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
+    num_mtp_layers: int = 0  # draft layers that the checkpoint may have after the model's, and that are skipped

@@ -16,6 +16,7 @@ from farspan.kernels.platforms import Platform
 from farspan.kernels.shapes import FLOAT32_BYTES, AllReduceShape, SamplerShape, Shape
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.cache_spec import CacheSpec
+from farspan.model_worker.config.overrides import overridden, parse_overrides
 from farspan.model_worker.config.speculative import OFF
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.layers.base import Formats, TensorTable
@@ -38,7 +39,7 @@ class Checkpoint:
     """A checkpoint whose config has been read."""
 
     folder: Path
-    config: dict[str, Any]
+    config: dict[str, Any]  # with --hf-overrides applied
     model: CausalLM  # whole, and never loaded
     tower: TowerSpec | None
     speculation: Speculation | None
@@ -76,8 +77,9 @@ def _read_checkpoint(
 ) -> Checkpoint:
     if not is_present(folder / "config.json"):
         raise StartupError(f"{folder} has no config.json")
-    model_config = read_json(folder / "config.json")
-    spec, quantization = model_spec(model_config), read_quantization(folder, model_config)
+    overrides = parse_overrides(config.hf_overrides)
+    model_config = overridden(read_json(folder / "config.json"), overrides)
+    spec, quantization = model_spec(model_config, overrides), read_quantization(folder, model_config)
     tower = None if config.language_model_only else tower_spec(folder, model_config, spec)
     if speculation is None and config.speculative_config is not None and config.speculative_config != OFF:
         speculation = partial(Speculation.from_flag, config.speculative_config)

@@ -69,7 +69,7 @@ class Modules:
                 except re.error as error:
                     raise StartupError(f"the quantization config's pattern {entry!r} is not valid: {error}") from None
             elif "*" in entry:
-                globs.append(fnmatch.translate(entry))
+                globs += [fnmatch.translate(entry), fnmatch.translate(f"{entry}.*")]
             else:
                 self._names.add(tuple(entry.split(".")))
         if globs:

@@ -57,6 +57,8 @@ def draft_spec(values: dict[str, Any], target: ModelSpec, aux_layers: tuple[int,
     layer.require("num_hidden_layers", 1)
     nested = top.section("eagle_config")
     nested.require("use_aux_hidden_state", True)
+    layer.require("attention_bias", False)
+    layer.require("mlp_bias", False)
     body = llama(layer)
 
     def option(key: str, default: bool = False) -> bool:

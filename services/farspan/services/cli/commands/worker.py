@@ -38,6 +38,7 @@ KERNEL_FLAGS = (
     Flag(
         "--enable-expert-parallel", "shard by expert, not within each expert", switch, _DEFAULTS.enable_expert_parallel
     ),
+    Flag("--hf-overrides", "JSON to merge into the model's config.json, such as a rope_scaling for YaRN"),
     Flag("--language-model-only", "leave out the vision tower", switch, _DEFAULTS.language_model_only),
     Flag("--speculative-config", "JSON with a method (eagle3 or ngram), or off; unset is ngram on a CPU"),
 )
