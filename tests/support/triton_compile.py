@@ -1,6 +1,7 @@
-"""Compile, with no GPU, every kernel that M3 launches at its real sizes: `python -m tests.support.triton_compile ARCH`.
+"""Compile every kernel at real models' sizes, with no GPU: `python -m tests.support.triton_compile ARCH`.
 
-The ops run on meta tensors, so each kernel gets the settings that it would launch with. Prints one JSON line a kernel.
+The ops run on meta tensors, so each kernel gets the settings that it would launch with. Of products that differ only
+in the matrix's size, the first is compiled. Prints one JSON line a kernel.
 """
 
 import json
@@ -17,7 +18,6 @@ from farspan.kernels.interface.sampling_settings import NUM_COLUMNS, Settings
 from farspan.kernels.specs import (
     FP8,
     Activation,
-    AttentionBatch,
     AttentionSpec,
     HeadNorms,
     IndexerSpec,
@@ -27,7 +27,7 @@ from farspan.kernels.specs import (
 from farspan.kernels.triton.backend import TritonOps
 from farspan.kernels.triton.runtime.chip import TARGETS
 from farspan.kernels.triton.sampling.launch import TritonSampling
-from tests.support.families_compile import run_families
+from tests.support.families_compile import empty, empty_batch, run_families
 from tests.support.vision_compile import run_towers
 
 HIDDEN, VOCAB, CONTEXT = 6144, 200_064, 2**20
@@ -69,15 +69,10 @@ class AbsentGpu:
         return GPUTarget("cuda", int(self.chip.arch.removeprefix("sm_")), 32)
 
 
-def empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def run_attention(ops, num_seqs, query_len, project):
     """A dense layer and a sparse one. `project` gives the fused projection of that many columns."""
     tokens = num_seqs * query_len
-    ints = (empty(*shape, dtype=torch.int32) for shape in [(num_seqs + 1,), (num_seqs,), (num_seqs, CONTEXT // 128)])
-    batch = AttentionBatch(*ints, query_len, CONTEXT)
+    batch = empty_batch(num_seqs, query_len, CONTEXT)
     placement = TokenPlacement(empty(tokens, dtype=torch.int64), empty(tokens, 64))
     for spec in (DENSE, SPARSE):
         cache, norms = ops.new_cache(spec, 16_384), HeadNorms(1e-6, *[empty(128)] * (4 if spec.indexer else 2))
@@ -149,11 +144,26 @@ def describe(kernel):
     }
 
 
+def product_form(name, settings):
+    """What decides a product's code. The matrix's size matters only in whether the tiles divide it."""
+
+    def kind(value):
+        return getattr(value, "dtype", getattr(getattr(value, "base", None), "dtype", value))
+
+    sizes = {"N": settings["N"] % settings["COLUMNS"] == 0, "K": settings["K"] % settings["DEPTH"] == 0}
+    others = {"PART": settings.get("PART") == settings["K"], "num_tokens": None}
+    return name, *((key, kind(value)) for key, value in {**settings, **sizes, **others}.items())
+
+
 def compile_launches(chip):
     """Turn every launch into a compilation for `chip`. Returns the kernels by hash, filled in as they come."""
-    kernels, launch = {}, JITFunction.run
+    kernels, forms, launch = {}, set(), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
+        if "WIDE" in kwargs:
+            if (form := product_form(self.__name__, kwargs)) in forms:
+                return
+            forms.add(form)
         kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
         kernels[kernel.hash] = kernel
 

@@ -60,6 +60,7 @@ def kernels_in_the_source():
 @pytest.mark.parametrize("chip", TARGETS, ids=lambda chip: chip.arch)
 def test_every_kernel_compiles_fits_and_uses_the_matrix_units(chip):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which saves time, and changes no instruction
     command = [sys.executable, "-m", "tests.support.triton_compile", chip.arch]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-4000:]
