@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from farspan.common.errors import StartupError
-from farspan.model_worker.loading.shard_reader import ShardReader
-from farspan.model_worker.models.registry import model_spec
+from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
+from farspan.model_worker.models.registry import build_model, model_spec
+from farspan.model_worker.startup.checkpoint import open_checkpoint
 from tests.support.checkpoints import write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import answers, random_tokens, seeded, small_engine
@@ -106,6 +107,25 @@ def test_experts_load_stacked_or_one_by_one(saved, tmp_path):
 def test_a_quantized_release_loads(saved, name, spelling, modules, tmp_path):
     plain = save_spelled(saved(name)[0], tmp_path, spelling, modules)
     assert_close(logits_of(tmp_path), logits_of(plain))
+
+
+def test_mimos_fp8_blocks_run_from_a_heads_keys_into_its_values(tmp_path):
+    write, quantization = SPELLINGS["makers-fp8"]
+    config = FAMILIES["mimo_v2"] | {"head_dim": 192, "v_head_dim": 128, "num_key_value_heads": 2}
+    tensors = {name: torch.zeros(entry.shape) for name, entry in build_model(model_spec(config)).tensors().items()}
+    magnitudes = torch.tensor([1.0, 3, 9, 27, 81])[:, None].repeat_interleave(64, 0)
+    heads = [write(torch.randn(320, 128) * magnitudes * (1 + head)) for head in range(2)]
+    expected, attention = {}, "model.layers.0.self_attn."
+    for part, rows, blocks in (("k_proj", slice(192), slice(2)), ("v_proj", slice(192, None), slice(2, None))):
+        name = f"{attention}{part}.weight"
+        tensors[name] = torch.cat([stored["weight"][rows] for stored, _ in heads])
+        tensors[name + "_scale_inv"] = torch.cat([stored["weight_scale_inv"][blocks] for stored, _ in heads])
+        expected[name] = torch.cat([values[rows] for _, values in heads])
+    save_file(tensors, write_config(tmp_path, config | {"quantization_config": quantization}) / "model.safetensors")
+    checkpoint = open_checkpoint(config_of(tmp_path), weights=True)
+    for name, values in expected.items():
+        read = read_whole(checkpoint.source("auto", torch.device("cpu")), checkpoint.model.tensors(), name)
+        torch.testing.assert_close(read, values)
 
 
 @pytest.mark.parametrize(

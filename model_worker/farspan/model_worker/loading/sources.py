@@ -16,6 +16,7 @@ from farspan.kernels.formats.matrix import ALIGNMENT, MXFP8, WeightFormat
 from farspan.kernels.self_check.random_weights import random_matrix
 from farspan.kernels.specs import cdiv
 from farspan.model_worker.layers.base import UNQUANTIZED, Formats, Role, TensorTable
+from farspan.model_worker.loading.quantization.head_blocks import regridded_scales
 from farspan.model_worker.loading.quantization.schemes import QuantizationConfig
 from farspan.model_worker.loading.quantization.stored import Header, Part, StoredMatrix
 from farspan.model_worker.loading.tensor_table import check_tensors
@@ -64,6 +65,7 @@ class SafetensorsWeights:
                 header = file.get_slice(name)
                 self._paths[name], headers[name] = path, Header(header.get_dtype(), tuple(header.get_shape()))
         self._views = views_of(model, headers, quantization)
+        self._views |= dict(regridded_scales(model, self._views, quantization))
         headers = {name: view.header for name, view in self._views.items()}
         self.has_others = not others.keys().isdisjoint(headers)
         self.quantized = check_tensors(model, headers, quantization, others if self.has_others else None)
@@ -73,12 +75,15 @@ class SafetensorsWeights:
         self._mapped_bytes = 0
 
     def read(self, name: str) -> Tensor:
-        view = self._views[name]
-        path = self._paths[view.stored]
+        tensor = self._views[name].read(self._read_stored)
+        self._mapped_bytes += tensor.nbytes
+        return tensor
+
+    def _read_stored(self, name: str) -> Tensor:
+        path = self._paths[name]
         if path != self._file_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._file, self._file_path, self._mapped_bytes = open_weights(path), path, 0
-        tensor = view.of(self._file.get_tensor(view.stored))
-        self._mapped_bytes += tensor.nbytes
+        tensor: Tensor = self._file.get_tensor(name)
         return tensor
 
 

@@ -4,10 +4,11 @@ Releases and transformers differ in these, so a model lists each matrix on its o
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, takewhile
 
+import torch
 from torch import Tensor
 
 from farspan.common.errors import StartupError
@@ -33,9 +34,12 @@ class View:
     header: Header  # of the part
     expert: int | None = None  # along the first axis
     transposed: bool = False
-    rows: slice | None = None
+    rows: slice | list[int] | None = None
+    below: str | None = None  # a second stored tensor, whose rows follow the first's
 
-    def of(self, whole: Tensor) -> Tensor:
+    def read(self, read_stored: Callable[[str], Tensor]) -> Tensor:
+        whole = read_stored(self.stored)
+        whole = whole if self.below is None else torch.cat([whole, read_stored(self.below)])
         part = whole if self.expert is None else whole[self.expert]
         part = part.T if self.transposed else part
         return part if self.rows is None else part[self.rows]

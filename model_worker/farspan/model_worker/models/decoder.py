@@ -48,6 +48,7 @@ class Architecture:
     unused: re.Pattern[str] = re.compile(r".*\.rotary_emb\.inv_freq")  # tensors that are known and not needed
     other_prefixes: Mapping[str, str] = field(default_factory=dict)  # that some checkpoints have, with the model's
     interleaves_experts: bool = False  # stacked gate and up rows alternate, and are columns unless quantized
+    has_head_blocks: bool = False  # FP8 blocks may restart at each KV head
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 MIMO_V2 = Architecture(
     StandardLayer(moe_names=MoeNames(router_bias="gate.e_score_correction_bias")),
     unused=re.compile(r"(model\.mtp|visual|audio_encoder|speech_embeddings)\..*|.*\.rotary_emb\.inv_freq"),
+    has_head_blocks=True,
 )
 
 

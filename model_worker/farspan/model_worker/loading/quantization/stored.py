@@ -19,6 +19,7 @@ FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 class Header:
     dtype: str  # as safetensors names it
     shape: Shape
+    block: tuple[int, int] | None = None  # of a grid of scales, if that is known not to be the config's
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {list(self.shape)}"

@@ -73,6 +73,8 @@ def find_grid(module: Module, suffix: str, code: Code, has_zeros: bool = False, 
         dtypes, blocks = (*FLOAT_SCALES,), sorted({it.block for it in declared if it.format != MXFP8} or {(1, 0)})
         if any(not width for _, width in blocks):  # configs do not always tell a scale a row from one a tensor
             blocks += [(1, 0), (0, 0)]
+    if header and header.block:
+        blocks = [header.block]
     layouts: dict[Shape, tuple[tuple[int, int], Shape]] = {}
     for block in blocks:
         shape = (*stack, cdiv(outputs, block[0] or outputs), cdiv(inputs, block[1] or inputs))
