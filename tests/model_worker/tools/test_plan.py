@@ -4,6 +4,7 @@ from farspan.common.errors import StartupError
 from farspan.kernels.cpu.backend import available_instruction_sets
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import RankInfo
+from farspan.model_worker.models.registry import build_model, model_spec
 from farspan.model_worker.speculation.eagle3.loading import Eagle3
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
@@ -14,6 +15,7 @@ from farspan.services.cli.flags import parse_command_line
 from tests.support import vision_checkpoints
 from tests.support.checkpoints import CONFIGS, FULL_M3, MXFP8_CONFIG, held_weight_bytes, write_config
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
+from tests.support.families import FAMILIES
 
 H200 = 140 * GIB
 ALONE = RankInfo(0, 1, 0, 1)
@@ -27,6 +29,47 @@ def m3(tmp_path_factory):
 def run_plan(*argv):
     command, args = parse_command_line(COMMANDS, ["plan", *argv], {})
     command.run(args)
+
+
+def released(family, vocab, hidden, width, layers, heads, kv_heads, head_dim, **settings):
+    config = FAMILIES[family].get("text_config", FAMILIES[family])
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    return config | sizes | dict.fromkeys(("layer_types", "hybrid_layer_pattern", "moe_layer_freq")) | settings
+
+
+GEMMA4 = {"global_head_dim": 512, "attention_k_eq_v": True}
+MIMO = {"v_head_dim": 128, "swa_num_key_value_heads": 8, "n_routed_experts": 256, "moe_intermediate_size": 2048}
+GPT_OSS_20B = released("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32)
+BILLIONS = {  # as published, without towers and MTP heads
+    "7.62": released("qwen2", 152064, 3584, 18944, 28, 28, 4, 128),
+    "46.7": released("mixtral", 32000, 4096, 14336, 32, 32, 8, 128),
+    "229": released("minimax_m2", 200064, 3072, 1536, 62, 48, 8, 128, num_local_experts=256),
+    "20.9": GPT_OSS_20B,
+    "117": GPT_OSS_20B | {"num_hidden_layers": 36, "num_local_experts": 128},
+    "30.7": released("gemma4_text", 262144, 5376, 21504, 60, 32, 16, 256, **GEMMA4, num_global_key_value_heads=4),
+    "25.2": released("gemma4_moe", 262144, 2816, 2112, 30, 16, 8, 256, **GEMMA4, num_global_key_value_heads=2)
+    | {"num_experts": 128, "moe_intermediate_size": 704},
+    "309": released("mimo_v2", 152576, 4096, 16384, 48, 64, 4, 192, **MIMO),
+    "107": released("glm4_moe", 151552, 4096, 10944, 46, 96, 8, 128, n_routed_experts=128, moe_intermediate_size=1408),
+    "295": released("hy3", 120832, 4096, 13312, 80, 64, 8, 128, num_experts=192, moe_intermediate_size=1536),
+}
+
+
+@pytest.mark.parametrize("billions", BILLIONS)
+def test_a_released_config_gives_its_parameter_count(billions):
+    table = build_model(model_spec(BILLIONS[billions])).tensors()
+    assert f"{sum(entry.size for entry in table.values()) / 1e9:.3g}" == billions
+
+
+def test_gpt_oss_is_planned_with_its_windows_and_with_only_its_experts_in_mxfp4(tmp_path):
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    config = GPT_OSS_20B | {"num_hidden_layers": 2, "quantization_config": quantization}
+    plan = make_plan(WorkerConfig(str(write_config(tmp_path, config)), tensor_parallel_size=8), H200)
+    assert len(plan.kept.formats) == 2 * 32 * 3 and not list(plan.kept.notes())  # 8 ranks do not divide 90 blocks
+    assert plan.layouts[1].footprint.page_bytes == 128 * 2 * 8 * 64 * 2  # of the full layer alone
+    assert "Windows a sequence" in plan.describe()
 
 
 @pytest.mark.slow
