@@ -32,7 +32,7 @@ def tiered_engine(folder, ops=None, *, num_pages=64, host_blocks=0, disk=None, s
     )
     engine = start_engine(config, ops, overlap=overlap, warm_up=False)
     engine.scheduler.budget.attention_breakeven_len = float("inf")
-    engine.scheduler.record = lambda chunks, duration_s: None
+    engine.scheduler.record_step_time = lambda chunks, duration_s: None
     return engine
 
 

@@ -11,7 +11,8 @@ MAX_LOOKUP_TOKENS = 32
 OFF = "off"
 CPU_DEFAULT = '{"method": "ngram"}'
 
-_DEFAULT_NUM_TOKENS = {"eagle3": 4, "ngram": 24}
+_DEFAULT_NUM_TOKENS = {"eagle3": 4, "mtp": 3, "ngram": 24}
+_OTHER_NAMES = {"qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}  # vLLM's
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +42,14 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
     if unknown := [key for key in values if key not in known]:
         _refuse(f"has the unknown key {unknown[0]!r}; it takes {', '.join(known)}")
     method = values.setdefault("method", "eagle3" if "model" in values else None)
-    if not isinstance(method, str) or method not in _DEFAULT_NUM_TOKENS:
-        _refuse(f'needs "method": "eagle3" or "ngram", not {json.dumps(method)}')
+    if not isinstance(method, str) or method not in _DEFAULT_NUM_TOKENS | _OTHER_NAMES:
+        _refuse(f'needs "method": "eagle3", "mtp" or "ngram", not {json.dumps(method)}')
+    method = values["method"] = _OTHER_NAMES.get(method, method)
     if method == "eagle3" and not (isinstance(values.get("model"), str) and values["model"]):
         _refuse('needs "model" for eagle3: a hub name or a folder')
-    if method == "ngram" and values.pop("model", "ngram") != "ngram":
-        _refuse('takes no "model" for ngram')
-    if "revision" in values and (method == "ngram" or not isinstance(values["revision"], str)):
+    if method != "eagle3" and values.pop("model", method) != method:
+        _refuse(f'takes no "model" for {method}')
+    if "revision" in values and (method != "eagle3" or not isinstance(values["revision"], str)):
         _refuse('takes "revision" only as a string, for an eagle3 "model"')
     if not isinstance(values.get("adaptive", True), bool):
         _refuse('needs true or false for "adaptive"')

@@ -33,6 +33,11 @@ class TensorSlice:
     axis: int
     own: range
     groups: int = 1  # matrices that lie end to end along the axis; `own` is taken from each
+    also: tuple[range, ...] = ()  # further runs, which follow `own`
+
+    @property
+    def length(self) -> int:
+        return self.groups * sum(map(len, (self.own, *self.also)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ class TensorEntry:
     def own_shape(self) -> tuple[int, ...]:
         if (cut := self.slice) is None:
             return self.shape
-        return *self.shape[: cut.axis], cut.groups * len(cut.own), *self.shape[cut.axis + 1 :]
+        return *self.shape[: cut.axis], cut.length, *self.shape[cut.axis + 1 :]
 
 
 def vector(elements: Split, role: Role = Role.BIAS) -> TensorEntry:

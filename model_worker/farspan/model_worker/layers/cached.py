@@ -28,5 +28,5 @@ class CachedLayer(Layer, ABC):
     def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: Cache) -> Tensor:
         """Take in every token's row of the input projection, and return the outputs' rows."""
 
-    def accept_drafts(self, metadata: AttentionMetadata, cache: Cache) -> None:
+    def accept_drafts(self, positions: Tensor, metadata: AttentionMetadata, cache: Cache) -> None:
         """Advance a recurrent state over these draft tokens of the last step. Keys and values are in place already."""

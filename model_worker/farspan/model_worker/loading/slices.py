@@ -23,6 +23,8 @@ def own_part(tensor: Tensor, cut: TensorSlice | None, unit: int = 1) -> Tensor:
     """A view, unless it needs padding. An element of `tensor` stands for `unit` indices of the slice."""
     if cut is None:
         return tensor
+    if cut.also:
+        return torch.cat([own_part(tensor, TensorSlice(cut.axis, it), unit) for it in (cut.own, *cut.also)], cut.axis)
     axis, start, count = cut.axis, cut.own.start // unit, len(cut.own) // unit
     part = tensor.unflatten(axis, (cut.groups, -1))[(slice(None),) * (axis + 1) + (slice(start, start + count),)]
     if part.shape[axis + 1] < count:
@@ -77,7 +79,7 @@ def _own_codes(
     whole_words = rows and replace(rows, own=_covering(rows.own, word_rows))
     words = own_part(own_part(stored.codes.view(tensor), whole_words, word_rows), inputs, word_inputs)
     codes = stored.unpack(fetch(stored.codes.name, words.contiguous()))
-    return codes[rows.own.start % word_rows :][: len(rows.own)] if rows and word_rows > 1 else codes
+    return codes[rows.own.start % word_rows :][: rows.length] if rows and word_rows > 1 else codes
 
 
 def _covering(own: range, unit: int) -> range:

@@ -64,7 +64,7 @@ class SafetensorsWeights:
                     raise StartupError(f"tensor {name!r} is in both {self._paths[name].name} and {path.name}")
                 header = file.get_slice(name)
                 self._paths[name], headers[name] = path, Header(header.get_dtype(), tuple(header.get_shape()))
-        self._views = views_of(model, headers, quantization)
+        self._views = views_of(model, others, headers, quantization)
         self._views |= dict(regridded_scales(model, self._views, quantization))
         headers = {name: view.header for name, view in self._views.items()}
         self.has_others = not others.keys().isdisjoint(headers)

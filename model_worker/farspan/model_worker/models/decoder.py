@@ -47,6 +47,7 @@ class Architecture:
     norm_offset: float = 0.0
     unused: re.Pattern[str] = re.compile(r".*\.rotary_emb\.inv_freq")  # tensors that are known and not needed
     other_prefixes: Mapping[str, str] = field(default_factory=dict)  # that some checkpoints have, with the model's
+    mtp_head: str | None = None  # where a checkpoint may have one that can draft
     interleaves_experts: bool = False  # stacked gate and up rows alternate, and are columns unless quantized
     has_head_blocks: bool = False  # FP8 blocks may restart at each KV head
 
@@ -54,7 +55,7 @@ class Architecture:
 @dataclass(frozen=True, slots=True)
 class ModelOutput:
     hidden_states: Tensor  # [outputs, hidden], normed
-    aux_hidden_states: tuple[Tensor, ...] = ()  # [tokens, hidden] float32: the residual stream entering each aux layer
+    aux_hidden_states: tuple[Tensor, ...] = ()  # [tokens, hidden], for each of `CausalLM.aux_layers`
 
 
 class CausalLM(Layer):
@@ -63,7 +64,7 @@ class CausalLM(Layer):
     def __init__(self, architecture: Architecture, spec: ModelSpec, shard: Shard) -> None:
         body, hidden, tied = architecture.body, spec.hidden_size, spec.tied_embeddings
         self.spec, self.architecture = spec, architecture
-        self.aux_layers: tuple[int, ...] = ()  # ascending; an EAGLE3 draft reads their inputs
+        self.aux_layers: tuple[int, ...] = ()  # ascending: a draft reads their inputs, or past the last the result
         self.embedding = VocabParallelEmbedding(
             f"{body}.embed_tokens",
             architecture.head,
@@ -110,6 +111,8 @@ class CausalLM(Layer):
 
     def metadata(self, batch: ForwardBatch, cos_sin: Mapping[RopeSpec, Tensor]) -> list[AttentionMetadata]:
         """Each layer's. It is made of the arguments' own tensors, so that a graph sees what is copied into those."""
+        if len(self.layers) in self.aux_layers:
+            batch = replace(batch, outputs=None)
         each_kind = [_metadata(batch, cos_sin[rope], is_bounded) for rope, is_bounded in self._kinds]
         for_all_tokens = [replace(it, outputs=None) if it.outputs else it for it in each_kind]
         *earlier, last = self._kind_of_layer
@@ -120,7 +123,10 @@ class CausalLM(Layer):
         residual = self.embedding(batch.token_ids)
         if batch.media is not None:
             residual.index_copy_(0, batch.media.rows, batch.media.embeddings)
-        return self.run_layers(residual, self.metadata(batch, self.cos_sin(batch.positions)), caches)
+        output = self.run_layers(residual, self.metadata(batch, self.cos_sin(batch.positions)), caches)
+        if batch.outputs and len(self.layers) in self.aux_layers:  # the last layer has then run for every token
+            return replace(output, hidden_states=output.hidden_states.index_select(0, batch.outputs.rows))
+        return output
 
     def run_layers(self, residual: Tensor, metadata: list[AttentionMetadata], caches: list[Cache]) -> ModelOutput:
         hidden_states, aux = None, []
@@ -129,13 +135,14 @@ class CausalLM(Layer):
                 aux.append(self.ops.clone(residual))
                 self.norm(aux[-1], hidden_states)  # for its addition alone
             hidden_states, residual = layer.forward(hidden_states, residual, own_metadata, cache)
-        return ModelOutput(self.norm(residual, hidden_states), tuple(aux))
+        final = self.norm(residual, hidden_states)
+        return ModelOutput(final, (*aux, final) if len(self.layers) in self.aux_layers else tuple(aux))
 
     def accept_drafts(self, batch: ForwardBatch, caches: list[Cache]) -> None:
         """Advance the recurrent states over these draft tokens of the last step."""
         metadata = self.metadata(batch, self.cos_sin(batch.positions))
         for layer, own_metadata, cache in zip(self.layers, metadata, caches, strict=True):
-            layer.attention.accept_drafts(own_metadata, cache)
+            layer.attention.accept_drafts(batch.positions, own_metadata, cache)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.embedding.logits(hidden_states)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.layers.self_attention import AttentionOptions
-from farspan.model_worker.models.common_config import dense_decoder, top_k_routing, with_options
+from farspan.model_worker.models.common_config import dense_decoder, top_k_routing, with_experts, with_options
 from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.pre_norm import StandardLayer
@@ -26,11 +26,11 @@ def qwen3_moe(config: ConfigFile) -> ModelSpec:
     num_experts = config.integer("num_local_experts" if "num_local_experts" in config else "num_experts")
     routing = replace(top_k_routing(config, num_experts), normalize=config.flag("norm_topk_prob", False))
     moe = MoeSpec(config.integer("moe_intermediate_size"), num_experts, routing)
+    return replace(with_experts(base, moe, layers_with_experts(config, len(base.layers))), architecture="qwen3_moe")
+
+
+def layers_with_experts(config: ConfigFile, num_layers: int) -> list[bool]:
     period, dense_layers = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense_layers, list):
         config.refuse("mlp_only_layers", "it must be a list of layer numbers")
-    layers = tuple(
-        layer if number in dense_layers or (number + 1) % period else replace(layer, mlp=moe)
-        for number, layer in enumerate(base.layers)
-    )
-    return replace(base, architecture="qwen3_moe", layers=layers)
+    return [number not in dense_layers and (number + 1) % period == 0 for number in range(num_layers)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from farspan.common.errors import StartupError
@@ -31,6 +32,7 @@ from farspan.model_worker.models.minimax_m3 import MINIMAX_M3, minimax_m3
 from farspan.model_worker.models.mistral import MISTRAL, MISTRAL3, ministral3, mistral, mistral3, mixtral
 from farspan.model_worker.models.qwen2 import QWEN2, qwen2
 from farspan.model_worker.models.qwen3 import QWEN3, qwen3, qwen3_moe
+from farspan.model_worker.models.qwen3_5 import QWEN3_5, QWEN3_5_TEXT, QWEN3_NEXT, qwen3_5, qwen3_5_text, qwen3_next
 from farspan.model_worker.models.spec import ModelSpec
 from farspan.model_worker.models.unknown_settings import check_overrides_were_read, check_unknown_settings
 
@@ -64,6 +66,15 @@ _FAMILIES = {
     "mixtral": _Family("MixtralForCausalLM", "mixtral", mixtral, MISTRAL),
     "qwen2": _Family("Qwen2ForCausalLM", "qwen2", qwen2, QWEN2),
     "qwen3": _Family("Qwen3ForCausalLM", "qwen3", qwen3, QWEN3),
+    "qwen3_5": _Family("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5, QWEN3_5),
+    "qwen3_5_moe": _Family(
+        "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", partial(qwen3_5, has_experts=True), QWEN3_5
+    ),
+    "qwen3_5_moe_text": _Family(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", partial(qwen3_5_text, has_experts=True), QWEN3_5_TEXT
+    ),
+    "qwen3_5_text": _Family("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5_text, QWEN3_5_TEXT),
+    "qwen3_next": _Family("Qwen3NextForCausalLM", "qwen3_next", qwen3_next, QWEN3_NEXT),
     "qwen3_moe": _Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe, QWEN3),
 }
 _OTHER_NAMES = (

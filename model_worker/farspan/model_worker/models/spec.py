@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from farspan.kernels.recurrent import DeltaRuleSpec
 from farspan.kernels.specs import Activation, AttentionSpec
 from farspan.model_worker.layers.moe import MoeSpec
 from farspan.model_worker.layers.rotary import RopeSpec
@@ -20,6 +21,7 @@ class LayerSpec:
     mlp: MlpSpec | MoeSpec
     rope: RopeSpec | None = None  # if it is not the model's
     options: AttentionOptions = field(default_factory=AttentionOptions)
+    delta_rule: DeltaRuleSpec | None = None  # in place of `attention`
 
 
 @dataclass(frozen=True, slots=True)

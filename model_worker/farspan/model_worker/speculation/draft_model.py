@@ -1,15 +1,16 @@
 """The base class of draft models, such as an EAGLE3 draft or a checkpoint's own MTP head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from farspan.kernels.interface import Ops
-from farspan.model_worker.layers.base import Layer, Loader
+from farspan.model_worker.layers.base import Layer, Loader, TensorTable
 from farspan.model_worker.layers.batch import ForwardBatch
 from farspan.model_worker.layers.cached import Cache
+from farspan.model_worker.loading.shard_reader import read_whole
+from farspan.model_worker.loading.sources import TensorSource
 from farspan.model_worker.models.decoder import CausalLM
 
 
@@ -19,7 +20,12 @@ class LoadedTarget:
 
     model: CausalLM  # this rank's shard
     loader: Loader
-    read_whole: Callable[[str], Tensor]  # one of its tensors, unsharded and as floats
+    source: TensorSource
+    table: TensorTable
+
+    def read_whole(self, name: str) -> Tensor:
+        """One of its tensors, unsharded and as floats."""
+        return read_whole(self.source, self.table, name)
 
 
 class DraftModel(Layer, ABC):
@@ -33,6 +39,10 @@ class DraftModel(Layer, ABC):
     @abstractmethod
     def weights_per_token(self) -> int:
         """Those that drafting a token reads, over all ranks."""
+
+    def describe(self) -> str:
+        """Its settings, beside those in the target's config. Ranks must agree on them."""
+        return type(self).__name__
 
     @abstractmethod
     def new_cache(self, num_pages: int) -> Cache: ...

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from farspan.model_worker.config.speculative import SpeculativeConfig, parse_speculative_config
+from farspan.model_worker.layers.base import TensorTable
 from farspan.model_worker.layers.sharding import Shard
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.sampling import Sampler
@@ -11,6 +12,7 @@ from farspan.model_worker.speculation.draft_model import DraftModel, LoadedTarge
 from farspan.model_worker.speculation.drafter import Drafter, PaddedDrafter
 from farspan.model_worker.speculation.eagle3.loading import Eagle3
 from farspan.model_worker.speculation.model_drafter import SpeculativeExecutor
+from farspan.model_worker.speculation.mtp import Mtp
 from farspan.model_worker.speculation.ngram import NgramDrafter
 from farspan.model_worker.speculation.policy import StepCost
 from farspan.model_worker.speculation.runner import SpeculativeRunner
@@ -22,6 +24,9 @@ class Method(Protocol):
     @property
     def aux_layers(self) -> tuple[int, ...]:
         """The target's layers whose inputs it reads. One past the last stands for the final normed hidden state."""
+
+    def tensors_in_target(self) -> TensorTable:
+        """Its own tensors that are stored in the target's checkpoint."""
 
     def build(self, shard: Shard) -> DraftModel | None:
         """One rank's part of its model, not yet loaded."""
@@ -39,6 +44,9 @@ class WithoutModel:
     """The base of a `Method` that has no model."""
 
     aux_layers: tuple[int, ...] = ()
+
+    def tensors_in_target(self) -> TensorTable:
+        return {}
 
     def build(self, shard: Shard) -> None:
         return None
@@ -68,6 +76,8 @@ class Speculation:
     def from_flag(text: str, target: CausalLM) -> "Speculation":
         """Raises `StartupError` for bad settings, or a draft that does not fit. No weight is read."""
         config = parse_speculative_config(text)
+        if config.method == "mtp":
+            return Speculation(config, target, Mtp(target))
         if config.model is None:
             return Speculation(config, target, _Ngram(config))
         draft = Eagle3(config.model, target, config.eagle_aux_hidden_state_layer_ids, config.revision)

@@ -46,8 +46,13 @@ class Checkpoint:
     quantization: QuantizationConfig | None
     declared_formats: Formats
 
+    @property
+    def draft_tensors(self) -> TensorTable:
+        """Those that the draft reads from this checkpoint."""
+        return self.speculation.method.tensors_in_target() if self.speculation else {}
+
     def source(self, load_format: str, device: torch.device) -> WeightSource:
-        others = tower_table(self.tower) if self.tower else {}
+        others = tower_table(self.tower) if self.tower else self.draft_tensors
         if load_format == "dummy":
             return RandomWeights(self.model.tensors() | others, device, self.declared_formats)
         return SafetensorsWeights(self.folder, self.model, self.quantization, others)

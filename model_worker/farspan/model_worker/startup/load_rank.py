@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from hashlib import sha256
 
 import torch
@@ -26,7 +25,7 @@ from farspan.model_worker.host.memory import available_bytes, format_bytes
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.layers.base import Loader
 from farspan.model_worker.layers.sharding import WHOLE
-from farspan.model_worker.loading.shard_reader import ShardReader, read_whole
+from farspan.model_worker.loading.shard_reader import ShardReader
 from farspan.model_worker.loading.sources import WeightSource, has_weights
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.vision import Tower, load_tower
@@ -121,6 +120,8 @@ def check_rank(
         parts.footprint(*value_sizes).check_fits(config, available, place)
 
     source = checkpoint.source(config.load_format, ops.device)
+    if checkpoint.draft_tensors and not source.has_others:
+        raise StartupError('--speculative-config asks for "mtp", but the checkpoint has no MTP head')
     if checkpoint.tower is not None and not source.has_others:
         logger.info("The checkpoint has no vision tower, so the model takes only text")
         checkpoint = replace(checkpoint, tower=None)
@@ -152,7 +153,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
         model.load(loader)
         tower = load_tower(parts.tower, ops, reader.read_tensor) if parts.tower else None
     if (speculation := checked.checkpoint.speculation) and (leads or parts.draft):
-        speculation.method.load(parts.draft, LoadedTarget(model, loader, partial(read_whole, checked.source, table)))
+        speculation.method.load(parts.draft, LoadedTarget(model, loader, checked.source, table))
         model.aux_layers = speculation.method.aux_layers
 
     # Workers that start together each see all of the machine's memory, and one that starts later sees what is left.
@@ -186,7 +187,7 @@ def _check_agreement(checked: CheckedRank, ranks: Ranks) -> None:
     own["config.json"] = checked.checkpoint.config
     speculation = checked.checkpoint.speculation
     draft = speculation and speculation.method.build(WHOLE)
-    own["the draft of --speculative-config"] = draft and repr(draft.spec)
+    own["the draft of --speculative-config"] = draft and draft.describe()
     leaders, *others = ranks.exchange(own)
     for rank, theirs in enumerate(others, start=1):
         if differences := [name for name in leaders if theirs.get(name) != leaders[name]]:

@@ -13,7 +13,7 @@ from farspan.model_worker.models.decoder import CausalLM
 
 _INT8_VOCABULARY = ("int8", "int4", "nvfp4")  # the head is read in every step, and loses most at 4 bits
 
-_NO_KERNEL = "Not kept quantized, as routers and vision towers run unquantized"
+_NO_KERNEL = "Not kept quantized, as routers, MTP heads and vision towers run unquantized"
 _MIXED_STACK = "Not kept quantized, as a gate and up, or a layer's experts, differ in format"
 _PARTIAL_PACK = "Not kept quantized, as an MXFP8 model quantizes attention, an MLP or a mixture only as a whole"
 _VOCABULARY = "Not kept quantized, as an MXFP8 model keeps a separate embedding and head unquantized"

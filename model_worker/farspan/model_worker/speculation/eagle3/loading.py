@@ -12,7 +12,7 @@ from torch import Tensor
 
 from farspan.checkpoint.files import check_revision, read_json, resolve_checkpoint
 from farspan.common.errors import StartupError
-from farspan.model_worker.layers.base import Loader
+from farspan.model_worker.layers.base import Loader, TensorTable
 from farspan.model_worker.layers.sharding import IndivisibleError, Shard
 from farspan.model_worker.loading.shard_reader import ShardReader
 from farspan.model_worker.loading.sources import open_weights, shard_paths
@@ -46,6 +46,9 @@ class Eagle3:
             self._spec = draft_spec(self._config, target.spec, aux_layers)
             self.aux_layers = self._spec.aux_layers
             self._check_tensors(folder)
+
+    def tensors_in_target(self) -> TensorTable:
+        return {}
 
     def build(self, shard: Shard) -> Eagle3Model | None:
         """A draft that the ranks do not divide is whole on the leader."""

@@ -48,6 +48,9 @@ class Eagle3Model(DraftModel):
     def weights_per_token(self) -> int:
         return sum(entry.size for name, entry in self.tensors().items() if name != EMBEDDING)
 
+    def describe(self) -> str:
+        return repr(self.spec)
+
     def new_cache(self, num_pages: int) -> Cache:
         return self.attention.new_cache(num_pages)
 
