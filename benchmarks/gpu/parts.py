@@ -21,6 +21,7 @@ PARTS = {
         (
             _WORKER + "engine/test_gpu_engine.py",
             _WORKER + "engine/test_triton_engine.py",
+            _WORKER + "engine/test_hybrid.py",
             _KERNELS + "triton/test_full_size.py",
             _KERNELS + "triton/test_seams.py",
         )

@@ -49,7 +49,7 @@ def views_of(
     model: CausalLM, others: TensorTable, headers: Mapping[str, Header], quantization: QuantizationConfig | None
 ) -> dict[str, View]:
     """A view of every stored tensor. One that the model has no other name for keeps its own."""
-    table, views = model.tensors() | others, {}
+    table, views = model.tensors() | others, dict[str, View]()
     prefixes, interleaved = model.architecture.other_prefixes, model.architecture.interleaves_experts
     for stored, header in headers.items():
         name = next((own + stored.removeprefix(it) for it, own in prefixes.items() if stored.startswith(it)), stored)
