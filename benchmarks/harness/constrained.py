@@ -13,7 +13,7 @@ from farspan.model_worker.sampling.grammars.compiler import Compiler
 from farspan.model_worker.sampling.grammars.thinking import BudgetedGrammar
 from farspan.model_worker.sampling.params import Grammar, Matcher
 from farspan.model_worker.server.codec import decode_grammar
-from farspan.parser_service.engine.dialects import DIALECTS
+from farspan.parser_service.engine.dialects import get_dialect
 from farspan.parser_service.server.session import ParseSession
 from farspan.protos.v1.inference_pb2 import ChoiceDelta
 from farspan.protos.v1.parser_pb2 import ParseDelta, ParseRequest
@@ -62,7 +62,7 @@ class Constrained:
             single_tool_call=body.get("parallel_tool_calls") is False,
             thinking_token_budget=body.get("thinking_token_budget"),
         )
-        self.rules = chat_rules(request, DIALECTS[dialect], ChatPrompt("", reasoning), ())
+        self.rules = chat_rules(request, get_dialect(dialect), ChatPrompt("", reasoning), ())
         source = decode_grammar(self.rules.grammar)
         self.grammar: Grammar | None = _compiler().compile(source) if source.lark else None
         if source.thinking_budget:
@@ -79,7 +79,7 @@ class Constrained:
     def parse(self, text: str) -> Parsed:
         """What the parser makes of `text` and a stop token."""
         woken, token_ids, rules = threading.Event(), [*text.encode(), STOP], self.rules
-        session = ParseSession(VOCABULARY, {}, wake=woken.set)
+        session = ParseSession(VOCABULARY, None, wake=woken.set)
         request = ParseRequest(stream_ids=[1], token_counts=[len(token_ids)], token_ids=token_ids, finish=[1])
         parsing = rules.parsing if rules.HasField("parsing") else None
         request.open.add(id=1, hidden_token_ids=[STOP], parsing=parsing, checks=rules.checks)

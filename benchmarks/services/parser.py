@@ -24,6 +24,8 @@ DELTA_CHARS = 4
 SIZES = (2**10, 2**14, 2**17, 2**20)
 PEER_SIZE = 2**14
 PEER_NAMES = {"glm": "glm47"}
+# The others are left out: vLLM's parsers for them use their models' tokenizers.
+PEER_DIALECTS = [name for name in DIALECTS if name not in ("openai", "llama3_json", "mistral", "hy_v3")]
 _ROUND_CHARS = 2**17  # a smaller call is repeated up to this much text
 _STRING = {"type": "string"}
 _SCHEMA = {"type": "object", "properties": {"path": _STRING, "content": _STRING}}
@@ -43,6 +45,10 @@ VALUE_CLOSERS = {
     "mimo": "</parameter>",
     "hermes": "</tool_call>",
     "granite": "<|tool_call|>",
+    "openai": "<|end|>",
+    "llama3_json": "<|python_tag|>",
+    "mistral": "[TOOL_CALLS]",
+    "hy_v3": "</arg_value>",
 }
 
 
@@ -130,7 +136,7 @@ def _gives(arguments: str, content: str) -> bool:
 
 def report_comparison(peer_python: Path) -> None:
     content = _repeat(CODE, PEER_SIZE)
-    calls = {dialect: make_deltas(dialect, content) for dialect in DIALECTS}
+    calls = {dialect: make_deltas(dialect, content) for dialect in PEER_DIALECTS}
     jobs = [{"parser": PEER_NAMES.get(name, name), "tools": TOOLS, "deltas": deltas} for name, deltas in calls.items()]
     command = [str(peer_python), "-P", str(Path(__file__).with_name("parser_peer.py"))]
     output = subprocess.run(command, input=json.dumps(jobs), stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -47,7 +47,7 @@ class Parsed:
         return [(name, json.loads(text)) for name, text, complete in self.raw_calls if complete]
 
 
-def join_events(events):
+def join_events(events, can_reason_again=False):
     reasoning, content, calls, ids = [], [], [], set()
     name = pieces = None
     for event in events:
@@ -55,7 +55,7 @@ def join_events(events):
         assert getattr(event, "text", None) != ""
         assert getattr(event, "index", len(calls)) == len(calls)
         if isinstance(event, ReasoningDelta):
-            assert not content and not calls
+            assert can_reason_again or not (content or calls)
             reasoning.append(event.text)
         elif isinstance(event, ContentDelta):
             content.append(event.text)
@@ -76,7 +76,8 @@ def join_events(events):
 
 def parse(dialect, chunks, tools=None, starts_in_reasoning=False):
     parser = StreamParser(dialect, tools, starts_in_reasoning)
-    return join_events([event for chunk in chunks for event in parser.feed(chunk)] + parser.finish())
+    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+    return join_events(events, can_reason_again=dialect == "openai")
 
 
 def in_pieces(text, size):

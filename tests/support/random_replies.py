@@ -30,10 +30,16 @@ DATA = [
 ]
 DATA += ["</parameter>", "</parameter> \n", "</invoke>", "</function>", "</tool_call>", "</arg_value>", "<tool_call|>"]
 DATA += ["</minimax:tool_call>", "<arg_value>", "</item>", '<|"|', "]<]minimax[>", "<function=f>", "</paramete"]
+PROSE += ["[TOOL_CALLS] is. ", "<tool_calls> or ", "<|python_tag|>x"]
+DATA += ["<|end|>", "<|channel|>", "[TOOL_CALLS]", "[ARGS]", "</tool_calls>", ";"]
+LISTING = ("openai", "llama3_json", "mistral", "hy_v3")
 THINK = {
     "minimax_m3": ("<mm:think>", "</mm:think>"),
     "gemma4": ("<|channel>thought\n", "<channel|>"),
     "granite": ("", ""),
+    "llama3_json": ("", ""),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "openai": ("<|channel|>analysis<|message|>", "<|end|>"),
 }
 
 
@@ -56,7 +62,7 @@ class RandomReply:
         self.starts_in_reasoning = bool(opener) and self.maybe()
         text = rng.choice(["", opener, "\n" + opener]) + self.some(PROSE) + rng.choice(["", closer]) + self.some(PROSE)
         while calls:
-            size = rng.randint(1, 3) if dialect in ("minimax_m3", "minimax_m2", "granite") else 1
+            size = rng.randint(1, 3) if dialect in ("minimax_m3", "minimax_m2", "granite", *LISTING) else 1
             text += getattr(self, dialect)(calls[:size]) + self.some(PROSE) + closer * self.maybe(0.1)
             calls = calls[size:]
         self.text = spell(text)
@@ -172,8 +178,8 @@ class RandomReply:
         body = self.braces(arguments)
         return f"<|tool_call>{'call' * self.maybe(0.9)}:{name}{f'({body[1:-1]})' if self.maybe() else body}<tool_call|>"
 
-    def envelope(self, name, arguments):
-        pairs = [("name", name), ("arguments", self.json(arguments) if self.maybe() else arguments)]
+    def envelope(self, name, arguments, key="arguments"):
+        pairs = [("name", name), (key, self.json(arguments) if self.maybe() else arguments)]
         pairs = pairs[: 2 if arguments or self.maybe(0.5) else 1] + [("id", {"name": "x"})] * self.maybe()
         self.rng.shuffle(pairs)
         return self.json(dict(pairs))
@@ -184,3 +190,37 @@ class RandomReply:
     def granite(self, calls):
         opener = self.rng.choice(["<|tool_call|>", "<tool_call>"])
         return self.gap().join([opener, "[", ", ".join(self.envelope(*call) for call in calls), "]"])
+
+    def openai(self, calls):
+        text = ""
+        for name, arguments in calls:
+            channel, to = f"<|channel|>{self.rng.choice(['commentary', 'analysis'])}", f" to=functions.{name}"
+            header = self.rng.choice(
+                [f"<|start|>assistant{to}{channel}", f"<|start|>assistant{channel}{to}", channel + to]
+            )
+            kind = self.rng.choice(["", " json", " <|constrain|>json", "<|constrain|>json"])
+            text += (
+                f"{header}{kind}<|message|>{self.gap()}{self.json(arguments)}{self.rng.choice(['<|end|>', '<|call|>'])}"
+            )
+        return text
+
+    def llama3_json(self, calls):
+        (name, arguments), *others = calls
+        objects = [self.envelope(name, arguments, "parameters")]
+        objects += [self.json({"type": "function"} | {"name": n, "parameters": a}) for n, a in others]
+        return "<|python_tag|>" + self.gap() + f";{self.gap()}".join(objects)
+
+    def mistral(self, calls):
+        if self.maybe(0.5):
+            return self.gap().join(["[TOOL_CALLS]", "[", ", ".join(self.envelope(*call) for call in calls), "]"])
+        return "".join(f"[TOOL_CALLS]{n}{'[CALL_ID]a1b2c3d4e' * self.maybe(0.5)}[ARGS]{self.json(a)}" for n, a in calls)
+
+    def hy_v3(self, calls):
+        tags = []
+        for name, arguments in calls:
+            tags.append(f"<tool_call>{name}{'<tool_sep>' * self.maybe(0.9)}")
+            tags += [
+                f"<arg_key>{k}</arg_key>{self.gap()}<arg_value>{self.raw(v)}</arg_value>" for k, v in arguments.items()
+            ]
+            tags.append("</tool_call>")
+        return self.gap().join(["<tool_calls>", *tags, "</tool_calls>"])

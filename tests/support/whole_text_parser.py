@@ -139,7 +139,7 @@ def minimax_m2(text, schemas):
 
 
 def glm(text, schemas):
-    name, arguments = text.need(r"\s*([^\s<]+)")[1], {}
+    name, arguments = text.need(r"\s*([^\s<]+)(<tool_sep>)?")[1], {}
     while not text.take(r"\s*</tool_call>"):
         key = text.need(r"\s*<arg_key>([^<]*)</arg_key>(\s*<arg_value>)?")[1]
         raw = text.need(r"(.*?)</arg_value>(?=\s*(<arg_key>|</tool_call>))")[1]
@@ -194,7 +194,7 @@ def gemma4(text, schemas):
 
 
 def json_call(call):
-    arguments = call.get("arguments", {})
+    arguments = call.get("arguments", call.get("parameters", {}))
     return call["name"], LENIENT.decode(arguments) if isinstance(arguments, str) else arguments
 
 
@@ -207,6 +207,31 @@ def granite(text, schemas):
     yield from map(json_call, text.json())
 
 
+def openai(text, schemas):
+    name = text.need(r"([^\s<]+).*?<\|message\|>")[1]
+    yield name, text.json()
+    text.need(r"<\|(end|call)\|>")
+
+
+def llama3_json(text, schemas):
+    yield json_call(text.json())
+    while text.take(";"):
+        yield json_call(text.json())
+
+
+def mistral(text, schemas):
+    if named := text.take(r"([^\s\[]+)(\[CALL_ID\]\w+)?\[ARGS\]"):
+        yield named[1], text.json()
+    else:
+        yield from granite(text, schemas)
+
+
+def hy_v3(text, schemas):
+    while text.take(r"\s*<tool_call>"):
+        yield from glm(text, schemas)
+    text.need(r"\s*</tool_calls>|\s*\Z")
+
+
 THINK = ("<think>", "</think>")
 GRAMMARS = {  # think opener, think closer, what starts a block, the block's reader
     "minimax_m3": ("<mm:think>", "</mm:think>", r"§<tool_call>(?=\s*(§<?invoke name=|\Z))", minimax_m3),
@@ -217,6 +242,15 @@ GRAMMARS = {  # think opener, think closer, what starts a block, the block's rea
     "mimo": (*THINK, r"<tool_call>(?=\s*(<function=|\Z))", lambda *given: functions(*given, lines=False)),
     "hermes": (*THINK, r"<tool_call>(?=\s*(\{|\Z))", hermes),
     "granite": ("(?!)", "(?!)", r"(<\|tool_call\|>|<tool_call>)(?=\s*(\[|\Z))", granite),
+    "openai": (
+        r"<\|channel\|>analysis<\|message\|>",
+        r"<\|end\|>",
+        r"(<\|start\|>assistant)?(<\|channel\|>\w+)? to=functions\.",
+        openai,
+    ),
+    "llama3_json": ("(?!)", "(?!)", r"<\|python_tag\|>(?=\s*\{)", llama3_json),
+    "mistral": (r"\[THINK\]", r"\[/THINK\]", r"\[TOOL_CALLS\](?=\s*\[|[^\s\[]+\[(ARGS|CALL_ID))", mistral),
+    "hy_v3": (*THINK, r"<tool_calls>(?=\s*(<tool_call>|\Z))", hy_v3),
 }
 
 
@@ -237,6 +271,6 @@ def parse_whole(dialect, output, tools, starts_in_reasoning):
                 stretches.append(len(said[False]))
                 calls += read_block(text, lambda name: Schema(roots.get(name), [roots.get(name)]))
         else:
-            said[in_reasoning] += text.need(r".[^<\]]*")[0]
+            said[in_reasoning] += text.need(r".[^<\[\]]*")[0]
     end = next((start for start in stretches if not said[False][start:].strip()), None)
     return said[True], said[False][:end], calls

@@ -42,6 +42,11 @@ class StreamParser:
         """Whether the text so far ends inside reasoning."""
         return self._reply.in_reasoning
 
+    @property
+    def in_header(self) -> bool:
+        """Whether the text so far is only reasoning and headers, in a dialect whose messages have headers."""
+        return self._reply.in_header
+
     def feed(self, text: str) -> list[Event]:
         """The events that `text` settles. What may still be markup is held back."""
         if self._finished:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from farspan.parser_service import StreamParser
-from farspan.parser_service.engine.dialects import ALIASES, DIALECTS, detect_dialect, get_dialect
+from farspan.parser_service.engine.dialects import ALIASES, DIALECTS, get_dialect
 from tests.support.parsing import DELIMITER, NAMESPACE, parse, strict, tool
 
 each_dialect = pytest.mark.parametrize("name", DIALECTS)
@@ -30,26 +30,11 @@ def test_written_calls_read_back(name):
     assert DIALECTS[name].write_calls([]) == ""
 
 
-@each_dialect
-def test_a_template_that_shows_a_dialects_markup_decides(name):
-    template = DIALECTS[name].write_calls([("{{ name }}", {"{{ key }}": "{{ value }}"})])
-    assert detect_dialect("qwen2", template) is DIALECTS[name]
-
-
-@pytest.mark.parametrize(
-    ("model_type", "template", "name"),
-    [
-        ("minimax_m3_vl", None, "minimax_m3"),
-        ("granitemoe", "{{ messages }}", "granite"),
-        ("qwen3", "", "hermes"),
-        ("qwen3_5_moe", None, "qwen3_xml"),
-        ("mimo_v2_flash", "<tool_call>{{ gap }}<function= <parameter=", "mimo"),
-        ("llama", "{{ messages }}", None),
-        (None, None, None),
-    ],
-)
-def test_the_model_type_decides_otherwise(model_type, template, name):
-    assert detect_dialect(model_type, template) is DIALECTS.get(name)
+def test_a_variant_has_a_name_of_its_own():
+    assert [get_dialect(name).name for name in ("hy_v3:a1", "granite:think")] == ["hy_v3:a1", "granite:think"]
+    for name in ("hy_v3:", "hy_v3:a>", "hy_v3:" + "a" * 33, "hermes:think"):
+        with pytest.raises(ValueError, match="unknown dialect"):
+            get_dialect(name)
 
 
 @pytest.mark.parametrize(
@@ -75,11 +60,14 @@ def test_only_the_end_of_a_prompt_opens_reasoning(name, prompt, opens):
         ("gemma4", ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", DELIMITER]),
         ("granite", ["<|tool_call|>"]),
         ("minimax_m3", [NAMESPACE, "<tool_call>", "</tool_call>", "<mm:think>", "</mm:think>"]),
+        ("openai", ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]),
+        ("llama3_json", ["<|python_tag|>"]),
+        ("mistral", ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]),
         ("glm", ["<think>", "<arg_key>", "</arg_value>"]),
     ],
 )
 def test_only_markup_survives_the_skipping_of_special_tokens(name, kept):
-    assert list(filter(get_dialect(name).keeps_token, [*kept, "<s>", "<|end_of_text|>", ""])) == kept
+    assert list(filter(get_dialect(name).keeps_token, [*kept, "<s>", "<|end_of_text|>", "<|call|>", ""])) == kept
 
 
 def test_importing_the_parser_loads_nothing_heavy():

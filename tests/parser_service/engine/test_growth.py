@@ -87,7 +87,7 @@ def outputs(dialect, size):
     yield "whitespace after the opener", call().replace(opener, opener + fill(" \n"))
     yield "whitespace after a call", call().removesuffix(syntax.closer) + fill(" \n") + syntax.closer
     yield "whitespace in a value", call(u=fill(" \n"))
-    value_closer = "</arg_value>" if dialect == "glm" else "</parameter>"
+    value_closer = "</arg_value>" if dialect in ("glm", "hy_v3") else "</parameter>"
     yield "whitespace after a closer", call(s=value_closer + fill(" ") + ".")
     yield "key", call(**{fill("k"): "v"})
     yield "name", grammar.write_calls([("n" * (size // 3), {})])
@@ -102,6 +102,14 @@ def outputs(dialect, size):
         yield "no opener", spell(f'{opener}§<invoke name="f">§{fill("a")}§</s>§</invoke>')
         yield "children after text", spell(f'{opener}§<invoke name="f">§<s>a{fill("§<b>c§</b>")}§</s>§</invoke>')
         yield "whitespace before a tag", spell(f'{opener}§<invoke name="f">§{fill(" ")}<s>a§</s>§</invoke>')
+    if dialect == "openai":
+        yield "messages", fill("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b")
+        yield "header", opener + fill("to to <|channel|> ")[: size // 2] + "<|message|>"
+    if dialect == "llama3_json":
+        yield "JSON that is no call", '{"name": "f",' + fill(" ") + fill('"a": {"name": "f"},')
+        yield "bare calls", fill(call(s="a").removeprefix(opener) + ";")
+    if dialect == "mistral":
+        yield "listed calls", opener + "[" + fill('{"name": "f", "arguments": {}, "id": "a1b2c3d4e"},')
     if dialect == "hermes":
         yield "arguments first", opener + json.dumps({"arguments": {"s": fill("a")}, "name": "f"})
         yield "arguments quoted", opener + json.dumps({"name": "f", "arguments": json.dumps({"s": fill("abcdefg\n")})})

@@ -280,7 +280,11 @@ def test_nesting_is_limited(dialect, depth):
     if depth <= MAX_DEPTH:
         first = [("f", {"list": value})]
     else:
-        first = [("f", {"list": json.dumps(value)})] if dialect in ("minimax_m2", "glm", "qwen3_xml", "mimo") else []
+        first = (
+            [("f", {"list": json.dumps(value)})]
+            if dialect in ("minimax_m2", "glm", "qwen3_xml", "mimo", "hy_v3")
+            else []
+        )
     assert (parsed.calls, parsed.content) == ([*first, ("f", {"n": 2})], "")
 
 

@@ -23,7 +23,7 @@ def deltas_of(pieces, stop, parsing, vocabulary=BYTES, finish=True, **settings):
             requests.append(ParseRequest(texts=[ParseText(stream_id=1, text=piece)]))
         else:
             requests.append(ParseRequest(stream_ids=[1], token_counts=[len(piece)], token_ids=piece))
-    session, deltas = ParseSession(vocabulary, {}), []
+    session, deltas = ParseSession(vocabulary, None), []
     for request in requests + [ParseRequest(finish=[1])] * finish:
         session.accept(request)
         while session.has_work:
@@ -104,3 +104,16 @@ def test_endless_whitespace_does_not_put_off_a_stop_string_for_ever():
 def test_a_call_has_the_length_of_the_content_before_it(stop):
     text = f"<think>hm</think>\n{CALL}é🙂{CALL}\n{CALL}and{CALL}."
     assert read_every_way(text, stop)[0] == ("hm", "é🙂\nand.", "", [0, 2, 2, 6])
+
+
+HARMONY = "<|channel|>analysis<|message|>a plan<|end|><|start|>assistant<|channel|>final<|message|>Yes, and no"
+
+
+@pytest.mark.parametrize("start", [0, HARMONY.rindex("<|channel|>")])
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_stop_strings_do_not_apply_to_the_headers_before_an_answer(start, as_tokens):
+    text = HARMONY[start:]
+    for pieces in ([text], text):
+        deltas = deltas_of([list(it.encode()) if as_tokens else it for it in pieces], ["an"], {"dialect": "openai"})
+        assert "".join(delta.content for delta in deltas) == "Yes, "
+        assert "".join(delta.reasoning for delta in deltas) == "a plan" * (not start)

@@ -84,7 +84,7 @@ def test_a_short_stream_overtakes_a_megabyte_argument(parser):
 
 
 def test_a_stream_that_comes_later_waits_one_turn_and_cancelling_frees_the_backlog():
-    session = ParseSession(None, {})
+    session = ParseSession(None, None)
     session.accept(whole(1, LONG_CALL))
     session.next_response()
     session.accept(whole(2, "short"))
@@ -109,7 +109,7 @@ def test_a_replayed_stream_goes_on_from_any_token():
 
     def read(count, num_replayed=0):
         opened = ParseStream(id=1, parsing=HERMES, stop=["THE END"], num_replayed_tokens=num_replayed)
-        session = ParseSession(vocabulary, {})
+        session = ParseSession(vocabulary, None)
         return drained(session, open=[opened], stream_ids=[1], token_counts=[count], token_ids=tokens[:count])
 
     def summary(deltas):
@@ -130,5 +130,5 @@ def test_a_stream_that_breaks_the_parser_fails_alone(monkeypatch):
     monkeypatch.setattr(StreamParser, "finish", None)
     opened = [ParseStream(id=1, parsing=HERMES), ParseStream(id=2)]
     texts = [ParseText(stream_id=number, text="hi") for number in (1, 2)]
-    broken, whole = drained(ParseSession(None, {}), open=opened, texts=texts, finish=[1, 2])
+    broken, whole = drained(ParseSession(None, None), open=opened, texts=texts, finish=[1, 2])
     assert (broken.finished, broken.failure.code, whole.content) == (True, grpc.StatusCode.INTERNAL.value[0], "hi")

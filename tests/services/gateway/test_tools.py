@@ -117,7 +117,8 @@ async def test_thinking_is_disabled_even_where_the_template_has_no_switch(tmp_pa
 
 
 async def test_a_special_marker_reaches_the_parser_and_returns_as_history(tmp_path):
-    template = "{# <|tool_call|> #}{{ tools }}{% for m in messages %}]~b]{{ m.content }}[e~[{% endfor %}]~b]"
+    template = "{% if tools %}Use <|tool_call|>: {{ tools }}{% endif %}"
+    template += "{% for m in messages %}]~b]{{ m.content }}[e~[{% endfor %}]~b]"
     folder, marker = write_byte_tokenizer(tmp_path, template, (*SPECIAL, "<|tool_call|>")), END + 1
     async with scripted_stack(folder) as stack:
         assert (await stack.client.model_info()).dialect == "granite"

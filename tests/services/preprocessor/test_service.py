@@ -71,7 +71,7 @@ async def test_the_info_describes_the_tokenizer(tmp_path, named):
 
 
 @pytest.mark.parametrize(
-    ("template", "count"), [(TEMPLATE, 1), (TEMPLATE + "<tool_call>", 0), (PLAIN, 0)], ids=range(3)
+    ("template", "count"), [(TEMPLATE, 1), ('{{ tools }}<tool_call>{"name"' + PLAIN, 0), (PLAIN, 0)], ids=range(3)
 )
 def test_start_up_warns_if_calls_cannot_be_parsed(tmp_path, caplog, template, count):
     PreprocessorServicer(str(write_byte_tokenizer(tmp_path, template)))

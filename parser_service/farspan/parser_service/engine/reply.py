@@ -21,6 +21,7 @@ class Reply:
 
     def __init__(self, in_reasoning: bool, has_calls: bool = True) -> None:
         self.in_reasoning = in_reasoning
+        self.in_header = False  # all the text so far is reasoning, or headers of messages
         self._in_call = False
         self._index = -1
         self._events: list[Event] = []

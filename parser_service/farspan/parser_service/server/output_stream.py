@@ -31,6 +31,7 @@ class OutputStream:
         self._parser: StreamParser | None = None
         self._lead: Lead | None = None
         self._num_marker_chars = 0  # of the think marker that starts the output, which the parser has yet to read
+        self._stops_apply = False  # the answer has begun
         self._num_content_chars = 0
         self._num_to_replay = num_replayed_tokens
         self._unread: deque[str | list[int]] = deque()
@@ -57,7 +58,7 @@ class OutputStream:
         )
         dialect = get_dialect(settings.dialect)
         start_is_known = settings.starts_in_reasoning or settings.starts_in_content or not dialect.think_opener
-        if self._text.has_stops and not start_is_known:
+        if self._text.has_stops and not (start_is_known or self._parser.in_header):
             self._lead = Lead(dialect, self._text.for_lookahead())
 
     def add(self, piece: str | list[int]) -> None:
@@ -136,12 +137,13 @@ class OutputStream:
 
     def _pass_reasoning(self, text: str, events: list[Event]) -> str:
         """Parses the part of `text` that is reasoning into `events`, and returns the rest, where stop strings apply."""
-        if self._parser is None or not self._text.has_stops:
+        if self._parser is None or self._stops_apply or not self._text.has_stops:
             return text
         for index, char in enumerate(text):  # one at a time, to find exactly where the reasoning ends
             if self._num_marker_chars:
                 self._num_marker_chars -= 1
-            elif not self._parser.in_reasoning:
+            elif not (self._parser.in_reasoning or self._parser.in_header):
+                self._stops_apply = True
                 return text[index:]
             events += self._parser.feed(char)
         return ""

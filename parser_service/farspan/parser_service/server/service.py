@@ -23,7 +23,7 @@ MAX_BACKLOG_CHARS = 64 << 20  # of one call; past it, nothing more is read until
 class ParserServicer(parser_pb2_grpc.ParserServicer):
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
-        self._markers = marker_ids(vocabulary) if vocabulary else {}
+        self._markers = marker_ids(vocabulary) if vocabulary else None
         self._toolboxes = Toolboxes()
 
     async def GetInfo(self, request: GetParserInfoRequest, context: object) -> ParserInfo:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import lru_cache
 
 import grpc
 
@@ -13,7 +14,7 @@ from farspan.common import limits, request_context
 from farspan.common.request_context import RequestContext
 from farspan.parser_service.checks.checker import shared_checker
 from farspan.parser_service.checks.collector import Collector, Finished
-from farspan.parser_service.engine.dialects import DIALECTS, get_dialect
+from farspan.parser_service.engine.dialects import get_dialect
 from farspan.parser_service.engine.schema import Toolbox
 from farspan.parser_service.server.detokenizer import TokenStream
 from farspan.parser_service.server.output_stream import CHARS_PER_TURN, OutputStream
@@ -28,20 +29,23 @@ logger = logging.getLogger(__name__)
 _CHARS_PER_RESPONSE = 8 * CHARS_PER_TURN
 
 
-def marker_ids(vocabulary: Vocabulary) -> dict[str, frozenset[int]]:
-    """By dialect, the special tokens that it needs to see."""
+def marker_ids(vocabulary: Vocabulary) -> Callable[[str], frozenset[int]]:
+    """Gives the special tokens that a dialect needs to see, by its name."""
     texts = {index: vocabulary.token_bytes[index].decode(errors="replace") for index in vocabulary.special_ids}
-    return {
-        name: frozenset(index for index, text in texts.items() if dialect.keeps_token(text))
-        for name, dialect in DIALECTS.items()
-    }
+
+    @lru_cache(64)
+    def find(name: str) -> frozenset[int]:
+        dialect = get_dialect(name)
+        return frozenset(index for index, text in texts.items() if dialect.keeps_token(text))
+
+    return find
 
 
 class ParseSession:
     def __init__(
         self,
         vocabulary: Vocabulary | None,
-        markers: dict[str, frozenset[int]],
+        markers: Callable[[str], frozenset[int]] | None,
         toolboxes: Toolboxes | None = None,
         wake: Callable[[], object] = lambda: None,
     ) -> None:
@@ -197,9 +201,10 @@ class ParseSession:
         if not settings.HasField("parsing"):
             return frozenset()
         try:
-            return self._markers.get(get_dialect(settings.parsing.dialect).name, frozenset())
+            name = get_dialect(settings.parsing.dialect).name
         except ValueError as error:
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
+        return self._markers(name) if self._markers else frozenset()
 
     def _begin(self, stream_id: int, parsing: ParseSettings) -> None:
         stream, tools = self._streams[stream_id], self._tools[stream_id]

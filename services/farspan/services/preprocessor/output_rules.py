@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from farspan.common import limits
 from farspan.common.lark_text import TooComplex
@@ -13,8 +14,9 @@ from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest
 from farspan.protos.v1.worker_pb2 import ThinkingBudget
 from farspan.rpc.errors import invalid, too_large
 from farspan.services.preprocessor.chat.thinking import ChatPrompt
+from farspan.services.preprocessor.grammars.bare_json_reply import BareJsonWriter
 from farspan.services.preprocessor.grammars.budget import Budget
-from farspan.services.preprocessor.grammars.calls import CALL_SYNTAX
+from farspan.services.preprocessor.grammars.calls import call_syntax
 from farspan.services.preprocessor.grammars.demands import (
     CONTENT_PARAM,
     Arguments,
@@ -22,6 +24,7 @@ from farspan.services.preprocessor.grammars.demands import (
     read_arguments,
     read_content,
 )
+from farspan.services.preprocessor.grammars.harmony_reply import HarmonyWriter
 from farspan.services.preprocessor.grammars.reply import Calling, Reasoning, ReplyWriter, UserLark
 from farspan.services.preprocessor.grammars.tag_notation import Tags
 from farspan.services.preprocessor.grammars.values import ANY, ANY_OBJECT, Value, typing_schema
@@ -32,6 +35,7 @@ _CALLING = {
     pb.TOOL_MODE_NONE: Calling.FORBIDDEN,
     pb.TOOL_MODE_REQUIRED: Calling.REQUIRED,
 }
+_WRITERS: dict[str, type[ReplyWriter]] = {"openai": HarmonyWriter, "llama3_json": BareJsonWriter}
 
 
 def text_rules(request: PrepareRequest) -> PreparedPrompt:
@@ -68,10 +72,14 @@ def chat_rules(
         tool.name: read_arguments(tool, f"tools[{index}]", calling is Calling.REQUIRED, tool.name in chosen, budget)
         for index, tool in enumerate(tools if calling is not Calling.FORBIDDEN else ())
     }
-    if _has_format(request) or limits_calls or (tools and calling is Calling.FORBIDDEN):
+    has_budget = (
+        request.HasField("thinking_token_budget") and request.thinking_token_budget >= 0 and reasoning != Reasoning.NONE
+    )
+    limits_reasoning = has_budget and dialect.can_reason_again  # the budget alone would close only the first
+    if _has_format(request) or limits_calls or limits_reasoning or (tools and calling is Calling.FORBIDDEN):
         allowed = {name: it for name, it in arguments.items() if name in chosen}
         _constrain(rules, request, dialect, reasoning, calling, allowed, budget)
-    if request.HasField("thinking_token_budget") and request.thinking_token_budget >= 0 and reasoning != Reasoning.NONE:
+    if has_budget:
         opener = (
             "" if reasoning is Reasoning.OPEN else min([dialect.think_opener, *dialect.short_think_openers], key=len)
         )
@@ -93,8 +101,7 @@ def chat_rules(
                 for name, it in arguments.items()
             ],
             starts_in_reasoning=reasoning is Reasoning.OPEN,
-            starts_in_content=reasoning is Reasoning.NONE
-            and (conversation.continue_final_message or _has_format(request)),
+            starts_in_content=_starts_in_content(request, reasoning),
             reasoning_only=calling is Calling.FORBIDDEN,
             verbatim_content=_has_format(request),
         )
@@ -104,6 +111,10 @@ def chat_rules(
 
 def _has_format(request: PrepareRequest) -> bool:
     return request.response_format.WhichOneof("kind") is not None
+
+
+def _starts_in_content(request: PrepareRequest, reasoning: Reasoning) -> bool:
+    return reasoning is Reasoning.NONE and (request.conversation.continue_final_message or _has_format(request))
 
 
 def _is_single(request: PrepareRequest) -> bool:
@@ -126,20 +137,22 @@ def _constrain(
     rules.grammar.source = "tools" if arguments and not isinstance(content, UserLark) else CONTENT_PARAM
     rules.grammar.user_lark = content.text if isinstance(content, UserLark) else ""
     values = {name: it.value for name, it in arguments.items()}
+    writer_class = _WRITERS.get(dialect.family, ReplyWriter) if dialect else ReplyWriter
+    new_writer = partial(writer_class, dialect, reasoning, _starts_in_content(request, reasoning))
     try:
-        writer = ReplyWriter(dialect, reasoning)
+        writer = new_writer()
         rules.grammar.lark = writer.write(content, calling, values, _is_single(request))
         enforced = {it.grammar for it in arguments.values() if it.grammar} - writer.scalars.unenforced
     except TooComplex:
         values, enforced = dict.fromkeys(arguments, ANY_OBJECT), set()
         try:
             loose = ANY if isinstance(content, Value) else content
-            rules.grammar.lark = ReplyWriter(dialect, reasoning).write(loose, calling, values, _is_single(request))
+            rules.grammar.lark = new_writer().write(loose, calling, values, _is_single(request))
         except TooComplex:
             raise too_large(rules.grammar.source, limits.GRAMMAR) from None
     rules.checks.extend(it.check for it in arguments.values() if it.check and it.grammar not in enforced)
     rules.checks.extend([content_check] if content_check else [])
-    if dialect and isinstance(CALL_SYNTAX[dialect.name].notation, Tags):
+    if dialect and (syntax := call_syntax(dialect)) and isinstance(syntax.notation, Tags):
         for name, value in values.items():
             if value is not ANY_OBJECT:
                 arguments[name].parameters_json = json.dumps(typing_schema(value), ensure_ascii=False)

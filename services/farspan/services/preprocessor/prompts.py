@@ -11,10 +11,11 @@ from farspan.checkpoint.files import is_present, read_json
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common import limits
 from farspan.kv_store.block_hash import hash_blocks, root_hash
-from farspan.parser_service.engine.dialects import Dialect, detect_dialect
+from farspan.parser_service.engine.dialects import Dialect
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
 from farspan.rpc.errors import invalid, too_large
 from farspan.rpc.overflow import overflow
+from farspan.services.preprocessor.chat.detection import dialect_of_model_type
 from farspan.services.preprocessor.chat.render import adds_generation_prompt, render_conversation
 from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.media import placeholders
@@ -54,15 +55,18 @@ class PromptBuilder:
         )
         self._pieces = PieceCache(tokenizer)
         self.templates = TemplateSet(folder, config, tokenizer, chat_template_path)
-        end_tokens = [config.named_tokens.get("eos_token"), *self.templates.end_tokens]
+        found = self.templates.dialect
+        if dialect is None or (found and found.family == dialect.name):  # the template knows the variant
+            dialect = found or dialect_of_model_type(str(read_json(folder / "config.json").get("model_type")))
+        self.dialect = dialect
+        self._marker_ids = {
+            each.name: sorted(index for text, index in tokenizer.special_ids.items() if each.keeps_token(text))
+            for each in filter(None, (dialect, dialect and dialect.when_thinking))
+        }
+        end_tokens = {config.named_tokens.get("eos_token", ""), *self.templates.end_tokens}
+        if dialect:  # a token that the dialect reads, such as harmony's end of a message, does not end the reply
+            end_tokens = {it for it in end_tokens if not dialect.keeps_token(it)} | {*dialect.stop_tokens}
         self.eos_ids |= {tokenizer.special_ids[text] for text in end_tokens if text in tokenizer.special_ids}
-        sources = "".join(self.templates.sources.values())
-        self.dialect = dialect = dialect or detect_dialect(
-            str(read_json(folder / "config.json").get("model_type")), sources
-        )
-        self._marker_ids = sorted(
-            i for text, i in tokenizer.special_ids.items() if dialect and dialect.keeps_token(text)
-        )
 
     def media_parts(self, request: PrepareRequest) -> list[MediaPart]:
         """The request's images and videos, once it is known that the model can read them."""
@@ -137,7 +141,8 @@ class PromptBuilder:
             raise invalid("add_generation_prompt", "can be false only to tokenize, or with continue_final_message")
         with tracing.span("template", {"farspan.messages": len(conversation.messages)}):
             prompt = render_conversation(conversation, self.templates, self.dialect, marks)
-            return prompt.text, chat_rules(request, self.dialect, prompt, self._marker_ids)
+            marker_ids = self._marker_ids[prompt.dialect.name] if prompt.dialect else []
+            return prompt.text, chat_rules(request, prompt.dialect, prompt, marker_ids)
 
     def _with_media(
         self,

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.harness.constrained import STOP, TOKENS, Constrained, allowed, with_forced_call, with_schema
 from farspan.model_worker.sampling.grammars.errors import GrammarError
-from farspan.parser_service.engine.dialects import DIALECTS
+from farspan.parser_service.engine.dialects import DIALECTS, get_dialect
 from farspan.rpc.errors import RequestError
 from farspan.services.preprocessor.grammars.reply import Reasoning
 
@@ -62,7 +62,7 @@ def test_each_rule_allows_the_dialects_own_calls_and_no_others(name):
         assert [text for text in texts if request.allows(text)] == accepted, options
 
 
-@pytest.mark.parametrize("name", ["minimax_m3", "gemma4", "hermes"])
+@pytest.mark.parametrize("name", ["minimax_m3", "gemma4", "mistral"])
 @pytest.mark.parametrize(
     ("form", "answer"),
     [
@@ -196,3 +196,80 @@ def test_a_strict_tools_values_keep_their_types_where_the_schema_names_none(name
     assert request.allows(text)
     parsed = request.parse(text)
     assert not parsed.error and json.loads(parsed.choice.tool_calls[0].arguments_json) == data
+
+
+def allowed_of(body, name, reasoning, texts):
+    request = Constrained(body, name, reasoning)
+    return [text for text in texts if request.allows(text)]
+
+
+ANALYSIS, NEXT, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+THOUGHT, UNIT = f"{ANALYSIS}hm{NEXT}", '{"unit": "c"}'
+
+
+def test_harmony_is_held_to_its_headers():
+    call = f"{THOUGHT}<|channel|>commentary to=functions.get <|constrain|>json<|message|>{UNIT}"
+    early = f" to=functions.get<|channel|>commentary json<|message|>{UNIT}"
+    said = f"{THOUGHT}<|channel|>commentary<|message|>Wait.{NEXT}{early}"
+    prose, number = f"{THOUGHT}{FINAL}Hi", f"{THOUGHT}<|channel|>final <|constrain|>json<|message|>7"
+    never = [
+        call.replace('"c"', '"k"'),
+        early.replace("get", "set"),
+        "7",
+        THOUGHT + prose,
+        THOUGHT,
+        prose + NEXT + early,
+    ]
+    texts = [call, early, said, prose, number, FINAL + "7", *never]
+    for options, count in [
+        ({"tool_choice": "required"}, [0, 1]),
+        ({}, [0, 1, 2, 3, 4, 5]),
+        (with_schema({"type": "integer"}), [0, 1, 4, 5]),
+        ({"tool_choice": "none"}, [3, 4, 5]),
+    ]:
+        assert allowed_of({"tools": TOOLS, **options}, "openai", Reasoning.OPTIONAL, texts) == [texts[i] for i in count]
+    request = Constrained({"tools": TOOLS, **with_schema({"type": "integer"})}, "openai", Reasoning.OPTIONAL)
+    answer, called = request.parse(number), request.parse(early)
+    assert (answer.choice.reasoning, answer.choice.content, answer.error) == ("hm", "7", "")
+    assert (called.choice.tool_calls[0].arguments_json, called.error) == (UNIT, "")
+
+
+def test_a_thinking_budget_in_harmony_leaves_no_second_analysis():
+    request = Constrained({"thinking_token_budget": 2}, "openai", Reasoning.OPTIONAL)
+    assert thinker(request, f"{ANALYSIS}hmm", 200) == THOUGHT + FINAL
+    assert request.allows(f"{THOUGHT}{FINAL}Hi") and not request.allows(f"{THOUGHT}{THOUGHT}{FINAL}Hi")
+
+
+def test_llamas_bare_calls_are_held_to_their_schemas_and_other_json_is_free():
+    bare, tight = f'{{"name": "get", "parameters": {UNIT}}}', f'{{"type":"function","name":"get","parameters":{UNIT}}}'
+    other = ['{"name": "get", "parameters": "7B"}', '{"name": "Ada"}', "See " + bare.replace('"c"', '"k"')]
+    texts = [
+        bare,
+        tight,
+        *other,
+        bare.replace('"c"', '"k"'),
+        bare.replace("get", "set"),
+        bare.replace("parameters", "arguments"),
+    ]
+    for choice, expected in (("required", [bare, tight]), ("auto", [bare, tight, *other]), ("none", other)):
+        assert allowed_of({"tools": TOOLS, "tool_choice": choice}, "llama3_json", Reasoning.NONE, texts) == expected
+    parsed = Constrained({"tools": TOOLS, **with_schema({"type": "object"})}, "llama3_json").parse(bare)
+    assert (parsed.choice.content, len(parsed.choice.tool_calls)) == (bare, 0)
+
+
+def test_mistral_may_call_in_any_of_its_forms():
+    listed = f'{{"name": "get", "arguments": {UNIT}, "id": "a1b2c3d4e"}}'
+    good = [
+        f"[TOOL_CALLS] [{listed}]",
+        f"[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{UNIT}",
+        f"[TOOL_CALLS]get[ARGS]{UNIT}",
+    ]
+    texts = [*good, *(it.replace('"c"', '"k"') for it in good), f"[TOOL_CALLS][{listed}, {listed}]", good[2] * 2]
+    body = {"tools": TOOLS, "tool_choice": {"function": {"name": "get"}}}
+    assert allowed_of(body, "mistral", Reasoning.NONE, texts) == good
+
+
+def test_hy3_is_forced_to_write_its_own_suffix():
+    plain, suffixed = (get_dialect(name).write_calls([("get", GOOD)]) for name in ("hy_v3", "hy_v3:x"))
+    texts = ["hm</think:x>" + suffixed, "hm</think:x>" + plain]
+    assert allowed_of({"tools": TOOLS, "tool_choice": "required"}, "hy_v3:x", Reasoning.OPEN, texts) == texts[:1]

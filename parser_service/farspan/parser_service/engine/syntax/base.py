@@ -24,6 +24,7 @@ class Syntax(ABC):
     adjacent_call_openers: tuple[str, ...] = ()  # start one only straight after a call
     fillers: tuple[str, ...] = ()  # dropped straight after a call
     bare_opener = ""  # starts a call in content, with no block around it
+    leading_opener = ""  # may start a call at the very start of the reply, with no block around it
     tags: tuple[str, ...] = ()  # the rest of the markup
 
     @cached_property

@@ -18,30 +18,47 @@ from farspan.parser_service.engine.syntax.json_text import (
 )
 
 
-class _JsonCalls(Syntax):
+class JsonCalls(Syntax):
+    """Calls that are JSON objects. Unless a subclass has a marker for it, only its brackets show where one ends."""
+
     adjacent_call_openers = ("{",)
-    fillers = ("}", ",")
+    fillers: tuple[str, ...] = ("}", ",")
+    argument_keys: tuple[str, ...] = ("arguments",)
+
+    @cached_property
+    def _structure(self) -> Markers:
+        return Markers(*'{}[]"', "\\\\", '\\"', before=self.openers)
 
     def read_call(self, reply: Reply, tools: Toolbox) -> Reader[None]:
-        while (yield from _read_object(reply)):
+        while (yield from read_members(reply, self.argument_keys)):
             pass
 
+    def skip_call(self, error: MalformedCallError) -> Reader[None]:
+        depth, in_string = (error.depth, error.in_string) if isinstance(error, BrokenJsonError) else (1, False)
+        while depth > 0 and (token := (yield scan(self._structure, discard))) not in self.openers:
+            if token == '"':
+                in_string = not in_string
+            elif not in_string:
+                depth += (token in ("{", "[")) - (token in ("}", "]"))
 
-def _read_object(reply: Reply) -> Reader[bool]:
-    """Reads a call after its opening brace. Returns whether the next call's brace came in place of its closing one."""
-    name = ""
+
+def read_members(reply: Reply, argument_keys: tuple[str, ...], name: str = "") -> Reader[bool]:
+    """Reads a call after its opening brace. Returns whether the next call's brace came in place of its closing one.
+
+    With a `name`, the call has been started and read up to its arguments' value.
+    """
     has_arguments = False
     early = Held()  # arguments that come before the name
-    token = yield from next_token()
+    token = '"' if name else (yield from next_token())
+    at_arguments = bool(name)
     while token != "}":
         if token == "{":
             reply.end_call(complete=False)
             return True
         if token != '"':
             raise BrokenJsonError(1, token)
-        key = yield from decode_string()
-        if (token := (yield from next_token())) != ":":
-            raise BrokenJsonError(1, token)
+        key = argument_keys[0] if at_arguments else (yield from _read_key())
+        at_arguments = False
         token = yield from next_token()
         try:
             if key == "name" and token == '"' and not name:
@@ -50,9 +67,9 @@ def _read_object(reply: Reply) -> Reader[bool]:
                     raise BrokenJsonError(0)
                 reply.start_call(name)
                 reply.write(early.text())
-            elif key == "arguments" and not has_arguments:
+            elif key in argument_keys and not has_arguments:
                 has_arguments = True
-                yield from _read_arguments(token, reply.write if name else early.write)
+                yield from read_arguments(token, reply.write if name else early.write)
             else:
                 yield from copy_value(token, discard)
         except BrokenJsonError as error:
@@ -68,7 +85,15 @@ def _read_object(reply: Reply) -> Reader[bool]:
     return False
 
 
-def _read_arguments(token: str, out: Sink) -> Reader[None]:
+def _read_key() -> Reader[str]:
+    key = yield from decode_string()
+    if (token := (yield from next_token())) != ":":
+        raise BrokenJsonError(1, token)
+    return key
+
+
+def read_arguments(token: str, out: Sink) -> Reader[None]:
+    """Writes the arguments that `token` starts: an object, a string that holds one, or null."""
     if token == "{":
         yield from copy_value(token, out)
     elif token == '"':
@@ -119,7 +144,7 @@ def _as_json(call: Call) -> str:
     return json.dumps({"name": call[0], "arguments": call[1]}, ensure_ascii=False)
 
 
-class JsonObjects(_JsonCalls):
+class JsonObjects(JsonCalls):
     """One object in each wrapper."""
 
     openers = ("<tool_call>",)
@@ -129,31 +154,23 @@ class JsonObjects(_JsonCalls):
     def heads(self) -> tuple[Markers, ...]:
         return Markers("{"), Markers(before='"')
 
+    def skip_call(self, error: MalformedCallError) -> Reader[None]:
+        return Syntax.skip_call(self, error)
+
     def write_calls(self, calls: Sequence[Call]) -> str:
         return "\n".join(f"{self.openers[0]}\n{_as_json(call)}\n{self.closer}" for call in calls)
 
 
-class JsonList(_JsonCalls):
+class JsonList(JsonCalls):
     """A list of objects after the opener. The list's end is the block's."""
 
-    openers = ("<|tool_call|>", "<tool_call>")
+    openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")
     closer = "]"
     closer_is_adjacent = True
-
-    _STRUCTURE = Markers(*'{}[]"', "\\\\", '\\"', before=openers)
 
     @cached_property
     def heads(self) -> tuple[Markers, ...]:
         return Markers("["), Markers("{", self.closer)
-
-    def skip_call(self, error: MalformedCallError) -> Reader[None]:
-        """Skips to the end of the element by counting brackets, since no marker ends it."""
-        depth, in_string = (error.depth, error.in_string) if isinstance(error, BrokenJsonError) else (1, False)
-        while depth > 0 and (token := (yield scan(self._STRUCTURE, discard))) not in self.openers:
-            if token == '"':
-                in_string = not in_string
-            elif not in_string:
-                depth += (token in ("{", "[")) - (token in ("}", "]"))
 
     def write_calls(self, calls: Sequence[Call]) -> str:
         return f"{self.openers[0]}[{', '.join(map(_as_json, calls))}]" if calls else ""

@@ -1,6 +1,6 @@
 """GLM's calls: a bare name, then `<arg_key>` and `<arg_value>` pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from farspan.parser_service.engine.limits import MAX_HELD_CHARS, MAX_NAME_CHARS, MalformedCallError
 from farspan.parser_service.engine.reply import Reply
@@ -10,23 +10,60 @@ from farspan.parser_service.engine.syntax.base import Call, Syntax, raw_text, re
 from farspan.parser_service.engine.syntax.tagged import read_closed_value
 from farspan.parser_service.engine.values import RawValue, quote
 
-_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
-_KEY, _KEY_CLOSER, _VALUE, _VALUE_CLOSER = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+
+class Pairs:
+    """The arguments of a call, up to its closer. Every tag's name ends with `suffix`."""
+
+    def __init__(self, suffix: str = "") -> None:
+        self.call_opener, self.call_closer = f"<tool_call{suffix}>", f"</tool_call{suffix}>"
+        self.tags = tuple(f"<{name}{suffix}>" for name in ("arg_key", "/arg_key", "arg_value", "/arg_value"))
+        self.key, self.key_closer, self._value, self._value_closer = self.tags
+        self._key_end = Markers(self.key_closer, before=(self.call_opener, self.call_closer))
+        self._value_start = Markers(self._value)
+        self._value_end = Markers(self._value_closer)
+        self._after_value = Markers(self.key, self.call_closer)
+
+    def read(self, name: str, tag: str, reply: Reply, tools: Toolbox, key: str = "") -> Reader[None]:
+        """Reads a call from `tag` on: a key's opener, the call's closer, or the closer of a first `key`."""
+        reply.start_call(name)
+        shape = tools.shape(name)
+        reply.write("{")
+        separator = ""
+        while tag != self.call_closer:
+            if tag == self.key:
+                key = yield from read_until(self.key_closer, self._key_end, MAX_HELD_CHARS)
+            key = key.strip()
+            reply.write(f"{separator}{quote(key)}: ")
+            separator = ", "
+            value = RawValue(shape.member(key).types, reply.write)
+            gap: list[str] = []
+            yield hold_blank(gap)
+            if not (yield match(self._value_start)):
+                value.write("".join(gap))
+            tag = yield from read_closed_value(self._value_end, self._after_value, value.write)
+            value.close()
+        reply.write("}")
+        reply.end_call(complete=True)
+
+    def write(self, arguments: Mapping[str, object]) -> Iterator[str]:
+        for key, value in arguments.items():
+            yield f"{self.key}{key}{self.key_closer}"
+            yield f"{self._value}{raw_text(value)}{self._value_closer}"
+
+
+_PAIRS = Pairs()
+_OPENER, _CLOSER, _KEY_CLOSER = _PAIRS.call_opener, _PAIRS.call_closer, _PAIRS.key_closer
 
 _WORD_END = Boundary(r"[\s<]")
 _LINE_END = Boundary(r"[\n<]")
-_AFTER_NAME = Markers(_KEY, _CLOSER, _KEY_CLOSER)
-_KEY_END = Markers(_KEY_CLOSER, before=(_OPENER, _CLOSER))
+_AFTER_NAME = Markers(_PAIRS.key, _CLOSER, _KEY_CLOSER)
 _FUSED_KEY_END = Markers(_KEY_CLOSER)
-_VALUE_START = Markers(_VALUE)
-_VALUE_END = Markers(_VALUE_CLOSER)
-_AFTER_VALUE = Markers(_KEY, _CLOSER)
 
 
 class KeyValue(Syntax):
     openers = (_OPENER,)
     closer = _CLOSER
-    tags = (_KEY, _KEY_CLOSER, _VALUE, _VALUE_CLOSER)
+    tags = _PAIRS.tags
 
     def enter(self, opener: str, reply: Reply, tools: Toolbox) -> Reader[bool]:
         yield from self.read_call(reply, tools)  # the opener starts the call, and the closer ends it
@@ -43,32 +80,10 @@ class KeyValue(Syntax):
                 reply.start_call(name)
                 raise MalformedCallError
             name, key = declared, name[len(declared) :]
-        reply.start_call(name)
-        shape = tools.shape(name)
-        reply.write("{")
-        separator = ""
-        while tag != _CLOSER:
-            if tag == _KEY:
-                key = yield from read_until(_KEY_CLOSER, _KEY_END, MAX_HELD_CHARS)
-            key = key.strip()
-            reply.write(f"{separator}{quote(key)}: ")
-            separator = ", "
-            value = RawValue(shape.member(key).types, reply.write)
-            gap: list[str] = []
-            yield hold_blank(gap)
-            if not (yield match(_VALUE_START)):
-                value.write("".join(gap))
-            tag = yield from read_closed_value(_VALUE_END, _AFTER_VALUE, value.write)
-            value.close()
-        reply.write("}")
-        reply.end_call(complete=True)
+        yield from _PAIRS.read(name, tag, reply, tools, key)
 
     def write_calls(self, calls: Sequence[Call]) -> str:
-        pieces = []
-        for name, arguments in calls:
-            pairs = [f"{_KEY}{k}{_KEY_CLOSER}{_VALUE}{raw_text(v)}{_VALUE_CLOSER}" for k, v in arguments.items()]
-            pieces += [_OPENER, name, *pairs, _CLOSER]
-        return "".join(pieces)
+        return "".join("".join([_OPENER, name, *_PAIRS.write(arguments), _CLOSER]) for name, arguments in calls)
 
 
 def _read_name(reply: Reply, tools: Toolbox) -> Reader[tuple[str, str]]:

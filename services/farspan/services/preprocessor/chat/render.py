@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from farspan.common.errors import one_line
@@ -12,18 +13,25 @@ from farspan.protos.v1.common_pb2 import Tool
 from farspan.protos.v1.inference_pb2 import TOOL_MODE_NONE, Conversation, Message, ToolCall
 from farspan.rpc.errors import check_limit, invalid, refusal
 from farspan.services.preprocessor.chat.call_arguments import read_arguments
+from farspan.services.preprocessor.chat.call_history import one_call_a_message, with_open_turn, with_short_ids
 from farspan.services.preprocessor.chat.continuation import check_continuable, continue_final_message
 from farspan.services.preprocessor.chat.instructions import INSTRUCTION_ROLES, paragraphs, place_instructions
+from farspan.services.preprocessor.chat.past_reasoning import with_reasoning
 from farspan.services.preprocessor.chat.template import ChatTemplate, JsonObject, TemplateRefusal
 from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.chat.template_traits import TemplateTraits
-from farspan.services.preprocessor.chat.thinking import ChatPrompt, reasoning_after, with_thinking_mode
+from farspan.services.preprocessor.chat.thinking import (
+    EFFORT,
+    ChatPrompt,
+    reasoning_after,
+    with_reasoning_set,
+    with_thinking,
+)
 from farspan.services.preprocessor.chat.tool_results import results_in_call_order
 from farspan.services.preprocessor.media.marks import MediaMarks
 from farspan.services.preprocessor.media.parts import part_name
 
 _ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
-_EFFORT = "reasoning_effort"
 
 
 def render_conversation(
@@ -40,23 +48,27 @@ def render_conversation(
     template, traits = templates.choose(has_tools, bool(listed))
     if listed and not traits.shows_tools:
         raise invalid("tools", "cannot be used: this model's chat template has no place for them")
-    variables = _variables(conversation, template)
+    if traits.needs_whole_tools:
+        listed = [tool | {"function": _whole(tool["function"])} for tool in listed]
+    variables = with_thinking(_variables(conversation, template), conversation, template, traits.thinking, dialect)
+    if dialect and dialect.when_thinking and traits.thinking.reads_thinking and variables.get("thinking"):
+        dialect = dialect.when_thinking
     messages = [_message(message, index, traits, marks) for index, message in enumerate(conversation.messages)]
     messages = _place_tool_history(messages, traits, lambda calls: _calls_as_text(calls, dialect, template))
-    messages = place_instructions(messages, traits)
+    messages = _fit_calls(place_instructions(messages, traits), traits)
 
     def render(messages: list[JsonObject], add_generation_prompt: bool) -> str:
         marks.shown.clear()
         shaped = [each | {"content": marks.to_content(each["content"], traits.takes_strings)} for each in messages]
+        shaped = [with_reasoning(each, traits.reasoning_place) for each in shaped]
         return _run(partial(template.render, shaped, listed, add_generation_prompt=add_generation_prompt), variables)
 
     if conversation.continue_final_message:
-        return continue_final_message(messages, render, template, dialect)
+        return replace(continue_final_message(messages, render, template, dialect), dialect=dialect)
     prompt = render(messages, adds_generation_prompt(conversation))
-    is_disabled = variables.get("thinking_mode") == "disabled"
-    if dialect and is_disabled and dialect.opens_reasoning(template.ending(prompt)):
-        prompt += template.trust(dialect.think_closer)  # the template has no switch
-    return ChatPrompt(prompt, reasoning_after(prompt, template, dialect))
+    if adds_generation_prompt(conversation):
+        prompt = with_reasoning_set(prompt, variables, template, traits.thinking, dialect)
+    return ChatPrompt(prompt, reasoning_after(prompt, template, dialect), dialect=dialect)
 
 
 def adds_generation_prompt(conversation: Conversation) -> bool:
@@ -78,9 +90,7 @@ def _variables(conversation: Conversation, template: ChatTemplate) -> JsonObject
     variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
     if reserved := variables.keys() & template.reserved_names:
         raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
-    if conversation.reasoning_effort:
-        variables.setdefault(_EFFORT, conversation.reasoning_effort)
-    return with_thinking_mode(variables, conversation.thinking_mode)
+    return variables
 
 
 def _run(render: Callable[[JsonObject], str], variables: JsonObject) -> str:
@@ -91,9 +101,9 @@ def _run(render: Callable[[JsonObject], str], variables: JsonObject) -> str:
         raise refusal("messages", error) from None
     except TemplateRefusal as error:
         problem = f"refused by the model's chat template: {error}"
-    if _EFFORT in variables:
-        _run(render, {name: value for name, value in variables.items() if name != _EFFORT})
-        raise invalid(_EFFORT, f"is {variables[_EFFORT]!r:.40}, which was {problem}")
+    if EFFORT in variables:
+        _run(render, {name: value for name, value in variables.items() if name != EFFORT})
+        raise invalid(EFFORT, f"is {variables[EFFORT]!r:.40}, which was {problem}")
     raise invalid("messages", f"were {problem}")
 
 
@@ -170,6 +180,11 @@ def _tool(tool: Tool, param: str) -> JsonObject:
     return {"type": "function", "function": function}
 
 
+def _whole(function: JsonObject) -> JsonObject:
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return function | {key: value for key, value in defaults.items() if key not in function}
+
+
 def json_object(text: str, param: str) -> JsonObject:
     """Parses a field that holds a JSON object. Blank text and `null` are the empty object."""
     try:
@@ -198,3 +213,11 @@ def _place_tool_history(
         if message["role"] == "tool" and not traits.shows_tool_results:
             message["role"] = "user"
     return messages
+
+
+def _fit_calls(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
+    if traits.speaks_after_results:
+        messages = with_open_turn(messages)
+    if traits.needs_short_ids:
+        messages = with_short_ids(messages)
+    return one_call_a_message(messages) if traits.takes_one_call else messages

@@ -1,6 +1,7 @@
 """Runs a checkpoint's Jinja chat template in a sandbox, with the settings and helpers that such templates expect."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
@@ -39,6 +40,7 @@ class ChatTemplate:
         environment = _environment()
         try:
             tree = environment.parse(source)
+            self.names = {node.name for node in tree.find_all(nodes.Name)}  # of its variables
             for node in tree.find_all((nodes.Const, nodes.TemplateData)):
                 if isinstance(node, nodes.TemplateData):
                     node.data = tokenizer.trust(node.data)
@@ -49,10 +51,14 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template has an error on line {error.lineno}: {one_line(error)}") from None
         self._assembled: set[str] = set()
+        self._starts_at_end = any_of(())  # the start of an assembled token, at the end of a text
 
     def allow_assembled(self, tokens: Iterable[str]) -> None:
         """Name the special tokens that the template builds from pieces, as in `'<|' + role + '|>'`."""
-        self._assembled |= set(tokens)
+        if new := set(tokens) - self._assembled:
+            self._assembled |= new
+            starts = {token[:size] for token in self._assembled for size in range(1, len(token))}
+            self._starts_at_end = re.compile(rf"(?:{any_of(starts).pattern})\Z")
 
     def trust(self, markup: str) -> str:
         """Our own markup, with its special tokens counting as special."""
@@ -74,8 +80,17 @@ class ChatTemplate:
             return self._render(values, add_generation_prompt)
         # No literal holds these tokens, so break up the ones in the input and trust those that are left.
         pattern, gap = any_of(self._assembled), str(secrets.randbits(96))
-        values = _map_strings(values, lambda text: pattern.sub(lambda match: gap.join(match[0]), text))
-        text = self._render(values, add_generation_prompt)
+        longest = max(map(len, self._assembled))
+
+        def broken_up(text: str) -> str:
+            text = pattern.sub(lambda match: gap.join(match[0]), text)
+            end = len(text.rstrip())
+            # The template may join this text, trimmed or not, to one that has the rest of a token.
+            return (
+                text[:end] + gap + text[end:] if self._starts_at_end.search(text, max(0, end - longest), end) else text
+            )
+
+        text = self._render(_map_strings(values, broken_up), add_generation_prompt)
         return pattern.sub(lambda match: self._tokenizer.trust(match[0]), text).replace(gap, "")
 
     def _render(self, values: JsonObject, add_generation_prompt: bool) -> str:

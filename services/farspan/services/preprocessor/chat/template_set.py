@@ -6,6 +6,8 @@ from farspan.checkpoint.files import is_present, read_checkpoint_text, read_json
 from farspan.checkpoint.tokenizer_config import TOOL_TEMPLATE_FILE, TokenizerConfig
 from farspan.common.errors import StartupError
 from farspan.rpc.errors import invalid
+from farspan.services.preprocessor.chat.detection import dialect_of_template
+from farspan.services.preprocessor.chat.probe import Probe
 from farspan.services.preprocessor.chat.template import ChatTemplate
 from farspan.services.preprocessor.chat.template_traits import TemplateTraits, probe_template
 from farspan.services.preprocessor.tokenizing.tokenizer import PromptTokenizer
@@ -20,11 +22,14 @@ class TemplateSet:
         self._templates = {
             name: ChatTemplate(source, tokenizer, config.named_tokens) for name, source in self.sources.items()
         }
-        self._traits = {
-            (name, lists_tools): probe_template(template, tokenizer, lists_tools)
+        probes = {
+            (name, lists_tools): Probe(template, tokenizer, lists_tools)
             for name, template in self._templates.items()
             for lists_tools in (False, True)
         }
+        self._traits = {key: probe_template(probe) for key, probe in probes.items()}
+        found = (dialect_of_template(probes[name, True]) for name in ("tool_use", "default") if name in self.sources)
+        self.dialect = next(filter(None, found), None)
         every = self._traits.values()
         self.shows_tools = any(traits.shows_tools for traits in every)
         self.end_tokens = {traits.end_of_turn for traits in every if traits.end_of_turn}

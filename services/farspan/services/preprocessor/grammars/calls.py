@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from farspan.common.lark_text import Rules, literal
+from farspan.parser_service.engine.dialects import Dialect
 from farspan.services.preprocessor.grammars.json_notation import GemmaNotation, JsonNotation
 from farspan.services.preprocessor.grammars.notation import Notation
 from farspan.services.preprocessor.grammars.scalars import Scalars
@@ -44,7 +45,25 @@ class CallSyntax:
 _M3 = "]<]minimax[>["
 _JSON_CALL = '{"name": "NAME", "arguments": '
 
-CALL_SYNTAX = {
+_MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
+
+
+class _MistralCalls(CallSyntax):
+    """A list of calls, or one named call. The model takes the form that it was trained on."""
+
+    def block(self, rules: Rules, scalars: Scalars, arguments_by_name: Mapping[str, Value], single: bool) -> str:
+        notation = self.notation(rules, scalars)
+        values = {name: notation.write(value) for name, value in arguments_by_name.items()}
+        before_arguments = f'("[CALL_ID]" {_MISTRAL_ID})? "[ARGS]"'
+        named = [f"{rules.terminal(literal(name), before_arguments)} {value}" for name, value in values.items()]
+        id_key, quote = literal(', "id": "'), literal('"')
+        closer = rules.terminal(f"({id_key} {_MISTRAL_ID} {quote})?", '"}"')
+        call = rules.rule(rules.rule(" | ".join(f"{literal(self._begin(k))} {v}" for k, v in values.items())), closer)
+        listed = rules.rule(rules.terminal(BLANKS, '"["'), call, "" if single else f'(", " {call})*', '"]"')
+        return rules.rule(" | ".join([listed, *named]))
+
+
+_CALL_SYNTAX = {
     "minimax_m3": CallSyntax(
         "\n",
         f'{_M3}<invoke name="NAME">',
@@ -88,4 +107,20 @@ CALL_SYNTAX = {
     ),
     "hermes": CallSyntax("\n", _JSON_CALL, JsonNotation, "}", "\n</tool_call>"),
     "granite": CallSyntax(None, _JSON_CALL, JsonNotation, "}", "]", separator=", "),
+    "mistral": _MistralCalls(None, _JSON_CALL, JsonNotation, "}", "]"),
 }
+
+
+def call_syntax(dialect: Dialect) -> CallSyntax | None:
+    """None for a dialect whose replies have a writer of their own."""
+    if dialect.family != "hy_v3":
+        return _CALL_SYNTAX.get(dialect.family)
+    separator, key, key_closer, value, value_closer, call_closer = dialect.syntax.tags
+    return CallSyntax(
+        "\n",
+        f"{dialect.syntax.call_openers[0]}NAME{separator}",
+        Tags(f"{key}KEY{key_closer}~{value}", value_closer, (value_closer,), lead="\n"),
+        f"{call_closer}\n",
+        dialect.syntax.closer,
+        separator="",
+    )

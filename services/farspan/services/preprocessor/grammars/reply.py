@@ -7,7 +7,7 @@ from enum import Enum, auto
 from farspan.common import limits
 from farspan.common.lark_text import ANY_TEXT, Rules, either, literal, text_without
 from farspan.parser_service.engine.dialects import Dialect
-from farspan.services.preprocessor.grammars.calls import BLANKS, CALL_SYNTAX
+from farspan.services.preprocessor.grammars.calls import BLANKS, call_syntax
 from farspan.services.preprocessor.grammars.json_notation import JsonNotation
 from farspan.services.preprocessor.grammars.scalars import Quoting, Scalars
 from farspan.services.preprocessor.grammars.values import Constants, String, Value
@@ -39,7 +39,8 @@ Content = Value | String | Constants | UserLark
 class ReplyWriter:
     """Writes one grammar. Its methods raise `TooComplex`."""
 
-    def __init__(self, dialect: Dialect | None = None, reasoning: Reasoning = Reasoning.NONE) -> None:
+    def __init__(self, dialect: Dialect | None, reasoning: Reasoning, starts_in_content: bool) -> None:
+        self._starts_in_content = starts_in_content
         self._dialect = dialect
         self._reasoning = reasoning if dialect else Reasoning.NONE
         self._rules = Rules(limits.GRAMMAR.maximum)
@@ -53,7 +54,8 @@ class ReplyWriter:
         if calling is Calling.FORBIDDEN and content:
             return rules.text(self._content(content, ()))
         assert self._dialect
-        syntax = CALL_SYNTAX[self._dialect.name]
+        syntax = call_syntax(self._dialect)
+        assert syntax
         call_starts = sorted({*self._dialect.block_openers, *syntax.strays})
         prose = rules.terminal(text_without(call_starts))
         if calling is Calling.FORBIDDEN:
