@@ -12,6 +12,7 @@ from tests.support.checkpoints import CONFIGS, m3_config, write_config
 from tests.support.families import FAMILIES, YARN
 
 LLAMA, QWEN_MOE = CONFIGS["llama3"], CONFIGS["qwen3_moe"]
+ROPE_BY_KIND = {"rope_parameters": FAMILIES["gemma4_text"]["rope_parameters"]}
 MINISTRAL3 = FAMILIES["mistral"] | {"architectures": ["Ministral3ForCausalLM"]}
 
 
@@ -114,9 +115,11 @@ def test_overrides_are_merged_at_any_depth(tmp_path):
         (LLAMA, '{"eos_token_id": 7}', "sets eos_token_id"),
         (LLAMA, '{"rope_parameters": {"rope_type": "yarn"}}', "sets rope_parameters.rope_type"),
         (m3_config(), '{"rope_theta": 5}', "its settings are in text_config"),
+        (FAMILIES["gemma4_text"], '{"rope_theta": 5}', "sets rope_theta, which would have no effect"),
+        (FAMILIES["mimo_v2"] | ROPE_BY_KIND, json.dumps({"rope_scaling": YARN}), "sets rope_scaling.rope_type"),
         (LLAMA, '{"rope_theta": -1}', "rope_theta to -1"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_an_override_that_cannot_work_is_refused(config, overrides, message, tmp_path):
     with pytest.raises(StartupError, match=message):

@@ -17,10 +17,11 @@ def dense_decoder(
     theta: float = 10_000.0,
     rotary_dim: int | None = None,
     handled: Collection[str] = (),
+    layer_type: str | None = None,
 ) -> ModelSpec:
     """The keys that all architectures share. The numbers are defaults for keys that are absent.
 
-    Biases and windows are refused, but for the keys that the caller has `handled`.
+    Biases and windows are refused, but for the keys that the caller has `handled`. `layer_type` is as for `read_rope`.
     """
     for key in ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"):
         if key not in handled:
@@ -32,7 +33,7 @@ def dense_decoder(
     hidden_size, num_heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     num_kv_heads = kv_heads(config, "num_key_value_heads", num_heads, num_heads)
     head_dim = config.integer("head_dim", head_dim or hidden_size // num_heads)
-    rope = read_rope(config, head_dim, theta, rotary_dim)
+    rope = read_rope(config, head_dim, theta, rotary_dim, layer_type)
     attention = AttentionSpec(num_heads, num_kv_heads, head_dim, rope.rotary_dim, scale=head_dim**-0.5)
     layer = LayerSpec(attention, MlpSpec(config.integer("intermediate_size")))
     return ModelSpec(

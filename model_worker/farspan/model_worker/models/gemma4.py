@@ -114,8 +114,7 @@ def gemma4_text(config: ConfigFile) -> ModelSpec:
     config.ignore("vocab_size_per_layer_input", "use_double_wide_mlp")  # they belong to those two
     config.require("hidden_activation", "gelu_pytorch_tanh")
     config.require("use_bidirectional_attention", "vision")
-    config.require("rope_scaling")
-    base = dense_decoder(config, 256, handled=("sliding_window",))
+    base = dense_decoder(config, 256, handled=("sliding_window",), layer_type="full_attention")
     count = len(base.layers)
     pattern = sliding_layers(config, (number % 6 != 5 and number < count - 1 for number in range(count)))
     if pattern[-1]:

@@ -19,7 +19,7 @@ from farspan.model_worker.models.common_config import (
 from farspan.model_worker.models.decoder import Architecture
 from farspan.model_worker.models.hf_config import ConfigFile
 from farspan.model_worker.models.pre_norm import StandardLayer
-from farspan.model_worker.models.rope_config import context_length, read_rope
+from farspan.model_worker.models.rope_config import read_rope
 from farspan.model_worker.models.spec import LayerSpec, ModelSpec
 
 MIMO_V2 = Architecture(
@@ -36,20 +36,18 @@ def mimo_v2(config: ConfigFile) -> ModelSpec:
     config.require("attention_projection_layout", "split")  # releases order a fused qkv_proj's rows in two ways
     config.require("n_shared_experts", 0)
     config.ignore("attention_chunk_size")  # a copy of the window
-    base = dense_decoder(config, 192, 5e6, handled=("attention_bias", "sliding_window"))
+    layer_type = "full_attention" if "full_attention" in config.section("rope_parameters") else None
+    base = dense_decoder(config, 192, 5e6, handled=("attention_bias", "sliding_window"), layer_type=layer_type)
     count = len(base.layers)
     pattern = [number > 0 and number % 6 != 5 for number in range(count)]
     if "hybrid_layer_pattern" in config:
         pattern = [bool(flag) for flag in config.per_layer("hybrid_layer_pattern", count, (0, 1))]
     full = _layer(config, base, slides=False)
     sliding = _layer(config, base, slides=True)
-    assert full.rope is not None
     base = replace(
         base,
         architecture="mimo_v2",
         layers=tuple(sliding if slides else full for slides in sliding_layers(config, pattern)),
-        rope=full.rope,
-        max_positions=context_length(config, full.rope),
         value_scale=config.number("attention_value_scale", 1.0),
     )
     return with_experts(base, grouped_sigmoid_experts(config), moe_layers(config, count, num_dense=1))
@@ -59,11 +57,9 @@ def _layer(config: ConfigFile, base: ModelSpec, slides: bool) -> LayerSpec:
     attention, rope = base.layers[0].attention, base.rope
     if (value_dim := config.integer("v_head_dim", 128)) > attention.head_dim:
         config.refuse("v_head_dim", f"it must be at most head_dim, which is {attention.head_dim}")
-    if "full_attention" in config.section("rope_parameters"):
+    if slides and "full_attention" in config.section("rope_parameters"):
         config.ignore("swa_rope_theta")
-        rope = read_rope(
-            config, attention.head_dim, rope.theta, None, "sliding_attention" if slides else "full_attention"
-        )
+        rope = read_rope(config, attention.head_dim, rope.theta, layer_type="sliding_attention")
     elif slides:
         rope = replace(rope, theta=config.number("swa_rope_theta", 10_000.0))
     attention = replace(
