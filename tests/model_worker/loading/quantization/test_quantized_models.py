@@ -84,7 +84,7 @@ def test_what_cannot_stay_as_stored_is_logged_and_planned(original, tmp_path, ca
     plan = make_plan(WorkerConfig(str(tmp_path), "cpu")).describe()
     for note in ("differ in format: language_model.model.layers.1", "w1.weight and 15 more", "groups of 16 inputs"):
         assert note in caplog.text and note in plan
-    assert "routers and vision towers" in caplog.text
+    assert "vision towers run unquantized" in caplog.text
 
 
 @pytest.mark.slow
