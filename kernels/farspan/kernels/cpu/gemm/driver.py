@@ -129,6 +129,7 @@ def _product_task(
     spare, tiles = Operand(from_row(scratch, thread).start, _SUMS_STRIDE), _for_rows(matmul, rows)
     # A lone tile that decodes in registers reuses nothing, and streams best through whole panels.
     chunk_k = product.k if tiles.has_column_scales and not tiles.pack_b and rows <= tiles.tile_rows else CHUNK_K
+    looks_ahead = rows > tiles.tile_rows and not tiles.pack_b  # each part of a panel's inputs prefetches the next
 
     first_chunk, end_chunk = chunks * split // splits, chunks * (split + 1) // splits
     for chunk in range(first_chunk, end_chunk):
@@ -139,17 +140,20 @@ def _product_task(
         direct = columns == count * matmul.width
         sums = Operand(out.start + 4 * first_column, out.stride) if direct else spare
         b = Operand(product.weights + (matrix * panels + first_panel) * panel_stride, panel_stride)
-        prefetch_ptr = b.start + count * b.stride if chunk + 1 < end_chunk and product.k <= CHUNK_K else 0
+        next_chunk = b.start + count * b.stride if chunk + 1 < end_chunk else 0
 
         for start in range(0, product.k, chunk_k):
             k, mode = min(chunk_k, product.k - start), RESUME if start else OVERWRITE
             a_part = Operand(a.start + layout_bytes(matmul.rows, start), a.stride)
             stored = Operand(b.start + layout_bytes(matmul.stored, start) * matmul.width, b.stride)
+            prefetch_ptr = next_chunk if looks_ahead or product.k <= CHUNK_K else 0
+            if looks_ahead and start + k < product.k:
+                prefetch_ptr = stored.start + layout_bytes(matmul.stored, k) * matmul.width
             scales = product.scales + (stored.start - product.weights) // max(1, matmul.weights_per_scale)
             if matmul.has_column_scales:
                 scales = product.scales + (matrix * panels + first_panel) * matmul.width * 4
             b_part = open_panels(tiles, stored, count, k, scales, spare.start + _SUMS_BYTES, prefetch_ptr)
-            is_cold = chunk == first_chunk or rows <= tiles.tile_rows
+            is_cold = (chunk == first_chunk and not (looks_ahead and start)) or rows <= tiles.tile_rows
             multiply(tiles, a_part, rows, b_part, count, k, sums, mode, scales, prefetch_ptr, is_cold)
 
         if product.bias:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, JUST_AHEAD, Gemm, Layout, layout_bytes
+from farspan.kernels.cpu.gemm.description import BLEND, CACHE_LINE, CHUNK_K, JUST_AHEAD, Gemm, Layout, layout_bytes
 from farspan.kernels.cpu.runtime.emitter import F32, I64, POINTER, Emitter, Value, routine_address
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, invoke, native, read_record
 from farspan.kernels.cpu.runtime.memory import permanent_words
@@ -113,7 +113,7 @@ def multiply(
     tiles, granules, first = cdiv(rows, matmul.tile_rows), cdiv(rows, matmul.row_granule), 0
     sharing = tiles - is_cold
     prefetch_stride = cdiv(CACHE_LINE, max(1, sharing))
-    stream_bytes = b.stride
+    stream_bytes = b.stride if matmul.pack_b else min(b.stride, layout_bytes(matmul.stored, CHUNK_K) * matmul.width)
     if matmul.has_column_scales and matmul.pack_b:
         stream_bytes = panels * layout_bytes(matmul.stored, k) * matmul.width
     for tile in range(tiles):
