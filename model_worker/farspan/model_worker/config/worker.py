@@ -11,6 +11,8 @@ DTYPES = ("bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
 QUANTIZATIONS = ("int8", "int4", "nvfp4", "fp8", "mxfp8")
 KV_CACHE_DTYPES = ("auto", "fp8")
+ROLES = ("prefill", "decode", "both")
+KV_TRANSPORTS = ("auto", "nixl", "disk", "off")
 GIB = 1 << 30
 
 
@@ -46,10 +48,13 @@ class WorkerConfig:
     revision: str | None = None  # of `model`: a branch, tag or commit
     tokenizer_revision: str | None = None  # of `tokenizer`
     hf_overrides: str | None = None  # JSON that is merged into config.json
+    role: str = "both"
+    kv_transport: str = "auto"  # NIXL if it is installed, or else, with a role, the disk tier's folder
+    kv_lease_timeout: float = 10.0  # seconds for which either side of a transfer waits for a silent peer
 
     def __post_init__(self) -> None:
         named: dict[str, tuple[str, ...]] = {"dtype": DTYPES, "load_format": LOAD_FORMATS}
-        named["kv_cache_dtype"] = KV_CACHE_DTYPES
+        named |= {"kv_cache_dtype": KV_CACHE_DTYPES, "role": ROLES, "kv_transport": KV_TRANSPORTS}
         if self.quantization is not None:
             named["quantization"] = QUANTIZATIONS
         for name, choices in named.items():
@@ -65,6 +70,8 @@ class WorkerConfig:
                 raise StartupError(f"{_flag(name)} must be in (0, 1], not {getattr(self, name)}")
         if not 0 < self.hybrid_cache_share < 1:
             raise StartupError(f"--hybrid-cache-share must be between 0 and 1, not {self.hybrid_cache_share}")
+        if not 0 < self.kv_lease_timeout < math.inf:
+            raise StartupError(f"--kv-lease-timeout must be above 0, not {self.kv_lease_timeout}")
         if self.speculative_config is not None and self.speculative_config != OFF:
             parse_speculative_config(self.speculative_config)
         parse_overrides(self.hf_overrides)

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _WorkerRole:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WorkerRoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerRole.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WORKER_ROLE_UNSPECIFIED: _WorkerRole.ValueType  # 0
+    """As WORKER_ROLE_BOTH."""
+    WORKER_ROLE_BOTH: _WorkerRole.ValueType  # 1
+    """Whole requests."""
+    WORKER_ROLE_PREFILL: _WorkerRole.ValueType  # 2
+    """Requests with a prefill_lease_id."""
+    WORKER_ROLE_DECODE: _WorkerRole.ValueType  # 3
+    """Requests whose long prompts a prefill worker computes."""
+
+class WorkerRole(_WorkerRole, metaclass=_WorkerRoleEnumTypeWrapper):
+    """What a worker is meant for. It is advice to gateways: any worker serves an ordinary request."""
+
+WORKER_ROLE_UNSPECIFIED: WorkerRole.ValueType  # 0
+"""As WORKER_ROLE_BOTH."""
+WORKER_ROLE_BOTH: WorkerRole.ValueType  # 1
+"""Whole requests."""
+WORKER_ROLE_PREFILL: WorkerRole.ValueType  # 2
+"""Requests with a prefill_lease_id."""
+WORKER_ROLE_DECODE: WorkerRole.ValueType  # 3
+"""Requests whose long prompts a prefill worker computes."""
+Global___WorkerRole: _TypeAlias = WorkerRole  # noqa: Y015
+
 class _WorkerState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -83,6 +111,10 @@ class WorkerInfo(_message.Message):
     ARITHMETIC_FIELD_NUMBER: _builtins.int
     VOCABULARY_ID_FIELD_NUMBER: _builtins.int
     CONTRACT_VERSION_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_IDENTITY_FIELD_NUMBER: _builtins.int
+    CACHE_LAYOUT_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """A digest of the weights, dtype and quantization: the root of every chain of block hashes."""
     vocab_size: _builtins.int
@@ -109,6 +141,21 @@ class WorkerInfo(_message.Message):
     """As PreprocessorInfo.vocabulary_id, for the tokenizer that belongs to the weights."""
     contract_version: _builtins.int
     """As PreprocessorInfo.contract_version."""
+    role: Global___WorkerRole.ValueType
+    """The pool that it belongs to. Unspecified, as from an earlier release, means both."""
+    weights_identity: _builtins.str
+    """A digest of the weights, dtypes and quantization, however they are sharded. Workers with equal values serve the
+    same model. Empty from an earlier release.
+    """
+    cache_layout: _builtins.str
+    """How the model and its cache are divided among ranks, such as "tp2". With weights_identity it determines
+    model_identity.
+    """
+    kv_transport: _builtins.str
+    """How it exchanges KV blocks with its peers: "nixl", or "disk" for a shared folder. Empty: it does not, and ignores
+    WorkerRequest.kv_source. Both sides of a transfer need equal values here and in weights_identity. "disk", and a
+    source without a lease_id, also need equal values in model_identity and arithmetic.
+    """
     def __init__(
         self,
         *,
@@ -123,10 +170,14 @@ class WorkerInfo(_message.Message):
         arithmetic: _builtins.str = ...,
         vocabulary_id: _builtins.str = ...,
         contract_version: _builtins.int = ...,
+        role: Global___WorkerRole.ValueType = ...,
+        weights_identity: _builtins.str = ...,
+        cache_layout: _builtins.str = ...,
+        kv_transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "contract_version", b"contract_version", "dtype", b"dtype", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "cache_layout", b"cache_layout", "contract_version", b"contract_version", "dtype", b"dtype", "incarnation", b"incarnation", "kv_transport", b"kv_transport", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "role", b"role", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id", "weights_identity", b"weights_identity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,6 +215,7 @@ class WorkerStats(_message.Message):
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     num_running: _builtins.int
     """Requests that hold KV blocks."""
     num_waiting: _builtins.int
@@ -184,6 +236,10 @@ class WorkerStats(_message.Message):
     def tiers(self) -> Global___TierStats:
         """Unset if the worker offloads nothing."""
 
+    @_builtins.property
+    def transfers(self) -> Global___TransferStats:
+        """Unset if WorkerInfo.kv_transport is empty."""
+
     def __init__(
         self,
         *,
@@ -196,14 +252,65 @@ class WorkerStats(_message.Message):
         num_draft_tokens: _builtins.int = ...,
         num_accepted_tokens: _builtins.int = ...,
         tiers: Global___TierStats | None = ...,
+        transfers: Global___TransferStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tiers", b"tiers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tiers", b"tiers", "transfers", b"transfers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_blocks", b"num_blocks", "num_draft_tokens", b"num_draft_tokens", "num_drafts", b"num_drafts", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_accepted_tokens", b"num_accepted_tokens", "num_blocks", b"num_blocks", "num_draft_tokens", b"num_draft_tokens", "num_drafts", b"num_drafts", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting", "tiers", b"tiers", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class TransferStats(_message.Message):
+    """KV transfers between this worker and its peers. Counts are since start-up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_PULLS_FIELD_NUMBER: _builtins.int
+    NUM_FAILED_PULLS_FIELD_NUMBER: _builtins.int
+    NUM_PULLED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PULLED_BYTES_FIELD_NUMBER: _builtins.int
+    PULL_S_FIELD_NUMBER: _builtins.int
+    NUM_SENT_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_LEASES_FIELD_NUMBER: _builtins.int
+    NUM_EXPIRED_LEASES_FIELD_NUMBER: _builtins.int
+    num_pulls: _builtins.int
+    """Requests that have pulled from a kv_source, or tried to."""
+    num_failed_pulls: _builtins.int
+    """Those that gave up early, and computed the rest."""
+    num_pulled_blocks: _builtins.int
+    """Blocks received."""
+    pulled_bytes: _builtins.int
+    """Their size, over all ranks."""
+    pull_s: _builtins.float
+    """Seconds spent moving them, without the waits for a prefill."""
+    num_sent_blocks: _builtins.int
+    """Blocks handed to peers."""
+    num_leases: _builtins.int
+    """Leases that are open now."""
+    num_expired_leases: _builtins.int
+    """Leases that ended because their peer did not come, or fell silent."""
+    def __init__(
+        self,
+        *,
+        num_pulls: _builtins.int = ...,
+        num_failed_pulls: _builtins.int = ...,
+        num_pulled_blocks: _builtins.int = ...,
+        pulled_bytes: _builtins.int = ...,
+        pull_s: _builtins.float = ...,
+        num_sent_blocks: _builtins.int = ...,
+        num_leases: _builtins.int = ...,
+        num_expired_leases: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_expired_leases", b"num_expired_leases", "num_failed_pulls", b"num_failed_pulls", "num_leases", b"num_leases", "num_pulled_blocks", b"num_pulled_blocks", "num_pulls", b"num_pulls", "num_sent_blocks", b"num_sent_blocks", "pull_s", b"pull_s", "pulled_bytes", b"pulled_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferStats: _TypeAlias = TransferStats  # noqa: Y015
 
 @_typing.final
 class TierStats(_message.Message):
@@ -545,6 +652,8 @@ class WorkerRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    KV_SOURCE_FIELD_NUMBER: _builtins.int
+    PREFILL_LEASE_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique within one Run call."""
     prompt_token_ids: _builtins.bytes
@@ -569,6 +678,13 @@ class WorkerRequest(_message.Message):
     """For a request that is resumed: the seconds since it first went to a worker, so that it keeps its place in line."""
     group: _builtins.int
     """The same for the prompts of one client request, which then share its part of the worker. 0 if it has only one."""
+    prefill_lease_id: _builtins.str
+    """Set for a prefill-only request: a random id of at most 64 characters, which a KvSource names too. The worker
+    computes the prompt's reusable full blocks, and holds them until the peer has pulled them or the lease expires.
+    It sends no RequestStart and no token, only a RequestEnd once they are computed. Cancelling it before then ends the
+    lease. block_hashes are those of this worker's model_identity. sampling, grammar, forks and generated_token_ids
+    are ignored.
+    """
     @_builtins.property
     def sampling(self) -> Global___WorkerSampling:
         """How to choose tokens and when to end."""
@@ -584,6 +700,10 @@ class WorkerRequest(_message.Message):
     @_builtins.property
     def forks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fork]:
         """The request's other choices. They start once the prompt has been computed, and get no prompt logprobs."""
+
+    @_builtins.property
+    def kv_source(self) -> Global___KvSource:
+        """A peer from which to pull the prompt's blocks. Whatever does not arrive is computed here."""
 
     def __init__(
         self,
@@ -603,14 +723,48 @@ class WorkerRequest(_message.Message):
         priority: _builtins.int = ...,
         age_s: _builtins.float = ...,
         group: _builtins.int = ...,
+        kv_source: Global___KvSource | None = ...,
+        prefill_lease_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kv_source", b"kv_source", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "forks", b"forks", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "group", b"group", "id", b"id", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "client_request_id", b"client_request_id", "forks", b"forks", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "group", b"group", "id", b"id", "kv_source", b"kv_source", "media", b"media", "num_scored_tokens", b"num_scored_tokens", "prefill_lease_id", b"prefill_lease_id", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerRequest: _TypeAlias = WorkerRequest  # noqa: Y015
+
+@_typing.final
+class KvSource(_message.Message):
+    """A worker that holds, or is computing, the first blocks of a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where its Worker service listens."""
+    incarnation: _builtins.str
+    """Its WorkerInfo.incarnation. Another process at that address is not used."""
+    lease_id: _builtins.str
+    """The prefill_lease_id of its request for this prompt, which may arrive there a little later than this one does
+    here. Empty: there is no such request, and only what the peer has cached on its device is pulled.
+    """
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        incarnation: _builtins.str = ...,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvSource: _TypeAlias = KvSource  # noqa: Y015
 
 @_typing.final
 class Fork(_message.Message):

@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from farspan.checkpoint.files import resolve_commit
 from farspan.model_worker.config.serving import ServingConfig
-from farspan.model_worker.config.worker import DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS, WorkerConfig
+from farspan.model_worker.config.worker import (
+    DTYPES,
+    KV_CACHE_DTYPES,
+    KV_TRANSPORTS,
+    LOAD_FORMATS,
+    QUANTIZATIONS,
+    ROLES,
+    WorkerConfig,
+)
 from farspan.model_worker.distributed.rank_info import launched_rank_info
 from farspan.rpc.addresses import bracket_ipv6, require_free
 from farspan.services.cli.commands.common import (
@@ -61,6 +69,8 @@ _ENGINE_FLAGS = (
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
     Flag("--enforce-eager", "do not capture CUDA graphs or CPU graphs", switch, _DEFAULTS.enforce_eager),
     Flag("--enable-prefix-caching", "reuse the KV of earlier prompts", switch, _DEFAULTS.enable_prefix_caching),
+    Flag("--kv-transport", f"how KV blocks reach peers: {', '.join(KV_TRANSPORTS)}", default=_DEFAULTS.kv_transport),
+    Flag("--kv-lease-timeout", "seconds to wait for a silent peer in a transfer", seconds, _DEFAULTS.kv_lease_timeout),
 )
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
@@ -76,6 +86,7 @@ _OWN_FLAGS = (
         bracket_ipv6,
     ),
     Flag("--memory-share", "the fraction of host memory that a CPU's default KV cache is sized from", float, 1.0),
+    Flag("--role", f"the worker's pool: {', '.join(ROLES)}", default=_DEFAULTS.role),
 )
 
 
@@ -84,7 +95,7 @@ def config_of(args: Namespace) -> WorkerConfig:
     _serving_config(args)
     memory_share = getattr(args, "memory_share", _DEFAULTS.memory_share)
     flags = (MODEL, REVISION, *_ENGINE_FLAGS, TOKENIZER, TOKENIZER_REVISION)
-    return WorkerConfig(**values_of(flags, args), memory_share=memory_share)
+    return WorkerConfig(**values_of(flags, args), memory_share=memory_share, role=getattr(args, "role", _DEFAULTS.role))
 
 
 def _serving_config(args: Namespace) -> ServingConfig:
