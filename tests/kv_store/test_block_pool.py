@@ -2,7 +2,7 @@ from farspan.kv_store.block_pool import BlockPool
 
 
 def fill(pool, *hashes):
-    pages = [pool.allocate() for _ in hashes]
+    pages = [pool.allocate(0) for _ in hashes]
     for page, block_hash in zip(pages, hashes, strict=True):
         pool.cache_block(page, block_hash)
     return pages
@@ -12,7 +12,7 @@ def test_used_pages_are_taken_before_untouched_ones():
     pool = BlockPool(100)
     seen = set()
     for _ in range(20):
-        pages = [pool.allocate() for _ in range(3)]
+        pages = [pool.allocate(0) for _ in range(3)]
         seen.update(pages)
         pool.release(pages)
     assert seen == {0, 1, 2}
@@ -22,7 +22,7 @@ def test_nothing_is_evicted_while_a_page_is_empty():
     pool = BlockPool(3)
     cached = fill(pool, b"a", b"b")
     pool.release(cached)
-    assert pool.allocate() not in cached
+    assert pool.allocate(0) not in cached
     assert [pool.acquire(b"a"), pool.acquire(b"b")] == cached
     assert pool.num_free == 0
 
@@ -33,7 +33,7 @@ def test_eviction_takes_the_least_recent_sequence_tail_first():
     pool.release(first)
     pool.release(second)
     pool.release([pool.acquire(b"a"), pool.acquire(b"b")])
-    assert [pool.allocate() for _ in range(3)] == [second[1], second[0], first[1]]
+    assert [pool.allocate(0) for _ in range(3)] == [second[1], second[0], first[1]]
     assert [pool.acquire(name) for name in (b"a", b"b", b"c", b"d")] == [first[0], None, None, None]
 
 
@@ -52,5 +52,17 @@ def test_a_block_that_was_computed_twice_is_kept_once():
     held, copy = fill(pool, b"a", b"a")
     pool.release([copy, held])
     assert fill(pool, b"a") == [copy]
-    assert pool.allocate() == held
+    assert pool.allocate(0) == held
     assert pool.acquire(b"a") == copy
+
+
+def test_with_a_stride_a_block_gets_a_page_of_its_own_residue_and_evicts_only_there():
+    pool = BlockPool(6, stride=3)
+    pages = [pool.allocate(block) for block in (0, 3, 4)]
+    assert pages == [0, 3, 1]
+    assert (pool.num_free, [pool.can_allocate(block) for block in (6, 7, 8)]) == (0, [False, True, True])
+    for page, name in zip(pages, (b"a", b"b", b"c"), strict=True):
+        pool.cache_block(page, name)
+    pool.release(pages)
+    assert (pool.num_free, pool.allocate(9), pool.num_free) == (6, 3, 3)
+    assert [pool.has(name) for name in (b"a", b"b", b"c")] == [True, False, True]

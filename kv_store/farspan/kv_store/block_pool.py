@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
 
@@ -12,18 +13,30 @@ DEVICE_TIER = 1
 """The pool's bit in the bit mask of the tiers that hold a block."""
 
 
+@dataclass(slots=True)
+class _FreePages:
+    untouched: range
+    empty: list[int] = field(default_factory=list)
+    evictable: OrderedDict[int, None] = field(default_factory=OrderedDict)  # next victim first
+
+    def __len__(self) -> int:
+        return len(self.untouched) + len(self.empty) + len(self.evictable)
+
+
 class BlockPool:
     """Reference-counted pages. An unreferenced page keeps its cached block until the page is allocated again.
 
     Allocation takes an empty page that was used before, then one that never was, and only then evicts the least
     recently released block. Memory that the cache has no use for therefore stays untouched.
+
+    With a `stride`, a sequence's block b gets a page p with `p % stride == b % stride`, so that under context
+    parallelism a page's number says which ranks hold it. Pages are then reused and evicted within their residue.
     """
 
-    def __init__(self, num_pages: int) -> None:
-        self.num_pages = num_pages
-        self._num_touched = 0
-        self._empty: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # next victim first
+    def __init__(self, num_pages: int, stride: int = 1) -> None:
+        assert num_pages % stride == 0
+        self.num_pages, self.stride = num_pages, stride
+        self._free = [_FreePages(range(residue, num_pages, stride)) for residue in range(stride)]
         self._ref_counts: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -31,18 +44,28 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
-        """The number of unreferenced pages, whether they contain a block or not."""
-        return self.num_pages - len(self._ref_counts)
+        """The number of unreferenced pages, whether they contain a block or not.
 
-    def allocate(self) -> int:
-        """Reference a page to write into. One must be free."""
-        if self._empty:
-            page = self._empty.pop()
-        elif self._num_touched < self.num_pages:
-            page = self._num_touched
-            self._num_touched += 1
+        With a stride, each residue counts as the scarcest does, so that any run of that many blocks can be allocated.
+        """
+        return self.stride * min(map(len, self._free))
+
+    def pages_to_reserve(self, num_blocks: int) -> int:
+        """The most by which allocating a run of blocks lowers `num_free`."""
+        return num_blocks + -num_blocks % self.stride
+
+    def can_allocate(self, block: int) -> bool:
+        return len(self._free_like(block)) > 0
+
+    def allocate(self, block: int) -> int:
+        """Reference a page to write a sequence's block of that number into. One must be free."""
+        free = self._free_like(block)
+        if free.empty:
+            page = free.empty.pop()
+        elif free.untouched:
+            page, free.untouched = free.untouched[0], free.untouched[1:]
         else:
-            page, _ = self._evictable.popitem(last=False)
+            page, _ = free.evictable.popitem(last=False)
             block_hash = self._hash_of.pop(page)
             del self._page_of[block_hash]
             self._record_change(block_hash, 0)
@@ -53,7 +76,7 @@ class BlockPool:
         """Reference the page that contains a block, if there is one."""
         page = self._page_of.get(block_hash)
         if page is not None:
-            self._evictable.pop(page, None)
+            self._free_like(page).evictable.pop(page, None)
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         return page
 
@@ -70,8 +93,8 @@ class BlockPool:
         if earlier in self._ref_counts:
             return
         if earlier is not None:  # Keep the copy that is in use, so that the block stays as long as its successors.
-            del self._evictable[earlier], self._hash_of[earlier]
-            self._empty.append(earlier)
+            del self._free_like(earlier).evictable[earlier], self._hash_of[earlier]
+            self._free_like(earlier).empty.append(earlier)
         self._page_of[block_hash] = page
         self._hash_of[page] = block_hash
         self._record_change(block_hash, DEVICE_TIER)
@@ -84,15 +107,18 @@ class BlockPool:
                 continue
             del self._ref_counts[page]
             if page in self._hash_of:
-                self._evictable[page] = None
+                self._free_like(page).evictable[page] = None
             else:
-                self._empty.append(page)
+                self._free_like(page).empty.append(page)
 
     def take_changes(self) -> dict[bytes, int]:
         """The tiers of each block that was stored or evicted since the last call. The first call gives every block."""
         changes = dict.fromkeys(self._page_of, DEVICE_TIER) if self._changes is None else self._changes
         self._changes = {}
         return changes
+
+    def _free_like(self, page_or_block: int) -> _FreePages:
+        return self._free[page_or_block % self.stride]
 
     def _record_change(self, block_hash: bytes, tiers: int) -> None:
         if self._changes is not None:

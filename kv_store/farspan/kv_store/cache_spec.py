@@ -1,5 +1,6 @@
 """What one layer keeps in the KV cache."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ class CacheSpec:
 
     values_per_token: int
     sparse_values_per_token: int = 0  # those of them that are read only for selected blocks, and so may be offloaded
+    stride: int = 1  # under context parallelism, a rank keeps one block in this many
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,11 @@ class BoundedSpec:
 
 
 AnyCacheSpec = CacheSpec | BoundedSpec
+
+
+def pool_stride(specs: Iterable[AnyCacheSpec]) -> int:
+    """The stride of the `BlockPool` that these layers share."""
+    return math.lcm(*(spec.stride for spec in specs if isinstance(spec, CacheSpec)))
 
 
 def joint_bounded_spec(specs: Iterable[AnyCacheSpec]) -> BoundedSpec | None:

@@ -33,7 +33,7 @@ class Cache:
             pages.append(page)
         num_cached = len(pages)
         for block_hash in hashes[num_cached:]:
-            pages.append(self.pool.allocate())
+            pages.append(self.pool.allocate(len(pages)))
             self.pool.cache_block(pages[-1], block_hash)
         self.pool.release(pages)
         self.ledger.record(self.pool.take_changes())

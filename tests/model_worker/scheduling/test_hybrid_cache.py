@@ -106,7 +106,7 @@ def test_a_long_prefill_holds_a_bounded_number_of_pages(spec):
     worker = HybridWorker(spec, spare_pages=500, overlap=True)
     worker.run(tokens(20_000), 3)
     assert worker.most_held <= spec.pages_per_sequence + spec.pages_in_flight(512)
-    assert worker.pool._num_touched <= worker.most_held + 7 * spec.pages_per_sequence
+    assert worker.pool.num_pages - len(worker.pool._free[0].untouched) <= worker.most_held + 7 * spec.pages_per_sequence
 
 
 @pytest.mark.parametrize("spec", [STATE, SPECS["window of 300"]], ids=["state", "window"])

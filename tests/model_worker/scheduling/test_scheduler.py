@@ -35,18 +35,25 @@ def continuation(tokens, count):
     return output
 
 
-def cache_of(num_pages, caching=True):
-    return KVCacheManager(BlockPool(num_pages), caching)
+def cache_of(num_pages, caching=True, stride=1):
+    return KVCacheManager(BlockPool(num_pages + -num_pages % stride, stride), caching)
 
 
 class FakeWorker:
     """A slot holds a digest of its token and of all before it, so a wrong page anywhere shows in a later answer."""
 
     def __init__(
-        self, num_pages, max_tokens=512, max_num_seqs=8, overlap=False, attention_breakeven_len=1e9, caching=True
+        self,
+        num_pages,
+        max_tokens=512,
+        max_num_seqs=8,
+        overlap=False,
+        attention_breakeven_len=1e9,
+        caching=True,
+        stride=1,
     ):
         self.budget = StepBudget(max_tokens, attention_breakeven_len, cost_per_second=math.inf)
-        self.scheduler = Scheduler(cache_of(num_pages, caching), self.budget, max_num_seqs)
+        self.scheduler = Scheduler(cache_of(num_pages, caching, stride), self.budget, max_num_seqs)
         self.overlap, self.in_flight = overlap, []
         self.slots, self.tables, self.last_drawn = {}, {}, {}
         self.live, self.num_computed = set(), 0
@@ -76,13 +83,16 @@ class FakeWorker:
                     self.end(chunk.sequence)
         pool = self.scheduler.cache.pool
         held = {page for sequence in self.scheduler.running for page in sequence.pages}
-        assert len(held) + pool.num_free == pool.num_pages
+        fullest = max(sum(page % pool.stride == residue for page in held) for residue in range(pool.stride))
+        assert fullest * pool.stride + pool.num_free == pool.num_pages
         return {chunk.sequence: chunk.end - chunk.start for chunk in chunks}
 
     def compute(self, chunk):
         assert chunk.start < chunk.end
         table = self.tables.setdefault(chunk.row, {})
         table.update(enumerate(chunk.pages, chunk.first_block))
+        stride = self.scheduler.cache.pool.stride
+        assert all(page % stride == block % stride for block, page in enumerate(chunk.pages, chunk.first_block))
         known = chunk.sequence.token_ids
 
         def slot(position):
@@ -115,13 +125,14 @@ def output_of(sequence):
     return list(sequence.token_ids[sequence.num_prompt_tokens :])
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_random_workloads_get_the_answers_of_an_uncached_model(overlap):
+@pytest.mark.parametrize(("overlap", "stride"), [(False, 1), (True, 1), (True, 4)])
+def test_random_workloads_get_the_answers_of_an_uncached_model(overlap, stride):
     num_preemptions = num_cached = 0
     for seed in range(24):
         rng = random.Random(seed)
         max_tokens, max_num_seqs = rng.choice([3, 37, 128, 300, 2048]), rng.choice([1, 3, 16])
-        worker = FakeWorker(rng.randint(6, 14), max_tokens, max_num_seqs, overlap, rng.choice([50, 1e9]), seed % 8 > 0)
+        num_pages, breakeven_len = rng.randint(6, 14), rng.choice([50, 1e9])
+        worker = FakeWorker(num_pages, max_tokens, max_num_seqs, overlap, breakeven_len, seed % 8 > 0, stride)
         stems, sequences = [tokens(512, stem) for stem in range(3)], []
         for _ in range(16):
             prompt = rng.choice(stems)[: rng.choice([1, 127, 128, 129, 255, 256, 257, 500])]
@@ -146,6 +157,15 @@ def test_random_workloads_get_the_answers_of_an_uncached_model(overlap):
         assert worker.scheduler.num_preemptions == sum(sequence.num_preemptions for sequence in sequences)
         num_preemptions += worker.scheduler.num_preemptions
     assert num_preemptions > 25 and num_cached > 10_000
+
+
+def test_short_requests_wait_for_the_pages_of_first_blocks_and_are_not_preempted():
+    worker = FakeWorker(8, stride=4)
+    for seed in range(5):
+        worker.add(tokens(10, seed), 3)
+    assert len(worker.step()) == 2
+    worker.drain()
+    assert worker.scheduler.num_preemptions == 0
 
 
 @pytest.mark.parametrize(("length", "cached"), [(128, 0), (129, 128), (256, 128), (257, 256), (400, 384)])

@@ -20,15 +20,17 @@ class TieredPool(BlockPool):
     `on_reuse` gets each allocated page, before it is overwritten, and the hash of the block that this evicts.
     """
 
-    def __init__(self, num_pages: int, below: Holdings, on_reuse: Callable[[int, bytes | None], None]) -> None:
-        super().__init__(num_pages)
+    def __init__(
+        self, num_pages: int, below: Holdings, on_reuse: Callable[[int, bytes | None], None], stride: int = 1
+    ) -> None:
+        super().__init__(num_pages, stride)
         self._below = below
         self._on_reuse = on_reuse
 
-    def allocate(self) -> int:
-        victim = next(iter(self._evictable), None)
+    def allocate(self, block: int) -> int:
+        victim = next(iter(self._free_like(block).evictable), None)
         victims_hash = None if victim is None else self._hash_of[victim]
-        page = super().allocate()
+        page = super().allocate(block)
         self._on_reuse(page, victims_hash if page == victim else None)
         return page
 
@@ -38,9 +40,9 @@ class TieredPool(BlockPool):
             return
         del self._page_of[block_hash]
         self._record_change(block_hash, 0)
-        if page in self._evictable:
-            del self._evictable[page]
-            self._empty.append(page)
+        if page in (free := self._free_like(page)).evictable:
+            del free.evictable[page]
+            free.empty.append(page)
 
     def take_changes(self) -> dict[bytes, int]:
         changed = super().take_changes().keys() | self._below.take_changes()

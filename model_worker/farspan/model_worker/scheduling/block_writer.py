@@ -10,8 +10,8 @@ from farspan.model_worker.scheduling.lower_tiers import LowerTiers
 class BlockWriter:
     """Writes a block to the disk once it is cached, and to the host tier then or when it is evicted."""
 
-    def __init__(self, num_pages: int, tiers: LowerTiers) -> None:
-        self.pool = TieredPool(num_pages, tiers, self._before_reuse)
+    def __init__(self, num_pages: int, tiers: LowerTiers, stride: int = 1) -> None:
+        self.pool = TieredPool(num_pages, tiers, self._before_reuse, stride)
         self.tiers = tiers
         self.unstored: dict[int, bytes] = {}  # by page, oldest first: cached blocks that wait for room below
 

@@ -82,7 +82,7 @@ class HybridKVCacheManager(KVCacheManager):
             if pages[block] == NO_PAGE and self._gets_page(sequence, block, num_tokens):
                 if not self.bounded_pool.num_free:
                     return block * BLOCK_SIZE
-                pages[block] = self.bounded_pool.allocate()
+                pages[block] = self.bounded_pool.allocate(block)
         return num_tokens
 
     def allocate_lookahead(self, sequence: Sequence, end: int, count: int) -> int:

@@ -1,5 +1,6 @@
 """The KV connector of a hybrid model. It loads a prefix up to a resume point into the pools, where it is then a hit."""
 
+from collections import Counter
 from dataclasses import astuple, dataclass, field, replace
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
@@ -39,7 +40,9 @@ class _Load:
         return bool(self.found and self.found[block]) or self.pool.has(self.hashes[block])
 
     def fits(self, blocks: range) -> bool:
-        return sum(not self.pool.is_referenced(self.hashes[block]) for block in blocks) <= self.pool.num_free
+        stride = self.pool.stride
+        needed = Counter(block % stride for block in blocks if not self.pool.is_referenced(self.hashes[block]))
+        return max(needed.values(), default=0) * stride <= self.pool.num_free
 
     def seconds(self, blocks: range) -> float:
         assert self.found is not None
@@ -47,15 +50,15 @@ class _Load:
         return self.tiers.restore_seconds(below) if self.tiers else 0.0
 
     def start(self, blocks: range, recompute_s: float) -> None:
-        pages = {block_hash: self.pool.acquire(block_hash) for block_hash in self.hashes[blocks.start : blocks.stop]}
+        pages = {block: self.pool.acquire(self.hashes[block]) for block in blocks}
         self.held = [page for page in pages.values() if page is not None]
-        missing = [block_hash for block_hash, page in pages.items() if page is None]
+        missing = {block: self.hashes[block] for block, page in pages.items() if page is None}
         if self.tiers and missing:
-            self.restore = self.tiers.new_restore(missing)
-        self.filling = {self.pool.allocate(): block_hash for block_hash in missing}
+            self.restore = self.tiers.new_restore(list(missing.values()))
+        self.filling = {self.pool.allocate(block): block_hash for block, block_hash in missing.items()}
         if self.tiers and self.restore:
             self.restore.start(list(self.filling), recompute_s)
-            self.tiers.touch(missing)
+            self.tiers.touch(list(missing.values()))
 
     def finish(self) -> None:
         num_filled = self.restore.finish() if self.restore else len(self.filling)
@@ -75,9 +78,10 @@ class HybridConnector(KVConnector):
         bounded_tiers: LowerTiers,
         spec: BoundedSpec,
         budget: StepBudget,
+        stride: int = 1,
     ) -> None:
         self._full, self._bounded = (
-            tiers and BlockWriter(num_pages, tiers),
+            tiers and BlockWriter(num_pages, tiers, stride),
             BlockWriter(num_bounded_pages, bounded_tiers),
         )
         self.writers = [writer for writer in (self._full, self._bounded) if writer]

@@ -68,8 +68,8 @@ class KVCacheManager:
 
     def allocate(self, sequence: Sequence, num_tokens: int) -> int:
         """Grow its block table towards `num_tokens`, while pages are free. Returns how many of them now fit."""
-        while len(sequence.pages) < blocks_for(num_tokens) and self.pool.num_free:
-            sequence.pages.append(self.pool.allocate())
+        while len(sequence.pages) < blocks_for(num_tokens) and self.pool.can_allocate(len(sequence.pages)):
+            sequence.pages.append(self.pool.allocate(len(sequence.pages)))
         return min(num_tokens, len(sequence.pages) * BLOCK_SIZE)
 
     def allocate_lookahead(self, sequence: Sequence, end: int, count: int) -> int:

@@ -99,7 +99,7 @@ class Scheduler:
             return True
         if sequence.priority < self.running[-1].priority:
             kept = [*(it for it in self.running if it.order < sequence.order), sequence]
-            num_needed = sum(blocks_for(it.num_tokens) for it in kept)
+            num_needed = sum(self.cache.pool.pages_to_reserve(blocks_for(it.num_tokens)) for it in kept)
             return num_needed <= self.cache.pool.num_pages and self.cache.has_room_for(kept)
         return bool(self._free_rows) and sequence.order < self.running[0].order  # or it could starve
 
@@ -114,8 +114,9 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence, missing: list[int]) -> bool:
         """Whether its known tokens fit, given the pages that each running sequence has yet to take."""
-        num_needed = self.cache.num_missing_pages(sequence) - self.cache.num_shared_pages(sequence)
-        num_reserved = sum(min(count, _GROWTH_MARGIN * num_needed) for count in missing)
+        reserve = self.cache.pool.pages_to_reserve
+        num_needed = reserve(self.cache.num_missing_pages(sequence) - self.cache.num_shared_pages(sequence))
+        num_reserved = sum(min(reserve(count), _GROWTH_MARGIN * num_needed) for count in missing)
         return num_needed + num_reserved <= self.cache.pool.num_free and self.cache.has_room_for(
             [*self.running, sequence]
         )

@@ -44,8 +44,8 @@ class _Stored:
 class TieredConnector(KVConnector):
     """The connector of a model whose layers all keep every token."""
 
-    def __init__(self, num_pages: int, budget: StepBudget, tiers: LowerTiers) -> None:
-        self.writer = BlockWriter(num_pages, tiers)
+    def __init__(self, num_pages: int, budget: StepBudget, tiers: LowerTiers, stride: int = 1) -> None:
+        self.writer = BlockWriter(num_pages, tiers, stride)
         self.pool = self.writer.pool
         self.budget = budget
         self.tiers = tiers
@@ -148,7 +148,7 @@ class TieredConnector(KVConnector):
             stored.pass_over(range(first, stop))
             return False
         stored.restore = self.tiers.new_restore(sequence.block_hashes[first:stop])
-        sequence.pages += [self.pool.allocate() for _ in tiers]
+        sequence.pages += map(self.pool.allocate, range(first, stop))
         stored.restore.start(sequence.pages[first:], cost / rate if rate else 0.0)
         return True
 

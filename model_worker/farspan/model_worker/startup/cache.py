@@ -4,6 +4,7 @@ import logging
 
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.kv_store.block_pool import BlockPool
+from farspan.kv_store.cache_spec import pool_stride
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import format_bytes
 from farspan.model_worker.rank.tiers import TierCoordinator
@@ -24,16 +25,17 @@ def new_cache_manager(
     """If the worker offloads, its tiers must be open."""
     spec, caching = worker.model.bounded_spec, config.enable_prefix_caching
     tiers = {group: TierCoordinator(config, worker, group) for group in worker.tiers}
+    stride = pool_stride(worker.model.cache_specs())
     if spec is None and not tiers:
-        return KVCacheManager(BlockPool(capacity.num_pages), caching)
+        return KVCacheManager(BlockPool(capacity.num_pages, stride), caching)
     if spec is None:
-        tiered = TieredConnector(capacity.num_pages, budget, tiers["full"])
+        tiered = TieredConnector(capacity.num_pages, budget, tiers["full"], stride)
         return KVCacheManager(tiered.pool, connector=tiered)
     if not tiers:
-        pools = BlockPool(capacity.num_pages), BlockPool(capacity.num_bounded_pages)
+        pools = BlockPool(capacity.num_pages, stride), BlockPool(capacity.num_bounded_pages)
         return HybridKVCacheManager(*pools, spec, budget.max_tokens, caching)
     hybrid = HybridConnector(
-        capacity.num_pages, tiers.get("full"), capacity.num_bounded_pages, tiers["bounded"], spec, budget
+        capacity.num_pages, tiers.get("full"), capacity.num_bounded_pages, tiers["bounded"], spec, budget, stride
     )
     return HybridKVCacheManager(hybrid.pool, hybrid.bounded_pool, spec, budget.max_tokens, connector=hybrid)
 
