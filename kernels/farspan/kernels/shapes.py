@@ -106,12 +106,18 @@ class AllReduceShape:
 
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
-    """Everything between a layer's two projections: head norms, rotation, the cache write and attention."""
+    """Everything between a layer's two projections: head norms, rotation, the cache write and attention.
+
+    Under context parallelism a rank has the keys and values of every `stride`th block, and attends to them with the
+    queries of `stride` ranks, each of which has `spec.num_heads`. It has the index keys of every `index_stride`th.
+    """
 
     spec: AttentionSpec
     head_norms: bool
     value_norm: bool = False
     sinks: bool = False
+    stride: int = 1
+    index_stride: int = 1
 
     def weight_bytes(self, sizes: WeightSizes) -> int:
         index_dim = self.spec.indexer.head_dim if self.spec.indexer else 0

@@ -80,6 +80,7 @@ class IndexerSpec:
     top_k: int  # blocks that a query attends to, the forced ones included
     local_blocks: int = 1  # forced: the query's own block and those just before it
     initial_blocks: int = 0  # forced: the sequence's first blocks
+    num_heads: int | None = None  # index query heads, if not the layer's KV heads: a rank may score those of all ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,13 +107,18 @@ class AttentionSpec:
         return self.num_heads // self.num_kv_heads
 
     @property
+    def index_heads(self) -> int:
+        """Index query heads, in a sparse layer."""
+        return (self.indexer and self.indexer.num_heads) or self.num_kv_heads
+
+    @property
     def projection_widths(self) -> tuple[int, ...]:
         """Column counts of the fused projection: q, k and v, then index q and index k in a sparse layer."""
         value_width = 0 if self.values_from_keys else self.num_kv_heads * self.value_dim
         widths = (self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, value_width)
         if self.indexer is None:
             return widths
-        return (*widths, self.num_kv_heads * self.indexer.head_dim, self.indexer.head_dim)
+        return (*widths, self.index_heads * self.indexer.head_dim, self.indexer.head_dim)
 
     @property
     def cached_values_per_token(self) -> int:
@@ -147,8 +153,9 @@ class LayerCache:
 class TokenPlacement:
     """Each token's cache slot and rotary angles."""
 
-    slots: Tensor  # [tokens] int64: page * PAGE_SIZE + offset, or -1 for padding, which is not cached
+    slots: Tensor  # [tokens] int64: page * PAGE_SIZE + offset, or -1 for a token that is not cached here
     cos_sin: Tensor  # [tokens, rotary_dim] float32: the cosines of the token's angles, then the sines
+    index_slots: Tensor | None = None  # like `slots`, for index keys, if theirs differ
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +164,10 @@ class AttentionBatch:
 
     The two maxima are upper bounds that size grids and workspaces without reading the device. Results do not depend
     on them.
+
+    Under context parallelism a rank has only every `stride`th block: entry j of a table is the page of block
+    `j * stride + offset`, and `seq_lens` are still those of whole sequences. Entries for blocks past a sequence's end
+    are never read. Only `partial_attention` and `block_candidates` take such a batch.
     """
 
     query_starts: Tensor  # [sequences + 1] int32, from 0 to the number of query rows
@@ -164,3 +175,9 @@ class AttentionBatch:
     block_tables: Tensor  # [sequences, width] int32 page ids, with any row stride
     max_query_len: int
     max_seq_len: int
+    stride: int = 1
+    offset: int = 0
+
+    def own_blocks(self, length: int) -> int:
+        """The entries that a table has for a sequence of `length` tokens."""
+        return cdiv(cdiv(length, PAGE_SIZE) - self.offset, self.stride)

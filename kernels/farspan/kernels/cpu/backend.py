@@ -165,9 +165,11 @@ class CpuOps:
         pack(self.threads, experts.gate_up, (index, slice(1, None, 2)), up)
         pack(self.threads, experts.down, index, down)
 
-    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
+    def new_cache(self, spec: AttentionSpec, num_pages: int, num_index_pages: int | None = None) -> LayerCache:
         check_geometry(spec)
-        return new_cache(spec, num_pages, self.page_format(spec), self.index_format(spec) if spec.indexer else None)
+        index_format = self.index_format(spec) if spec.indexer else None
+        index_pages = num_pages if num_index_pages is None else num_index_pages
+        return new_cache(spec, num_pages, self.page_format(spec), index_pages, index_format)
 
     def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
         return new_state_cache(spec, num_pages, max_drafts)

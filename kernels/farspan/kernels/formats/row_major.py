@@ -102,12 +102,12 @@ class RowMajorStorage:
         _copy(up, gate_ups[index, experts.width :])
         _copy(down, downs[index])
 
-    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
-        def pages(heads: int, head_dim: int) -> Tensor:
-            return self._empty((num_pages, heads, PAGE_SIZE, head_dim), self.cache_dtype)
+    def new_cache(self, spec: AttentionSpec, num_pages: int, num_index_pages: int | None = None) -> LayerCache:
+        def pages(heads: int, head_dim: int, count: int | None = None) -> Tensor:
+            return self._empty((num_pages if count is None else count, heads, PAGE_SIZE, head_dim), self.cache_dtype)
 
         keys, values = pages(spec.num_kv_heads, spec.head_dim), pages(spec.num_kv_heads, spec.value_dim)
-        return LayerCache(keys, values, pages(1, spec.indexer.head_dim) if spec.indexer else None)
+        return LayerCache(keys, values, pages(1, spec.indexer.head_dim, num_index_pages) if spec.indexer else None)
 
     def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
         return new_state_cache(spec, num_pages, max_drafts, self.activation_dtype, self.device)

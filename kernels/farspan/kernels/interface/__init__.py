@@ -130,8 +130,11 @@ class Ops(Protocol):
     def set_expert(self, experts: PackedExperts, index: int, gate: Weight, up: Weight, down: Weight) -> None:
         """Copy in one MLP: `gate` and `up` [width, hidden], `down` [hidden, width], as for `pack_linear`."""
 
-    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
-        """Allocate pages without touching them. Raises `UnsupportedError` for a geometry that cannot run."""
+    def new_cache(self, spec: AttentionSpec, num_pages: int, num_index_pages: int | None = None) -> LayerCache:
+        """Allocate pages without touching them. Raises `UnsupportedError` for a geometry that cannot run.
+
+        Index keys get `num_index_pages`, by default as many as keys and values.
+        """
 
     def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
         """Likewise, for `gated_delta_rule`."""
@@ -214,7 +217,7 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """Split `projected` by `spec.projection_widths`, norm the heads, rotate all but v, and cache keys and values.
 
-        Returns queries [tokens, heads, head_dim] and, in a sparse layer, index queries [tokens, kv_heads, index_dim].
+        Returns queries [tokens, heads, head_dim] and a sparse layer's index queries [tokens, index_heads, index_dim].
         """
 
     def attention(
@@ -234,7 +237,7 @@ class Ops(Protocol):
     def select_blocks(
         self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
-        """The blocks that each query and KV head attends to: [tokens, kv_heads, top_k] int32.
+        """The blocks that each query and KV head attends to: [tokens, index_heads, top_k] int32.
 
         A block's score is the largest product of the index query with an index key that it may see there. Forced
         blocks come first, then the best scores, ties going to the lowest block. The result is sorted by block
@@ -245,6 +248,38 @@ class Ops(Protocol):
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
         """Causal attention over the `blocks` from `select_blocks`: [tokens, heads * head_dim]."""
+
+    def block_candidates(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        """The best of the blocks in the batch's tables, as keys in any order: [tokens, index_heads, top_k] int64.
+
+        The tables hold pages of index keys. A row with too few blocks is padded with `NO_CANDIDATE`. From the results
+        for every offset, `merge_candidates` makes exactly the selection that `select_blocks` makes on this back end.
+        """
+
+    def partial_attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        blocks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the blocks in the batch's tables alone: [tokens, heads, value_dim + 1] float32.
+
+        A head has its normalized result, then the natural log of the sum of exp(scaled score). If it sees no token,
+        these are zeros and -inf. With `blocks` [tokens, kv_heads, top_k], as from `select_blocks`, it attends only to
+        those of them that are in the tables. The layer has no window. `cache` may have been allocated and written
+        with a spec that differs in its numbers of query heads.
+        """
+
+    def merge_attention(self, partials: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Attention over all blocks, [tokens, heads * value_dim], from each offset's `partial_attention`.
+
+        `partials` is [parts, tokens, heads, value_dim + 1], and is merged in ascending order. A head that saw no token
+        in any part gets zeros. `sinks` are as for `attention`.
+        """
 
     def gated_delta_rule(
         self,

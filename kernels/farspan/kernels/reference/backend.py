@@ -22,9 +22,12 @@ class ReferenceOps(RowMajorStorage):
 
     sum_partials = staticmethod(ordered_sum)
     rope_and_cache = staticmethod(rope.rope_and_cache)
-    attention = staticmethod(attention.attention)
     select_blocks = staticmethod(msa.select_blocks)
     sparse_attention = staticmethod(msa.sparse_attention)
+    block_candidates = staticmethod(msa.block_candidates)
+    partial_attention = staticmethod(attention.partial_attention)
+    merge_attention = staticmethod(attention.merge_attention)
+    attention = staticmethod(attention.attention)
     gated_delta_rule = staticmethod(delta_rule.gated_delta_rule)
     mean_squares = staticmethod(norm.mean_squares)
     normalize_columns = staticmethod(norm.normalize_columns)

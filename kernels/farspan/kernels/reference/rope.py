@@ -12,8 +12,6 @@ def rope_and_cache(
     projected: Tensor, spec: AttentionSpec, norms: HeadNorms | None, placement: TokenPlacement, cache: LayerCache
 ) -> tuple[Tensor, Tensor | None]:
     cos, sin = placement.cos_sin[:, None].chunk(2, dim=-1)
-    cached = placement.slots >= 0
-    pages, offsets = placement.slots[cached] // PAGE_SIZE, placement.slots[cached] % PAGE_SIZE
 
     def rotate(columns: Tensor, head_dim: int, norm_weight: Tensor | None) -> Tensor:
         heads = columns.double().unflatten(1, (-1, head_dim))
@@ -22,7 +20,9 @@ def rope_and_cache(
         low, high, rest = heads.tensor_split([spec.rotary_dim // 2, spec.rotary_dim], dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
-    def write(target: Tensor, heads: Tensor) -> None:
+    def write(target: Tensor, heads: Tensor, slots: Tensor = placement.slots) -> None:
+        cached = slots >= 0
+        pages, offsets = slots[cached] // PAGE_SIZE, slots[cached] % PAGE_SIZE
         target[pages, :, offsets] = to_fp8(heads[cached]) if target.dtype == FP8 else heads[cached].to(target.dtype)
 
     q, k, v, *index = projected.split(list(spec.projection_widths), dim=1)
@@ -33,5 +33,6 @@ def rope_and_cache(
     if spec.indexer is None:
         return queries, None
     assert cache.index_keys is not None
-    write(cache.index_keys, rotate(index[1], spec.indexer.head_dim, norms.index_key if norms else None))
+    index_slots = placement.slots if placement.index_slots is None else placement.index_slots
+    write(cache.index_keys, rotate(index[1], spec.indexer.head_dim, norms.index_key if norms else None), index_slots)
     return queries, rotate(index[0], spec.indexer.head_dim, norms.index_query if norms else None).float()

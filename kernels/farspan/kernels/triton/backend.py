@@ -66,9 +66,9 @@ class TritonOps(RowMajorStorage):
     def graph_capture(self) -> GraphCapture | None:
         return GraphCapture(CudaGraphPool().capture, replays_torch_ops=True) if self.device.type == "cuda" else None
 
-    def new_cache(self, spec: AttentionSpec, num_pages: int) -> LayerCache:
+    def new_cache(self, spec: AttentionSpec, num_pages: int, num_index_pages: int | None = None) -> LayerCache:
         check_attention(spec)
-        return super().new_cache(spec, num_pages)
+        return super().new_cache(spec, num_pages, num_index_pages)
 
     def new_state_cache(self, spec: DeltaRuleSpec, num_pages: int, max_drafts: int = 0) -> StateCache:
         check_delta_rule(spec)

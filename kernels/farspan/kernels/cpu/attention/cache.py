@@ -24,16 +24,18 @@ def allocate_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return allocate(shape, dtype, huge_pages=math.prod(shape) * dtype.itemsize >= _HUGE_PAGES_FROM_BYTES)
 
 
-def new_cache(spec: AttentionSpec, num_pages: int, heads: PageFormat, index_heads: PageFormat | None) -> LayerCache:
-    def pages(count: int, gemm: Gemm, columns: int, k: int) -> Tensor:
+def new_cache(
+    spec: AttentionSpec, num_pages: int, heads: PageFormat, num_index_pages: int, index: PageFormat | None
+) -> LayerCache:
+    def pages(length: int, count: int, gemm: Gemm, columns: int, k: int) -> Tensor:
         per_word = min(2, 4 // gemm.dtype.itemsize)
-        shape = (num_pages, count, columns // gemm.width, k // per_word, gemm.width, per_word)
+        shape = (length, count, columns // gemm.width, k // per_word, gemm.width, per_word)
         return allocate_pages(shape, gemm.dtype)
 
     return LayerCache(
-        keys=pages(spec.num_kv_heads, heads.keys, PAGE_SIZE, spec.head_dim),
-        values=pages(spec.num_kv_heads, heads.values, spec.value_dim, PAGE_SIZE),
-        index_keys=pages(1, index_heads.keys, PAGE_SIZE, index_heads.head_dim) if index_heads else None,
+        keys=pages(num_pages, spec.num_kv_heads, heads.keys, PAGE_SIZE, spec.head_dim),
+        values=pages(num_pages, spec.num_kv_heads, heads.values, spec.value_dim, PAGE_SIZE),
+        index_keys=pages(num_index_pages, 1, index.keys, PAGE_SIZE, index.head_dim) if index else None,
     )
 
 
