@@ -30,6 +30,11 @@ def test_a_users_network_interface_is_kept(ranks):
 def test_a_collective_that_spoils_one_value_is_named(ranks, monkeypatch, collective, named):
     check_collectives(ranks, OPS)
     sound = getattr(dist, collective)
-    monkeypatch.setattr(dist, collective, lambda result, *rest: (sound(result, *rest), result.view(-1)[-1].add_(1)))
+
+    def spoiling(result, *rest, **options):
+        sound(result, *rest, **options)
+        result.view(-1)[-1].add_(1)
+
+    monkeypatch.setattr(dist, collective, spoiling)
     with pytest.raises(StartupError, match=f"{named} over gloo gave rank 0 a wrong result"):
         check_collectives(ranks, OPS)

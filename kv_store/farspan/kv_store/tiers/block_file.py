@@ -24,15 +24,22 @@ _CHECKSUM_BYTES = 16
 
 
 class BlockFormat:
-    """The layout of a block file. `description` names all that decides a block's bytes, beside its hash."""
+    """The layout of a block file. `description` names all that decides a block's bytes, beside its hash.
 
-    def __init__(self, description: str, section_bytes: Sequence[int]) -> None:
+    Under context parallelism there is one section, whose length is one of `held_bytes`, by the page's residue.
+    """
+
+    def __init__(self, description: str, section_bytes: Sequence[int], held_bytes: Sequence[int] = ()) -> None:
         self.section_bytes = tuple(section_bytes)
         self.block_bytes = sum(section_bytes)
         self.file_bytes = _HEADER_BYTES + self.block_bytes + _CHECKSUM_BYTES * len(section_bytes)
+        self.held_bytes = tuple(held_bytes) or (self.block_bytes,)
         self.layout = sha256(struct.pack(f"<{len(section_bytes)}Q", *section_bytes) + description.encode()).digest()
         self._opening = _MAGIC + struct.pack("<II", VERSION, len(section_bytes)) + self.layout
         self._starts = [0, *accumulate(section_bytes)]
+
+    def file_size(self, held_bytes: int) -> int:
+        return self.file_bytes - self.block_bytes + held_bytes
 
     def section(self, block: Bytes, number: int) -> Bytes:
         """One section of `block`, which is the sections concatenated, as host memory holds them."""
@@ -54,11 +61,13 @@ class BlockFormat:
 
     def read_section(self, descriptor: int, block_hash: bytes, number: int, targets: Sequence[Bytes]) -> bool:
         """Fill `targets`, which together have the section's size. False if the file does not hold what it should."""
-        header, stored, (offset, length) = self._opening + block_hash, bytearray(_CHECKSUM_BYTES), self.span(number)
+        header, stored, (offset, _) = self._opening + block_hash, bytearray(_CHECKSUM_BYTES), self.span(number)
         if number == 0 and os.pread(descriptor, _HEADER_BYTES, 0) != header:
             return False
         count = os.preadv(descriptor, [*(target.data for target in targets), stored], offset)
-        return count == length and stored == _checksum(header, number, targets)
+        return count == sum(it.nbytes for it in targets) + _CHECKSUM_BYTES and stored == _checksum(
+            header, number, targets
+        )
 
 
 def _checksum(header: bytes, number: int, pieces: Sequence[Bytes]) -> bytes:

@@ -92,7 +92,8 @@ class DiskTier:
             self._answered_at = time.monotonic()
         else:
             try:
-                self.folder.write(self.path(block_hash), self.form.encode(block_hash, block), self.form.file_bytes)
+                pieces = self.form.encode(block_hash, block)
+                self.folder.write(self.path(block_hash), pieces, self.form.file_size(len(block)))
             except OSError as error:
                 self._report("cannot store a block", error)
                 return
@@ -158,7 +159,7 @@ class DiskTier:
         return False
 
     def _is_plausible(self, status: os.stat_result) -> bool:
-        return status.st_size == self.form.file_bytes and status.st_uid == self._user
+        return status.st_size in map(self.form.file_size, self.form.held_bytes) and status.st_uid == self._user
 
     def _discard(self, block_hash: bytes, error: OSError) -> None:
         """Remove an unreadable block's file, so that it can be written again."""

@@ -29,6 +29,7 @@ class WorkerConfig:
     kv_cache_dtype: str = "auto"
     language_model_only: bool = False
     tensor_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
     enable_expert_parallel: bool = False
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -61,7 +62,7 @@ class WorkerConfig:
             if getattr(self, name) not in choices:
                 raise StartupError(f"{_flag(name)} must be {' or '.join(choices)}, not {getattr(self, name)!r}")
         minimums = {"max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1, "kv_cache_memory_bytes": 1}
-        for name, minimum in (minimums | {"tensor_parallel_size": 1}).items():
+        for name, minimum in (minimums | {"tensor_parallel_size": 1, "decode_context_parallel_size": 1}).items():
             value = getattr(self, name)
             if value is not None and value < minimum:
                 raise StartupError(f"{_flag(name)} must be at least {minimum}, not {value}")
@@ -98,6 +99,8 @@ class WorkerConfig:
             raise StartupError("--kv-offload-dir must name a folder")
         if self.kv_resident_share < 1 and not self.offloads:
             raise StartupError("--kv-resident-share needs --kv-offloading-size or --kv-offload-dir to hold the rest")
+        if self.kv_resident_share < 1 < self.decode_context_parallel_size:
+            raise StartupError("--kv-resident-share does not work with --decode-context-parallel-size; leave one out")
         if self.offloads and not self.enable_prefix_caching:
             raise StartupError("offloaded blocks are found by their hashes, so offloading needs prefix caching")
 

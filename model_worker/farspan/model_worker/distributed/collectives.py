@@ -6,25 +6,56 @@ order in which a token's values were added would then follow from its place in t
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from farspan.model_worker.distributed.control import JOIN_TIMEOUT_S
 from farspan.model_worker.distributed.rank_info import RankInfo
 
 GATHER_UP_TO_BYTES = 256 << 10  # below this, one exchange of everything is quicker than two of a slice
 _WAIT_FOR_CAUSE_S = 3.0
 
 
-class Collectives:
-    """Collectives over the default group. Every rank must make the same calls, with tensors of the same shapes."""
+class RankGroup:
+    """Ranks that exchange tensors. Each must make the same calls, with tensors of the same shapes."""
+
+    def __init__(self, size: int, group: dist.ProcessGroup | None = None) -> None:
+        self.size, self._group = size, group
+        self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+
+    def all_gather(self, part: Tensor) -> Tensor:
+        """Every rank's `part`, stacked in their order."""
+        if part.is_cpu:  # gloo gathers around a ring, which takes a hop for each rank; this takes one
+            return self.all_to_all(part.expand(self.size, *part.shape))
+        parts = part.new_empty(self.size, *part.shape)
+        _run(self._all_gather, parts.view(-1), part.reshape(-1), group=self._group)
+        return parts
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """Send `parts[n]` to the group's rank n. Returns what each has sent to this one, stacked in their order."""
+        received = parts.new_empty(parts.shape)
+        _run(dist.all_to_all_single, received.view(-1), parts.contiguous().view(-1), group=self._group)
+        return received
+
+
+class Collectives(RankGroup):
+    """The group of all ranks."""
 
     def __init__(self, placement: RankInfo) -> None:
+        super().__init__(placement.size)
         self.rank = placement.rank
-        self.size = placement.size
-        self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        self._neighbours: dict[int, RankGroup] = {self.size: self}
+
+    def neighbours(self, size: int) -> RankGroup:
+        """The run of `size` consecutive ranks that this one is in. Every rank must ask for a new size together."""
+        if size not in self._neighbours:
+            own, _ = dist.new_subgroups(size, timeout=timedelta(seconds=JOIN_TIMEOUT_S))
+            self._neighbours[size] = RankGroup(size, own)
+        return self._neighbours[size]
 
     def all_reduce(self, part: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
         """Partial results [n, *part.shape] whose `add` is the sum of every rank's `part`, the same on every rank.
@@ -36,13 +67,12 @@ class Collectives:
             return part[None]
         flat = part.reshape(-1)
         if self.size == 2 or flat.nbytes <= GATHER_UP_TO_BYTES:
-            return self._gather_everywhere(flat).view(self.size, *part.shape)
+            return self.all_gather(part)
         # Each rank adds up one slice of the values, which moves as many bytes as a ring does.
         if count % self.size:
             flat = pad(flat, (0, -count % self.size))
-        shares = torch.empty_like(flat)
-        _run(dist.all_to_all_single, shares, flat)
-        return self._gather_everywhere(add(shares.view(self.size, -1)))[:count].view(1, *part.shape)
+        shares = self.all_to_all(flat.view(self.size, -1))
+        return self.all_gather(add(shares)).view(-1)[:count].view(1, *part.shape)
 
     def gather_columns(self, own: Tensor, count: int) -> Tensor:
         """On the leader, the first `count` of all ranks' columns, side by side. A follower gets its `own` back."""
@@ -57,18 +87,10 @@ class Collectives:
         if tensor.numel():
             _run(dist.broadcast, tensor, 0)
 
-    def _gather_everywhere(self, flat: Tensor) -> Tensor:
-        parts = flat.new_empty(self.size * len(flat))
-        if flat.is_cpu:  # gloo gathers around a ring, which takes a hop for each rank; this takes one
-            _run(dist.all_to_all_single, parts, flat.repeat(self.size))
-        else:
-            _run(self._all_gather, parts, flat)
-        return parts
 
-
-def _run(collective: Callable[..., object], *arguments: object) -> None:
+def _run(collective: Callable[..., object], *arguments: object, **options: object) -> None:
     try:
-        collective(*arguments)
+        collective(*arguments, **options)
     except RuntimeError:
         time.sleep(_WAIT_FOR_CAUSE_S)  # if a rank has died, the links name it and end this process meanwhile
         raise

@@ -110,14 +110,17 @@ class Attention(CachedLayer):
     def __call__(self, projected: Tensor, metadata: AttentionMetadata, cache: Cache) -> Tensor:
         """Cache every token's keys and values, and attend for the outputs: [outputs, heads * value_dim]."""
         assert isinstance(cache, LayerCache)
-        both = self.cache_ops.rope_and_cache(projected, self.spec, self._norms, metadata.placement, cache)
+        both = self.cache_ops.rope_and_cache(projected, self.spec, self._norms, self._placement(metadata), cache)
         queries = [metadata.select_outputs(it) for it in both if it is not None]
         if len(queries[0]) == 0:
             return queries[0].new_empty(0, len(self.output_channels.own))
-        return self._attend(queries, metadata.outputs.attention if metadata.outputs else metadata.batch, cache)
+        return self._attend(queries, metadata, cache)
 
-    def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        return self._ops.attention(queries[0], self.spec, batch, cache, self._sinks)
+    def _placement(self, metadata: AttentionMetadata) -> TokenPlacement:
+        return metadata.placement
+
+    def _attend(self, queries: list[Tensor], metadata: AttentionMetadata, cache: LayerCache) -> Tensor:
+        return self._ops.attention(queries[0], self.spec, metadata.output_batch, cache, self._sinks)
 
 
 class SparseAttention(Attention):
@@ -135,7 +138,7 @@ class SparseAttention(Attention):
             cache_reads_per_position=indexer.head_dim,
         )
 
-    def _attend(self, queries: list[Tensor], batch: AttentionBatch, cache: LayerCache) -> Tensor:
-        main_queries, index_queries = queries
+    def _attend(self, queries: list[Tensor], metadata: AttentionMetadata, cache: LayerCache) -> Tensor:
+        (main_queries, index_queries), batch = queries, metadata.output_batch
         blocks = self.cache_ops.select_blocks(index_queries, self.spec, batch, cache)
         return self.cache_ops.sparse_attention(main_queries, blocks, self.spec, batch, cache)

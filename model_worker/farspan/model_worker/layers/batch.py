@@ -1,10 +1,15 @@
 """The inputs of one forward pass."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from farspan.kernels.specs import AttentionBatch, TokenPlacement
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,19 @@ class AttentionMetadata:
     batch: AttentionBatch
     outputs: OutputRows | None = None
     num_drafts: Tensor | None = None  # for a bounded layer, as in `BoundedBatch`
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def output_batch(self) -> AttentionBatch:
+        """The sequences, with the outputs as their queries."""
+        return self.outputs.attention if self.outputs else self.batch
+
+    def derive(self, compute: Callable[["AttentionMetadata", Key], Value], key: Key) -> Value:
+        """`compute(self, key)`, computed once for all the layers that share this."""
+        if (compute, key) not in self._derived:
+            self._derived[compute, key] = compute(self, key)
+        value: Value = self._derived[compute, key]
+        return value
 
     def select_outputs(self, rows: Tensor) -> Tensor:
         return rows if self.outputs is None else rows.index_select(0, self.outputs.rows)

@@ -14,7 +14,7 @@ Cache = LayerCache | StateCache
 
 
 class CachedLayer(Layer, ABC):
-    """Attention of any kind. It has one cache spec, and one cache that its calls are given."""
+    """Attention of any kind. It has one cache, which its calls are given, and cache specs of one kind."""
 
     @property
     def is_bounded(self) -> bool:

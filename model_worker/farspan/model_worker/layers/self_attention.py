@@ -6,10 +6,10 @@ from typing import Literal
 from torch import Tensor
 
 from farspan.kernels.specs import AttentionSpec
-from farspan.model_worker.layers.attention import Attention, SparseAttention
 from farspan.model_worker.layers.base import Layer
 from farspan.model_worker.layers.batch import AttentionMetadata
 from farspan.model_worker.layers.cached import Cache, CachedLayer
+from farspan.model_worker.layers.context_parallel import attention_class
 from farspan.model_worker.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from farspan.model_worker.layers.norm import ProjectionNorm, RMSNorm
 from farspan.model_worker.layers.sharding import Shard
@@ -55,7 +55,7 @@ def self_attention(
     def head_norm(key: str, width: int) -> RMSNorm:
         return RMSNorm(f"{name}.{key}_norm", width, eps, norm_offset)
 
-    attention = (SparseAttention if spec.indexer else Attention)(
+    attention = attention_class(spec, shard)(
         spec,
         shard,
         head_norm if options.qk_norm == "head" else None,

@@ -1,5 +1,6 @@
 """How a model is divided among ranks. The residual stream is whole, and the same to the bit, on every rank."""
 
+import math
 from dataclasses import dataclass
 
 from farspan.kernels.specs import cdiv
@@ -31,6 +32,23 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockSplit:
+    """The blocks of a cache that a rank keeps under context parallelism: every `stride`-th, from `offset` on.
+
+    The scheduler gives a block a page of the same residue, and the rank stores that page at `page // stride`.
+    """
+
+    stride: int = 1
+    offset: int = 0
+
+    def holds(self, page: int) -> bool:
+        return page % self.stride == self.offset
+
+
+ALL_BLOCKS = BlockSplit()
+
+
+@dataclass(frozen=True, slots=True)
 class Shard:
     """One rank of a tensor-parallel group. The default is the whole model."""
 
@@ -38,6 +56,7 @@ class Shard:
     size: int = 1
     expert_parallel: bool = False  # a rank holds some experts whole, in place of a slice of each
     alignment: int = 1  # a rank's part of an MLP's width is a multiple of this, as quantized matrices need
+    context_parallel_size: int = 1
 
     def split(self, length: int, what: str) -> Split:
         if length % self.size:
@@ -60,6 +79,15 @@ class Shard:
             raise IndivisibleError(f"is neither a divisor nor a multiple of the {count} KV heads")
         first = self.rank * count // self.size
         return Split(count, range(first, first + max(1, count // self.size)))
+
+    def split_blocks(self, num_kv_heads: int) -> BlockSplit:
+        """The blocks whose keys and values it keeps. Only neighbours that have the same KV head split them."""
+        stride = math.gcd(self.context_parallel_size, max(1, self.size // num_kv_heads))
+        return BlockSplit(stride, self.rank % stride)
+
+    def split_index_blocks(self) -> BlockSplit:
+        """The blocks whose index keys it keeps. Every KV head has the same ones, so all ranks split them."""
+        return BlockSplit(self.size, self.rank) if self.context_parallel_size > 1 else ALL_BLOCKS
 
 
 WHOLE = Shard()

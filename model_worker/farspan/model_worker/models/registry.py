@@ -111,20 +111,44 @@ def build_model(spec: ModelSpec, shard: Shard = WHOLE) -> CausalLM:
     if shard.expert_parallel and not any(isinstance(layer.mlp, MoeSpec) for layer in spec.layers):
         raise StartupError(f"--enable-expert-parallel needs experts, and this {spec.architecture} model has none")
     try:
-        return _build(spec, shard)
+        model = _build(spec, shard)
     except IndivisibleError as error:
         sizes = ", ".join(map(str, sizes_that_divide(spec, shard)))
         mode = " with --enable-expert-parallel" if shard.expert_parallel else ""
         raise StartupError(
             f"--tensor-parallel-size {shard.size} {error}; the sizes that work{mode} are {sizes}"
         ) from None
+    if shard.context_parallel_size not in context_parallel_sizes(spec, shard.size):
+        splitting = [
+            f"{' or '.join(map(str, sizes))} with --tensor-parallel-size {size}"
+            for size in sizes_that_divide(spec, shard)
+            if (sizes := context_parallel_sizes(spec, size)[1:])
+        ]
+        raise StartupError(
+            f"--decode-context-parallel-size {shard.context_parallel_size} does not divide the ranks that hold the "
+            f"same keys with --tensor-parallel-size {shard.size}; the sizes that work are "
+            + ", ".join(["1", *splitting])
+        )
+    return model
+
+
+def context_parallel_sizes(spec: ModelSpec, num_ranks: int) -> list[int]:
+    """The sizes that work, ascending: the divisors of the number of ranks that have the same KV head.
+
+    If no ranks do, they still all have the same index keys, and can split those alone.
+    """
+    full = [it.attention for it in spec.layers if it.delta_rule is None and it.attention.window is None]
+    copies = max([1, *(num_ranks // it.num_kv_heads for it in full)])
+    if copies == 1 < num_ranks and any(it.indexer for it in full):
+        return [1, num_ranks]
+    return [size for size in range(1, copies + 1) if copies % size == 0]
 
 
 def sizes_that_divide(spec: ModelSpec, like: Shard) -> Iterator[int]:
     """The numbers of ranks that work with the other settings of `like`."""
     for size in range(1, spec.layers[0].attention.num_heads + 1):
         with suppress(IndivisibleError):
-            _build(spec, replace(like, rank=0, size=size))
+            _build(spec, replace(like, rank=0, size=size, context_parallel_size=1))
             yield size
 
 

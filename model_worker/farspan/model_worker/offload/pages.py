@@ -1,7 +1,7 @@
 """Pages as opaque bytes, and the host memory that they are copied to."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from farspan.kernels.platforms import Platform
 from farspan.kernels.recurrent import StateCache
 from farspan.kv_store.tiers.block_file import BlockFormat
 from farspan.model_worker.layers.cached import Cache
+from farspan.model_worker.layers.sharding import BlockSplit
+from farspan.model_worker.offload.split_pages import held_bytes, split_tensors
 
 _SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
 
@@ -19,8 +21,10 @@ def rows_of(pages: Tensor) -> Tensor:
     return pages.flatten(1).view(torch.uint8)
 
 
-def sections_of(caches: Iterable[Cache]) -> list[list[Tensor]]:
+def sections_of(caches: Sequence[Cache]) -> list[list[Tensor]]:
     """The tensors of each section of a block: all that every step reads, then each sparse layer's keys and values."""
+    if split := split_tensors(caches):
+        return [[tensor for tensor, _ in split]]
     always: list[Tensor] = []
     sections = [always]
     for cache in caches:
@@ -34,11 +38,13 @@ def sections_of(caches: Iterable[Cache]) -> list[list[Tensor]]:
     return sections
 
 
-def block_format(identity: list[object], sections: list[list[Tensor]]) -> BlockFormat:
+def block_format(
+    identity: list[object], sections: list[list[Tensor]], splits: Sequence[BlockSplit] = ()
+) -> BlockFormat:
     """The format of a rank's files. `identity` is all that decides their bytes, beside the types and shapes."""
     shapes = [[(str(tensor.dtype), tensor.shape[1:]) for tensor in section] for section in sections]
     sizes = [sum(tensor[0].nbytes for tensor in section) for section in sections]
-    return BlockFormat(json.dumps([*identity, shapes]), sizes)
+    return BlockFormat(json.dumps([*identity, shapes]), sizes, held_bytes(sections[0], splits) if splits else ())
 
 
 def host_buffers(count: int, size: int, platform: Platform) -> list[Tensor]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 
 from torch import Tensor
@@ -21,8 +22,10 @@ from farspan.kv_store.tiers.block_file import BlockFormat
 from farspan.kv_store.tiers.disk import DiskTier
 from farspan.kv_store.tiers.host import HostTier
 from farspan.model_worker.config.worker import WorkerConfig
+from farspan.model_worker.layers.sharding import ALL_BLOCKS, BlockSplit
 from farspan.model_worker.offload.pages import copy_in, copy_out, host_buffers, rows_of
 from farspan.model_worker.offload.resident_pool import ResidentPool
+from farspan.model_worker.offload.split_pages import SplitRows
 from farspan.model_worker.offload.step_reader import StepReader
 
 _RESTORES_AT_ONCE = 2
@@ -46,6 +49,7 @@ class RestoreJob:
 class RankTiers:
     """One rank's host and disk tiers. `sections` come from `sections_of`; with `slots`, pages hold only the first.
 
+    Under context parallelism, `splits` has the blocks that each tensor holds.
     At most `max_writes` blocks wait for the disk. The constructor raises `OSError` if the folder cannot be used.
     """
 
@@ -58,6 +62,7 @@ class RankTiers:
         slots: ResidentPool | None,
         max_writes: int,
         host_bytes: int,
+        splits: Sequence[BlockSplit] = (),
     ) -> None:
         self.form, self.slots = form, slots
         self._platform, self.device = platform, platform.device
@@ -65,16 +70,21 @@ class RankTiers:
         self.progress = threading.Event()  # set whenever background work ends
         in_pages = sections[:1] if slots else sections
         self._num_sections = len(in_pages)
-        self._tensors = [rows_of(tensor) for section in in_pages for tensor in section]
+        rows = (rows_of(tensor) for section in in_pages for tensor in section)
+        self._tensors = list(map(SplitRows, rows, splits or repeat(ALL_BLOCKS)))
         self._page_bytes = sum(self.form.section_bytes[: len(in_pages)])
         self._written_back: Counter[bytes] = Counter()
         self._kept: set[bytes] = set()  # those of them that are pinned in the host tier
         self.disk = None
         if config.kv_offload_dir is not None:
             self.disk = DiskTier(Path(config.kv_offload_dir), config.disk_tier_bytes, self.form, self._written_back)
-        num_blocks = host_bytes // self.form.block_bytes
-        self.host = HostTier(max(num_blocks, max_writes if self.disk else 0), retains=num_blocks > 0)
-        self._buffers = host_buffers(self.host.num_buffers, self.form.block_bytes, platform)
+        sizes = form.held_bytes
+        num_retained = host_bytes // sum(sizes)
+        num_each = max(num_retained, max_writes if self.disk else 0)
+        self.host = HostTier(num_each * len(sizes), retains=num_retained > 0, stride=len(sizes))
+        self._buffers = [
+            it for row in host_buffers(num_each, sum(sizes), platform) for it in row.split_with_sizes(sizes)
+        ]
         self._max_writes = max_writes
         self._writes: deque[tuple[Future[None], bytes]] = deque()
         self._chores: deque[Future[None]] = deque()
@@ -134,7 +144,7 @@ class RankTiers:
         self._collect_writes()
         for page, block_hash in zip(pages, hashes, strict=True):
             buffer = self.host.pin(block_hash)
-            if buffer is None and (buffer := self.host.add(block_hash)) is not None:
+            if buffer is None and (buffer := self.host.add(block_hash, page)) is not None:
                 rows = [tensor[page] for tensor in self._tensors]
                 copy_out(rows + self.slots.rows(page) if self.slots else rows, self._buffers[buffer])
             self._mark_written_back(page, block_hash)
@@ -212,9 +222,9 @@ class RankTiers:
     def _restore(self, job: RestoreJob, wait_for_steps: Callable[[], None]) -> None:
         wait_for_steps()  # they may still be using the pages
         with self._platform.copy_stream():
-            staging = self._platform.staging_buffer((self._page_bytes,))
+            whole, sizes = self._platform.staging_buffer((self._page_bytes,)), self.form.held_bytes
             for page, block_hash, buffer in zip(job.pages, job.hashes, job.buffers, strict=True):
-                began = time.monotonic()
+                began, staging = time.monotonic(), whole[: sizes[page % len(sizes)]]
                 if buffer is None and not (
                     self.disk and self.disk.read(block_hash, staging.numpy(), self._num_sections)
                 ):

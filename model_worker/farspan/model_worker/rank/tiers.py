@@ -184,7 +184,7 @@ def _log_tiers(tiers: RankTiers, group: CacheGroup) -> None:
         size = format_bytes(tiers.slots.capacity * tiers.form.section_bytes[1])
         logger.info("The device holds %s of the sparse layers' keys and values", size)
     if tiers.host.retains:
-        size = format_bytes(tiers.host.num_buffers * tiers.form.block_bytes)
+        size = format_bytes(tiers.host.num_buffers // tiers.host.stride * sum(tiers.form.held_bytes))
         count = tiers.host.num_buffers
         held = f"{count * PAGE_SIZE:,} tokens" if group == "full" else f"{count:,} pages of windows or states"
         logger.info("The host tier holds %s (%s)", held, size)

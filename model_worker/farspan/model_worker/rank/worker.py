@@ -17,6 +17,7 @@ from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.offload.pages import block_format, sections_of
 from farspan.model_worker.offload.rank_tiers import RankTiers
 from farspan.model_worker.offload.sparse_pager import SparsePager
+from farspan.model_worker.offload.split_pages import split_tensors
 from farspan.model_worker.rank.identity import describe_backend
 from farspan.model_worker.rank.migration import migrate_whole_draft
 from farspan.model_worker.runner.executor import DeviceExecutor, StepResult
@@ -126,8 +127,11 @@ class RankWorker:
                 if config.kv_offload_dir and self.ranks and isinstance(draft, Eagle3Model) and draft.shard.size > 1:
                     migrate_whole_draft(config, self.ranks, draft, sections, format_of)
                 slots, host_bytes = self._pager.slots if self._pager else None, config.host_tier_bytes - bounded_bytes
-                form = format_of(sections)
-                self.tiers["full"] = RankTiers(config, ops.platform, form, sections, slots, max_writes, host_bytes)
+                splits = [split for _, split in split_tensors(full)]
+                form = format_of(sections, splits)
+                self.tiers["full"] = RankTiers(
+                    config, ops.platform, form, sections, slots, max_writes, host_bytes, splits
+                )
             if bounded:
                 sections, writes = sections_of(bounded), _MAX_STATE_WRITES if self.model.is_recurrent else max_writes
                 form = block_format([*identity, "bounded"], sections)

@@ -14,8 +14,8 @@ from farspan.common.errors import StartupError
 from farspan.kernels.interface import WeightSizes
 from farspan.kernels.platforms import Platform
 from farspan.kernels.shapes import FLOAT32_BYTES, AllReduceShape, SamplerShape, Shape
-from farspan.kernels.specs import PAGE_SIZE
-from farspan.kv_store.cache_spec import CacheSpec
+from farspan.kernels.specs import PAGE_SIZE, cdiv
+from farspan.kv_store.cache_spec import CacheSpec, pool_stride
 from farspan.model_worker.config.overrides import overridden, parse_overrides
 from farspan.model_worker.config.speculative import OFF
 from farspan.model_worker.config.worker import WorkerConfig
@@ -128,14 +128,16 @@ class RankParts:
         value_bytes = PAGE_SIZE * cache_value_bytes
         sparse_bytes = sum(cache.sparse_values_per_token for cache in caches) * value_bytes
         offloaded = math.ceil(sparse_bytes * (1 - self.config.kv_resident_share))
-        page_bytes = sum(cache.values_per_token for cache in caches) * value_bytes - offloaded
+        page_bytes = sum(cdiv(cache.values_per_token * value_bytes, cache.stride) for cache in caches) - offloaded
         bounded = None
         if spec := self.model.bounded_spec:
             activation_bytes = sizes.dtype.itemsize if platform.has_own_memory else FLOAT32_BYTES
             size = spec.values_per_token * value_bytes + spec.state_bytes
             size += spec.values_per_draft * self.max_drafts * activation_bytes
             bounded = BoundedFootprint(spec, size, *step_limits(self.config, platform))
-        return Footprint(weights, page_bytes, self.model.spec.max_positions, working, offloaded, bounded)
+        return Footprint(
+            weights, page_bytes, self.model.spec.max_positions, working, offloaded, bounded, pool_stride(specs)
+        )
 
 
 def rank_parts(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, stored: Formats | None = None) -> RankParts:
@@ -148,7 +150,13 @@ def rank_parts(checkpoint: Checkpoint, config: WorkerConfig, rank: int = 0, stor
     kept = KeptFormats.choose(
         whole, checkpoint.declared_formats if stored is None else stored, method, config.quantization
     )
-    shard = Shard(rank, config.tensor_parallel_size, config.enable_expert_parallel, kept.alignment)
+    shard = Shard(
+        rank,
+        config.tensor_parallel_size,
+        config.enable_expert_parallel,
+        kept.alignment,
+        config.decode_context_parallel_size,
+    )
     model = build_model(spec, shard)
     kept.fit(model.tensors())
     is_sparse = any(isinstance(it, CacheSpec) and it.sparse_values_per_token for it in whole.cache_specs())

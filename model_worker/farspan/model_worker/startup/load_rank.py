@@ -135,7 +135,7 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     config, ops, parts, model = checked.config, checked.ops, checked.parts, checked.parts.model
     if ranks is not None:
         _check_agreement(checked, ranks)  # which also waits until each has measured the memory that they share
-        check_collectives(ranks, ops)
+        check_collectives(ranks, ops, parts.shard.context_parallel_size)
     each = f" on each of {parts.shard.size} ranks" if ranks else ""
     each += ", with whole experts" if ranks and parts.shard.expert_parallel else ""
     task = f"Loading {format_bytes(checked.footprint.weight_bytes)} of {model.spec.architecture} weights{each}"
@@ -171,6 +171,7 @@ def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
     """
     ops, checkpoint, shard = checked.ops, checked.checkpoint, checked.parts.shard
     sharding = [shard.size, shard.expert_parallel and shard.size > 1]
+    sharding += [shard.context_parallel_size] if shard.context_parallel_size > 1 else []
     settings = [str(ops.dtype), str(ops.cache_dtype), checked.parts.kept.identity(), *sharding]
     parts = [
         checkpoint.config,

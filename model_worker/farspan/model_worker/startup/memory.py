@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from farspan.common.errors import StartupError
 from farspan.kernels.platforms import Platform
-from farspan.kernels.specs import PAGE_SIZE
+from farspan.kernels.specs import PAGE_SIZE, cdiv
 from farspan.kv_store.block_pool import blocks_for
 from farspan.kv_store.tiers.capped_folder import FILL
 from farspan.model_worker.config.worker import GIB, WorkerConfig
@@ -34,11 +34,12 @@ class Footprint:
     """What a rank's shard of a model needs of its device."""
 
     weight_bytes: int
-    page_bytes: int  # over all layers that keep every token
+    page_bytes: int  # over all layers that keep every token; with a `stride`, the mean of its pages
     max_positions: int
     tower_working_bytes: int = 0  # on a GPU, while the largest image or video segment is encoded
     offloaded_bytes: int = 0  # the part of a block that its page has no room for
     bounded: BoundedFootprint | None = None  # of a hybrid model
+    stride: int = 1  # of the block pool, whose pages come in multiples of it
 
     @property
     def block_bytes(self) -> int:
@@ -58,7 +59,7 @@ class Footprint:
 
     def context_bytes(self, config: WorkerConfig) -> int:
         """For one request of `--max-model-len` or, without that flag, of one page."""
-        return blocks_for(config.max_model_len or 1) * self.page_bytes
+        return cdiv(blocks_for(config.max_model_len or 1), self.stride) * self.stride * self.page_bytes
 
     def required_bytes(self, config: WorkerConfig) -> int:
         """The smallest cache that the flags allow."""
@@ -75,7 +76,7 @@ class Footprint:
             if not self.page_bytes:  # pages then cost nothing, and only name blocks
                 longest = blocks_for(config.max_model_len or self.max_positions)
                 return (cache_bytes >= 0) * self.bounded.max_num_seqs * longest
-        num_pages = max(0, cache_bytes) // self.page_bytes
+        num_pages = max(0, cache_bytes) // (self.stride * self.page_bytes) * self.stride
         if self.offloaded_bytes:
             return min(num_pages, self.disk_blocks(config) if config.kv_offload_dir else self.host_blocks(config))
         return num_pages
@@ -108,8 +109,9 @@ class Footprint:
                     f"of {format_bytes(size)} a rank"
                 )
         for flag, num_blocks in sizes.items():
-            if num_blocks == 0:
-                raise StartupError(f"{flag} has no room for one block, of {format_bytes(self.block_bytes)} a rank")
+            if num_blocks < self.stride:
+                least = "one block" if self.stride == 1 else f"{self.stride} blocks"
+                raise StartupError(f"{flag} has no room for {least}, of {format_bytes(self.block_bytes)} a rank")
         if self.offloaded_bytes and config.max_model_len:
             flag, num_blocks = sizes.popitem()
             if num_blocks < blocks_for(config.max_model_len):

@@ -53,7 +53,9 @@ class Eagle3:
     def build(self, shard: Shard) -> Eagle3Model | None:
         """A draft that the ranks do not divide is whole on the leader."""
         try:
-            return Eagle3Model(self._spec, Shard(shard.rank, shard.size))
+            return Eagle3Model(
+                self._spec, Shard(shard.rank, shard.size, context_parallel_size=shard.context_parallel_size)
+            )
         except IndivisibleError:
             return Eagle3Model(self._spec) if shard.rank == 0 else None
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from farspan.kernels.specs import Activation, TokenPlacement
-from farspan.model_worker.layers.attention import Attention
 from farspan.model_worker.layers.base import Loader, TensorEntry
 from farspan.model_worker.layers.batch import AttentionMetadata, ForwardBatch
 from farspan.model_worker.layers.cached import Cache
+from farspan.model_worker.layers.context_parallel import attention_class
 from farspan.model_worker.layers.embedding import VocabParallelEmbedding
 from farspan.model_worker.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from farspan.model_worker.layers.mlp import Mlp
@@ -31,7 +31,7 @@ class Eagle3Model(DraftModel):
         num_aux, self.spec, self.shard, self.hidden_size = len(spec.aux_layers), spec, shard, hidden
         # Their order decides the draft's identity, and so where KV blocks on disk are found.
         self.head = ColumnParallelLinear("lm_head", hidden, {"": shard.split_padded(spec.draft_vocab_size)})
-        self.attention = Attention(spec.attention, shard)
+        self.attention = attention_class(spec.attention, shard)(spec.attention, shard)
         self.qkv_proj = ColumnParallelLinear(f"{LAYER}self_attn.{{}}_proj", 2 * hidden, self.attention.projections)
         self.mlp = Mlp(f"{LAYER}mlp", hidden, spec.mlp_width, Activation(), shard)
         self.embedding = VocabParallelEmbedding("embed_tokens", "", spec.vocab_size, hidden, True, 1.0, shard)
