@@ -32,6 +32,7 @@ PARTS = {
             for op in (
                 "attention",
                 "attention_variants",
+                "context_parallel",
                 "delta_rule",
                 "elementwise",
                 "linear",

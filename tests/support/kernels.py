@@ -95,7 +95,7 @@ class PagedSequences:
         projected = projected.to(self.ops.activation_dtype)
         return self.ops.rope_and_cache(projected, self.spec, self.norms, TokenPlacement(slots, cos_sin), self.cache)
 
-    def batch(self, runs, slack=0):
+    def batch(self, runs, slack=0, stride=1, offset=0):
         """`runs` lists (sequence, first query, end). `slack` loosens the bound on lengths."""
 
         def ints(values):
@@ -106,9 +106,9 @@ class PagedSequences:
         tables = self.tables[[sequence for sequence, _, _ in runs]][:, :-1]  # rows are not contiguous
         for table, (_, first, end) in zip(tables, runs, strict=True):
             table[: max(0, first + 1 - (self.spec.window or end)) // PAGE_SIZE] = NO_PAGE
-        return AttentionBatch(
-            ints([0, *itertools.accumulate(lengths)]), ints(ends), tables, max(lengths), max(ends) + slack
-        )
+        starts = ints([0, *itertools.accumulate(lengths)])
+        tables = tables[:, offset::stride].contiguous() if stride > 1 else tables
+        return AttentionBatch(starts, ints(ends), tables, max(lengths), max(ends) + slack, stride, offset)
 
     def attention(self, runs, slack=0):
         return self.ops.attention(_rows(self.queries, runs), self.spec, self.batch(runs, slack), self.cache, self.sinks)
@@ -120,6 +120,19 @@ class PagedSequences:
         blocks = self.select_blocks(runs, slack) if blocks is None else blocks
         queries = _rows(self.queries, runs)
         return self.ops.sparse_attention(queries, blocks, self.spec, self.batch(runs, slack), self.cache)
+
+    def partial_attention(self, runs, stride, blocks=None, slack=0):
+        """The results of every offset, stacked."""
+        queries, batches = _rows(self.queries, runs), (self.batch(runs, slack, stride, it) for it in range(stride))
+        return torch.stack([self.ops.partial_attention(queries, self.spec, it, self.cache, blocks) for it in batches])
+
+    def block_candidates(self, runs, stride, slack=0):
+        """Likewise."""
+        queries, batches = (
+            _rows(self.index_queries, runs),
+            (self.batch(runs, slack, stride, it) for it in range(stride)),
+        )
+        return torch.stack([self.ops.block_candidates(queries, self.spec, it, self.cache) for it in batches])
 
 
 def _rows(per_sequence, runs):

@@ -7,12 +7,14 @@ in the matrix's size, the first is compiled. Prints one JSON line a kernel.
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from farspan.kernels.candidates import merge_candidates
 from farspan.kernels.formats.matrix import MXFP4, MXFP8, NVFP4, QuantizedMatrix, WeightFormat
 from farspan.kernels.interface.sampling_settings import NUM_COLUMNS, Settings
 from farspan.kernels.specs import (
@@ -87,13 +89,29 @@ def run_attention(ops, num_seqs, query_len, project):
     return out
 
 
+def run_divided_attention(ops, num_seqs, query_len):
+    """Both layers on one of 8 ranks with context parallelism."""
+    tokens = num_seqs * query_len
+    batch, slots = replace(empty_batch(num_seqs, query_len, CONTEXT), stride=2), empty(tokens, dtype=torch.int64)
+    spec = replace(SPARSE, num_heads=8, num_kv_heads=1, indexer=replace(SPARSE.indexer, num_heads=4))
+    cache, norms = ops.new_cache(spec, 16_384), HeadNorms(1e-6, *[empty(128)] * 4)
+    projected = empty(tokens, sum(spec.projection_widths), dtype=ops.dtype)
+    placement = TokenPlacement(slots, empty(tokens, 64))
+    _, index_queries = ops.rope_and_cache(projected, spec, norms, placement, cache)
+    blocks = merge_candidates(ops.block_candidates(index_queries, spec, replace(batch, stride=8), cache)[None, :, :1])
+    queries = empty(tokens, 16, 128, dtype=ops.dtype)
+    for selection in (None, blocks):
+        ops.partial_attention(queries, replace(spec, num_heads=16), batch, cache, selection)
+    ops.merge_attention(empty(2, tokens, 8, 129), empty(8))
+
+
 def run_quantized_step(ops, num_seqs, query_len):
-    """What differs with MXFP8 weights, an fp8 cache and experts on other devices."""
+    """What differs with MXFP8 weights, an fp8 cache, and experts and blocks on other devices."""
     tokens = num_seqs * query_len
     matrix = ops.pack_linear(QuantizedMatrix.empty(MXFP8, PROJECTION, ops.device))
     x = ops.embed(empty(tokens, dtype=torch.int64), matrix).to(ops.dtype)
     ops.linear(x[:num_seqs], matrix)
-    run_attention(ops, num_seqs, query_len, lambda columns: empty(tokens, columns, dtype=ops.dtype))
+    run_divided_attention(ops, num_seqs, query_len)
     experts, ids = ops.new_experts(17, HIDDEN, 3072, MXFP8, MXFP8), empty(tokens, 5, dtype=torch.int32)
     ops.moe(x, experts, ids, empty(tokens, 5), ACTIVATION, torch.float32, total_experts=128)
 

@@ -157,6 +157,10 @@ class TokenPlacement:
     cos_sin: Tensor  # [tokens, rotary_dim] float32: the cosines of the token's angles, then the sines
     index_slots: Tensor | None = None  # like `slots`, for index keys, if theirs differ
 
+    @property
+    def slots_of_index_keys(self) -> Tensor:
+        return self.slots if self.index_slots is None else self.index_slots
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
@@ -177,6 +181,14 @@ class AttentionBatch:
     max_seq_len: int
     stride: int = 1
     offset: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.offset < self.stride:
+            raise ValueError(f"a batch's offset must be from 0 to below its stride {self.stride}, got {self.offset}")
+
+    def check_window(self, window: int | None) -> None:
+        if window and self.stride > 1:
+            raise UnsupportedError("the blocks of a layer with a sliding window cannot be divided among ranks")
 
     def own_blocks(self, length: int) -> int:
         """The entries that a table has for a sequence of `length` tokens."""

@@ -1,5 +1,7 @@
 """Every instruction set that runs here, at the edges of its tiles. Those that do not run are at least compiled."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -77,6 +79,18 @@ def test_attention_is_the_same_in_decode_as_in_prefill(ops, reference, group, he
         assert_close(ops, whole, op(want, prefill))
         for position in (2047, 2048, 2049, 2175, 2176, 2200):
             assert torch.equal(op(got, [(0, position, position + 1)])[0], whole[position - 2040])
+
+
+@pytest.mark.parametrize("own_heads", [8, 16])
+def test_partial_attention_reads_pages_that_were_laid_out_for_one_ranks_heads(ops, reference, own_heads):
+    """Twelve heads take the int16 pages, whose panels may be narrower."""
+    spec = AttentionSpec(own_heads, 1, 128, 16, 128**-0.5)
+    projections, queries, merged = random_projections(ops, spec, [258]), randn(ops, 258, 16, 128), []
+    for backend in (ops, reference):
+        paged = PagedSequences(backend, spec, projections)
+        paged.spec, paged.queries = replace(spec, num_heads=16), [queries]
+        merged.append(backend.merge_attention(paged.partial_attention([(0, 254, 258)], 2)))
+    assert_close(ops, *merged)
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim", "fp8"), [(512, 512, False), (192, 128, False), (192, 128, True)])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from farspan.kernels.candidates import merge_candidates
 from farspan.kernels.cpu.backend import CpuOps, available_instruction_sets
 from farspan.kernels.specs import FP8, PAGE_SIZE, AttentionSpec, IndexerSpec
 from tests.support.kernels import PagedSequences
@@ -99,3 +100,12 @@ def test_a_run_of_queries_that_spans_blocks_selects_what_each_does_alone(local, 
     sequence = sequence_with(CpuOps(torch.bfloat16), spec, gaussian(count, 32 * heads), gaussian(length, 32))
     decoded = sequence.select_blocks([(0, position, position + 1) for position in range(length - count, length)])
     assert torch.equal(sequence.select_blocks([(0, length - count, length)]), decoded)
+
+
+@pytest.mark.parametrize("make", [gaussian, tied])
+def test_prefiltered_candidates_of_two_ranks_give_the_selection_of_one(make):
+    torch.manual_seed(0)
+    spec, length = AttentionSpec(1, 1, 16, 16, 1.0, IndexerSpec(32, 5, 2, 1, num_heads=2)), 515 * PAGE_SIZE + 20
+    sequence = sequence_with(CpuOps(torch.bfloat16), spec, make(170, 64), make(length, 32))
+    decoded = sequence.select_blocks([(0, position, position + 1) for position in range(length - 170, length)])
+    assert torch.equal(merge_candidates(sequence.block_candidates([(0, length - 170, length)], 2)), decoded)

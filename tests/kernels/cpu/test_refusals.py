@@ -60,10 +60,11 @@ def test_ids_out_of_range_are_refused(ops, index):
         ops.moe(torch.ones(1, 8), experts, torch.tensor([[index]]).int(), torch.ones(1, 1), Activation())
 
 
-def test_a_slot_past_the_cache_is_refused(ops):
-    placement = TokenPlacement(torch.tensor([128]), torch.ones(1, 16))
+@pytest.mark.parametrize(("slot", "index_slot"), [(256, 0), (128, 128)])
+def test_a_slot_past_the_cache_is_refused(ops, slot, index_slot):
+    placement = TokenPlacement(torch.tensor([slot]), torch.ones(1, 16), torch.tensor([index_slot]))
     with pytest.raises(IndexError, match="slot"):
-        ops.rope_and_cache(torch.ones(1, sum(SPEC.projection_widths)), SPEC, None, placement, ops.new_cache(SPEC, 1))
+        ops.rope_and_cache(torch.ones(1, sum(SPEC.projection_widths)), SPEC, None, placement, ops.new_cache(SPEC, 2, 1))
 
 
 @pytest.mark.parametrize(

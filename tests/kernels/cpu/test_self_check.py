@@ -9,11 +9,13 @@ from farspan.kernels.formats.matrix import MXFP8
 from farspan.kernels.formats.quantize import ON_LOAD
 from farspan.kernels.recurrent import DeltaRuleSpec
 from farspan.kernels.self_check import SelfCheck
-from farspan.kernels.specs import FP8, GELU_TANH, AttentionSpec, Routing
+from farspan.kernels.specs import FP8, GELU_TANH, AttentionSpec, IndexerSpec, Routing
 
 WINDOWED = shapes.AttentionShape(
     AttentionSpec(2, 1, 32, 16, 1.0, window=100, values_from_keys=True), True, value_norm=True, sinks=True
 )
+DIVIDED = shapes.AttentionShape(AttentionSpec(2, 1, 32, 16, 1.0), False, sinks=True, stride=3)
+SPARSE = AttentionSpec(2, 1, 32, 16, 1.0, IndexerSpec(16, 3, num_heads=2))
 SHAPES = [
     shapes.LinearShape(70, 64, has_bias=True),
     shapes.LinearShape(70, 64, MXFP8, has_bias=True),
@@ -24,6 +26,8 @@ SHAPES = [
     shapes.ColumnNormShape((64, 32), 128),
     *(shapes.ElementwiseShape(op, 70) for op in ("add", "sigmoid_gate", "soft_cap")),
     WINDOWED,
+    DIVIDED,
+    *(shapes.AttentionShape(SPARSE, True, stride=stride, index_stride=4) for stride in (1, 2)),
     shapes.DeltaRuleShape(DeltaRuleSpec(1, 2, 16, 32)),
 ]
 
@@ -47,4 +51,15 @@ def test_a_kernel_that_ignores_the_sinks_fails():
             return super().attention(queries, spec, batch, cache)
 
     (fault,) = faults(Faulty(torch.bfloat16), WINDOWED)
+    assert "error against the reference" in fault
+
+
+def test_a_kernel_that_gives_its_sums_in_base_2_fails():
+    class Faulty(CpuOps):
+        def partial_attention(self, *arguments):
+            partials = super().partial_attention(*arguments)
+            partials[..., -1] *= 1.4427
+            return partials
+
+    (fault,) = faults(Faulty(torch.bfloat16), DIVIDED)
     assert "error against the reference" in fault

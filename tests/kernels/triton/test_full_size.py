@@ -1,9 +1,12 @@
 """M3's real sizes, where other tiles are chosen and offsets pass 32 bits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from benchmarks.gpu.sizes import sized
+from farspan.kernels.candidates import merge_candidates
 from farspan.kernels.formats.row_major import stacks_of
 from farspan.kernels.specs import PAGE_SIZE, Activation, AttentionBatch, AttentionSpec, IndexerSpec, TokenPlacement
 from tests.support.kernels import assert_close, randn
@@ -73,3 +76,13 @@ def test_a_million_tokens_far_into_the_cache(ops, reference):
     dense = ops.attention(queries[-DENSE_CHUNK:], SPEC, last(DENSE_CHUNK), cache)
     assert torch.equal(dense[-1:], ops.attention(queries[-1:], SPEC, last(1), cache))
     assert_close(ops, dense[-2:], reference.attention(queries[-2:], SPEC, last(2), cache))
+
+    def divided(count, stride):
+        tables = (table[None, offset::stride].contiguous() for offset in range(stride))
+        return [replace(last(count), block_tables=it, stride=stride, offset=at) for at, it in enumerate(tables)]
+
+    candidates = [ops.block_candidates(index_queries, SPEC, batch, cache) for batch in divided(CHUNK, 8)]
+    assert torch.equal(merge_candidates(torch.stack(candidates)), blocks)
+    for selection, whole in (None, dense), (blocks[-2:].clone(), sparse):
+        partials = [ops.partial_attention(queries[-2:], SPEC, batch, cache, selection) for batch in divided(2, 2)]
+        assert_close(ops, ops.merge_attention(torch.stack(partials)), whole[-2:])

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from farspan.kernels.candidates import merge_candidates
 from farspan.kernels.interface import ExpertBiases
 from farspan.kernels.specs import NO_PAGE, PAGE_SIZE, Activation, AttentionSpec, IndexerSpec, UnsupportedError
 from tests.support.kernels import PagedSequences, assert_close, randn, random_experts, random_projections
@@ -23,6 +24,8 @@ def test_a_small_workspace_changes_nothing(ops, monkeypatch):
     monkeypatch.setattr("farspan.kernels.triton.msa.attention.WORKSPACE_BYTES", 7 * 324)  # seven
     assert torch.equal(paged.select_blocks(runs), blocks)
     assert torch.equal(paged.sparse_attention(runs), out)
+    assert torch.equal(merge_candidates(paged.block_candidates(runs, 2)), blocks)
+    assert_close(ops, ops.merge_attention(paged.partial_attention(runs, 2, blocks)), out)
 
 
 def test_a_block_that_many_queries_pick_is_cut_into_jobs(ops, reference):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from farspan.kernels.cpu.attention.cache import check_geometry, new_cache
 from farspan.kernels.cpu.attention.dense import attention
+from farspan.kernels.cpu.attention.merge import merge_attention
 from farspan.kernels.cpu.attention.routines import INT16_FROM_GROUP, PageFormat, page_format
 from farspan.kernels.cpu.column_norm import mean_squares, normalize_columns
 from farspan.kernels.cpu.delta_rule.driver import gated_delta_rule
@@ -259,6 +260,29 @@ class CpuOps:
     ) -> Tensor:
         return sparse_attention(self.threads, self.page_format(spec), queries, blocks, spec, batch, cache)
 
+    def block_candidates(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return select_blocks(
+            self.threads, self.index_format(spec), index_queries, spec, batch, cache, as_candidates=True
+        )
+
+    def partial_attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        blocks: Tensor | None = None,
+    ) -> Tensor:
+        form = self._format_for_cache(spec, cache)
+        if blocks is None:
+            return attention(self.threads, form, queries, spec, batch, cache, None, partial=True)
+        return sparse_attention(self.threads, form, queries, blocks, spec, batch, cache, partial=True)
+
+    def merge_attention(self, partials: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return merge_attention(self.threads, partials, sinks)
+
     def sparse_attention_in_waves(
         self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
@@ -282,6 +306,15 @@ class CpuOps:
     def page_format(self, spec: AttentionSpec) -> PageFormat:
         return page_format(
             self.isa, self.cache_dtype, spec.head_dim, spec.value_dim, spec.group_size >= INT16_FROM_GROUP
+        )
+
+    def _format_for_cache(self, spec: AttentionSpec, cache: LayerCache) -> PageFormat:
+        """`page_format`, unless `cache` was laid out for another number of query heads, in other panels."""
+        form = self.page_format(spec)
+        if (form.keys.width, form.values.width) == (cache.keys.shape[4], cache.values.shape[4]):
+            return form
+        return page_format(
+            self.isa, self.cache_dtype, spec.head_dim, spec.value_dim, spec.group_size < INT16_FROM_GROUP
         )
 
     def index_format(self, spec: AttentionSpec) -> PageFormat:

@@ -14,6 +14,7 @@ from farspan.kernels.cpu.runtime.thread_pool import out_of_workspace, parallel, 
 from farspan.kernels.specs import PAGE_SIZE, AttentionSpec, HeadNorms, LayerCache, TokenPlacement
 
 _TOKENS_PER_TASK = 16  # whose keys share cache lines
+_BAD_SLOT, _BAD_INDEX_SLOT = 1, 2
 
 
 class _Rope(NamedTuple):
@@ -21,9 +22,11 @@ class _Rope(NamedTuple):
     columns: int
     tokens: int
     slots: int
+    index_slots: int
     cos_sin: int
     heads: int
     kv_heads: int
+    index_heads: int
     head_dim: int
     value_dim: int
     value_column: int  # where the values begin in a row of `projected`
@@ -39,6 +42,7 @@ class _Rope(NamedTuple):
     values: int
     index_keys: int
     pages: int
+    index_pages: int
     key_width: int
     value_width: int
     index_width: int
@@ -59,15 +63,17 @@ def rope_and_cache(
     head_dim, index_dim = spec.head_dim, spec.indexer.head_dim if spec.indexer else 0
     dtype, key_shape = cache.keys.dtype, cache.keys.shape
     queries = new_result(tokens, spec.num_heads, head_dim)
-    index_queries = new_result(tokens, kv_heads, index_dim) if index_dim else None
+    index_queries = new_result(tokens, spec.index_heads, index_dim) if index_dim else None
     arguments = _Rope(
         projected=address(projected, (tokens, columns)),
         columns=columns,
         tokens=tokens,
         slots=address(placement.slots, (tokens,), torch.int64),
+        index_slots=address(placement.slots_of_index_keys, (tokens,), torch.int64),
         cos_sin=address(placement.cos_sin, (tokens, spec.rotary_dim)),
         heads=spec.num_heads,
         kv_heads=kv_heads,
+        index_heads=spec.index_heads,
         head_dim=head_dim,
         value_dim=spec.value_dim,
         value_column=(spec.num_heads + (0 if spec.values_from_keys else kv_heads)) * head_dim,
@@ -83,6 +89,7 @@ def rope_and_cache(
         values=pages_address(cache.values, kv_heads, spec.value_dim, dtype),
         index_keys=pages_address(cache.index_keys, 1, index_dim, dtype) if index_dim else 0,
         pages=key_shape[0],
+        index_pages=0 if cache.index_keys is None else cache.index_keys.shape[0],
         key_width=key_shape[4],
         value_width=cache.values.shape[4],
         index_width=0 if cache.index_keys is None else cache.index_keys.shape[4],
@@ -90,8 +97,9 @@ def rope_and_cache(
         queries=queries.data_ptr(),
         index_queries=optional_address(index_queries),
     )
-    if _rope(pool, arguments):
-        raise IndexError(f"a slot is out of range for a KV cache of {key_shape[0]} pages")
+    if error := _rope(pool, arguments):
+        name, pages = ("a KV cache", arguments.pages) if error == _BAD_SLOT else ("index keys", arguments.index_pages)
+        raise IndexError(f"a slot is out of range for {name} of {pages} pages")
     return queries, index_queries
 
 
@@ -99,7 +107,9 @@ def rope_and_cache(
 def _rope(context: int, a: _Rope) -> int:
     for token in range(a.tokens):
         if int64s(a.slots)[token] >= a.pages * PAGE_SIZE:
-            return 1
+            return _BAD_SLOT
+        if a.index_dim and int64s(a.index_slots)[token] >= a.index_pages * PAGE_SIZE:
+            return _BAD_INDEX_SLOT
     stride = 4 * max(a.head_dim, a.index_dim)
     scratch = reserve(context, thread_count(context) * stride)
     if not out_of_workspace(context):
@@ -117,9 +127,14 @@ def _rope_tokens(task: int, thread: int, a: _Rope, scratch: int, stride: int) ->
         index_q = v + a.kv_heads * a.value_dim * 4
         for head in range(a.heads):
             _rotate(a, token, a.queries + (token * a.heads + head) * size, q + head * size, a.head_dim, a.query_norm)
-        for head in range(a.kv_heads if a.index_dim else 0):
-            target = a.index_queries + (token * a.kv_heads + head) * index_size
+        for head in range(a.index_heads if a.index_dim else 0):
+            target = a.index_queries + (token * a.index_heads + head) * index_size
             _rotate(a, token, target, index_q + head * index_size, a.index_dim, a.index_query_norm)
+        slot = int64s(a.index_slots)[token]
+        if a.index_dim and slot >= 0:
+            place = slot // PAGE_SIZE * PAGE_SIZE * a.index_dim * a.value_bytes
+            _rotate(a, token, key, index_q + a.index_heads * index_size, a.index_dim, a.index_key_norm)
+            write_key(a.index_keys + place, slot % PAGE_SIZE, key, a.index_dim, a.index_width, a.value_bytes)
 
         slot = int64s(a.slots)[token]
         if slot < 0:
@@ -134,10 +149,6 @@ def _rope_tokens(task: int, thread: int, a: _Rope, scratch: int, stride: int) ->
                 normalize(key, value, a.value_norm, a.value_dim, a.eps)
                 value = key
             write_value(a.values + place * a.value_dim, offset, value, a.value_dim, a.value_width, a.value_bytes)
-        if a.index_dim:
-            place = page * PAGE_SIZE * a.index_dim * a.value_bytes
-            _rotate(a, token, key, index_q + a.kv_heads * index_size, a.index_dim, a.index_key_norm)
-            write_key(a.index_keys + place, offset, key, a.index_dim, a.index_width, a.value_bytes)
 
 
 @native

@@ -270,8 +270,8 @@ class Ops(Protocol):
 
         A head has its normalized result, then the natural log of the sum of exp(scaled score). If it sees no token,
         these are zeros and -inf. With `blocks` [tokens, kv_heads, top_k], as from `select_blocks`, it attends only to
-        those of them that are in the tables. The layer has no window. `cache` may have been allocated and written
-        with a spec that differs in its numbers of query heads.
+        those of them that are in the tables. A stride over 1 is refused with a window. `cache` may have been allocated
+        and written with a spec that differs in its numbers of query heads.
         """
 
     def merge_attention(self, partials: Tensor, sinks: Tensor | None = None) -> Tensor:

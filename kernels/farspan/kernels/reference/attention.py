@@ -80,10 +80,10 @@ def attention(
 def partial_attention(
     queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, blocks: Tensor | None = None
 ) -> Tensor:
-    assert spec.window is None
+    batch.check_window(spec.window)
     out = queries.new_empty(len(queries), spec.num_heads, spec.value_dim + 1, dtype=torch.float32)
-    for run in query_runs(batch):
-        visible = run.causal_mask() if blocks is None else run.selection_mask(blocks)
+    for run in query_runs(batch, spec.window):
+        visible = run.causal_mask(spec.window) if blocks is None else run.selection_mask(blocks)
         out[run.rows] = torch.cat(attend(queries, visible, run, spec, cache), dim=-1)
     return out
 

@@ -33,6 +33,6 @@ def rope_and_cache(
     if spec.indexer is None:
         return queries, None
     assert cache.index_keys is not None
-    index_slots = placement.slots if placement.index_slots is None else placement.index_slots
-    write(cache.index_keys, rotate(index[1], spec.indexer.head_dim, norms.index_key if norms else None), index_slots)
+    index_keys = rotate(index[1], spec.indexer.head_dim, norms.index_key if norms else None)
+    write(cache.index_keys, index_keys, placement.slots_of_index_keys)
     return queries, rotate(index[0], spec.indexer.head_dim, norms.index_query if norms else None).float()

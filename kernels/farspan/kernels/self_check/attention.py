@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farspan.kernels.candidates import merge_candidates
 from farspan.kernels.interface import Ops
 from farspan.kernels.self_check.comparison import BATCH_PARTS, BATCH_ROWS, EXACT, Bench, Finding, check
 from farspan.kernels.shapes import AttentionShape, VisionAttentionShape
@@ -31,7 +32,11 @@ _PATCHES = 203
 
 
 class _Sequence:
-    """Tokens written unrotated to a cache that is otherwise full of NaN. The last `num_queries` are the queries."""
+    """Tokens written unrotated to a cache that is otherwise full of NaN. The last `num_queries` are the queries.
+
+    With a `stride`, they stand for the last rank's blocks of a sequence that is so many times as long. The queries
+    before the last page's edge then lie in another rank's block.
+    """
 
     def __init__(
         self, ops: Any, spec: AttentionSpec, projected: Tensor, num_queries: int, norms: HeadNorms | None
@@ -45,7 +50,8 @@ class _Sequence:
                 pages.fill_(torch.nan)
         cos_sin = torch.zeros(len(projected), spec.rotary_dim, device=ops.device)
         cos_sin[:, : spec.rotary_dim // 2] = 1
-        placement = TokenPlacement(self._table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, cos_sin)
+        slots = self._table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        placement, self._index_table = TokenPlacement(slots, cos_sin, index_slots=positions), self._table.flip(0)
         queries, index_queries = ops.rope_and_cache(projected, spec, norms, placement, self._cache)
         self._queries = queries[-num_queries:]
         self._index_queries = queries if index_queries is None else index_queries[-num_queries:]
@@ -54,7 +60,20 @@ class _Sequence:
         return self._run(partial(self._ops.attention, sinks=sinks), rows, self._queries[rows])
 
     def select_blocks(self, rows: slice) -> Tensor:
-        return self._run(self._ops.select_blocks, rows, self._index_queries[rows])
+        return self._run(self._ops.select_blocks, rows, self._index_queries[rows], table=self._index_table)
+
+    def best_candidates(self, stride: int, rows: slice) -> Tensor:
+        batch = self._batch(rows, self._index_table, stride)
+        keys = self._ops.block_candidates(self._index_queries[rows], self._spec, batch, self._cache)
+        return merge_candidates(keys[None])
+
+    def partial_attention(self, stride: int, blocks: Tensor | None, columns: slice, rows: slice) -> Tensor:
+        own = torch.unflatten(self._queries[rows], 1, (self._spec.num_kv_heads, -1))
+        queries = torch.cat([own.roll(rank, dims=-1) for rank in range(stride)], dim=2).flatten(1, 2)
+        spec, batch = replace(self._spec, num_heads=queries.shape[1]), self._batch(rows, self._table, stride)
+        chosen = None if blocks is None else blocks[rows].clone()
+        partials: Tensor = self._ops.partial_attention(queries, spec, batch, self._cache, chosen)
+        return partials[..., columns].nan_to_num(nan=torch.nan, neginf=-1.0)
 
     def sparse_attention(self, blocks: Tensor, rows: slice) -> Tensor:
         return self._run(self._ops.sparse_attention, rows, self._queries[rows], blocks[rows].clone())
@@ -63,12 +82,14 @@ class _Sequence:
         waves = [wave.clone(memory_format=torch.contiguous_format) for wave in blocks[rows].chunk(2, dim=2)]
         return self._run(self._ops.sparse_attention_in_waves, rows, self._queries[rows], waves)
 
-    def _run(self, op: Callable[..., Tensor], rows: slice, *inputs: object) -> Tensor:
+    def _run(self, op: Callable[..., Tensor], rows: slice, *inputs: object, table: Tensor | None = None) -> Tensor:
+        return op(*inputs, self._spec, self._batch(rows, self._table if table is None else table), self._cache)
+
+    def _batch(self, rows: slice, table: Tensor, stride: int = 1) -> AttentionBatch:
         count, length, ints = rows.stop - rows.start, self._first_query + rows.stop, self._table.new_tensor
-        table = self._table.clone()
+        length, table = length + (stride - 1) * len(table) * PAGE_SIZE, table.clone()
         table[: max(0, length - count + 1 - (self._spec.window or length)) // PAGE_SIZE] = NO_PAGE
-        batch = AttentionBatch(ints([0, count]), ints([length]), table[None], count, length)
-        return op(*inputs, self._spec, batch, self._cache)
+        return AttentionBatch(ints([0, count]), ints([length]), table[None], count, length, stride, stride - 1)
 
 
 def check_attention(bench: Bench, shape: AttentionShape) -> Iterator[Finding]:
@@ -80,20 +101,50 @@ def check_attention(bench: Bench, shape: AttentionShape) -> Iterator[Finding]:
     batches = [slice(*part) for part in ((0, count), *BATCH_PARTS)]
     length = max(_LENGTH, (cdiv(min(spec.window or 0, _MAX_WINDOW), PAGE_SIZE) + 2) * PAGE_SIZE + _LENGTH % PAGE_SIZE)
     ours, theirs = _sequences(bench, spec, length, count, shape.value_norm)
-    if spec.indexer is None:
-        keys_seen = min(length, spec.window or length)  # a sink weighs about as much as all of them
-        sinks = bench.randn(spec.num_heads) + math.log(keys_seen) if shape.sinks else None
+    blocks = theirs.select_blocks(batches[0])[:, : spec.num_kv_heads].contiguous() if spec.indexer else None
+    keys_seen = min(length, spec.window or length)  # a sink weighs about as much as all of them
+    sinks = bench.randn(spec.num_heads) + math.log(keys_seen) if shape.sinks else None
+    if (stride := shape.stride) > 1:
+        sizes += f", 1 block in {stride}"
+        if blocks is not None:  # the even ones become another rank's
+            blocks = ((blocks + 1) * stride - 2 + blocks % 2).clamp(min=-1)
+        for name, columns in ("partial_attention", slice(-1)), ("partial_attention's sums", slice(-1, None)):
+            want = theirs.partial_attention(stride, blocks, columns, batches[0])
+            yield check(name, sizes, partial(ours.partial_attention, stride, blocks, columns), want, tolerance, batches)
+        partials = bench.randn(stride, count, spec.num_heads, spec.value_dim + 1)
+        partials[..., -1] += math.log(keys_seen / stride)
+        yield _check_merge(bench, partials, sinks, sizes, batches)
+    elif blocks is None:
         want = theirs.attention(sinks, batches[0])
         yield check("attention", sizes, partial(ours.attention, sinks), want, tolerance, batches)
-        return
-    blocks = theirs.select_blocks(batches[0])
-    want = theirs.sparse_attention(blocks, batches[0])
-    for op in (ours.sparse_attention, ours.sparse_attention_in_waves):
-        yield check(op.__name__, sizes, partial(op, blocks), want, tolerance, batches)
+    else:
+        want = theirs.sparse_attention(blocks, batches[0])
+        for op in (ours.sparse_attention, ours.sparse_attention_in_waves):
+            yield check(op.__name__, sizes, partial(op, blocks), want, tolerance, batches)
+    if spec.indexer:
+        yield _check_selection(bench, spec, shape.index_stride, batches)
+
+
+def _check_selection(bench: Bench, spec: AttentionSpec, stride: int, batches: list[slice]) -> Finding:
+    assert spec.indexer is not None
     narrow = replace(spec, num_heads=spec.num_kv_heads, head_dim=16, rotary_dim=16)
-    ours, theirs = _sequences(bench, narrow, _SELECTION_LENGTH, count)
-    sizes = f"top {spec.indexer.top_k}, {spec.num_kv_heads} heads of {spec.indexer.head_dim}"
-    yield check("select_blocks", sizes, ours.select_blocks, theirs.select_blocks(batches[0]), EXACT, batches)
+    ours, theirs = _sequences(bench, narrow, _SELECTION_LENGTH, batches[0].stop)
+    sizes = f"top {spec.indexer.top_k}, {spec.index_heads} heads of {spec.indexer.head_dim}"
+    if stride == 1:
+        return check("select_blocks", sizes, ours.select_blocks, theirs.select_blocks(batches[0]), EXACT, batches)
+    sizes, want = f"{sizes}, 1 block in {stride}", theirs.best_candidates(stride, batches[0])
+    return check("block_candidates", sizes, partial(ours.best_candidates, stride), want, EXACT, batches)
+
+
+def _check_merge(bench: Bench, partials: Tensor, sinks: Tensor | None, sizes: str, batches: list[slice]) -> Finding:
+    for empty in (partials[0, ::3], partials[:, 1]):
+        empty[..., :-1], empty[..., -1] = 0, -torch.inf
+
+    def merge(ops: Ops, rows: slice) -> Tensor:
+        return ops.merge_attention(partials[:, rows].contiguous(), sinks)
+
+    want = merge(bench.reference, batches[0])
+    return check("merge_attention", sizes, partial(merge, bench.ops), want, bench.no_product, batches)
 
 
 def _sequences(

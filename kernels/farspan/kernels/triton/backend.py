@@ -14,6 +14,7 @@ from farspan.kernels.recurrent import DeltaRuleSpec, StateCache
 from farspan.kernels.specs import Activation, AttentionBatch, AttentionSpec, LayerCache, Routing
 from farspan.kernels.triton import elementwise
 from farspan.kernels.triton.attention.dense import attention
+from farspan.kernels.triton.attention.merge import merge_attention
 from farspan.kernels.triton.delta_rule.recurrence import gated_delta_rule
 from farspan.kernels.triton.gemm.linear import embed, linear
 from farspan.kernels.triton.gemm.product import expert_biases
@@ -136,6 +137,27 @@ class TritonOps(RowMajorStorage):
         self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
     ) -> Tensor:
         return sparse_attention(self.chip, queries, blocks, spec, batch, cache)
+
+    def block_candidates(
+        self, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    ) -> Tensor:
+        return select_blocks(self.chip, index_queries, spec, batch, cache, as_candidates=True)
+
+    def partial_attention(
+        self,
+        queries: Tensor,
+        spec: AttentionSpec,
+        batch: AttentionBatch,
+        cache: LayerCache,
+        blocks: Tensor | None = None,
+    ) -> Tensor:
+        check_attention(spec)  # it may have more heads than `new_cache` saw
+        if blocks is None:
+            return attention(self.chip, queries, spec, batch, cache, None, partial=True)
+        return sparse_attention(self.chip, queries, blocks, spec, batch, cache, partial=True)
+
+    def merge_attention(self, partials: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return merge_attention(partials, sinks, self.dtype)
 
     def sparse_attention_in_waves(
         self, queries: Tensor, waves: Iterable[Tensor], spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache

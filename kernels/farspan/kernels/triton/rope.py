@@ -43,10 +43,11 @@ def _norm_and_rotate(
     tl.store(target + channel, stored_as(x, target.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots", "index_slots"])
 def _rope_and_cache_kernel(
     projected: tl.tensor,
     slots: tl.tensor,
+    index_slots: tl.tensor,
     cos_sin: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -66,6 +67,7 @@ def _rope_and_cache_kernel(
     VALUE_DIM: tl.constexpr,
     FIRST_VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
+    INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
@@ -90,12 +92,13 @@ def _rope_and_cache_kernel(
     elif INDEX_DIM > 0:
         index_head = head - DENSE_HEADS
         source = row + DENSE_HEADS * DIM + index_head * INDEX_DIM
-        if index_head < KV_HEADS:
-            index_query = index_queries + (token * KV_HEADS + index_head) * INDEX_DIM
+        if index_head < INDEX_HEADS:
+            index_query = index_queries + (token * INDEX_HEADS + index_head) * INDEX_DIM
             _norm_and_rotate(source, index_query, real, index_query_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
         else:
-            index_key = index_keys + slot * INDEX_DIM
-            _norm_and_rotate(source, index_key, slot >= 0, index_key_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
+            index_slot = tl.load(index_slots + token, real, -1)
+            index_key = index_keys + index_slot * INDEX_DIM
+            _norm_and_rotate(source, index_key, index_slot >= 0, index_key_norm, eps, angles, INDEX_DIM, CHANNELS, HALF)
 
 
 def rope_and_cache(
@@ -104,16 +107,17 @@ def rope_and_cache(
     num_tokens = len(projected)
     index_dim = spec.indexer.head_dim if spec.indexer else 0
     queries = projected.new_empty(num_tokens, spec.num_heads, spec.head_dim)
-    index_queries = projected.new_empty(num_tokens, spec.num_kv_heads, index_dim) if index_dim else None
+    index_queries = projected.new_empty(num_tokens, spec.index_heads, index_dim) if index_dim else None
     gains = (norms.query, norms.key, norms.index_query, norms.index_key, norms.value) if norms else (None,) * 5
-    heads = spec.num_heads + 2 * spec.num_kv_heads + (spec.num_kv_heads + 1 if index_dim else 0)
+    heads = spec.num_heads + 2 * spec.num_kv_heads + (spec.index_heads + 1 if index_dim else 0)
     widths, channels = spec.projection_widths, padded(max(spec.head_dim, index_dim))
     rows = tiles.rows_per_program(projected, min(16, 2048 // channels))
     _rope_and_cache_kernel[cdiv(num_tokens, rows), heads](
-        projected, placement.slots, placement.cos_sin,
+        projected, placement.slots, placement.slots_of_index_keys, placement.cos_sin,
         queries, cache.keys, cache.values, index_queries, cache.index_keys,
         *gains, float(norms.eps if norms else 0), num_tokens,
-        HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads, DIM=spec.head_dim, INDEX_DIM=index_dim,
+        HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads, DIM=spec.head_dim, INDEX_HEADS=spec.index_heads,
+        INDEX_DIM=index_dim,
         VALUE_DIM=spec.value_dim, FIRST_VALUE=sum(widths[: 1 if spec.values_from_keys else 2]), WIDTH=sum(widths),
         HALF=spec.rotary_dim // 2, ROWS=rows, CHANNELS=channels, enable_fp_fusion=False,
     )  # fmt: skip

@@ -20,6 +20,8 @@ class Batch(NamedTuple):
     tokens: int
     pages: int  # in the cache
     window: int
+    stride: int
+    offset: int
 
 
 class Run(NamedTuple):
@@ -29,6 +31,9 @@ class Run(NamedTuple):
     token: int  # the first query's row
     queries: int
     position: int  # of the first query
+    entries: int  # of the table, up to the last query's block
+    stride: int
+    offset: int
 
 
 NO_WINDOW = 1 << 40
@@ -37,14 +42,20 @@ BAD_BATCH = "the batch's query starts, sequence lengths or block tables are out 
 
 
 def describe_batch(batch: AttentionBatch, queries: Tensor, pages: Tensor, window: int = NO_WINDOW) -> Batch:
-    """`pages` is any tensor of the cache."""
+    """`pages` is the tensor of the cache that the tables point into."""
     tables, tokens = batch.block_tables, queries.shape[0]
     (sequences, width), (row_stride, stride) = tables.shape, tables.stride()
     if tables.dtype is not torch.int32 or not tables.is_cpu or (stride != 1 and width > 1):
         raise ValueError("block tables must be int32 on the CPU, with contiguous rows")
     starts = address(batch.query_starts, (sequences + 1,), torch.int32)
     lengths = address(batch.seq_lens, (sequences,), torch.int32)
-    return Batch(starts, lengths, sequences, tables.data_ptr(), 4 * row_stride, width, tokens, pages.shape[0], window)
+    sizes = 4 * row_stride, width, tokens, pages.shape[0], window
+    return Batch(starts, lengths, sequences, tables.data_ptr(), *sizes, batch.stride, batch.offset)
+
+
+@native
+def _entry_count(batch: Batch, length: int) -> int:
+    return cdiv(cdiv(length, PAGE_SIZE) - batch.offset, batch.stride)
 
 
 @native
@@ -55,12 +66,12 @@ def is_valid(batch: Batch) -> bool:
         return False
     for sequence in range(batch.sequences):
         queries, length = starts[sequence + 1] - starts[sequence], int32s(batch.seq_lens)[sequence]
-        pages = cdiv(length, PAGE_SIZE) if queries else 0
+        pages = _entry_count(batch, length) if queries else 0
         if not 0 <= queries <= length or pages > batch.table_width:
             return False
         table = int32s(batch.tables + sequence * batch.table_stride)
-        for block in range(first_block(length - queries, batch.window), pages):
-            if not 0 <= table[block] < batch.pages:
+        for entry in range(first_block(length - queries, batch.window), pages):
+            if not 0 <= table[entry] < batch.pages:
                 return False
     return True
 
@@ -77,9 +88,10 @@ def split_runs(batch: Batch, max_queries: int, out: int, in_one_page: bool) -> i
         token, position = starts[sequence + 1] + 0, int32s(batch.seq_lens)[sequence] + 0
         while token > starts[sequence]:
             left = min(token - starts[sequence], (position - 1) % PAGE_SIZE + 1 if in_one_page else position)
-            count = cdiv(left, cdiv(left, max_queries))
+            count, entries = cdiv(left, cdiv(left, max_queries)), _entry_count(batch, position)
             token, position = token - count, position - count
-            write_record(out + runs * RUN_BYTES, Run(table, token, count, position))
+            run = Run(table, token, count, position, entries, batch.stride, batch.offset)
+            write_record(out + runs * RUN_BYTES, run)
             runs += 1
     return runs
 
@@ -91,9 +103,9 @@ def read_run(runs: int, index: int) -> Run:
 
 
 @native
-def block_count(run: Run) -> int:
-    """The number of blocks that the run's last query attends to, its own included."""
-    return cdiv(run.position + run.queries, PAGE_SIZE)
+def block_at(run: Run, entry: int) -> int:
+    """The block that an entry of the run's table holds. With a window, which has no stride, the two are equal."""
+    return entry * run.stride + run.offset
 
 
 @native

@@ -2,7 +2,8 @@
 
 A span is `SPAN_PAGES` pages. Pages are accumulated in order into their span's softmax state, and spans are merged in
 order. A long run of few queries gives each span its own task (split-KV), which does not change the result. With a
-sliding window, each query skips the pages and spans that lie wholly before its own.
+sliding window, each query skips the pages and spans that lie wholly before its own. Under context
+parallelism, spans count only the pages in this rank's table.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from farspan.kernels.cpu.attention.batch import (
     RUN_BYTES,
     Batch,
     Run,
-    block_count,
     describe_batch,
     first_block,
     is_valid,
@@ -60,8 +60,10 @@ def attention(
     batch: AttentionBatch,
     cache: LayerCache,
     sinks: Tensor | None,
+    partial: bool = False,
 ) -> Tensor:
-    layer, out = describe_layer(form, queries, spec, cache, sinks)
+    batch.check_window(spec.window)
+    layer, out = describe_layer(form, queries, spec, cache, sinks, partial)
     if _attention(pool, _Attention(layer, describe_batch(batch, queries, cache.keys, layer.window))):
         raise IndexError(BAD_BATCH)
     return out
@@ -108,7 +110,7 @@ def _attention(context: int, a: _Attention) -> int:
 
 @native
 def _page_count(layer: Layer, run: Run) -> int:
-    return block_count(run) - first_block(run.position, layer.window)
+    return run.entries - first_block(run.position, layer.window)
 
 
 @native
@@ -124,18 +126,18 @@ def _rows_in_span(layer: Layer, run: Run, span: int) -> int:
 
 @native
 def _span_count(run: Run) -> int:
-    return cdiv(block_count(run), SPAN_PAGES)
+    return cdiv(run.entries, SPAN_PAGES)
 
 
 @native
 def _attend_span(layer: Layer, run: Run, head: int, rows: Rows, span: int, states: int) -> None:
     """Write the span's partial states to `states`."""
     clear_states(layer, states, run.queries * layer.group)
-    rows, pages = Rows(rows.buffer, rows.queries, Operand(states, rows.states.stride)), block_count(run)
+    rows, pages = Rows(rows.buffer, rows.queries, Operand(states, rows.states.stride)), run.entries
     first = max(span * SPAN_PAGES, first_block(run.position, layer.window))
-    for block in range(first, min(pages, (span + 1) * SPAN_PAGES)):
-        page, count = open_page(layer, run, head, rows, block), queries_reaching(run, layer.window, block)
-        attend_page(layer, run, head, rows, 0, count, page, min(block + 1, pages - 1))
+    for entry in range(first, min(pages, (span + 1) * SPAN_PAGES)):
+        page, count = open_page(layer, run, head, rows, entry), queries_reaching(run, layer.window, entry)
+        attend_page(layer, run, head, rows, 0, count, page, min(entry + 1, pages - 1))
 
 
 @native

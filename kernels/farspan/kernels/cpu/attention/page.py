@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numpy import float32
 from torch import Tensor
 
-from farspan.kernels.cpu.attention.batch import NO_WINDOW, Run
+from farspan.kernels.cpu.attention.batch import NO_WINDOW, Run, block_at
 from farspan.kernels.cpu.attention.cache import pages_address
 from farspan.kernels.cpu.attention.routines import PageFormat, PageRoutines, page_routines_address, read_routines
 from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
@@ -39,6 +39,7 @@ class Layer(NamedTuple):
     window: int
     sinks: int  # or 0
     scale: float
+    partial: int  # whether each head's result is followed by its log-sum-exp
 
 
 class Rows(NamedTuple):
@@ -52,23 +53,29 @@ class Rows(NamedTuple):
 class Page(NamedTuple):
     """One head's key and value panels of one block, in the layout that tiles read."""
 
-    block: int
+    entry: int  # in the run's table
     keys: Operand
     values: Operand
 
 
 def describe_layer(
-    form: PageFormat, queries: Tensor, spec: AttentionSpec, cache: LayerCache, sinks: Tensor | None = None
+    form: PageFormat,
+    queries: Tensor,
+    spec: AttentionSpec,
+    cache: LayerCache,
+    sinks: Tensor | None = None,
+    partial: bool = False,
 ) -> tuple[Layer, Tensor]:
     """The checked addresses and sizes of one attention call, and its new output tensor."""
     tokens, kv_heads, head_dim = queries.shape[0], spec.num_kv_heads, spec.head_dim
-    routines, out = page_routines_address(form), new_result(tokens, spec.num_heads * spec.value_dim)
+    shape = (spec.num_heads, spec.value_dim + 1) if partial else (spec.num_heads * spec.value_dim,)
+    routines, out = page_routines_address(form), new_result(tokens, *shape)
     start = address(queries, (tokens, spec.num_heads, head_dim))
     keys = pages_address(cache.keys, kv_heads, head_dim, form.keys.dtype)
     values = pages_address(cache.values, kv_heads, spec.value_dim, form.values.dtype)
     sizes = kv_heads, spec.group_size, head_dim, spec.value_dim, spec.window or NO_WINDOW
     sinks_start = optional_address(sinks, (spec.num_heads,))
-    return Layer(routines, start, out.data_ptr(), keys, values, *sizes, sinks_start, spec.scale), out
+    return Layer(routines, start, out.data_ptr(), keys, values, *sizes, sinks_start, spec.scale, partial), out
 
 
 @native
@@ -116,11 +123,14 @@ def merge_states(layer: Layer, states: int, partials: int, count: int) -> None:
 def write_output(layer: Layer, run: Run, head: int, states: int) -> None:
     for row in range(run.queries * layer.group):
         state = float32s(states + row * state_stride(layer))
-        out = float32s(layer.out + _head_number(layer, run, head, row) * layer.value_dim * 4)
+        out = float32s(layer.out + _head_number(layer, run, head, row) * (layer.value_dim + layer.partial) * 4)
         largest, total = state[layer.value_dim], state[layer.value_dim + 1]
         if layer.sinks:
             total += float32(math.exp(float32s(layer.sinks)[head * layer.group + row % layer.group] - largest / LOG2_E))
         factor = float32(1.0) / total
+        if layer.partial:
+            out[layer.value_dim] = largest / LOG2_E + math.log(total)
+            factor = float32(0.0) if total == 0 else factor
         for i in range(layer.value_dim):
             out[i] = state[i] * factor
 
@@ -140,19 +150,19 @@ def open_keys(routines: PageRoutines, keys: int, head_dim: int, buffer: int, pre
 
 
 @native
-def open_page(layer: Layer, run: Run, head: int, rows: Rows, block: int) -> Page:
-    """A block's panels for one head, valid until the next page is opened."""
-    routines, (stored_keys, stored_values) = read_routines(layer.routines), _stored(layer, run, head, block)
+def open_page(layer: Layer, run: Run, head: int, rows: Rows, entry: int) -> Page:
+    """One head's panels of an entry of the table, valid until the next page is opened."""
+    routines, (stored_keys, stored_values) = read_routines(layer.routines), _stored(layer, run, head, entry)
     matmul, values = read_matmul(routines.value_matmul), Operand(stored_values, routines.value_panel_bytes)
     keys = open_keys(routines, stored_keys, layer.head_dim, rows.buffer, values.start)
     scales, packed = rows.buffer + routines.value_scales, rows.buffer + routines.packed_values
-    return Page(block, keys, open_panels(matmul, values, layer.value_dim // matmul.width, PAGE_SIZE, scales, packed, 0))
+    return Page(entry, keys, open_panels(matmul, values, layer.value_dim // matmul.width, PAGE_SIZE, scales, packed, 0))
 
 
 @native
-def _stored(layer: Layer, run: Run, head: int, block: int) -> tuple[int, int]:
+def _stored(layer: Layer, run: Run, head: int, entry: int) -> tuple[int, int]:
     """The addresses of a head's keys and values in the cache."""
-    routines, place = read_routines(layer.routines), int32s(run.table)[block] * layer.kv_heads + head
+    routines, place = read_routines(layer.routines), int32s(run.table)[entry] * layer.kv_heads + head
     return layer.keys + place * routines.head_bytes, layer.values + place * routines.value_head_bytes
 
 
@@ -162,12 +172,12 @@ def attend_page(
 ) -> None:
     """Accumulate `page` into the states of `count` of the run's queries, starting at query `first`.
 
-    Each must see some of its tokens. Meanwhile block `prefetch` is prefetched, unless it is the page's own.
+    Each must see some of its tokens. Meanwhile entry `prefetch` is prefetched, unless it is the page's own.
     """
     routines, head_dim = read_routines(layer.routines), layer.head_dim
     key_matmul, value_matmul = read_matmul(routines.key_matmul), read_matmul(routines.value_matmul)
-    next_keys, next_values = _stored(layer, run, head, prefetch) if prefetch != page.block else (0, 0)
-    first_visible = run.position - page.block * PAGE_SIZE + 1  # tokens of this page, before capping
+    next_keys, next_values = _stored(layer, run, head, prefetch) if prefetch != page.entry else (0, 0)
+    first_visible = run.position - block_at(run, page.entry) * PAGE_SIZE + 1  # tokens of this page, before capping
     scores, factors = Operand(rows.buffer, SCORE_STRIDE), rows.buffer + routines.factors
     scales, value_panels = rows.buffer + routines.value_scales, layer.value_dim // value_matmul.width
 

@@ -1,7 +1,8 @@
 """Attention over selected blocks on the CPU. Each query accumulates its blocks in ascending order.
 
 With many queries, a task iterates over the blocks that a run of them selected and reads each block once. With few,
-every selected block is its own task, and the partial states are merged afterwards.
+every selected block is its own task, and the partial states are merged afterwards. Under context parallelism, the
+selection is first cut down to this rank's blocks, which then go by their entries in its tables.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,6 @@ from farspan.kernels.cpu.attention.batch import (
     RUN_BYTES,
     Batch,
     Run,
-    block_count,
     describe_batch,
     is_valid,
     read_run,
@@ -59,6 +59,15 @@ class _Sparse(NamedTuple):
     phase: int = _FOLD  # in waves only
 
 
+class _Selection(NamedTuple):
+    blocks: int
+    out: int
+    rows: int
+    top_k: int
+    stride: int
+    offset: int
+
+
 def sparse_attention(
     pool: ThreadPool,
     form: PageFormat,
@@ -67,10 +76,15 @@ def sparse_attention(
     spec: AttentionSpec,
     batch: AttentionBatch,
     cache: LayerCache,
+    partial: bool = False,
 ) -> Tensor:
     tokens, top_k = queries.shape[0], blocks.shape[-1]
-    layer, out = describe_layer(form, queries, spec, cache)
+    layer, out = describe_layer(form, queries, spec, cache, partial=partial)
     chosen = address(blocks, (tokens, spec.num_kv_heads, top_k), torch.int32)
+    if batch.stride > 1:
+        own, rows = new_result(*blocks.shape, dtype=torch.int32), tokens * spec.num_kv_heads
+        _own_entries(pool, _Selection(chosen, own.data_ptr(), rows, top_k, batch.stride, batch.offset))
+        chosen = own.data_ptr()
     if _sparse_attention(pool, _Sparse(layer, describe_batch(batch, queries, cache.keys), chosen, top_k)):
         raise IndexError(BAD_BATCH)
     return out
@@ -100,6 +114,19 @@ def sparse_attention_in_waves(
         run(_FOLD, address(blocks, (tokens, spec.num_kv_heads, blocks.shape[-1]), torch.int32), blocks.shape[-1])
     run(_WRITE)
     return out
+
+
+@Kernel
+def _own_entries(context: int, a: _Selection) -> int:
+    """Write the table entries of each row's blocks that this rank has, then -1."""
+    for row in range(a.rows):
+        blocks, out, count = int32s(a.blocks + 4 * row * a.top_k), int32s(a.out + 4 * row * a.top_k), 0
+        for place in range(a.top_k):
+            out[place] = -1
+            if blocks[place] >= 0 and blocks[place] % a.stride == a.offset:
+                out[count] = blocks[place] // a.stride
+                count += 1
+    return 0
 
 
 @Kernel
@@ -134,7 +161,7 @@ def _chosen(a: _Sparse, run: Run, query: int, head: int, rank: int) -> int:
     if rank >= a.top_k:
         return _NO_BLOCK
     block: int = int32s(a.blocks)[((run.token + query) * a.layer.kv_heads + head) * a.top_k + rank]
-    return block if 0 <= block < block_count(run) else _NO_BLOCK
+    return block if 0 <= block < run.entries else _NO_BLOCK
 
 
 @native

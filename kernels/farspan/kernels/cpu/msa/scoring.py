@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from farspan.kernels.cpu.attention.batch import Run, block_count
+from farspan.kernels.cpu.attention.batch import Run, block_at
 from farspan.kernels.cpu.attention.page import mask_scores, open_keys
 from farspan.kernels.cpu.attention.routines import read_routines
 from farspan.kernels.cpu.attention.softmax import SCORE_ROWS, SCORE_STRIDE
@@ -56,14 +56,14 @@ def scoring_bytes(indexer: Indexer, rows: int) -> int:
 
 @native
 def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int, memory: int) -> None:
-    """Offer blocks `first` to `end` to the rankings of the run's rows, which are its queries' heads."""
+    """Offer the blocks of the table's entries `first` to `end` to the run's rows, which are its queries' heads."""
     routines, head_dim, top_k = read_routines(indexer.routines), indexer.head_dim, indexer.top_k
-    matmul, rows, blocks = read_matmul(routines.key_matmul), run.queries * indexer.heads, block_count(run)
+    matmul, rows = read_matmul(routines.key_matmul), run.queries * indexer.heads
     queries = Operand(memory + routines.buffer_bytes, row_stride(matmul.rows, head_dim))
     passed = from_row(queries, rows)
     numbers = from_row(passed, rows).start
     prefilter = lay_out_prefilter(indexer.prefilter, numbers + rows * CACHE_LINE, rows, head_dim)
-    filtering = indexer.prefilter != 0 and rows >= _FILTER_FROM_ROWS and blocks >= _FILTER_FROM_BLOCKS
+    filtering = indexer.prefilter != 0 and rows >= _FILTER_FROM_ROWS and run.entries >= _FILTER_FROM_BLOCKS
 
     source = indexer.queries + run.token * indexer.heads * head_dim * 4
     for row in range(rows):
@@ -73,16 +73,17 @@ def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int,
         quantize_queries(prefilter, source)
 
     table, passed_numbers, paused_until = int32s(run.table), numbers + 8 * rows, 0
-    for block in range(first, end):
+    for entry in range(first, end):
+        block = block_at(run, entry)
         # The block is forced on the first rows that see it: it is local to them, or they have few enough blocks.
-        forced_until = max(block + indexer.local_blocks, top_k) if block >= indexer.initial_blocks else blocks
-        first_scored = _first_row_in(indexer, run, forced_until)
+        forced_until = max(block + indexer.local_blocks, top_k)
+        first_scored = _first_row_in(indexer, run, forced_until) if block >= indexer.initial_blocks else rows
         for row in range(_first_row_in(indexer, run, block), first_scored):
             offer(rankings + row * ranking_bytes(top_k), top_k, math.inf, block)
-        keys = indexer.keys + table[block] * routines.head_bytes
-        prefetch_ptr = indexer.keys + table[min(block + 1, blocks - 1)] * routines.head_bytes
+        keys = indexer.keys + table[entry] * routines.head_bytes
+        prefetch_ptr = indexer.keys + table[min(entry + 1, run.entries - 1)] * routines.head_bytes
         scored = _Rows(from_row(queries, first_scored), numbers + 8 * first_scored, rows - first_scored)
-        if filtering and first_scored == 0 and paused_until <= block < run.position // PAGE_SIZE:
+        if filtering and first_scored == 0 and paused_until <= entry and block < run.position // PAGE_SIZE:
             count = filter_block(
                 prefilter, keys, Operand(prefetch_ptr, routines.head_bytes), rankings, top_k, passed_numbers
             )
@@ -91,7 +92,7 @@ def rank_blocks(indexer: Indexer, run: Run, first: int, end: int, rankings: int,
                 _copy(from_row(passed, place).start, from_row(queries, row).start, queries.stride)
             scored = _Rows(passed, passed_numbers, count)
             if 2 * count > rows:
-                paused_until = block + _FILTER_PAUSE
+                paused_until = entry + _FILTER_PAUSE
         if scored.total:
             _score(indexer, run, block, keys, prefetch_ptr, scored, rankings, memory)
 

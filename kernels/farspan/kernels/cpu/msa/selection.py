@@ -14,7 +14,6 @@ from farspan.kernels.cpu.attention.batch import (
     RUN_BYTES,
     Batch,
     Run,
-    block_count,
     describe_batch,
     is_valid,
     read_run,
@@ -26,7 +25,7 @@ from farspan.kernels.cpu.gemm.description import CACHE_LINE
 from farspan.kernels.cpu.gemm.matmul import Operand
 from farspan.kernels.cpu.msa.prefilter import prefilter_address
 from farspan.kernels.cpu.msa.scoring import Indexer, rank_blocks, scoring_bytes
-from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_bytes, write_blocks
+from farspan.kernels.cpu.msa.topk import clear_ranking, merge_ranking, ranking_bytes, write_blocks, write_candidates
 from farspan.kernels.cpu.runtime.intrinsics import cdiv, int64s, native
 from farspan.kernels.cpu.runtime.kernel import Kernel, ThreadPool
 from farspan.kernels.cpu.runtime.memory import address, new_result
@@ -43,6 +42,7 @@ class _Select(NamedTuple):
     indexer: Indexer
     batch: Batch
     out: int
+    as_candidates: int
 
 
 class _Plan(NamedTuple):
@@ -63,10 +63,12 @@ def select_blocks(
     spec: AttentionSpec,
     batch: AttentionBatch,
     cache: LayerCache,
+    as_candidates: bool = False,
 ) -> Tensor:
-    assert spec.indexer is not None
-    tokens, heads, head_dim = index_queries.shape[0], spec.num_kv_heads, spec.indexer.head_dim
-    out = new_result(tokens, heads, spec.indexer.top_k, dtype=torch.int32)
+    """`Ops.select_blocks`, or with `as_candidates`, `Ops.block_candidates`."""
+    assert spec.indexer is not None and cache.index_keys is not None
+    tokens, heads, head_dim = index_queries.shape[0], spec.index_heads, spec.indexer.head_dim
+    out = new_result(tokens, heads, spec.indexer.top_k, dtype=torch.int64 if as_candidates else torch.int32)
     indexer = Indexer(
         routines=page_routines_address(form),
         prefilter=prefilter_address(form.keys),
@@ -78,7 +80,8 @@ def select_blocks(
         local_blocks=spec.indexer.local_blocks,
         initial_blocks=spec.indexer.initial_blocks,
     )
-    if _select_blocks(pool, _Select(indexer, describe_batch(batch, index_queries, cache.keys), out.data_ptr())):
+    described = describe_batch(batch, index_queries, cache.index_keys)
+    if _select_blocks(pool, _Select(indexer, described, out.data_ptr(), as_candidates)):
         raise IndexError(BAD_BATCH)
     return out
 
@@ -102,8 +105,8 @@ def _select_blocks(context: int, a: _Select) -> int:
     for index in range(count):
         run = read_run(runs, index)
         int64s(first_tasks)[index], int64s(first_sets)[index] = tasks, sets
-        share = cdiv(_work(indexer, run) * _TASKS_PER_THREAD * threads, work)
-        parts = min(share, cdiv(block_count(run), _MIN_BLOCKS))
+        share = cdiv(_work(indexer, run) * _TASKS_PER_THREAD * threads, max(1, work))
+        parts = max(1, min(share, cdiv(run.entries, _MIN_BLOCKS)))
         tasks, sets = tasks + parts, sets + min(parts, threads)
     int64s(first_tasks)[count], int64s(first_sets)[count] = tasks, sets
 
@@ -114,13 +117,13 @@ def _select_blocks(context: int, a: _Select) -> int:
     plan = _Plan(runs, first_tasks, first_sets, task_runs, Operand(rankings, set_bytes), scratch)
     parallel(context, _start_task, count, (indexer, plan))
     parallel(context, _rank_task, tasks, (indexer, plan))
-    parallel(context, _finish_task, count, (indexer, plan, a.out))
+    parallel(context, _finish_task, count, (indexer, plan, a.out, a.as_candidates))
     return 0
 
 
 @native
 def _work(indexer: Indexer, run: Run) -> int:
-    return block_count(run) * cdiv(run.queries * indexer.heads, _ROWS_PER_READ)
+    return run.entries * cdiv(run.queries * indexer.heads, _ROWS_PER_READ)
 
 
 @native
@@ -150,16 +153,20 @@ def _rank_task(task: int, thread: int, indexer: Indexer, plan: _Plan) -> None:
     (first_task, parts), (first_set, sets) = _range_of(plan.first_tasks, index), _range_of(plan.first_sets, index)
     run, part = read_run(plan.runs, index), task - first_task
     rankings = _ranking(indexer, plan, first_set + (part if sets == parts else thread), 0)
-    first, end = block_count(run) * part // parts, block_count(run) * (part + 1) // parts
+    first, end = run.entries * part // parts, run.entries * (part + 1) // parts
     rank_blocks(indexer, run, first, end, rankings, plan.scratch.start + thread * plan.scratch.stride)
 
 
 @native
-def _finish_task(index: int, _: int, indexer: Indexer, plan: _Plan, out: int) -> None:
+def _finish_task(index: int, _: int, indexer: Indexer, plan: _Plan, out: int, as_candidates: int) -> None:
     run, top_k = read_run(plan.runs, index), indexer.top_k
     first_set, sets = _range_of(plan.first_sets, index)
     for row in range(run.queries * indexer.heads):
         ranking = _ranking(indexer, plan, first_set, row)
         for other in range(first_set + 1, first_set + sets):
             merge_ranking(ranking, _ranking(indexer, plan, other, row), top_k)
-        write_blocks(ranking, top_k, out + (run.token * indexer.heads + row) * top_k * 4)
+        place = (run.token * indexer.heads + row) * top_k
+        if as_candidates:
+            write_candidates(ranking, top_k, out + 8 * place)
+        else:
+            write_blocks(ranking, top_k, out + 4 * place)

@@ -5,7 +5,8 @@ They are sorted by descending score, and equal scores by ascending block.
 
 import math
 
-from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, native
+from farspan.kernels.candidates import LAST_BLOCK, NO_CANDIDATE
+from farspan.kernels.cpu.runtime.intrinsics import float32s, int32s, int64s, native
 
 _EMPTY = (1 << 31) - 1  # with a score of -inf, it ranks below every block
 
@@ -59,3 +60,12 @@ def write_blocks(ranking: int, top_k: int, out: int) -> None:
             int32s(out)[rank] = -1
         else:
             int32s(out)[place] = blocks[rank]
+
+
+@native
+def write_candidates(ranking: int, top_k: int, out: int) -> None:
+    """Write the keys of `farspan.kernels.candidates`."""
+    for rank in range(top_k):
+        bits, block = int32s(ranking)[rank], int32s(ranking)[top_k + rank]
+        score = -(bits & 0x7FFFFFFF) if bits < 0 else bits
+        int64s(out)[rank] = NO_CANDIDATE if block == _EMPTY else score * (1 << 32) + (LAST_BLOCK - block)

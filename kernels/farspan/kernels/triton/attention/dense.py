@@ -5,6 +5,8 @@ programs in decode (split-KV). A tile or a span that a query cannot see leaves i
 depend on the other queries of its tile.
 
 A program takes PART_DIM of a head's VALUE_DIM value channels: all of them, unless its accumulator would not fit.
+
+Under context parallelism, positions, lengths and spans count only this rank's tokens.
 """
 
 import torch
@@ -18,12 +20,14 @@ from farspan.kernels.triton.attention.softmax import (
     empty_partial,
     load_heads,
     merge,
-    normalized,
+    new_results,
     softmax_update,
     store_heads,
+    store_results,
     with_sinks,
 )
 from farspan.kernels.triton.attention.spans import most_spans, seen_spans, span_start, span_tokens
+from farspan.kernels.triton.attention.strides import own_length, own_position
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import widened
@@ -90,7 +94,7 @@ def _reduce_span(
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_stride"],
+    do_not_specialize=["num_seqs", "table_stride", "offset"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "tables"],
 )
 def _prefill_kernel(
@@ -104,6 +108,7 @@ def _prefill_kernel(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -114,9 +119,11 @@ def _prefill_kernel(
     PART_CHANNELS: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PARTIAL: tl.constexpr,
 ) -> None:
     """One tile of (token, head) pairs of a sequence with several queries. The longest tiles start first."""
     kv_head, first_channel = tl.program_id(1), tl.program_id(2) * PART_DIM
@@ -133,25 +140,26 @@ def _prefill_kernel(
     token, head = (first_token + pair // GROUP).to(tl.int64), kv_head * GROUP + pair % GROUP
     row = token * (KV_HEADS * GROUP) + head
     q = load_heads(queries + row * DIM, real, DIM, CHANNELS)
-    first_position = context + tile * ROWS // GROUP
-    length = context + tl.minimum(query_len, tl.cdiv((tile + 1) * ROWS, GROUP))
+    position = own_position(context + pair // GROUP, offset, STRIDE)
+    first_position = own_position(context + tile * ROWS // GROUP, offset, STRIDE)
+    length = own_length(context + tl.minimum(query_len, tl.cdiv((tile + 1) * ROWS, GROUP)), offset, STRIDE)
     keys += kv_head * (_PAGE * DIM)
     values += kv_head * (_PAGE * VALUE_DIM) + first_channel
     first_span, num_spans = seen_spans(first_position, length, WINDOW, SPAN)
     row_max, row_sum, acc = empty_partial(ROWS, PART_CHANNELS)
     for span in range(first_span, first_span + num_spans):
         span_max, span_sum, span_acc = _reduce_span(
-            q, context + pair // GROUP, first_position, length, span, keys, values, tables + seq * table_stride, scale,
+            q, position, first_position, length, span, keys, values, tables + seq * table_stride, scale,
             KV_HEADS, DIM, VALUE_DIM, PART_DIM, PART_CHANNELS, WINDOW, SPAN, COLUMNS,
         )  # fmt: skip
         row_max, row_sum, acc = merge(row_max, row_sum, acc, span_max, span_sum, span_acc)
     if sinks is not None:
         row_sum = with_sinks(row_max, row_sum, tl.load(sinks + head))
-    store_heads(out + row * VALUE_DIM + first_channel, normalized(row_sum, acc), real, PART_DIM)
+    store_results(out, row, first_channel, real, row_max, row_sum, acc, VALUE_DIM, PART_DIM, PARTIAL)
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_stride", "max_spans"],
+    do_not_specialize=["num_seqs", "table_stride", "offset", "max_spans"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "tables"],
 )
 def _decode_kernel(
@@ -165,6 +173,7 @@ def _decode_kernel(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     max_spans: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -176,12 +185,14 @@ def _decode_kernel(
     PART_CHANNELS: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """The partials of sequences with one query. Programs divide all (sequence, span, KV head), longest first."""
     query_lens, lengths = load_lengths(query_starts, seq_lens, num_seqs, SEQS)
+    lengths = own_length(lengths, offset, STRIDE)
     _, num_spans = seen_spans(lengths - 1, lengths, WINDOW, SPAN)
     work = tl.where(query_lens == 1, num_spans * KV_HEADS, 0)
     ends, count = tl.cumsum(work, 0), tl.sum(work, 0)
@@ -191,7 +202,7 @@ def _decode_kernel(
         seq, index = locate(work, ends, count - 1 - item)
         nth_span, kv_head = index // KV_HEADS, index % KV_HEADS
         head = kv_head * GROUP + member
-        token, length = tl.load(query_starts + seq).to(tl.int64), tl.load(seq_lens + seq)
+        token, length = tl.load(query_starts + seq).to(tl.int64), own_length(tl.load(seq_lens + seq), offset, STRIDE)
         q = load_heads(queries + (token * (KV_HEADS * GROUP) + head) * DIM, real, DIM, CHANNELS)
         span = seen_spans(length - 1, length, WINDOW, SPAN)[0] + nth_span
         row_max, row_sum, acc = _reduce_span(
@@ -207,7 +218,7 @@ def _decode_kernel(
         store_heads(accs + row * VALUE_DIM + first_channel, acc, real, PART_DIM)
 
 
-@triton.jit(do_not_specialize=["max_spans"], do_not_specialize_on_alignment=["query_starts", "seq_lens"])
+@triton.jit(do_not_specialize=["offset", "max_spans"], do_not_specialize_on_alignment=["query_starts", "seq_lens"])
 def _merge_spans_kernel(
     statistics: tl.tensor,
     accs: tl.tensor,
@@ -215,20 +226,23 @@ def _merge_spans_kernel(
     out: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
+    offset: tl.tensor,
     max_spans: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
+    PARTIAL: tl.constexpr,
 ) -> None:
     seq = tl.program_id(0)
     token = tl.load(query_starts + seq)
     if tl.load(query_starts + seq + 1) - token != 1:
         return
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    length = tl.load(seq_lens + seq)
+    length = own_length(tl.load(seq_lens + seq), offset, STRIDE)
     _, num_spans = seen_spans(length - 1, length, WINDOW, SPAN)
     row_max, row_sum, acc = empty_partial(ROWS, CHANNELS)
     for first in range(0, num_spans, 8):
@@ -241,19 +255,27 @@ def _merge_spans_kernel(
             row_max, row_sum, acc = merge(row_max, row_sum, acc, span_max, span_sum, span_acc)
     if sinks is not None:
         row_sum = with_sinks(row_max, row_sum, tl.load(sinks + head, head < HEADS, 0.0))
-    store_heads(out + (token.to(tl.int64) * HEADS + head) * DIM, normalized(row_sum, acc), head < HEADS, DIM)
+    store_results(out, token.to(tl.int64) * HEADS + head, 0, head < HEADS, row_max, row_sum, acc, DIM, DIM, PARTIAL)
 
 
 def attention(
-    chip: Chip, queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache, sinks: Tensor | None
+    chip: Chip,
+    queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    sinks: Tensor | None,
+    partial: bool = False,
 ) -> Tensor:
+    batch.check_window(spec.window)
     num_tokens, num_seqs = len(queries), len(batch.seq_lens)
-    out = queries.new_empty(num_tokens, spec.num_heads * spec.value_dim)
+    out = new_results(queries, spec, partial)
     if not num_tokens:
         return out
     parts, scale = cdiv(spec.value_dim, _MAX_PART_DIM), base2_scale(spec)
-    sequences = (batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0), num_seqs)
-    spans = {"WINDOW": spec.window or 0, "SPAN": span_tokens(spec.window)}
+    tables = batch.block_tables
+    sequences = (batch.query_starts, batch.seq_lens, tables, tables.stride(0), num_seqs, batch.offset)
+    spans = {"WINDOW": spec.window or 0, "SPAN": span_tokens(spec.window), "STRIDE": batch.stride}
     geometry = {
         "KV_HEADS": spec.num_kv_heads,
         "GROUP": spec.group_size,
@@ -269,12 +291,12 @@ def attention(
         tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=False, head_dim=spec.head_dim)
         _prefill_kernel[num_tokens * spec.group_size // tile.rows + num_seqs, spec.num_kv_heads, parts](
             queries, cache.keys, cache.values, sinks, out, *sequences, scale,
-            **geometry, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options(chip),
+            **geometry, ROWS=tile.rows, COLUMNS=tile.columns, PARTIAL=partial, **tile.options(chip),
         )  # fmt: skip
         if num_seqs == 1 and num_tokens > 1:
             return out
 
-    max_spans = most_spans(spec.window, batch.max_seq_len)
+    max_spans = most_spans(spec.window, max(1, min(batch.max_seq_len, batch.own_blocks(batch.max_seq_len) * PAGE_SIZE)))
     statistics = queries.new_empty(num_seqs, max_spans, spec.num_heads, 2, dtype=torch.float32)
     accs = queries.new_empty(num_seqs, max_spans, spec.num_heads, spec.value_dim, dtype=torch.float32)
     tile = tiles.attention_tile(chip, queries.dtype, spec.group_size, decode=True, head_dim=spec.head_dim)
@@ -284,8 +306,8 @@ def attention(
     )  # fmt: skip
     rows = tiles.rows_per_program(queries, 1)
     _merge_spans_kernel[num_seqs, cdiv(spec.num_heads, rows)](
-        statistics, accs, sinks, out, batch.query_starts, batch.seq_lens, max_spans,
-        HEADS=spec.num_heads, DIM=spec.value_dim, CHANNELS=padded(spec.value_dim), **spans, ROWS=rows,
+        statistics, accs, sinks, out, batch.query_starts, batch.seq_lens, batch.offset, max_spans,
+        HEADS=spec.num_heads, DIM=spec.value_dim, CHANNELS=padded(spec.value_dim), **spans, ROWS=rows, PARTIAL=partial,
         num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     return out

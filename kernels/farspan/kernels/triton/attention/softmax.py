@@ -6,12 +6,15 @@ the values summed with those weights.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from farspan.kernels.specs import AttentionSpec
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_LN_2 = tl.constexpr(math.log(2))
 
 NO_MAX = tl.constexpr(-1e30)
 """Finite, so that a row which has seen no key yet stays empty instead of turning NaN."""
@@ -19,6 +22,13 @@ NO_MAX = tl.constexpr(-1e30)
 
 def base2_scale(spec: AttentionSpec) -> float:
     return spec.scale * math.log2(math.e)
+
+
+def new_results(queries: Tensor, spec: AttentionSpec, partial: bool) -> Tensor:
+    """The tensor that `store_results` fills."""
+    if partial:
+        return queries.new_empty(len(queries), spec.num_heads, spec.value_dim + 1, dtype=torch.float32)
+    return queries.new_empty(len(queries), spec.num_heads * spec.value_dim)
 
 
 @triton.jit
@@ -84,3 +94,26 @@ def with_sinks(row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor) -> tl.t
 @triton.jit
 def normalized(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return acc * (1.0 / row_sum)[:, None]
+
+
+@triton.jit
+def store_results(
+    out: tl.tensor,
+    row: tl.tensor,
+    first_channel: tl.tensor,
+    wanted: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
+    DIM: tl.constexpr,
+    PART_DIM: tl.constexpr,
+    PARTIAL: tl.constexpr,
+) -> None:
+    """Store PART_DIM of each head's DIM channels. With PARTIAL, heads are as `Ops.partial_attention` gives them."""
+    if PARTIAL:
+        heads, divisor = out + row * (DIM + 1), tl.where(row_sum == 0, 1.0, row_sum)
+        store_heads(heads + first_channel, normalized(divisor, acc), wanted, PART_DIM)
+        if first_channel == 0:
+            tl.store(heads + DIM, tl.where(row_sum == 0, -float("inf"), (row_max + tl.log2(divisor)) * _LN_2), wanted)
+    else:
+        store_heads(out + row * DIM + first_channel, normalized(row_sum, acc), wanted, PART_DIM)

@@ -3,6 +3,7 @@
 A pick is one (token, KV head, slot) of the selection, numbered in that order. Every pick gets a partial result from
 its block alone, and a query's partials are merged in block order. Decode gives each pick a program. Prefill inverts
 the selection, so that a block is loaded once for many picks; the arithmetic, and so the bits, are the same.
+Under context parallelism, a pick of another rank's block counts as unused.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
-from farspan.kernels.triton.attention.softmax import base2_scale, load_heads, normalized, store_heads
+from farspan.kernels.triton.attention.softmax import (
+    base2_scale,
+    load_heads,
+    new_results,
+    normalized,
+    store_heads,
+    store_results,
+)
+from farspan.kernels.triton.attention.strides import entry_of
 from farspan.kernels.triton.msa.inversion import MAX_PICKS, invert, resolve_picks
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
@@ -104,7 +113,7 @@ def _block_major_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_stride"],
+    do_not_specialize=["num_seqs", "table_stride", "offset"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "tables"],
 )
 def _pick_major_kernel(
@@ -119,19 +128,21 @@ def _pick_major_kernel(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     TOP_K: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     pick = tl.program_id(0)
     block, last_seen = resolve_picks(
-        pick + tl.zeros((1,), tl.int32), blocks, query_starts, seq_lens, tables, table_stride, num_seqs,
-        KV_HEADS, TOP_K, SEQS,
+        pick + tl.zeros((1,), tl.int32), blocks, query_starts, seq_lens, tables, table_stride, num_seqs, offset,
+        KV_HEADS, TOP_K, STRIDE, SEQS,
     )  # fmt: skip
     block, last_seen = tl.max(block, 0), tl.max(last_seen, 0)
     if block >= 0:
@@ -143,34 +154,38 @@ def _pick_major_kernel(
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "offset"])
 def _merge_blocks_kernel(
     partials: tl.tensor,
     lse: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
+    offset: tl.tensor,
     GROUP: tl.constexpr,
     TOP_K: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
+    STRIDE: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
+    PARTIAL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     first_pick = row // GROUP * TOP_K
     first_partial = first_pick * GROUP + row % GROUP
     slots = tl.arange(0, SLOTS)[None, :]
-    used = tl.load(blocks + first_pick[:, None] + slots, (row < num_rows)[:, None] & (slots < TOP_K), -1) >= 0
+    picked = tl.load(blocks + first_pick[:, None] + slots, (row < num_rows)[:, None] & (slots < TOP_K), -1)
+    used = entry_of(picked, offset, STRIDE) >= 0
     row_max = tl.max(tl.load(lse + first_partial[:, None] + slots * GROUP, used, -1e30), 1)
-    num_used = tl.sum(used.to(tl.int32), 1)
+    used_bits = tl.sum(used.to(tl.int64) << slots.to(tl.int64), 1)
     row_sum, acc = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     for slot in tl.static_range(TOP_K):
-        partial = first_partial + slot * GROUP
-        weight = tl.exp2(tl.load(lse + partial, slot < num_used, -float("inf")) - row_max)
+        partial, is_used = first_partial + slot * GROUP, ((used_bits >> slot) & 1) == 1
+        weight = tl.exp2(tl.load(lse + partial, is_used, -float("inf")) - row_max)
         row_sum += weight
-        acc += weight[:, None] * load_heads(partials + partial * DIM, slot < num_used, DIM, CHANNELS).to(tl.float32)
-    store_heads(out + row * DIM, normalized(row_sum, acc), row < num_rows, DIM)
+        acc += weight[:, None] * load_heads(partials + partial * DIM, is_used, DIM, CHANNELS).to(tl.float32)
+    store_results(out, row, 0, row < num_rows, row_max, row_sum, acc, DIM, DIM, PARTIAL)
 
 
 class _Partials:
@@ -192,7 +207,8 @@ class _Partials:
         if batch.max_query_len == 1:
             _pick_major_kernel[(picks.numel(),)](
                 *tensors, picks, batch.query_starts, batch.seq_lens, tables, tables.stride(0), len(batch.seq_lens),
-                scale, KV_HEADS=spec.num_kv_heads, SEQS=sequence_capacity(batch), **options,
+                batch.offset, scale, KV_HEADS=spec.num_kv_heads, STRIDE=batch.stride, SEQS=sequence_capacity(batch),
+                **options,
             )  # fmt: skip
         else:
             inverted = invert(picks, batch, len(cache.keys))
@@ -200,19 +216,26 @@ class _Partials:
                 *tensors, inverted.num_jobs, inverted.jobs, inverted.members, scale, **options
             )
 
-    def merge(self, picks: Tensor, out: Tensor) -> None:
+    def merge(self, picks: Tensor, batch: AttentionBatch, out: Tensor, partial: bool = False) -> None:
         num_rows, rows = len(picks) * self._spec.num_heads, tiles.rows_per_program(out, 2)
         _merge_blocks_kernel[(cdiv(num_rows, rows),)](
-            *self._tensors, picks, out, num_rows,
-            **self._geometry, SLOTS=padded(picks.shape[2]), ROWS=rows, num_warps=1, enable_fp_fusion=False,
+            *self._tensors, picks, out, num_rows, batch.offset,
+            **self._geometry, STRIDE=batch.stride, SLOTS=padded(picks.shape[2]), ROWS=rows, PARTIAL=partial,
+            num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
 
 
 def sparse_attention(
-    chip: Chip, queries: Tensor, blocks: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    chip: Chip,
+    queries: Tensor,
+    blocks: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    partial: bool = False,
 ) -> Tensor:
     num_tokens, kv_heads, top_k = blocks.shape
-    out = queries.new_empty(num_tokens, spec.num_heads * spec.head_dim)
+    out = new_results(queries, spec, partial)
     if not num_tokens:
         return out
     bytes_per_token = top_k * spec.num_heads * (spec.head_dim * queries.element_size() + 4)
@@ -220,7 +243,7 @@ def sparse_attention(
     partials = _Partials(chip, queries, spec, limit, top_k)
     for tokens, part in slices(batch, num_tokens, limit):
         partials.fill(queries[tokens], blocks[tokens], part, cache)
-        partials.merge(blocks[tokens], out[tokens])
+        partials.merge(blocks[tokens], part, out[tokens], partial)
     return out
 
 
@@ -238,5 +261,5 @@ def sparse_attention_in_waves(
         partials.fill(queries, torch.where(places == inside, blocks.gather(2, inside), -1), batch, cache)
         num_taken += (blocks >= 0).sum(2, keepdim=True)
     out = queries.new_empty(len(queries), spec.num_heads * spec.head_dim)
-    partials.merge(torch.where(slots < num_taken, 0, -1).int(), out)
+    partials.merge(torch.where(slots < num_taken, 0, -1).int(), batch, out)
     return out

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, cdiv
+from farspan.kernels.triton.attention.strides import entry_of
 from farspan.kernels.triton.runtime.work import place_tokens, sequence_capacity
 
 MAX_PICKS = 2**31 // PAGE_SIZE  # a pick shares an int32 with an offset in its block
@@ -38,19 +39,22 @@ def resolve_picks(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     KV_HEADS: tl.constexpr,
     TOP_K: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each pick's cached block, negative for an unused slot, and the offset of the last key that it sees there."""
+    """Each pick's cached block, negative if unused or another rank's, and the place of the last key that it sees."""
     block = tl.load(blocks + pick)
     seq, position = place_tokens(pick // (KV_HEADS * TOP_K), query_starts, seq_lens, num_seqs, SEQS)
-    page = tl.load(tables + seq * table_stride + block, block >= 0, -1)
+    entry = entry_of(block, offset, STRIDE)
+    page = tl.load(tables + seq * table_stride + entry, entry >= 0, -1)
     return page * KV_HEADS + pick // TOP_K % KV_HEADS, tl.minimum(position - block * _PAGE, _PAGE - 1)
 
 
 @triton.jit(
-    do_not_specialize=["num_picks", "num_seqs", "table_stride"],
+    do_not_specialize=["num_picks", "num_seqs", "table_stride", "offset"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "tables", "fills"],
 )
 def _count_kernel(
@@ -63,9 +67,11 @@ def _count_kernel(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     num_picks: tl.tensor,
     KV_HEADS: tl.constexpr,
     TOP_K: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -73,8 +79,8 @@ def _count_kernel(
     pick = tl.program_id(0) * LANES + tl.arange(0, LANES)
     real = pick < num_picks
     block, last_seen = resolve_picks(
-        tl.minimum(pick, num_picks - 1), blocks, query_starts, seq_lens, tables, table_stride, num_seqs,
-        KV_HEADS, TOP_K, SEQS,
+        tl.minimum(pick, num_picks - 1), blocks, query_starts, seq_lens, tables, table_stride, num_seqs, offset,
+        KV_HEADS, TOP_K, STRIDE, SEQS,
     )  # fmt: skip
     used = real & (block >= 0)
     tl.atomic_max(fills + block, last_seen + 1, used, sem="relaxed")
@@ -122,7 +128,8 @@ def invert(blocks: Tensor, batch: AttentionBatch, num_pages: int) -> InvertedSel
     _count_kernel[grid](
         blocks, counts, fills, entries,
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0), len(batch.seq_lens),
-        num_picks, KV_HEADS=kv_heads, TOP_K=top_k, SEQS=sequence_capacity(batch), LANES=_LANES, enable_fp_fusion=False,
+        batch.offset, num_picks, KV_HEADS=kv_heads, TOP_K=top_k, STRIDE=batch.stride, SEQS=sequence_capacity(batch),
+        LANES=_LANES, enable_fp_fusion=False,
     )  # fmt: skip
     reachable = len(batch.seq_lens) * cdiv(batch.max_seq_len, PAGE_SIZE) * kv_heads
     max_jobs = min(num_picks, num_picks // _PICKS_PER_JOB + min(num_cached, reachable))

@@ -1,7 +1,8 @@
 """MSA's block selection on a GPU: a scan that keeps one score for each block, then a two-level top-k.
 
 The scan also keeps the best score of each segment of 16 blocks. The best k blocks lie in the best k segments, so the
-top-k reads a small fraction of the scores.
+top-k reads a small fraction of the scores. Under context parallelism, segments and scores cover only the entries of
+this rank's tables.
 """
 
 import torch
@@ -9,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from farspan.kernels.candidates import LAST_BLOCK
 from farspan.kernels.specs import PAGE_SIZE, AttentionBatch, AttentionSpec, LayerCache, cdiv
 from farspan.kernels.triton.attention.softmax import load_heads
+from farspan.kernels.triton.attention.strides import block_at, own_length
 from farspan.kernels.triton.runtime import tiles
 from farspan.kernels.triton.runtime.chip import Chip
 from farspan.kernels.triton.runtime.fp8 import widened
@@ -23,6 +26,7 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 _SEGMENT = tl.constexpr(_SEGMENT_BLOCKS)
 _FORCED = tl.constexpr(2**31 - 1)
 _ABSENT = tl.constexpr(-(2**31))
+_LAST_BLOCK = tl.constexpr(LAST_BLOCK)
 
 
 @triton.jit
@@ -33,7 +37,7 @@ def _rank_of(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_stride", "max_segments"],
+    do_not_specialize=["num_seqs", "table_stride", "offset", "max_segments"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "tables"],
 )
 def _scan_kernel(
@@ -47,17 +51,21 @@ def _scan_kernel(
     tables: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    offset: tl.tensor,
     max_segments: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LOCAL: tl.constexpr,
     INITIAL: tl.constexpr,
     CHANNELS: tl.constexpr,
+    STRIDE: tl.constexpr,
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Score every block. Programs divide all (sequence, segment, query tile), so one long sequence fills the chip."""
     query_lens, lengths = load_lengths(query_starts, seq_lens, num_seqs, SEQS)
+    # A sequence with no block here still gets its first segment, which writes the counts.
+    lengths = tl.maximum(own_length(lengths, offset, STRIDE), 1)
     work = tl.cdiv(query_lens * HEADS, ROWS) * tl.cdiv(lengths, _SEGMENT * _PAGE)
     ends = tl.cumsum(work, 0)
     column, lane = tl.arange(0, _PAGE), tl.arange(0, _SEGMENT)[None, :]
@@ -74,27 +82,27 @@ def _scan_kernel(
         position = context + pair // HEADS
         q = load_heads(index_queries + row * DIM, real, DIM, CHANNELS)
 
-        length = context + tl.minimum(query_len, tl.cdiv((tile + 1) * ROWS, HEADS))
-        first_block = segment * _SEGMENT
-        pages = tables + seq * table_stride + first_block
+        length = own_length(context + tl.minimum(query_len, tl.cdiv((tile + 1) * ROWS, HEADS)), offset, STRIDE)
+        first_entry = segment * _SEGMENT
+        pages = tables + seq * table_stride + first_entry
         best = tl.zeros((ROWS, _SEGMENT), tl.float32)
-        for step in range(tl.minimum(_SEGMENT, tl.cdiv(length, _PAGE) - first_block)):
+        for step in range(tl.minimum(_SEGMENT, tl.cdiv(length, _PAGE) - first_entry)):
             page = index_keys + tl.load(pages + step).to(tl.int64) * (_PAGE * DIM)
             k = widened(load_heads(page + column * DIM, None, DIM, CHANNELS), q.dtype)
             scores = tl.dot(q, k.T, input_precision="ieee")
             if LOCAL == 0:  # otherwise the only block that a query sees in part is forced, whatever its score
-                seen = ((first_block + step) * _PAGE + column)[None, :] <= position[:, None]
+                seen = (block_at(first_entry + step, offset, STRIDE) * _PAGE + column)[None, :] <= position[:, None]
                 scores = tl.where(seen, scores, -float("inf"))
             best = tl.where(lane == step, tl.max(scores, 1)[:, None], best)
 
-        block, own = first_block + lane, (position // _PAGE)[:, None]
+        block, own = block_at(first_entry + lane, offset, STRIDE), (position // _PAGE)[:, None]
         ranks = tl.where((block > own - LOCAL) | (block < INITIAL), _FORCED, _rank_of(best))
         ranks = tl.where(block <= own, ranks, _ABSENT)
         place = row * max_segments + segment
         tl.store(block_ranks + place[:, None] * _SEGMENT + lane, ranks, real[:, None])
         tl.store(segment_ranks + place, tl.max(ranks, 1), real)
         if segment == 0:
-            tl.store(segment_counts + row, position // (_SEGMENT * _PAGE) + 1, real)
+            tl.store(segment_counts + row, tl.cdiv(own_length(position + 1, offset, STRIDE), _SEGMENT * _PAGE), real)
 
 
 @triton.jit
@@ -110,18 +118,21 @@ def _take_best(ranks: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.
     return taken
 
 
-@triton.jit(do_not_specialize=["num_rows", "max_segments"])
+@triton.jit(do_not_specialize=["num_rows", "offset", "max_segments"])
 def _top_blocks_kernel(
     block_ranks: tl.tensor,
     segment_ranks: tl.tensor,
     segment_counts: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
+    offset: tl.tensor,
     max_segments: tl.tensor,
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
     SEGMENTS: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
+    AS_CANDIDATES: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     real = row < num_rows
@@ -137,23 +148,35 @@ def _top_blocks_kernel(
     blocks = _take_best(ranks, candidates, TOP_K, SLOTS)
 
     slot = tl.arange(0, SLOTS)[None, :]
-    order = tl.where(blocks < 0, 2**30 + slot, blocks)
-    sorted_slot = tl.sum((order[:, None, :] < order[:, :, None]).to(tl.int32), 2)
-    tl.store(out + row * TOP_K + sorted_slot, blocks, real & (slot < TOP_K))
+    if AS_CANDIDATES:  # an unused slot's key is NO_CANDIDATE
+        upper = tl.load(block_ranks + row * max_segments * _SEGMENT + blocks, blocks >= 0, _ABSENT)
+        lower = tl.where(blocks >= 0, _LAST_BLOCK - block_at(tl.maximum(blocks, 0), offset, STRIDE), 0)
+        tl.store(out + row * TOP_K + slot, upper.to(tl.int64) * 2**32 + lower, real & (slot < TOP_K))
+    else:
+        order = tl.where(blocks < 0, 2**30 + slot, blocks)
+        sorted_slot = tl.sum((order[:, None, :] < order[:, :, None]).to(tl.int32), 2)
+        tl.store(out + row * TOP_K + sorted_slot, blocks, real & (slot < TOP_K))
 
 
 def select_blocks(
-    chip: Chip, index_queries: Tensor, spec: AttentionSpec, batch: AttentionBatch, cache: LayerCache
+    chip: Chip,
+    index_queries: Tensor,
+    spec: AttentionSpec,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    as_candidates: bool = False,
 ) -> Tensor:
-    indexer, heads = spec.indexer, spec.num_kv_heads
+    """`Ops.select_blocks`, or with `as_candidates`, `Ops.block_candidates`."""
+    indexer, heads = spec.indexer, spec.index_heads
     assert indexer is not None
-    out = index_queries.new_empty(len(index_queries), heads, indexer.top_k, dtype=torch.int32)
+    dtype = torch.int64 if as_candidates else torch.int32
+    out = index_queries.new_empty(len(index_queries), heads, indexer.top_k, dtype=dtype)
     if not len(out):
         return out
-    max_segments = cdiv(batch.max_seq_len, _SEGMENT_BLOCKS * PAGE_SIZE)
+    max_segments = max(1, cdiv(batch.own_blocks(batch.max_seq_len), _SEGMENT_BLOCKS))
     limit = min(len(out), max(1, WORKSPACE_BYTES // (heads * max_segments * (_SEGMENT_BLOCKS + 1) * 4)))
-    block_ranks = out.new_empty(limit * heads, max_segments * _SEGMENT_BLOCKS)
-    workspace = (block_ranks, out.new_empty(limit * heads, max_segments), out.new_empty(limit * heads))
+    block_ranks = out.new_empty(limit * heads, max_segments * _SEGMENT_BLOCKS, dtype=torch.int32)
+    workspace = (block_ranks, block_ranks.new_empty(limit * heads, max_segments), block_ranks.new_empty(limit * heads))
     for tokens, part in slices(batch, len(out), limit):
         queries, num_seqs = index_queries[tokens], len(part.seq_lens)
         num_rows = len(queries) * heads
@@ -161,14 +184,15 @@ def select_blocks(
         max_items = (num_rows // tile.rows + num_seqs) * max_segments
         _scan_kernel[(min(max_items, chip.num_sms * (8 if part.max_query_len == 1 else 32)),)](
             queries, cache.index_keys, *workspace,
-            part.query_starts, part.seq_lens, part.block_tables, part.block_tables.stride(0), num_seqs, max_segments,
-            HEADS=heads, DIM=indexer.head_dim, LOCAL=indexer.local_blocks, INITIAL=indexer.initial_blocks,
-            CHANNELS=padded(indexer.head_dim), SEQS=sequence_capacity(part), ROWS=tile.rows, **tile.options(chip),
+            part.query_starts, part.seq_lens, part.block_tables, part.block_tables.stride(0), num_seqs, part.offset,
+            max_segments, HEADS=heads, DIM=indexer.head_dim, LOCAL=indexer.local_blocks, INITIAL=indexer.initial_blocks,
+            CHANNELS=padded(indexer.head_dim), STRIDE=part.stride, SEQS=sequence_capacity(part), ROWS=tile.rows,
+            **tile.options(chip),
         )  # fmt: skip
         rows = tiles.rows_per_program(out, 1)
         _top_blocks_kernel[(cdiv(num_rows, rows),)](
-            *workspace, out[tokens], num_rows, max_segments,
+            *workspace, out[tokens], num_rows, part.offset, max_segments,
             TOP_K=indexer.top_k, SLOTS=padded(indexer.top_k), SEGMENTS=padded(max_segments, 512), ROWS=rows,
-            num_warps=1, enable_fp_fusion=False,
+            STRIDE=part.stride, AS_CANDIDATES=as_candidates, num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
     return out

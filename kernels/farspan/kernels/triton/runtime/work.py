@@ -1,6 +1,7 @@
 """Finding a program's work on the device, so that no grid depends on data that only the device has."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -28,7 +29,7 @@ def slices(batch: AttentionBatch, num_tokens: int, limit: int) -> Iterator[tuple
         starts = (batch.query_starts - first).clamp(0, end - first)
         seq_lens = (batch.seq_lens - (batch.query_starts[1:] - end).clamp(min=0)).clamp(min=0)
         longest = min(batch.max_query_len, limit)
-        yield slice(first, end), AttentionBatch(starts, seq_lens, batch.block_tables, longest, batch.max_seq_len)
+        yield slice(first, end), replace(batch, query_starts=starts, seq_lens=seq_lens, max_query_len=longest)
 
 
 @triton.jit
