@@ -5,7 +5,9 @@ A block's bits depend only on its hash. So a gap in a stored prefix is computed 
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
@@ -31,6 +33,7 @@ class _Stored:
     lookup: Lookup
     tiers: bytearray | None = None  # 0 for a block that is to be computed
     restore: Restore | None = None
+    restoring: list[int] = field(default_factory=list)  # its blocks
 
     def has(self, block: int) -> bool:
         place = block - self.first_block
@@ -136,32 +139,37 @@ class TieredConnector(KVConnector):
         return self.pool.has(sequence.block_hashes[block]) or self._stored[sequence].has(block)
 
     def _start_restore(self, sequence: Sequence, stored: _Stored) -> bool:
-        """Fetch the next run of stored blocks, unless computing them is quicker."""
+        """Fetch the next run of stored blocks, unless computing them is quicker.
+
+        The run goes on past blocks that the pool has. One with a stride evicts by residue, and so leaves many gaps.
+        """
         assert stored.tiers is not None
-        first = stop = sequence.num_cached_blocks
-        while stop - first < self.pool.num_free and stored.has(stop) and not self.pool.has(sequence.block_hashes[stop]):
-            stop += 1
-        start, count = first * BLOCK_SIZE, (stop - first) * BLOCK_SIZE
-        cost, rate = self.budget.cost(start, count) + sequence.encoder_cost(count), self.budget.cost_per_second
-        tiers = stored.tiers[first - stored.first_block : stop - stored.first_block]
-        if not tiers or self.tiers.restore_seconds(tiers) * rate > cost:
-            stored.pass_over(range(first, stop))
+        first, hashes = sequence.num_cached_blocks, sequence.block_hashes
+        run = takewhile(partial(self._is_cached, sequence), range(first, first + self.pool.num_free))
+        if not (missing := [block for block in run if not self.pool.has(hashes[block])]):
             return False
-        stored.restore = self.tiers.new_restore(sequence.block_hashes[first:stop])
-        sequence.pages += map(self.pool.allocate, range(first, stop))
-        stored.restore.start(sequence.pages[first:], cost / rate if rate else 0.0)
+        blocks, count = range(first, missing[-1] + 1), len(missing) * BLOCK_SIZE
+        cost = self.budget.cost(first * BLOCK_SIZE, count) + sequence.encoder_cost(count)
+        tiers, rate = [stored.tiers[block - stored.first_block] for block in missing], self.budget.cost_per_second
+        if self.tiers.restore_seconds(tiers) * rate > cost:
+            stored.pass_over(blocks)
+            return False
+        stored.restore, stored.restoring = self.tiers.new_restore([hashes[block] for block in missing]), missing
+        held = {block: self.pool.acquire(hashes[block]) for block in blocks}
+        sequence.pages += [self.pool.allocate(block) if page is None else page for block, page in held.items()]
+        stored.restore.start([sequence.pages[block] for block in missing], cost / rate if rate else 0.0)
         return True
 
     def _finish_restore(self, sequence: Sequence, stored: _Stored) -> None:
         assert stored.restore is not None
         restore, stored.restore = stored.restore, None
-        for _ in range(restore.finish()):
-            self.pool.cache_block(
-                sequence.pages[sequence.num_cached_blocks], sequence.block_hashes[sequence.num_cached_blocks]
-            )
-            sequence.skip_block()
+        for block in stored.restoring[: restore.finish()]:
+            self.pool.cache_block(sequence.pages[block], sequence.block_hashes[block])
+            while sequence.num_cached_blocks <= block:
+                sequence.skip_block()
         block = sequence.num_cached_blocks
         if unfilled := sequence.pages[block:]:
-            stored.pass_over(range(block, block + 1))
+            failed = next(it for it in stored.restoring if it >= block)
+            stored.pass_over(range(failed, failed + 1))
             self.pool.release(unfilled)
             del sequence.pages[block:]
