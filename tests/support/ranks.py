@@ -9,7 +9,7 @@ import math
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -27,8 +27,10 @@ from farspan.model_worker.startup.follower import follow
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
 from tests.support.checkpoints import held_weight_bytes
 from tests.support.engines import generate_with_logits, random_tokens, seeded
+from tests.support.probe import Probe
 
 WITH_IMAGE, SCORED = 41, 150
+FLOAT32_TOLERANCE = 1e-4  # on every logit, as a share of the logits' spread
 
 _SETTINGS = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 27}
 
@@ -37,12 +39,12 @@ def config_of(folder, **settings):
     return WorkerConfig(str(folder), **_SETTINGS | settings)
 
 
-def run_case(config, batches, ranks=None, warm_up=False):
+def run_case(config, batches, ranks=None, warm_up=False, ops=None):
     """Each batch is a list of prompt lengths. A length's prompt and seed are always the same.
 
     A prompt of `WITH_IMAGE` tokens shows M3 an image, and one of `SCORED` asks for prompt logprobs.
     """
-    engine = start_engine(config, warm_up=warm_up, ranks=ranks)
+    engine = start_engine(config, ops, warm_up=warm_up, ranks=ranks)
     engine.scheduler.budget.cost_per_second = math.inf
     results, cached_tokens, draft_logits, sampler = [], [], [], engine.runner.sampler
     sample_draft = sampler.sample_draft
@@ -57,12 +59,22 @@ def run_case(config, batches, ranks=None, warm_up=False):
         weight_bytes = ranks.exchange(weight_bytes[0])
     identity = engine.info.model_identity
     report = {"batches": results, "cached_tokens": cached_tokens, "weight_bytes": weight_bytes, "identity": identity}
-    return report | {"draft_logits": draft_logits}
+    return report | {"draft_logits": draft_logits, "num_preemptions": engine.scheduler.num_preemptions}
+
+
+def check_close(result, expected):
+    """Of the first batches of two layouts."""
+    for reply, expected_reply in zip(result["batches"][0], expected["batches"][0], strict=True):
+        logits, expected_logits = torch.tensor(reply["logits"]), torch.tensor(expected_reply["logits"])
+        assert (logits - expected_logits).abs().max() < FLOAT32_TOLERANCE * expected_logits.std()
+        assert reply["token_ids"] == expected_reply["token_ids"]
+    assert result["identity"] != expected["identity"]
 
 
 def _reply(output, logits):
     scores = [it.logprob for it in output.prompt_logprobs]
-    return {"token_ids": output.token_ids, "logits": logits.tolist(), "prompt_logprobs": scores}
+    reply = {"token_ids": output.token_ids, "logprobs": [it.logprob for it in output.logprobs]}
+    return reply | {"logits": logits.tolist(), "prompt_logprobs": scores}
 
 
 def _request(length):
@@ -81,9 +93,10 @@ class Group:
         self._device = device
         self.size = size
 
-    def run(self, folder, batches, warm_up=False, **settings):
+    def run(self, folder, batches, warm_up=False, probe=None, **settings):
+        """With `probe`, "count" or "pad", the reply has each rank's `Probe.report` too."""
         config = config_of(folder, device=self._device, tensor_parallel_size=self.size, **settings)
-        print(json.dumps([asdict(config), batches, warm_up]), file=self._process.stdin, flush=True)
+        print(json.dumps([asdict(config), batches, warm_up, probe]), file=self._process.stdin, flush=True)
         reply = self._process.stdout.readline()
         assert reply, "the ranks have ended"
         return json.loads(reply)
@@ -111,14 +124,23 @@ def _main(size, store_path, device):
     platform = platform_of(torch.device(device, rank if device == "cuda" else None))
     ranks = join(placement, platform, dist.FileStore(store_path, size))
     while rank > 0:
-        config = WorkerConfig(**ranks.exchange(None)[0])
-        loaded = load_rank(check_rank(config, rank_backend(config, placement), placement), ranks)
-        follow(config, loaded, ranks)
-        ranks.exchange(held_weight_bytes([loaded.model, loaded.draft]))
+        _take_part(ranks, *ranks.exchange(None)[0])
     for line in sys.stdin:
-        settings, batches, warm_up = json.loads(line)
-        ranks.exchange(settings)
-        print(json.dumps(run_case(WorkerConfig(**settings), batches, ranks, warm_up)), file=replies, flush=True)
+        print(json.dumps(_take_part(ranks, *ranks.exchange(json.loads(line))[0])), file=replies, flush=True)
+
+
+def _take_part(ranks, settings, batches, warm_up, probe):
+    config, reply = WorkerConfig(**settings), {}
+    ops = rank_backend(config, ranks.placement)
+    ops = Probe(ops, probe == "pad") if probe else ops
+    with ops.counting_exchanges() if probe else nullcontext():
+        if ranks.placement.leads:
+            reply = run_case(config, batches, ranks, warm_up, ops)
+        else:
+            loaded = load_rank(check_rank(config, ops, ranks.placement), ranks)
+            follow(config, loaded, ranks)
+            ranks.exchange(held_weight_bytes([loaded.model, loaded.draft]))
+    return reply | {"probes": ranks.exchange(ops.report())} if probe else reply
 
 
 if __name__ == "__main__":

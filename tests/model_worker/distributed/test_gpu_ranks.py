@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import M3_FOR_EIGHT_RANKS, write_config
+from tests.support.checkpoints import M3_FOR_EIGHT_RANKS, m3_config, write_config
 from tests.support.drafts import eagle3, save_draft
 from tests.support.engines import relative_errors
 from tests.support.ranks import SCORED, config_of, run_case, start_group
@@ -23,6 +23,7 @@ def test_ranks_match_one_process_and_their_replies_do_not_follow_the_batch(size,
             settings = {"dtype": "bfloat16", "load_format": "dummy", "language_model_only": True}
             settings |= {"quantization": quantization, "enable_expert_parallel": expert_parallel}
             (expected,) = run_case(config_of(folder, device="cuda", **settings), [LENGTHS])["batches"]
+            settings["decode_context_parallel_size"] = 2 if expert_parallel and size > 1 else 1
             (together,) = group.run(folder, [LENGTHS], **settings)["batches"]
             solo = group.run(folder, [[it] for it in LENGTHS], max_num_batched_tokens=255, **settings)["batches"]
             assert together == [batch[0] for batch in solo]
@@ -34,11 +35,13 @@ def test_ranks_match_one_process_and_their_replies_do_not_follow_the_batch(size,
         assert [it["token_ids"] for it in drafted["batches"][0]] == [it["token_ids"] for it in together]
 
 
-def test_a_first_start_of_two_ranks_passes_its_self_check(tmp_path):
+@pytest.mark.parametrize("context_parallel_size", [1, 2])
+def test_a_first_start_of_two_ranks_passes_its_self_check(tmp_path, context_parallel_size):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
-    folder = write_config(tmp_path, M3_FOR_EIGHT_RANKS)
+    folder = write_config(tmp_path, m3_config({"sparse_num_index_heads": 1}, num_key_value_heads=1))
     settings = {"load_format": "dummy", "language_model_only": True, "max_num_batched_tokens": 256}
+    settings["decode_context_parallel_size"] = context_parallel_size
     with start_group(2, tmp_path, "cuda") as group:
         (reply,) = group.run(folder, [[70]], warm_up=True, dtype="bfloat16", **settings)["batches"][0]
     assert len(reply["token_ids"]) == 5

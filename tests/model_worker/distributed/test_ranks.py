@@ -14,13 +14,12 @@ from tests.support.checkpoints import CONFIGS, M3_FOR_EIGHT_RANKS, save_as_mxfp8
 from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.engines import relative_errors
 from tests.support.quantized_checkpoints import M3_MIXTURE, save_quantized
-from tests.support.ranks import SCORED, WITH_IMAGE, config_of, run_case, start_group
+from tests.support.ranks import SCORED, WITH_IMAGE, check_close, config_of, run_case, start_group
 
 pytestmark = pytest.mark.slow
 
 LONG = [[2302, 70]]  # the first reply chooses among 18 blocks, and crosses into a 19th
 SHORT = [[130, 7]]
-FLOAT32_TOLERANCE = 1e-4  # on every logit, as a share of the logits' spread
 
 with_and_without_experts = pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
 
@@ -51,12 +50,7 @@ def alone(folder, lengths, **settings):
 
 def check_matches_one_process(group, folder, batches, expert_parallel, **settings):
     result = group.run(folder, batches, enable_expert_parallel=expert_parallel, **settings)
-    expected = alone(folder, tuple(batches[0]), **settings)
-    for reply, expected_reply in zip(result["batches"][0], expected["batches"][0], strict=True):
-        logits, expected_logits = torch.tensor(reply["logits"]), torch.tensor(expected_reply["logits"])
-        assert (logits - expected_logits).abs().max() < FLOAT32_TOLERANCE * expected_logits.std()
-        assert reply["token_ids"] == expected_reply["token_ids"]
-    assert result["identity"] != expected["identity"]
+    check_close(result, alone(folder, tuple(batches[0]), **settings))
     return result
 
 
@@ -75,7 +69,7 @@ def check_weight_bytes(result, folder, unpadded, **settings):
     """The plan is right for a GPU, which pads nothing, and for the CPU. It leaves out the map of held experts."""
     config = config_of(folder, tensor_parallel_size=len(result["weight_bytes"]), language_model_only=True, **settings)
     on_gpu, on_cpu = (
-        make_plan(replace(config, device=device), 1 << 34).layouts[config.tensor_parallel_size].footprint.weight_bytes
+        make_plan(replace(config, device=device), 1 << 34).layout(config.tensor_parallel_size).footprint.weight_bytes
         for device in ("cuda", "cpu")
     )
     held_experts = 64 * config.enable_expert_parallel
@@ -132,6 +126,11 @@ def test_replies_are_bit_identical_whatever_the_batch_and_the_chunks(group_of, f
     together, from_cache = group.run(folders / "m3", [lengths, lengths[::-1]], **settings)["batches"]
     solo = group.run(folders / "m3", [[it] for it in lengths], max_num_batched_tokens=255, **settings)["batches"]
     assert together == from_cache[::-1] == [batch[0] for batch in solo]
+
+
+def test_eight_ranks_that_split_m3s_cache_match_one_process_past_sixteen_blocks(group_of, folders):
+    result = group_of(8).run(folders / "m3", LONG, enable_expert_parallel=True, decode_context_parallel_size=2)
+    check_close(result, alone(folders / "m3", tuple(LONG[0])))
 
 
 def test_the_ranks_score_a_prompt_as_one_process_does(group_of, folders):

@@ -40,7 +40,7 @@ def test_a_random_checkpoint_matches_transformers(saved, name):
     assert_close_in_bfloat16(oracle, run(hybrid_engine(folder, dtype="bfloat16"), [PROMPT]))
     respelled = model_spec(json.loads((folder / "saved_config.json").read_text()))
     assert respelled == model_spec(RECURRENT[name])
-    planned = make_plan(WorkerConfig(str(folder), "cpu", dtype="float32")).layouts[1].footprint
+    planned = make_plan(WorkerConfig(str(folder), "cpu", dtype="float32")).layout(1).footprint
     model = engine.runner.executor.model
     assert planned.weight_bytes == held_weight_bytes(model)
     assert planned.page_bytes + planned.bounded.page_bytes == held_weight_bytes(model.new_caches(1))
@@ -74,8 +74,8 @@ def test_plan_counts_the_parameters_and_the_state_of_the_27b_model(tmp_path):
     sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
     sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     plan = make_plan(WorkerConfig(str(write_config(tmp_path, RECURRENT["qwen3_5_text"] | sizes))), 80 << 30)
-    assert "26.90 billion parameters" in plan.describe() and list(plan.layouts) == [1, 2, 4, 8]
-    assert plan.layouts[1].footprint.bounded.page_bytes == 48 * 4 * (48 * 128 * 128 + 3 * 10240)
+    assert "26.90 billion parameters" in plan.describe() and plan.rank_counts == [1, 2, 4, 8]
+    assert plan.layout(1).footprint.bounded.page_bytes == 48 * 4 * (48 * 128 * 128 + 3 * 10240)
 
 
 def test_states_that_do_not_fit_are_refused_with_the_number_that_does(tmp_path):

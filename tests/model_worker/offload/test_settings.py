@@ -37,13 +37,13 @@ def test_the_plan_covers_the_tiers(tmp_path):
         return make_plan(WorkerConfig(str(tmp_path), **settings, **tiers), 140 * GIB)
 
     always, sparse = 2 * (3 * 256 + 57 * 128), 2 * 57 * 256  # bytes a token on a rank
-    resident, paged = plan().layouts[4], plan(kv_resident_share=0.1, kv_offloading_size=4000).layouts[4]
+    resident, paged = plan().layout(4), plan(kv_resident_share=0.1, kv_offloading_size=4000).layout(4)
     assert paged.cached_tokens / resident.cached_tokens == pytest.approx(
         (always + sparse) / (always + sparse / 10), 0.01
     )
 
     small = plan(kv_resident_share=0.1, kv_offloading_size=100)
     tokens = 25 * GIB // (128 * (always + sparse)) * 128
-    assert small.layouts[4].longest_context == tokens
+    assert small.layout(4).longest_context == tokens
     assert "Tokens in host memory" in small.describe() and "10% of the sparse" in small.describe()
     assert "Tokens on disk" in plan(kv_offload_dir="/kv").describe()

@@ -18,6 +18,7 @@ from tests.support.drafts import LAYOUTS, eagle3, save_draft
 from tests.support.families import FAMILIES
 
 H200 = 140 * GIB
+LAYOUT = "--tensor-parallel-size 8 --decode-context-parallel-size 2"
 ALONE = RankInfo(0, 1, 0, 1)
 
 
@@ -68,22 +69,23 @@ def test_gpt_oss_is_planned_with_its_windows_and_with_only_its_experts_in_mxfp4(
     config = GPT_OSS_20B | {"num_hidden_layers": 2, "quantization_config": quantization}
     plan = make_plan(WorkerConfig(str(write_config(tmp_path, config)), tensor_parallel_size=8), H200)
     assert len(plan.kept.formats) == 2 * 32 * 3 and not list(plan.kept.notes())  # 8 ranks do not divide 90 blocks
-    assert plan.layouts[1].footprint.page_bytes == 128 * 2 * 8 * 64 * 2  # of the full layer alone
+    assert plan.layout(1).footprint.page_bytes == 128 * 2 * 8 * 64 * 2  # of the full layer alone
     assert "Windows a sequence" in plan.describe()
 
 
 @pytest.mark.slow
 def test_the_sums_give_m3s_published_sizes(m3, tmp_path):
-    plain = make_plan(WorkerConfig(m3), H200).layouts
-    assert round(plain[1].footprint.weight_bytes / 1e9) == 854
-    per_token = {size: layout.footprint.page_bytes // 128 for size, layout in plain.items()}
-    assert (per_token[1], per_token[4], per_token[8]) == (137_472, 45_312, 45_312)
+    plain = make_plan(WorkerConfig(m3), H200).layout
+    assert round(plain(1).footprint.weight_bytes / 1e9) == 854
+    per_token = [plain(*sizes).footprint.page_bytes // 128 for sizes in ((1, 1), (4, 1), (8, 1), (4, 4), (8, 2))]
+    assert per_token == [137_472, 45_312, 45_312, 34_368, 17_184]
+    assert [plain(8, size).longest_context for size in (1, 2)] == [483_840, 1_048_576]
 
     published = write_config(tmp_path, FULL_M3 | {"quantization_config": MXFP8_CONFIG})
-    mxfp8 = make_plan(WorkerConfig(str(published), kv_cache_dtype="fp8"), H200).layouts
-    assert round(mxfp8[1].footprint.weight_bytes / 1e9) == 444
-    assert mxfp8[8].footprint.page_bytes // 128 == 45_312 // 2
-    assert [mxfp8[size].longest_context for size in (2, 8)] == [0, 1_048_576]
+    mxfp8 = make_plan(WorkerConfig(str(published), kv_cache_dtype="fp8"), H200).layout
+    assert round(mxfp8(1).footprint.weight_bytes / 1e9) == 444
+    assert mxfp8(8).footprint.page_bytes // 128 == 45_312 // 2
+    assert [mxfp8(size).longest_context for size in (2, 8)] == [0, 1_048_576]
 
 
 @pytest.mark.parametrize("isa", available_instruction_sets())
@@ -91,7 +93,7 @@ def test_the_sums_give_m3s_published_sizes(m3, tmp_path):
 def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
     settings = settings | {"load_format": "dummy", "language_model_only": True, "kv_cache_memory_bytes": 5_000_000}
     config = WorkerConfig(str(write_config(tmp_path, CONFIGS["m3"])), "cpu", isa, **settings)
-    planned, engine = make_plan(config).layouts[1], start_engine(config, warm_up=False)
+    planned, engine = make_plan(config).layout(1), start_engine(config, warm_up=False)
     decoder, num_pages = engine.runner.executor.model, engine.scheduler.cache.pool.num_pages
     assert planned.footprint.weight_bytes == held_weight_bytes(decoder)
     assert planned.footprint.page_bytes * num_pages == held_weight_bytes(decoder.new_caches(num_pages))
@@ -102,7 +104,7 @@ def test_the_sums_are_the_bytes_that_an_engine_holds(tmp_path, settings, isa):
 def test_a_tower_is_counted_with_its_padding(tmp_path, model):
     config = WorkerConfig(str(write_config(tmp_path, model)), "cpu", "avx512-bf16-emulated", load_format="dummy")
     loaded = load_rank(check_rank(config, rank_backend(config, ALONE), ALONE), None)
-    assert make_plan(config).layouts[1].footprint.weight_bytes == held_weight_bytes([loaded.model, loaded.tower])
+    assert make_plan(config).layout(1).footprint.weight_bytes == held_weight_bytes([loaded.model, loaded.tower])
 
 
 def test_a_draft_is_counted_with_its_padding(tmp_path):
@@ -113,13 +115,13 @@ def test_a_draft_is_counted_with_its_padding(tmp_path):
     runner = start_engine(config, warm_up=False).runner
     draft = runner.executor.draft_model
     held = held_weight_bytes([runner.executor.model, draft]) - held_weight_bytes(draft.target_ids)
-    assert make_plan(config).layouts[1].footprint.weight_bytes == held
+    assert make_plan(config).layout(1).footprint.weight_bytes == held
 
 
 def test_a_plan_may_name_the_instruction_set_of_another_machine(tmp_path):
     folder = str(write_config(tmp_path, CONFIGS["m3"]))
     plans = [make_plan(WorkerConfig(folder, "cpu", isa), H200) for isa in ("neon", "amx-bf16", "avx512-bf16")]
-    neon, amx, wide = (plan.layouts[1].footprint.weight_bytes for plan in plans)
+    neon, amx, wide = (plan.layout(1).footprint.weight_bytes for plan in plans)
     assert neon < amx < wide
     with pytest.raises(StartupError, match="unknown instruction set 'sse9'"):
         make_plan(WorkerConfig(folder, "cpu", "sse9"))
@@ -127,16 +129,44 @@ def test_a_plan_may_name_the_instruction_set_of_another_machine(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_marks_the_layout_and_lists_the_others(m3, capsys):
-    run_plan(m3, "--device-memory=140G", "--quantization=mxfp8", "--tensor-parallel-size=8", "--enable-expert-parallel")
+    run_plan(
+        m3, "--device-memory=140G", "--quantization=mxfp8", "--enable-expert-parallel", *LAYOUT.split(), "--num-gpus=16"
+    )
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "minimax_m3: 427.04 billion parameters, 1,048,576 positions"
-    assert next(line for line in lines if "* 8" in line).endswith(" 1,048,576")
-    assert sum(line.endswith("does not fit") for line in lines) == 2
+    (marked,) = (line.replace(",", "").split() for line in lines if "* 8" in line)
+    assert (marked[2], marked[-1]) == ("2", "1048576") and int(marked[-2]) > 4 << 20
+    assert sum(line.endswith("does not fit") for line in lines) == 3
+    assert "computed, not measured" in lines[-2] and lines[-1] == f"  --workers 2 {LAYOUT}"
+
+
+def test_the_recommendation_is_the_smallest_worker_that_caches_enough_and_a_refusal_lists_what_fits(tmp_path):
+    """It has 15.2 GB of weights, and 57,344 bytes a token."""
+    folder = str(write_config(tmp_path, BILLIONS["7.62"] | {"use_sliding_window": False}))
+
+    def plan(gib, length, num_gpus, **settings):
+        return make_plan(WorkerConfig(folder, max_model_len=length, **settings), gib * GIB, num_gpus)
+
+    for arguments, expected in (((80, 8192, 8), (8, 1)), ((80, 2_000_000, 8), (4, 2)), ((20, 8192, 9), (4, 2))):
+        (fitting := plan(*arguments)).check()
+        assert (fitting.recommendation().num_workers, fitting.recommendation().layout.sizes[0]) == expected
+        assert "* " not in "".join(fitting.describe().split("\n\n")[1])
+    with pytest.raises(StartupError, match=r"no layout holds 3,000,000 tokens on 2 GPUs; .* are \S+ 4$"):
+        plan(80, 3_000_000, 2).check()
+    with pytest.raises(StartupError, match=r"4 needs more than --num-gpus 2; .* are --tensor-parallel-size 1, .* 2$"):
+        plan(80, 8192, 2, tensor_parallel_size=4).check()
+    with pytest.raises(StartupError, match="no number of ranks fits"):
+        plan(1, 8192, 8).check()
+    with pytest.raises(StartupError, match="--num-gpus plans for GPUs"):
+        plan(80, 8192, 8, device="cpu")
 
 
 @pytest.mark.slow
 def test_what_does_not_fit_is_refused_as_at_start_up(m3, capsys):
-    with pytest.raises(StartupError, match=r"the weights need 10.* but each rank has 72\.0 GiB available"):
+    with pytest.raises(
+        StartupError,
+        match=r"weights need 10.* each rank has 72\.0 GiB available; .* are \S+ 16,",
+    ):
         run_plan(m3, "--device-memory=80G", "--tensor-parallel-size=8")
     assert "   16 " in capsys.readouterr().out
     with pytest.raises(StartupError, match="the sizes that work are"):
@@ -150,4 +180,5 @@ def test_m3s_published_draft_leaves_room_for_a_million_tokens_on_eight_gpus(m3, 
     write_config(tmp_path, sizes | {"model_type": "llama", "num_hidden_layers": 1, "fc_norm": True})
     monkeypatch.setattr(Eagle3, "_check_tensors", lambda self, folder: None)  # they would take 6.5 GB
     config = WorkerConfig(m3, quantization="mxfp8", speculative_config=eagle3(tmp_path))
-    assert 1_400_000 < make_plan(config, H200).layouts[8].cached_tokens < 1_500_000
+    layout = make_plan(config, H200).layout
+    assert [layout(8, size).cached_tokens // 100_000 for size in (1, 2)] == [14, 33]

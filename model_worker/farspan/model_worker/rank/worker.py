@@ -123,11 +123,11 @@ class RankWorker:
         try:
             if full:
                 sections, format_of = sections_of(full), partial(block_format, identity)
-                draft = self.draft_model
-                if config.kv_offload_dir and self.ranks and isinstance(draft, Eagle3Model) and draft.shard.size > 1:
+                draft, splits = self.draft_model, [split for _, split in split_tensors(full)]
+                may_have_old_files = config.kv_offload_dir and not splits
+                if may_have_old_files and self.ranks and isinstance(draft, Eagle3Model) and draft.shard.size > 1:
                     migrate_whole_draft(config, self.ranks, draft, sections, format_of)
                 slots, host_bytes = self._pager.slots if self._pager else None, config.host_tier_bytes - bounded_bytes
-                splits = [split for _, split in split_tensors(full)]
                 form = format_of(sections, splits)
                 self.tiers["full"] = RankTiers(
                     config, ops.platform, form, sections, slots, max_writes, host_bytes, splits

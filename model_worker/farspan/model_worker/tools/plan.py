@@ -3,39 +3,25 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
+from farspan.common.errors import StartupError
 from farspan.kernels.backend import resolve_device, weight_sizes
 from farspan.kernels.platforms import platform_of
 from farspan.kernels.specs import PAGE_SIZE
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import available_bytes, format_bytes, host_tier_overlap
 from farspan.model_worker.loading.quantization.kept import KeptFormats
-from farspan.model_worker.models.registry import sizes_that_divide
+from farspan.model_worker.models.registry import context_parallel_sizes, sizes_that_divide
 from farspan.model_worker.startup.checkpoint import Checkpoint, open_checkpoint, rank_parts
 from farspan.model_worker.startup.load_rank import startup_errors
 from farspan.model_worker.startup.memory import Footprint
+from farspan.model_worker.tools.layouts import Deployment, LayoutPlan, recommend
 
-_HEADINGS = ("Ranks", "Weights", "Cache a token", "Room for cache", "Cached tokens", "Longest context")
-
-
-@dataclass(frozen=True, slots=True)
-class LayoutPlan:
-    """For the leading rank, which holds the most."""
-
-    footprint: Footprint
-    available_bytes: int  # for weights and cache
-    cache_bytes: int
-    config: WorkerConfig
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.footprint.num_pages(self.config, self.cache_bytes) * PAGE_SIZE
-
-    @property
-    def longest_context(self) -> int:
-        return min(self.cached_tokens, self.footprint.max_positions)
+_HEADINGS = ("Ranks", "DCP", "Weights", "Cache a token", "Room for cache", "Cached tokens", "Longest context")
+_MAX_ALTERNATIVES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,26 +31,62 @@ class Plan:
     kept: KeptFormats  # in the layout asked for
     on_gpu: bool
     device_bytes: int | None  # None for this machine as it is now
-    layouts: dict[int, LayoutPlan]  # by the number of ranks
+    num_gpus: int | None  # to recommend a layout for
+    rank_counts: list[int]  # that divide the model
+    estimate: Callable[[int, int], LayoutPlan]
+
+    def layout(self, num_ranks: int, context_parallel_size: int = 1) -> LayoutPlan:
+        return self.estimate(num_ranks, context_parallel_size)
+
+    @property
+    def asked_for(self) -> LayoutPlan | None:
+        """None if the choice is left to the plan."""
+        sizes = self.config.tensor_parallel_size, self.config.decode_context_parallel_size
+        return None if self.num_gpus and sizes == (1, 1) else self.layout(*sizes)
+
+    @property
+    def context(self) -> int:
+        """The length that a recommended layout must serve."""
+        return self.config.max_model_len or self.checkpoint.model.spec.max_positions
+
+    def layouts(self) -> list[LayoutPlan]:
+        """For each number of ranks, without context parallelism and with the most of it; and the one asked for."""
+        sizes = {(ranks, 1) for ranks in self.rank_counts}
+        if self.config.kv_resident_share == 1:
+            sizes |= {(it, context_parallel_sizes(self.checkpoint.model.spec, it)[-1]) for it in self.rank_counts}
+        sizes.add((self.config.tensor_parallel_size, self.config.decode_context_parallel_size))
+        return [self.layout(*it) for it in sorted(sizes)]
+
+    def recommendation(self) -> Deployment | None:
+        return recommend(self._serving_the_context(), self.num_gpus) if self.num_gpus else None
 
     def check(self) -> None:
-        """Raise what start-up would, if the config's own layout does not fit."""
-        own = self.layouts[self.config.tensor_parallel_size]
-        own.footprint.check_fits(self.config, own.available_bytes, "each rank")
-        own.footprint.capacity(self.config, own.cache_bytes)
+        """Raise what start-up would, with the layouts that fit, if the one asked for or every other does not."""
+        own, gpus = self.asked_for, self.num_gpus
+        if own is None:
+            if self.recommendation() is None:
+                problem = f"no layout holds {self.context:,} tokens on {gpus} GPUs"
+                raise StartupError(f"{problem}; {_alternatives(self._serving_the_context())}")
+        elif problem := _too_few_gpus(own, gpus) or own.refusal() or "":
+            fitting = [it for it in self.layouts() if not it.refusal()]
+            within = [it for it in fitting if not _too_few_gpus(it, gpus)]
+            raise StartupError(f"{problem}; {_alternatives(within or fitting)}")
+
+    def _serving_the_context(self) -> list[LayoutPlan]:
+        return [it for it in self.layouts() if it.cached_tokens >= self.context and not it.refusal()]
 
     def describe(self) -> str:
         config, spec = self.config, self.checkpoint.model.spec
-        whole = rank_parts(self.checkpoint, replace(config, tensor_parallel_size=1))
+        whole = rank_parts(self.checkpoint, replace(config, tensor_parallel_size=1, decode_context_parallel_size=1))
         parameters = sum(entry.size for entry in whole.tensors().values())
         formats = [name for name, _ in Counter(map(str, self.kept.formats.values())).most_common()] or [config.dtype]
         weights = " and ".join(formats) + "," * (len(formats) > 1)
-        cache = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+        cache_dtype = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         memory = "the memory that is free here" if self.device_bytes is None else format_bytes(self.device_bytes)
         device = f"GPUs with {memory}, used up to {config.gpu_memory_utilization:.0%}" if self.on_gpu else None
-        rows = [_HEADINGS, *(self._row(size, layout) for size, layout in self.layouts.items())]
+        rows = [_HEADINGS, *map(self._row, self.layouts())]
         for heading, count in _tiers(config).items():
-            tokens = [f"{count(it.footprint, it.config) * PAGE_SIZE:,}" for it in self.layouts.values()]
+            tokens = [f"{count(it.footprint, it.config) * PAGE_SIZE:,}" for it in self.layouts()]
             rows = [(*row, cell) for row, cell in zip(rows, [heading, *tokens], strict=True)]
         if self.checkpoint.model.bounded_spec:
             rows = [(*row, *cells) for row, cells in zip(rows, self._bounded_columns(), strict=True)]
@@ -73,20 +95,27 @@ class Plan:
         return "\n".join(
             [
                 f"{spec.architecture}: {parameters / 1e9:.2f} billion parameters, {spec.max_positions:,} positions",
-                f"Weights in {weights} and the cache in {cache}, on {device or f'a CPU with {memory}'}",
+                f"Weights in {weights} and the cache in {cache_dtype}, on {device or f'a CPU with {memory}'}",
                 "",
                 *("  ".join(map(str.rjust, row, widths)) for row in rows),
                 "",
-                "Figures are for one rank, and * marks the layout asked for.",
+                "Figures are for one rank, and * marks the layout asked for. DCP is --decode-context-parallel-size.",
                 *self.kept.notes(),
                 *([resident] if config.kv_resident_share < 1 else []),
                 *(["Start-up also keeps room for its largest step, which it measures."] if self.on_gpu else []),
+                *self._recommendation_lines(),
             ]
         )
 
+    def _recommendation_lines(self) -> Iterator[str]:
+        if best := self.recommendation():
+            yield ""
+            yield f"For {self.num_gpus} GPUs and a context of {self.context:,} tokens (computed, not measured):"
+            yield f"  --workers {best.num_workers} {best.layout.flags}"
+
     def _bounded_columns(self) -> Iterator[tuple[str, str]]:
         yield "State a sequence" if self.checkpoint.model.is_recurrent else "Windows a sequence", "Sequences"
-        for layout in self.layouts.values():
+        for layout in self.layouts():
             bounded, num_pages = (
                 layout.footprint.bounded,
                 layout.footprint.num_bounded_pages(layout.config, layout.cache_bytes),
@@ -95,9 +124,10 @@ class Plan:
             count = bounded.sequences_in(num_pages) if layout.cached_tokens else 0
             yield format_bytes(bounded.spec.pages_per_sequence * bounded.page_bytes), f"{count:,}"
 
-    def _row(self, size: int, layout: LayoutPlan) -> tuple[str, ...]:
+    def _row(self, layout: LayoutPlan) -> tuple[str, ...]:
         return (
-            f"{'* ' if size == self.config.tensor_parallel_size else ''}{size}",
+            f"{'* ' if layout is self.asked_for else ''}{layout.sizes[0]}",
+            str(layout.sizes[1]),
             format_bytes(layout.footprint.weight_bytes),
             f"{layout.footprint.page_bytes // PAGE_SIZE:,} bytes",
             format_bytes(layout.cache_bytes),
@@ -106,12 +136,25 @@ class Plan:
         )
 
 
+def _too_few_gpus(layout: LayoutPlan, num_gpus: int | None) -> str | None:
+    ranks = layout.sizes[0]
+    return (
+        f"--tensor-parallel-size {ranks} needs more than --num-gpus {num_gpus}" if ranks > (num_gpus or ranks) else None
+    )
+
+
+def _alternatives(fitting: list[LayoutPlan]) -> str:
+    if not fitting:
+        return "no number of ranks fits, so try --quantization, --kv-cache-dtype fp8 or a lower --max-model-len"
+    return f"the smallest layouts that fit are {', '.join(it.flags for it in fitting[:_MAX_ALTERNATIVES])}"
+
+
 def _tiers(config: WorkerConfig) -> dict[str, Callable[[Footprint, WorkerConfig], int]]:
     host = {"Tokens in host memory": Footprint.host_blocks} if config.kv_offloading_size else {}
     return {**host, **({"Tokens on disk": Footprint.disk_blocks} if config.kv_offload_dir else {})}
 
 
-def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
+def make_plan(config: WorkerConfig, device_bytes: int | None = None, num_gpus: int | None = None) -> Plan:
     """`device_bytes` is one GPU's memory or, if the config names the CPU, the machine's, which all ranks share."""
     checkpoint = open_checkpoint(config, weights=False)
     stored = checkpoint.known_formats(config.load_format)
@@ -123,8 +166,14 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
     platform = platform_of(device)
     on_gpu = platform.has_own_memory
 
-    def layout_plan(size: int) -> LayoutPlan:
-        sized = replace(config, tensor_parallel_size=size)
+    if num_gpus is not None and not on_gpu:
+        raise StartupError("--num-gpus plans for GPUs: give one's memory as --device-memory, without --device cpu")
+    if num_gpus is not None and num_gpus < 1:
+        raise StartupError(f"--num-gpus must be at least 1, not {num_gpus}")
+
+    @cache
+    def layout_plan(size: int, context_parallel_size: int) -> LayoutPlan:
+        sized = replace(config, tensor_parallel_size=size, decode_context_parallel_size=context_parallel_size)
         footprint = rank_parts(checkpoint, sized, 0, stored).footprint(
             sizes, 1 if config.kv_cache_dtype == "fp8" else sizes.dtype.itemsize, platform
         )
@@ -141,5 +190,5 @@ def make_plan(config: WorkerConfig, device_bytes: int | None = None) -> Plan:
             room -= platform.spare_bytes + footprint.tower_working_bytes
         return LayoutPlan(footprint, available, max(0, room), sized)
 
-    counts = sizes_that_divide(checkpoint.model.spec, parts.shard)
-    return Plan(config, checkpoint, parts.kept, on_gpu, device_bytes, {size: layout_plan(size) for size in counts})
+    counts = list(sizes_that_divide(checkpoint.model.spec, parts.shard))
+    return Plan(config, checkpoint, parts.kept, on_gpu, device_bytes, num_gpus, counts, layout_plan)

@@ -55,7 +55,7 @@ def test_m31_in_its_published_format_matches_transformers_past_sixteen_blocks(tm
     model = engine.runner.executor.model
     moe = model.layers[1].mlp
     assert (str(moe.experts.down_format), str(moe.shared_expert.down_format)) == ("NVFP4", "MXFP8")
-    planned = make_plan(WorkerConfig(str(tmp_path), "cpu", dtype="float32", language_model_only=True)).layouts[1]
+    planned = make_plan(WorkerConfig(str(tmp_path), "cpu", dtype="float32", language_model_only=True)).layout(1)
     assert planned.footprint.weight_bytes == held_weight_bytes(model)
 
 

@@ -10,13 +10,14 @@ from farspan.services.cli.flags import Command, Flag, size
 _DEVICE_MEMORY = Flag(
     "--device-memory", "one GPU's memory, or the machine's with --device cpu; unset measures what is free here", size
 )
+_NUM_GPUS = Flag("--num-gpus", "recommend a layout for this many GPUs and --max-model-len", size)
 
 
 def _run(args: Namespace) -> None:
     config = WorkerConfig(**values_of((MODEL, REVISION, *MEMORY_FLAGS), args))
     from farspan.model_worker.tools.plan import make_plan
 
-    plan = make_plan(config, args.device_memory)
+    plan = make_plan(config, args.device_memory, args.num_gpus)
     print(plan.describe(), flush=True)
     plan.check()
 
@@ -24,6 +25,6 @@ def _run(args: Namespace) -> None:
 COMMAND = Command(
     "plan",
     "Estimate a model's memory on each device, from its config.",
-    (MODEL, REVISION, _DEVICE_MEMORY, *MEMORY_FLAGS),
+    (MODEL, REVISION, _DEVICE_MEMORY, _NUM_GPUS, *MEMORY_FLAGS),
     _run,
 )

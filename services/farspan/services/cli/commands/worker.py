@@ -44,6 +44,12 @@ KERNEL_FLAGS = (
     Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
     Flag("--tensor-parallel-size", "the ranks to shard the model across", size, _DEFAULTS.tensor_parallel_size),
     Flag(
+        "--decode-context-parallel-size",
+        "the ranks among which to split KV blocks that each would otherwise hold",
+        size,
+        _DEFAULTS.decode_context_parallel_size,
+    ),
+    Flag(
         "--enable-expert-parallel", "shard by expert, not within each expert", switch, _DEFAULTS.enable_expert_parallel
     ),
     Flag("--hf-overrides", "JSON to merge into the model's config.json, such as a rope_scaling for YaRN"),
