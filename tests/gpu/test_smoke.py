@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from benchmarks.gpu.sizes import sized
 from farspan.kernels.formats.matrix import NVFP4
 from farspan.kernels.self_check import SelfCheck
-from farspan.kernels.shapes import ExpertsShape
+from farspan.kernels.shapes import AttentionShape, ExpertsShape
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.loading.sources import RandomWeights
@@ -35,6 +35,7 @@ LAYOUTS = {
         "language_model_only": True,
     },
 }
+LAYOUTS["context"] = LAYOUTS["recipe"] | {"decode_context_parallel_size": 2}  # only its attention differs
 
 
 def m3_shapes():
@@ -45,7 +46,8 @@ def m3_shapes():
         for name, settings in LAYOUTS.items() if torch.cuda.is_available() else ():
             config = WorkerConfig(folder, "cuda", **settings)
             for shape in dict.fromkeys(rank_parts(open_checkpoint(config, weights=False), config).shapes()):
-                yield pytest.param(config, shape, id=f"{name}-{type(shape).__name__}")
+                if name != "context" or isinstance(shape, AttentionShape):
+                    yield pytest.param(config, shape, id=f"{name}-{type(shape).__name__}")
                 if name == "recipe" and isinstance(shape, ExpertsShape) and shape.slots:  # as M3.1 has them
                     shape = replace(shape, gate_up_format=NVFP4, down_format=NVFP4)
                     yield pytest.param(config, shape, id="nvfp4-ExpertsShape")

@@ -81,8 +81,11 @@ def test_a_million_tokens_far_into_the_cache(ops, reference):
         tables = (table[None, offset::stride].contiguous() for offset in range(stride))
         return [replace(last(count), block_tables=it, stride=stride, offset=at) for at, it in enumerate(tables)]
 
-    candidates = [ops.block_candidates(index_queries, SPEC, batch, cache) for batch in divided(CHUNK, 8)]
-    assert torch.equal(merge_candidates(torch.stack(candidates)), blocks)
+    candidates = torch.stack([ops.block_candidates(index_queries, SPEC, batch, cache) for batch in divided(CHUNK, 8)])
+    captured = torch.zeros_like(candidates)
+    replay = ops.graph_capture().capture(lambda: merge_candidates(captured))
+    captured.copy_(candidates)
+    assert torch.equal(replay(), blocks)
     for selection, whole in (None, dense), (blocks[-2:].clone(), sparse):
         partials = [ops.partial_attention(queries[-2:], SPEC, batch, cache, selection) for batch in divided(2, 2)]
         assert_close(ops, ops.merge_attention(torch.stack(partials)), whole[-2:])
