@@ -120,9 +120,9 @@ def build_model(spec: ModelSpec, shard: Shard = WHOLE) -> CausalLM:
         ) from None
     if shard.context_parallel_size not in context_parallel_sizes(spec, shard.size):
         splitting = [
-            f"{' or '.join(map(str, sizes))} with --tensor-parallel-size {size}"
+            f"{' or '.join(map(str, working))} with --tensor-parallel-size {size}"
             for size in sizes_that_divide(spec, shard)
-            if (sizes := context_parallel_sizes(spec, size)[1:])
+            if (working := context_parallel_sizes(spec, size)[1:])
         ]
         raise StartupError(
             f"--decode-context-parallel-size {shard.context_parallel_size} does not divide the ranks that hold the "
