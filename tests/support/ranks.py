@@ -3,6 +3,7 @@
 The group imports once and then forks, which is what makes 8 ranks affordable. A case loads its own model.
 """
 
+import asyncio
 import importlib
 import json
 import math
@@ -22,6 +23,8 @@ from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import join
 from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.multimodal.item import MediaItem
+from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.server.service import serve_engine
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.follower import follow
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
@@ -71,6 +74,21 @@ def check_close(result, expected):
     assert result["identity"] != expected["identity"]
 
 
+def _serve(config, address, ranks):
+    """Until a line comes on standard input."""
+
+    async def serve():
+        stop = asyncio.Event()
+        asyncio.get_running_loop().add_reader(0, stop.set)
+        await serve_engine(engine, GrammarLibrary(config.model, 512), address, stop)
+
+    engine = start_engine(config, warm_up=False, ranks=ranks)
+    asyncio.run(serve())
+    sys.stdin.readline()
+    ranks.links.send(b"")
+    ranks.exchange(None)
+
+
 def _reply(output, logits):
     scores = [it.logprob for it in output.prompt_logprobs]
     reply = {"token_ids": output.token_ids, "logprobs": [it.logprob for it in output.logprobs]}
@@ -101,6 +119,15 @@ class Group:
         assert reply, "the ranks have ended"
         return json.loads(reply)
 
+    @contextmanager
+    def serving(self, folder, address, **settings):
+        """The ranks as a worker that will soon listen at `address`. Gives its leader's process."""
+        config = config_of(folder, device=self._device, tensor_parallel_size=self.size, **settings)
+        print(json.dumps([asdict(config), address, False, None]), file=self._process.stdin, flush=True)
+        yield self._process
+        print(file=self._process.stdin, flush=True)
+        assert self._process.stdout.readline(), "the ranks have ended"
+
 
 @contextmanager
 def start_group(size, folder, device="cpu"):
@@ -130,11 +157,14 @@ def _main(size, store_path, device):
 
 
 def _take_part(ranks, settings, batches, warm_up, probe):
+    """An address in place of `batches` makes the ranks serve there."""
     config, reply = WorkerConfig(**settings), {}
     ops = rank_backend(config, ranks.placement)
     ops = Probe(ops, probe == "pad") if probe else ops
     with ops.counting_exchanges() if probe else nullcontext():
-        if ranks.placement.leads:
+        if ranks.placement.leads and isinstance(batches, str):
+            _serve(config, batches, ranks)
+        elif ranks.placement.leads:
             reply = run_case(config, batches, ranks, warm_up, ops)
         else:
             loaded = load_rank(check_rank(config, ops, ranks.placement), ranks)

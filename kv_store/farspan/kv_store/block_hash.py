@@ -18,7 +18,7 @@ BLOCK_SIZE = 128
 HASH_BYTES = 32
 
 _TOKEN_TYPE = np.dtype("<u4")
-_ROOT_TAG, _BLOCK_TAG = b"\x00", b"\x01"
+_ROOT_TAG, _BLOCK_TAG, _FOREIGN_TAG = b"\x00", b"\x01", b"\x02"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,12 @@ def hash_blocks(parent: bytes, token_ids: Sequence[int], media: Iterable[MediaSp
         parent = sha256(_BLOCK_TAG + parent + tokens + extras.get(block, b"")).digest()
         hashes.append(parent)
     return hashes
+
+
+def foreign_hashes(model_identity: str, peer_arithmetic: str, peer_hashes: Iterable[bytes]) -> list[bytes]:
+    """The hashes under which a worker caches blocks from a peer that rounds differently. No chain leads to them."""
+    opening = _FOREIGN_TAG + _framed(model_identity.encode()) + _framed(peer_arithmetic.encode())
+    return [sha256(opening + peer_hash).digest() for peer_hash in peer_hashes]
 
 
 def split_hashes(joined: bytes) -> list[bytes]:

@@ -57,6 +57,10 @@ class BlockPool:
     def can_allocate(self, block: int) -> bool:
         return len(self._free_like(block)) > 0
 
+    def can_allocate_all(self, blocks: range) -> bool:
+        firsts = enumerate(blocks[: self.stride])
+        return all(len(blocks[place :: self.stride]) <= len(self._free_like(block)) for place, block in firsts)
+
     def allocate(self, block: int) -> int:
         """Reference a page to write a sequence's block of that number into. One must be free."""
         free = self._free_like(block)

@@ -21,3 +21,17 @@ class TierStats:
     num_disk_errors: int
     num_resident_hits: int
     num_resident_misses: int
+
+
+@dataclass(slots=True)
+class TransferStats:
+    """The fields of the `TransferStats` message in worker.proto."""
+
+    num_pulls: int = 0
+    num_failed_pulls: int = 0
+    num_pulled_blocks: int = 0
+    pulled_bytes: int = 0
+    pull_s: float = 0.0
+    num_sent_blocks: int = 0
+    num_leases: int = 0
+    num_expired_leases: int = 0

@@ -14,6 +14,9 @@ from farspan.model_worker.runner.model_runner import LaunchedStep, ModelRunner
 from farspan.model_worker.runner.outputs import SampledToken
 from farspan.model_worker.sampling import SamplingParams, SamplingState
 from farspan.model_worker.scheduling.connector import KVLoadError
+from farspan.model_worker.scheduling.leases import Leases
+from farspan.model_worker.scheduling.peer_connector import PeerConnector
+from farspan.model_worker.scheduling.peers import KVSource
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.sequence import Chunk, Sequence
 
@@ -23,6 +26,7 @@ class _Job:
     request_id: Hashable
     params: SamplingParams
     timings: Timings
+    source: KVSource | None
     speculation: SpeculationCounts = field(default_factory=SpeculationCounts)
     sampling: SamplingState | None = None  # made at the first sample, so that a queued request holds no device memory
 
@@ -42,11 +46,13 @@ class Engine:
         runner: ModelRunner,
         overlap: bool,
         media: MediaEmbedder | None = None,
+        peers: PeerConnector | None = None,
     ) -> None:
         self.info = info
         self.scheduler = scheduler
         self.runner = runner
         self.media = media
+        self.peers = peers
         self.speculation_counts = SpeculationCounts()
         self._overlap = overlap and runner.can_overlap
         self._sequences: dict[Hashable, Sequence] = {}
@@ -71,17 +77,28 @@ class Engine:
             if each.id in self._sequences or each.id in self._ended_on_arrival or each.id in self._choices:
                 raise ValueError("id belongs to a request that is still running")
         sequence = new_sequence(request, self.info, self.media)
-        if self._choices.add(request):
+        if request.lease_id:
+            self._start_prefill(request, sequence)
+        elif self._choices.add(request):
             self._start(request, sequence)
+
+    def _start_prefill(self, request: Request, sequence: Sequence) -> None:
+        if self.peers is None:
+            raise ValueError("prefill_lease_id needs a worker that can move KV blocks, and --kv-transport is off here")
+        self.peers.leases.check_id(request.lease_id)
+        self._start(request, sequence)
+        self.peers.leases.add(request.lease_id, sequence)
 
     def _start(self, request: Request, sequence: Sequence) -> None:
         if reason := check_stop(sequence, request.params, ()):
             self._ended_on_arrival[request.id] = reason
             self._choices.on_end(request.id)
             return
+        if self.peers and request.source:
+            self.peers.add_source(sequence, request.source)
         self.scheduler.add(sequence)
         self._sequences[request.id] = sequence
-        self._jobs[sequence] = _Job(request.id, request.params, Timings(time.time_ns()))
+        self._jobs[sequence] = _Job(request.id, request.params, Timings(time.time_ns()), request.source)
 
     def cancel(self, request_id: Hashable) -> None:
         """Drop a request, which gets no further output. Unknown ids are ignored."""
@@ -107,7 +124,8 @@ class Engine:
             self.scheduler.connector.wait()
         if self._overlap:
             launched, self._in_flight = self._in_flight, launched
-        return outputs + self._collect(launched) if launched else outputs
+        outputs += self._collect(launched) if launched else ()
+        return outputs + self._end_prefills(self.peers.leases) if self.peers else outputs
 
     def generate(self, requests: Iterable[Request]) -> dict[Hashable, Output]:
         """Run requests to their ends. Each one's outputs are joined."""
@@ -128,8 +146,9 @@ class Engine:
         if not chunks:
             return None
         for chunk in chunks:
-            timings = self._jobs[chunk.sequence].timings
-            timings.scheduled_ns = timings.scheduled_ns or time.time_ns()
+            job = self._jobs[chunk.sequence]
+            if not job.timings.scheduled_ns:  # a pull counts as prefill, and not as queueing
+                job.timings.scheduled_ns = (job.source and job.source.opened_ns) or time.time_ns()
         return self.runner.launch(chunks, [self._sampling_state(chunk.sequence) for chunk in chunks if chunk.samples])
 
     def _sampling_state(self, sequence: Sequence) -> SamplingState:
@@ -195,6 +214,14 @@ class Engine:
             timings=job.timings,
             failure=self.scheduler.connector.load_failure if reason is FinishReason.KV_LOAD_FAILED else "",
         )
+
+    def _end_prefills(self, leases: Leases) -> list[Output]:
+        """A prefill-only request ends once it is computed. Its sequence stays for as long as its lease."""
+        reported, ended = leases.poll()
+        outputs = [replace(self._output(it, (), None), finish_reason=FinishReason.LENGTH) for it in reported]
+        for sequence in ended:
+            self._drop(sequence)
+        return outputs
 
     def _drop(self, sequence: Sequence) -> None:
         del self._sequences[request_id := self._jobs.pop(sequence).request_id]

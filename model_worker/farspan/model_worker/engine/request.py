@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from farspan.model_worker.multimodal.item import MediaItem
 from farspan.model_worker.runner.outputs import TokenLogprobs
 from farspan.model_worker.sampling import SamplingParams
+from farspan.model_worker.scheduling.peers import KVSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,10 @@ class EngineInfo:
     max_model_len: int
     accepts_media: bool = False
     arithmetic: str = ""  # what decides a result's bits, beside the model's identity
+    weights_identity: str = ""
+    cache_layout: str = ""
+    kv_transport: str = ""
+    role: str = "both"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,8 @@ class Request:
     group: Hashable = None  # the same for the prompts of one client request
     priority: int = 0  # lower goes first
     queued_at: float = field(default_factory=time.monotonic)  # for a resumed request, when its first attempt was
+    source: KVSource | None = None  # a peer that has the prompt's blocks, or is computing them
+    lease_id: str = ""  # makes it a prefill-only request, whose one output is its end
 
 
 class FinishReason(Enum):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from farspan.kv_store.tiers.stats import TierStats
+from farspan.kv_store.tiers.stats import TierStats, TransferStats
 from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.request import Output, Request
 from farspan.model_worker.host.memory import release_free_heap
@@ -36,6 +36,7 @@ class Load:
     num_draft_tokens: int
     num_accepted_tokens: int
     tiers: TierStats | None
+    transfers: TransferStats | None
 
 
 class EngineThread:
@@ -62,7 +63,9 @@ class EngineThread:
         self._thread.start()
 
     def send(self, commands: list[Request | Cancel]) -> None:
+        """With none, this only makes the engine step."""
         self._commands.put(commands)
+        self._engine.scheduler.connector.wake()
 
     def stop(self, timeout_s: float) -> None:
         """Wait for the current step to end. Raises what killed the engine, if anything did."""
@@ -136,4 +139,5 @@ class EngineThread:
             speculation.num_draft_tokens,
             speculation.num_accepted_tokens,
             scheduler.connector.stats(),
+            scheduler.connector.transfer_stats(),
         )

@@ -16,6 +16,7 @@ from farspan.model_worker.loading.read_ahead import ReadAhead, to_device
 from farspan.model_worker.loading.slices import own_matrix, own_part
 from farspan.model_worker.loading.sources import TensorSource
 
+_SAMPLED_ROWS = 4
 _RANDOM_VALUES_HASHED = 1 << 16  # of a tensor on a GPU; enough to show that two generators agree
 
 
@@ -35,6 +36,7 @@ class ShardReader:
     ) -> None:
         self._source, self._table, self._formats, self._ops, self._advance = source, table, formats, ops, advance
         self._digests: dict[str, bytes] = {}
+        self.samples: dict[str, str] = {}  # for each stored tensor, a digest that every rank would agree on
         sizes = {name: 2 * math.prod(entry.own_shape) for name, entry in table.items()}
         self._ahead = ReadAhead(sizes, self._prepare)
 
@@ -66,6 +68,7 @@ class ShardReader:
     def _prepare(self, name: str) -> Callable[[], Weight]:
         entry, stored = self._table[name], self._source.quantized.get(name)
         wholes = {it: self._source.read(it) for it in (stored.names if stored else [name])}
+        self.samples |= {it: _sample(whole) for it, whole in wholes.items()}
 
         def fetch(name: str, part: Tensor) -> Tensor:
             return self._fetch(name, wholes[name].dtype, part)
@@ -82,6 +85,15 @@ class ShardReader:
             digest.update(tensor.view(-1)[:_RANDOM_VALUES_HASHED].cpu().view(torch.uint8).numpy().data)
         self._digests[name] = digest.digest()
         return tensor
+
+
+def _sample(whole: Tensor) -> str:
+    """A digest of a tensor's type, its shape, and a few evenly spaced rows from the first to the last."""
+    digest = xxhash.xxh3_64(f"{whole.dtype} {list(whole.shape)}".encode())
+    for step in range(_SAMPLED_ROWS if whole.dim() > 1 else 1) if whole.numel() else ():
+        row = whole[tuple((size - 1) * step // (_SAMPLED_ROWS - 1) for size in whole.shape[:-1])]
+        digest.update(row[..., None].view(torch.uint8).cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def read_whole(source: TensorSource, table: TensorTable, name: str) -> Tensor:

@@ -6,6 +6,7 @@ import re
 import torch
 
 from farspan.kernels.interface import Ops
+from farspan.model_worker.config.worker import WorkerConfig
 
 _ARITHMETIC_VERSION = 2  # goes up when a release changes any bit of a result
 
@@ -22,3 +23,9 @@ def describe_arithmetic(ops: Ops) -> str:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         parts.append(f"{platform.machine()} without AVX2")  # where torch rounds the rotary frequencies otherwise
     return ", ".join(parts)
+
+
+def describe_layout(config: WorkerConfig) -> str:
+    """How the model and its cache are divided among ranks."""
+    size, context = config.tensor_parallel_size, config.decode_context_parallel_size
+    return f"tp{size}" + f"-dcp{context}" * (context > 1) + "-ep" * (config.enable_expert_parallel and size > 1)

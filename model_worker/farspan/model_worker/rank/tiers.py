@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from itertools import count
 
 from farspan.kernels.specs import PAGE_SIZE
@@ -17,29 +16,14 @@ from farspan.kv_store.tiers.stats import DISK_TIER, HOST_TIER, TierStats
 from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.host.memory import format_bytes
 from farspan.model_worker.offload.rank_tiers import RankTiers, RestoreJob
-from farspan.model_worker.rank.worker import CacheGroup, RankWorker
-from farspan.model_worker.scheduling.lower_tiers import Lookup
+from farspan.model_worker.rank.worker import RankWorker
+from farspan.model_worker.scheduling.lower_tiers import CacheGroup, Lookup, TransferRate
 
 logger = logging.getLogger(__name__)
 
 _SHORT_WAIT_S = 0.002
 _MIN_RESTORE_TIMEOUT_S = 10.0
 _UNTIMED_BLOCK_S = 1.0  # stands for the time to compute a block until a prefill has been timed
-_RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
-
-
-@dataclass(slots=True)
-class _TransferRate:
-    seconds_per_block: float = 0.0
-    measured_at: float = -math.inf
-
-    def estimate(self) -> float:
-        return self.seconds_per_block if time.monotonic() < self.measured_at + _RATE_LASTS_S else 0.0
-
-    def record(self, seconds: float, num_blocks: int) -> None:
-        if num_blocks:
-            latest = seconds / num_blocks
-            self.seconds_per_block, self.measured_at = ((self.estimate() or latest) + latest) / 2, time.monotonic()
 
 
 class TierCoordinator:
@@ -52,7 +36,7 @@ class TierCoordinator:
         self.has_disk = config.kv_offload_dir is not None
         self.room = 0
         self.is_busy = self.has_disk
-        self.read_rate, self.copy_rate = _TransferRate(), _TransferRate()
+        self.read_rate, self.copy_rate = TransferRate(), TransferRate()
         self.ended: set[int] = set()  # restores
         self._is_stale = True  # whether a poll could tell anything new
         self._numbers = count()

@@ -1,9 +1,11 @@
 """The worker of one rank: its shards of the model and the draft, its KV cache and its lower tiers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import partial
-from typing import Literal, TypeVar
+from itertools import takewhile
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -23,18 +25,21 @@ from farspan.model_worker.rank.migration import migrate_whole_draft
 from farspan.model_worker.runner.executor import DeviceExecutor, StepResult
 from farspan.model_worker.runner.input_batch import DeviceStep
 from farspan.model_worker.scheduling.connector import KVLoadError
+from farspan.model_worker.scheduling.lower_tiers import CacheGroup
+from farspan.model_worker.scheduling.peers import TransferError
 from farspan.model_worker.speculation.draft_executor import DraftExecutor
 from farspan.model_worker.speculation.draft_model import DraftModel
 from farspan.model_worker.speculation.eagle3.model import Eagle3Model
+from farspan.model_worker.transfer.layout import CacheLayout, Part
+from farspan.model_worker.transfer.parts import parts_of
+from farspan.model_worker.transfer.rank_transfer import RankTransfer, Staged
 
 logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 
-CacheGroup = Literal["full", "bounded"]
-"""The layers that share a block table: those that keep every token, or those with a window or a state."""
-
 _MAX_STATE_WRITES = 4
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 4 << 20, 64 << 20  # of a transfer; a GPU launches a kernel for each part of each
 
 
 class RankWorker:
@@ -163,6 +168,82 @@ class RankWorker:
     def finish_restore(self, group: CacheGroup, number: int) -> int:
         """How many leading pages hold their blocks on every rank."""
         return min(self._gather(self.tiers[group].finish(number)))
+
+    @on_every_rank
+    def num_on_disk(self, group: CacheGroup, hashes: Sequence[bytes]) -> int:
+        """How many leading blocks every rank has written."""
+        disk = self.tiers[group].disk
+        return min(self._gather(len(list(takewhile(disk.is_known, hashes))) if disk else 0))
+
+    @on_every_rank
+    def open_transfer(self, draft_identity: str) -> None:
+        """Describe the cache for peers. It starts nothing."""
+        parts: dict[CacheGroup, list[tuple[Part, Tensor]]] = {"full": []}
+        for number, (layer, cache) in enumerate(zip(self.model.layers, self.caches, strict=True)):
+            group: CacheGroup = "bounded" if layer.attention.is_bounded else "full"
+            parts.setdefault(group, []).extend(parts_of(f"layer {number}", layer, cache))
+        if self.draft:
+            parts["full"] += parts_of(f"draft {draft_identity}", self.draft.model, self.draft.cache)
+        described = {group: self._gather([astuple(part) for part, _ in own]) for group, own in parts.items()}
+        by_rank = {group: [[Part(*it) for it in rank] for rank in ranks] for group, ranks in described.items()}
+        ops, rank = self.model.ops, self.ranks.placement.rank if self.ranks else 0
+        batch_bytes = _GPU_BATCH_BYTES if ops.platform.has_own_memory else _CPU_BATCH_BYTES
+        layout = CacheLayout.of("; ".join(sorted(set(self._gather(describe_backend(ops)[0])))), by_rank, batch_bytes)
+        tensors = {group: [tensor for _, tensor in own] for group, own in parts.items()}
+        self.transfer = RankTransfer(ops.platform, layout, rank, tensors, self._config.kv_lease_timeout)
+
+    @on_every_rank
+    def open_agent(self, is_local: bool) -> list[tuple[str, str]]:
+        on_one_machine = self.ranks is None or self.ranks.placement.on_one_machine
+        return self._gather_attempts(lambda: self.transfer.open(is_local and on_one_machine))
+
+    @on_every_rank
+    def share_slots(self, num_slots: int) -> list[tuple[str, str]]:
+        return self._gather_attempts(lambda: self.transfer.share(num_slots))
+
+    @on_every_rank
+    def stage_blocks(
+        self, group: CacheGroup, batches: Sequence[Staged], pages: Sequence[int], hashes: Sequence[bytes]
+    ) -> None:
+        """Returns once every rank has."""
+        self.transfer.stage(group, batches, pages, hashes)
+        self._gather(None)
+
+    @on_every_rank
+    def add_peer(self, incarnation: str, layout: str, agents: Sequence[bytes]) -> None:
+        self.transfer.add_peer(incarnation, layout, agents)
+
+    @on_every_rank
+    def forget_peer(self, incarnation: str) -> None:
+        self.transfer.forget_peer(incarnation)
+
+    @on_every_rank
+    def start_read(
+        self,
+        number: int,
+        incarnation: str,
+        group: CacheGroup,
+        batches: Sequence[Staged],
+        pages: Sequence[int],
+        hashes: Sequence[bytes],
+    ) -> None:
+        self.transfer.start(number, incarnation, group, batches, pages, hashes)
+
+    @on_every_rank
+    def is_read_over(self, number: int) -> bool:
+        return all(self._gather(self.transfer.is_over(number)))
+
+    @on_every_rank
+    def finish_read(self, number: int) -> list[tuple[int, str]]:
+        return self._gather(self.transfer.finish(number))
+
+    def _gather_attempts(self, attempt: Callable[[], bytes | None]) -> list[tuple[str, str]]:
+        """Each rank's result in hex, and its error. No rank raises, so that they stay together."""
+        try:
+            answer = (attempt() or b"").hex(), ""
+        except TransferError as error:
+            answer = "", str(error)
+        return self._gather(answer)
 
     def _gather(self, answer: Answer) -> list[Answer]:
         return self.ranks.exchange(answer) if self.ranks else [answer]

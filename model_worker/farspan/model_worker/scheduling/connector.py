@@ -2,7 +2,7 @@
 
 import time
 
-from farspan.kv_store.tiers.stats import TierStats
+from farspan.kv_store.tiers.stats import TierStats, TransferStats
 from farspan.model_worker.scheduling.sequence import Sequence
 
 _PAUSE_S = 0.0005
@@ -28,6 +28,12 @@ class KVConnector:
     def wait(self) -> None:
         """Pause briefly, when there is nothing to compute."""
         time.sleep(_PAUSE_S)
+
+    def wake(self) -> None:
+        """End a `wait`, or the next one. Any thread may call this."""
+
+    def transfer_stats(self) -> TransferStats | None:
+        return None
 
     def stats(self) -> TierStats | None:
         return None

@@ -1,13 +1,37 @@
 """What the connector needs of the tiers below the device. No method waits for a disk."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from farspan.kv_store.tiers.pool import Holdings
 from farspan.kv_store.tiers.stats import TierStats
 
+_RATE_LASTS_S = 60.0  # a tier that was too slow is tried again after this
+
+CacheGroup = Literal["full", "bounded"]
+"""The layers that share a block table: those that keep every token, or those with a window or a state."""
+
 Lookup = Callable[[], bytearray | None]
 """Gives the bits of the tiers that hold each block, or None while it is too early to say."""
+
+
+@dataclass(slots=True)
+class TransferRate:
+    """How long a block has lately taken to arrive."""
+
+    seconds_per_block: float = 0.0
+    measured_at: float = -math.inf
+
+    def estimate(self) -> float:
+        return self.seconds_per_block if time.monotonic() < self.measured_at + _RATE_LASTS_S else 0.0
+
+    def record(self, seconds: float, num_blocks: int) -> None:
+        if num_blocks:
+            latest = seconds / num_blocks
+            self.seconds_per_block, self.measured_at = ((self.estimate() or latest) + latest) / 2, time.monotonic()
 
 
 class Restore(Protocol):

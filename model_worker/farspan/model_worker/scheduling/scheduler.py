@@ -85,6 +85,12 @@ class Scheduler:
             self._preempt(sequence)
         return failed
 
+    def preempt_for(self, sequence: Sequence) -> bool:
+        """Preempt the last running sequence, unless it is this one. For a connector that needs pages before a step."""
+        if has_victim := self.running[-1] is not sequence:
+            self._preempt(self.running[-1])
+        return has_victim
+
     def _admit(self) -> None:
         while self.waiting and self._must_start(self.waiting.first):
             if not self._free_rows:

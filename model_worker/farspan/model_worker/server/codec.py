@@ -23,6 +23,13 @@ _FINISH_REASONS = {
 }
 
 
+def keep_only_prompt(message: worker_pb2.WorkerRequest) -> None:
+    """Clear the fields that a prefill-only request ignores."""
+    for name in ("generated_token_ids", "grammar", "forks", "kv_source"):
+        message.ClearField(name)
+    message.sampling.CopyFrom(worker_pb2.WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=1))
+
+
 def decode_request(message: worker_pb2.WorkerRequest, ids: Sequence[Hashable], media: Sequence[MediaItem]) -> Request:
     """`ids` are those of the request and its forks. Raises `ValueError` for a field that cannot be read."""
     sampling = message.sampling
@@ -56,6 +63,7 @@ def decode_request(message: worker_pb2.WorkerRequest, ids: Sequence[Hashable], m
         group=message.group or None,
         priority=message.priority,
         queued_at=time.monotonic() - message.age_s,
+        lease_id=message.prefill_lease_id,
     )
     forks = [
         replace(

@@ -19,8 +19,9 @@ from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
 from farspan.model_worker.server import codec
 from farspan.model_worker.server.media import RequestMedia
+from farspan.model_worker.server.peer_client import PeerClient
 from farspan.model_worker.server.spans import RequestSpans
-from farspan.protos.v1.worker_pb2 import Grammar, WorkerInput, WorkerOutput, WorkerRequest
+from farspan.protos.v1.worker_pb2 import Grammar, KvSource, WorkerInput, WorkerOutput, WorkerRequest
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +59,16 @@ def deliver(events: Sequence[Output | Refusal]) -> None:
 class RunCall:
     """One gateway's `Run` stream, with the requests that it has sent. It lives on the event loop."""
 
-    def __init__(self, thread: EngineThread, grammars: GrammarLibrary, incarnation: str) -> None:
+    def __init__(
+        self, thread: EngineThread, grammars: GrammarLibrary, incarnation: str, peers: PeerClient | None
+    ) -> None:
         self._thread = thread
         self._grammars = grammars
         self._incarnation = incarnation
+        self._peers = peers
         self._tickets: dict[int, _Ticket] = {}
         self._media: WeakValueDictionary[int, RequestMedia] = WeakValueDictionary()  # while any choice has it
-        self._compiling: set[asyncio.Task[None]] = set()  # for requests that wait for their grammars
+        self._preparing: set[asyncio.Task[None]] = set()  # for requests that wait for their grammars or peers
         self._message = WorkerOutput()  # the next to post
         self._outbox: asyncio.Queue[WorkerOutput | Failure | None] = asyncio.Queue()  # the last two end the call
         self._has_more_input = True
@@ -109,6 +113,8 @@ class RunCall:
 
     def _open(self, request: WorkerRequest) -> Sequence[Request | Cancel]:
         """What to tell the engine now."""
+        if request.prefill_lease_id:
+            codec.keep_only_prompt(request)
         wire_ids = [request.id, *(fork.id for fork in request.forks)]
         if len(set(wire_ids) - self._tickets.keys()) < len(wire_ids):
             # Its RequestEnd would be taken for the first one's, so both end.
@@ -133,15 +139,20 @@ class RunCall:
             if tracing.is_sampled(context.traceparent):
                 lengths = np.size(choice.prompt_ids), np.size(choice.generated_ids)
                 ticket.spans = RequestSpans(context.traceparent, self._incarnation, *lengths)
-        if not request.HasField("grammar"):
+        grammar = request.grammar if request.HasField("grammar") else None
+        peer = request.kv_source if self._peers and request.HasField("kv_source") else None
+        if grammar is None and peer is None:
             return [decoded]
-        self._compiling.add(task := asyncio.create_task(self._add_with_grammar(tickets, decoded, request.grammar)))
-        task.add_done_callback(self._compiling.remove)
+        self._preparing.add(task := asyncio.create_task(self._add_later(tickets, decoded, grammar, peer)))
+        task.add_done_callback(self._preparing.remove)
         return ()
 
-    async def _add_with_grammar(self, tickets: list[_Ticket], request: Request, source: Grammar) -> None:
+    async def _add_later(
+        self, tickets: list[_Ticket], request: Request, message: Grammar | None, peer: KvSource | None
+    ) -> None:
+        """Once its grammar is compiled, and its peer has described itself."""
         try:
-            grammar = await self._grammars.get(codec.decode_grammar(source))
+            grammar = None if message is None else await self._grammars.get(codec.decode_grammar(message))
         except GrammarError as error:
             deliver([Refusal(ticket, str(error)) for ticket in tickets])
         except Exception:  # whatever it is, the request must end
@@ -152,10 +163,15 @@ class RunCall:
                 self._close(ticket, FinishReason.SAMPLING_FAILED.value)
             self._post()
         else:
+            source = await self._peers.connect(peer, request, tickets[0].context) if self._peers and peer else None
             choices = zip(tickets, (request, *request.forks), strict=True)
             left = [
-                replace(it, params=replace(it.params, grammar=grammar)) for key, it in choices if self._is_open(key)
+                replace(it, params=replace(it.params, grammar=grammar), source=source)
+                for key, it in choices
+                if self._is_open(key)
             ]
+            if source and not left:
+                source.release()
             self._thread.send([replace(first, forks=left[1:]) for first in left[:1]])
 
     def _ask_for(self, request_id: int, index: int) -> None:
@@ -207,7 +223,7 @@ class RunCall:
 
     def _cancel_all(self) -> None:
         self._thread.send([*self._cancel(list(self._tickets))])
-        for task in self._compiling:
+        for task in self._preparing:
             task.cancel()
 
     def _cancel(self, wire_ids: Iterable[int]) -> list[Cancel]:

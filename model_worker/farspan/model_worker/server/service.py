@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 import torch
 
+from farspan.common.errors import StartupError
 from farspan.kv_store.index.events import BlockLedger
 from farspan.kv_store.index.redis import RedisPublisher
 from farspan.kv_store.index.redis_client import RedisClient
@@ -20,13 +21,18 @@ from farspan.model_worker.engine.core import Engine
 from farspan.model_worker.engine.thread import EngineThread
 from farspan.model_worker.sampling.grammars.errors import GrammarError
 from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+from farspan.model_worker.scheduling.peer_connector import PeerConnector
+from farspan.model_worker.scheduling.peers import TransferError
 from farspan.model_worker.server.codec import decode_grammar
 from farspan.model_worker.server.heartbeat import Heartbeat, reachable_address
+from farspan.model_worker.server.peer_client import PeerClient
+from farspan.model_worker.server.peer_service import PeerService
 from farspan.model_worker.server.run_stream import RunCall, deliver
 from farspan.model_worker.startup.build_engine import start_engine, with_default_speculation
+from farspan.model_worker.startup.transfers import with_chosen_transport
 from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.rpc import server as rpc_server
-from farspan.rpc.addresses import require_free
+from farspan.rpc.addresses import is_local, require_free
 from farspan.rpc.contract import CONTRACT_VERSION
 from farspan.rpc.errors import invalid, report_errors
 from farspan.rpc.signals import stop_on_signals
@@ -46,8 +52,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop.set)
 
+        described = asdict(engine.info)
+        described["role"] = f"WORKER_ROLE_{engine.info.role.upper()}"
         self.info = worker_pb2.WorkerInfo(
-            **asdict(engine.info),
+            **described,
             incarnation=secrets.token_hex(8),
             vocabulary_id=vocabulary_id,
             contract_version=CONTRACT_VERSION,
@@ -63,13 +71,31 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             on_exit,
         )
         self.heartbeat = Heartbeat(self.thread, self.ledger)
+        connector = engine.scheduler.connector
+        self._peers = peers = connector if isinstance(connector, PeerConnector) else None
+        self._peer_service = PeerService(peers, self.info, self.heartbeat, lambda: self.thread.send([]))
+        self.peer_client = PeerClient(peers, self.info, lambda: self.thread.send([])) if peers else None
+
+    def prepare_transfers(self, listen_address: str) -> None:
+        """Called before the engine's thread starts. Raises `StartupError`."""
+        try:
+            if self._peers:
+                self._peers.transport.prepare(is_local(listen_address))
+        except TransferError as error:
+            raise StartupError(str(error)) from None
+
+    @property
+    def _has_work(self) -> bool:
+        transfers = self.thread.load.transfers
+        is_awaited = self._peer_service.num_calls or (transfers and transfers.num_leases)
+        return bool(is_awaited) or any(call.has_requests for call in self._calls)
 
     async def drain(self, timeout_s: float, force_stop: asyncio.Event) -> None:
         """Let the requests finish, those that are on their way here too, and then end every call."""
         if not self._engine_has_exited:  # or else gateways should take it for the crash that it is
             self.heartbeat.begin_draining()
         deadline = asyncio.get_running_loop().time() + timeout_s
-        while any(call.has_requests for call in self._calls) and asyncio.get_running_loop().time() < deadline:
+        while self._has_work and asyncio.get_running_loop().time() < deadline:
             if self._engine_has_exited or self.heartbeat.is_stalled or force_stop.is_set():
                 break
             await asyncio.sleep(_DRAIN_CHECK_S)
@@ -98,11 +124,28 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     async def Run(  # type: ignore[override]  # the stubs know only handlers that yield
         self, request_iterator: AsyncIterator[worker_pb2.WorkerInput], context: Any
     ) -> None:
-        self._calls.add(call := RunCall(self.thread, self._grammars, self.info.incarnation))
+        self._calls.add(call := RunCall(self.thread, self._grammars, self.info.incarnation, self.peer_client))
         try:
             await call.serve(request_iterator, context)
         finally:
             self._calls.remove(call)
+
+    async def DescribeCache(
+        self, request: worker_pb2.DescribeCacheRequest, context: Any
+    ) -> worker_pb2.CacheDescription:
+        async with report_errors(context):
+            return self._peer_service.describe(request.incarnation)
+
+    async def PullBlocks(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[worker_pb2.PullRequest], context: Any
+    ) -> None:
+        async with report_errors(context):
+            await self._peer_service.serve_pull(request_iterator, context)
+
+    async def ReleaseLease(self, request: worker_pb2.KvSource, context: Any) -> worker_pb2.ReleaseLeaseResponse:
+        async with report_errors(context):
+            self._peer_service.release(request)
+            return worker_pb2.ReleaseLeaseResponse()
 
 
 async def serve_engine(
@@ -120,6 +163,7 @@ async def serve_engine(
     else:
         force_stop = asyncio.Event()
     servicer = WorkerServicer(engine, grammars, stop, grammars.vocabulary_id())
+    servicer.prepare_transfers(listen_address)
     register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
     server = rpc_server.Server(listen_address, "farspan.v1.Worker", register)
     publisher = RedisPublisher(settings.redis_url) if settings.redis_url else None
@@ -139,6 +183,8 @@ async def serve_engine(
             task.cancel()
         await asyncio.gather(server.stop(_FLUSH_S), *tasks, return_exceptions=True)
         await asyncio.to_thread(servicer.thread.stop, 0 if servicer.heartbeat.is_stalled else settings.step_timeout_s)
+        if servicer.peer_client:
+            await servicer.peer_client.close()
 
 
 def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfig | None = None) -> None:
@@ -147,7 +193,7 @@ def run_worker(config: WorkerConfig, listen_address: str, settings: ServingConfi
     if settings and settings.redis_url:
         RedisClient(settings.redis_url)  # refuses a bad URL before the model is loaded
     torch.set_num_threads(1)  # the kernels have threads of their own, and torch's would spin against them
-    engine = start_engine(with_default_speculation(config))
+    engine = start_engine(with_default_speculation(with_chosen_transport(config)))
     gc.freeze()  # or each full collection walks all of torch's and Numba's objects in the middle of a step
     revision = config.tokenizer_revision if config.tokenizer else config.revision
     grammars = GrammarLibrary(config.tokenizer or config.model, engine.info.vocab_size, revision=revision)

@@ -18,7 +18,8 @@ from farspan.model_worker.host.memory import release_free_heap
 from farspan.model_worker.host.progress import progress
 from farspan.model_worker.models.decoder import CausalLM
 from farspan.model_worker.multimodal.encoder_cache import MediaEmbedder
-from farspan.model_worker.rank.identity import describe_arithmetic
+from farspan.model_worker.rank.identity import describe_arithmetic, describe_layout
+from farspan.model_worker.rank.tiers import TierCoordinator
 from farspan.model_worker.rank.worker import RankWorker
 from farspan.model_worker.runner import dummy_run
 from farspan.model_worker.runner.model_runner import ModelRunner
@@ -37,6 +38,7 @@ from farspan.model_worker.startup.load_rank import (
 )
 from farspan.model_worker.startup.memory import step_limits
 from farspan.model_worker.startup.self_check import check_kernels
+from farspan.model_worker.startup.transfers import new_peer_connector
 
 _SPARE_WRITES = 4  # blocks that may wait for the disk, beyond those of a whole step
 
@@ -59,6 +61,7 @@ def start_engine(
 ) -> Engine:
     """Raises `StartupError`. `ops` and `speculation` override the config. `overlap` is on by default on a GPU.
 
+    Blocks move between workers only if the config names a transport; `with_chosen_transport` settles "auto".
     With several ranks this process leads them. It starts the followers, unless a launcher has, or `ranks` are given.
     """
     size = config.tensor_parallel_size
@@ -113,10 +116,15 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
 
     cost = loaded.checkpoint.model.cost()
     budget = StepBudget(max_tokens, cost.attention_breakeven_len)
+    is_shared = config.kv_offload_dir or config.kv_transport == "nixl"
+    draft_identity = speculation.method.identity() if speculation and is_shared else ""
     if config.offloads:
-        draft_identity = speculation.method.identity() if speculation and config.kv_offload_dir else ""
         worker.open_tiers([loaded.model_identity, draft_identity], blocks_for(max_tokens) + _SPARE_WRITES)
-    cache = new_cache_manager(config, worker, capacity, budget)
+    tiers = {group: TierCoordinator(config, worker, group) for group in worker.tiers}
+    cache = new_cache_manager(config, worker, tiers, capacity, budget)
+    scheduler = Scheduler(cache, budget, max_num_seqs, num_lookahead_tokens)
+    is_in_target = bool(loaded.checkpoint.draft_tensors)  # then it is the model's own, and its digest only a rank's
+    peers = new_peer_connector(config, worker, tiers, scheduler, "" if is_in_target else draft_identity)
 
     if warm_up:
         runs = dummy_run.warm_up_runs(new_runner(dummy=True), max_tokens, num_lookahead_tokens)
@@ -150,7 +158,9 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         max_model_len=capacity.max_model_len,
         accepts_media=media is not None,
         arithmetic=describe_arithmetic(ops),
+        weights_identity=loaded.weights_identity,
+        cache_layout=describe_layout(config),
+        kv_transport=peers.transport.name if peers else "",
+        role=config.role,
     )
-    return Engine(
-        info, Scheduler(cache, budget, max_num_seqs, num_lookahead_tokens), new_runner(), overlap, media=media
-    )
+    return Engine(info, scheduler, new_runner(), overlap, media, peers)

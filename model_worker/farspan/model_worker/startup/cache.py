@@ -13,6 +13,7 @@ from farspan.model_worker.scheduling.budget import StepBudget
 from farspan.model_worker.scheduling.hybrid_cache_manager import HybridKVCacheManager
 from farspan.model_worker.scheduling.hybrid_connector import HybridConnector
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
+from farspan.model_worker.scheduling.lower_tiers import CacheGroup
 from farspan.model_worker.scheduling.tiered_connector import TieredConnector
 from farspan.model_worker.startup.memory import Capacity, Footprint
 
@@ -20,11 +21,13 @@ logger = logging.getLogger(__name__)
 
 
 def new_cache_manager(
-    config: WorkerConfig, worker: RankWorker, capacity: Capacity, budget: StepBudget
+    config: WorkerConfig,
+    worker: RankWorker,
+    tiers: dict[CacheGroup, TierCoordinator],
+    capacity: Capacity,
+    budget: StepBudget,
 ) -> KVCacheManager:
-    """If the worker offloads, its tiers must be open."""
     spec, caching = worker.model.bounded_spec, config.enable_prefix_caching
-    tiers = {group: TierCoordinator(config, worker, group) for group in worker.tiers}
     stride = pool_stride(worker.model.cache_specs())
     if spec is None and not tiers:
         return KVCacheManager(BlockPool(capacity.num_pages, stride), caching)

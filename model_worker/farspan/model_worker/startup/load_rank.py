@@ -37,8 +37,17 @@ from farspan.model_worker.startup.memory import Footprint
 logger = logging.getLogger(__name__)
 
 _MAX_THREADS = 512
-# Those that may differ between machines.
-_OWN_SETTINGS = ("model", "revision", "tokenizer", "tokenizer_revision", "device", "speculative_config")
+# Those that may differ between machines, or that only the leader reads.
+_OWN_SETTINGS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "device",
+    "speculative_config",
+    "kv_transport",
+    "role",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,7 @@ class LoadedRank:
     tower: Tower | None
     footprint: Footprint
     model_identity: str  # on the leader
+    weights_identity: str  # likewise
     host_room_bytes: int  # on a CPU: what the default cache is sized from, on the rank that has least
 
 
@@ -161,7 +171,9 @@ def load_rank(checked: CheckedRank, ranks: Ranks | None) -> LoadedRank:
     room = int(max(available * config.memory_share - weights, (available - weights) * config.memory_share / 4))
     reports = ranks.exchange((reader.fingerprint(), room)) if ranks else [(reader.fingerprint(), room)]
     identity, least_room = _identity(checked, [digest for digest, _ in reports]), min(room for _, room in reports)
-    return LoadedRank(checked.checkpoint, model, parts.draft, tower, checked.footprint, identity, least_room)
+    samples = ranks.exchange(reader.samples) if ranks else [reader.samples]
+    identities = identity, _weights_identity(checked, {name: it for each in samples for name, it in each.items()})
+    return LoadedRank(checked.checkpoint, model, parts.draft, tower, checked.footprint, *identities, least_room)
 
 
 def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
@@ -179,6 +191,14 @@ def _identity(checked: CheckedRank, fingerprints: list[str]) -> str:
         settings,
         fingerprints,
     ]
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _weights_identity(checked: CheckedRank, samples: dict[str, str]) -> str:
+    """The same for every layout. No rank reads a whole tensor, so this covers only a sample of each."""
+    ops, checkpoint = checked.ops, checked.checkpoint
+    settings = [str(ops.dtype), str(ops.cache_dtype), checked.config.quantization]
+    parts = [checkpoint.config, checkpoint.tower and [checkpoint.tower.mean, checkpoint.tower.std], settings, samples]
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -1114,3 +1114,190 @@ class RequestEnd(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestEnd: _TypeAlias = RequestEnd  # noqa: Y015
+
+@_typing.final
+class DescribeCacheRequest(_message.Message):
+    """Asks for a CacheDescription."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """As KvSource.incarnation."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeCacheRequest: _TypeAlias = DescribeCacheRequest  # noqa: Y015
+
+@_typing.final
+class CacheDescription(_message.Message):
+    """What a peer must know before it pulls. Constant for the life of the process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    layout: _builtins.str
+    """For "nixl": JSON, with a version, of the heads and blocks that each rank holds. For "disk": the layouts' digests."""
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo:
+        """Always set."""
+
+    def __init__(
+        self,
+        *,
+        info: Global___WorkerInfo | None = ...,
+        layout: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "layout", b"layout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheDescription: _TypeAlias = CacheDescription  # noqa: Y015
+
+@_typing.final
+class PullRequest(_message.Message):
+    """The first message of a PullBlocks call has all but num_read_batches, and the later ones only that."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    NUM_COMPUTED_BLOCKS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    NUM_READ_BATCHES_FIELD_NUMBER: _builtins.int
+    block_hashes: _builtins.bytes
+    """The hashes that the source has for the prompt's reusable blocks, concatenated."""
+    first_block: _builtins.int
+    """The first block that the peer lacks."""
+    num_computed_blocks: _builtins.int
+    """The blocks that its sequence has passed. A hybrid model's resume point is of use only beyond them."""
+    timeout_s: _builtins.float
+    """The longest that the peer waits for a message. Empty ones are sent more often."""
+    num_read_batches: _builtins.int
+    """How many batches it has read so far. Their slots are then used again."""
+    @_builtins.property
+    def source(self) -> Global___KvSource:
+        """Its address is not read."""
+
+    def __init__(
+        self,
+        *,
+        source: Global___KvSource | None = ...,
+        block_hashes: _builtins.bytes = ...,
+        first_block: _builtins.int = ...,
+        num_computed_blocks: _builtins.int = ...,
+        timeout_s: _builtins.float = ...,
+        num_read_batches: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "first_block", b"first_block", "num_computed_blocks", b"num_computed_blocks", "num_read_batches", b"num_read_batches", "source", b"source", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
+
+@_typing.final
+class PullResponse(_message.Message):
+    """Blocks that can be read now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCHES_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    num_cached_tokens: _builtins.int
+    """As RequestStart.num_cached_tokens, for the lease's request."""
+    is_last: _builtins.bool
+    """No more will be offered."""
+    error: _builtins.str
+    """Why not, if something has gone wrong. Batches that have not been read are then withdrawn."""
+    @_builtins.property
+    def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockBatch]:
+        """In the order of their blocks. Those of a hybrid model's resume point come last."""
+
+    @_builtins.property
+    def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With the first batches, for each rank: the address of its slots in 8 little-endian bytes, then NIXL's metadata."""
+
+    def __init__(
+        self,
+        *,
+        batches: _abc.Iterable[Global___BlockBatch] | None = ...,
+        agents: _abc.Iterable[_builtins.bytes] | None = ...,
+        num_cached_tokens: _builtins.int = ...,
+        is_last: _builtins.bool = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "batches", b"batches", "error", b"error", "is_last", b"is_last", "num_cached_tokens", b"num_cached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullResponse: _TypeAlias = PullResponse  # noqa: Y015
+
+@_typing.final
+class BlockBatch(_message.Message):
+    """Consecutive blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_BOUNDED_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    is_bounded: _builtins.bool
+    """Whether these are the pages of sliding windows or recurrent states."""
+    first_block: _builtins.int
+    """Counted from the prompt's start."""
+    num_blocks: _builtins.int
+    """At least 1."""
+    slot: _builtins.int
+    """The staging buffer that holds them on each rank, or -1 if they are in the shared folder."""
+    def __init__(
+        self,
+        *,
+        is_bounded: _builtins.bool = ...,
+        first_block: _builtins.int = ...,
+        num_blocks: _builtins.int = ...,
+        slot: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_block", b"first_block", "is_bounded", b"is_bounded", "num_blocks", b"num_blocks", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockBatch: _TypeAlias = BlockBatch  # noqa: Y015
+
+@_typing.final
+class ReleaseLeaseResponse(_message.Message):
+    """The lease has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseLeaseResponse: _TypeAlias = ReleaseLeaseResponse  # noqa: Y015

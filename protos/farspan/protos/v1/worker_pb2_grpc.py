@@ -60,6 +60,21 @@ class WorkerStub:
                 request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerInput.SerializeToString,
                 response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerOutput.FromString,
                 _registered_method=True)
+        self.DescribeCache = channel.unary_unary(
+                '/farspan.v1.Worker/DescribeCache',
+                request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.DescribeCacheRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.CacheDescription.FromString,
+                _registered_method=True)
+        self.PullBlocks = channel.stream_stream(
+                '/farspan.v1.Worker/PullBlocks',
+                request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.PullRequest.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.PullResponse.FromString,
+                _registered_method=True)
+        self.ReleaseLease = channel.unary_unary(
+                '/farspan.v1.Worker/ReleaseLease',
+                request_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.KvSource.SerializeToString,
+                response_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.ReleaseLeaseResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -103,6 +118,28 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeCache(self, request, context):
+        """For peers: how the cache is laid out. This and the next two fail with FAILED_PRECONDITION if the incarnation is
+        another, or if WorkerInfo.kv_transport is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullBlocks(self, request_iterator, context):
+        """Offers a peer a prompt's blocks as they are cached. The peer ends the call, which leaves a lease open.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseLease(self, request, context):
+        """Ends a lease, and its prefill if that is still running or has yet to arrive.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +167,21 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerInput.FromString,
                     response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerOutput.SerializeToString,
+            ),
+            'DescribeCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeCache,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.DescribeCacheRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.CacheDescription.SerializeToString,
+            ),
+            'PullBlocks': grpc.stream_stream_rpc_method_handler(
+                    servicer.PullBlocks,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.PullRequest.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.PullResponse.SerializeToString,
+            ),
+            'ReleaseLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseLease,
+                    request_deserializer=farspan_dot_protos_dot_v1_dot_worker__pb2.KvSource.FromString,
+                    response_serializer=farspan_dot_protos_dot_v1_dot_worker__pb2.ReleaseLeaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,6 +320,87 @@ class Worker:
             '/farspan.v1.Worker/Run',
             farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerInput.SerializeToString,
             farspan_dot_protos_dot_v1_dot_worker__pb2.WorkerOutput.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Worker/DescribeCache',
+            farspan_dot_protos_dot_v1_dot_worker__pb2.DescribeCacheRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_worker__pb2.CacheDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullBlocks(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/farspan.v1.Worker/PullBlocks',
+            farspan_dot_protos_dot_v1_dot_worker__pb2.PullRequest.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_worker__pb2.PullResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/farspan.v1.Worker/ReleaseLease',
+            farspan_dot_protos_dot_v1_dot_worker__pb2.KvSource.SerializeToString,
+            farspan_dot_protos_dot_v1_dot_worker__pb2.ReleaseLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

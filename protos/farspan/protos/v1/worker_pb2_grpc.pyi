@@ -47,6 +47,14 @@ class WorkerStub:
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
     with no output. When the call ends, the worker cancels every request that came in on it.
     """
+    DescribeCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeCacheRequest, _worker_pb2.CacheDescription]
+    """For peers: how the cache is laid out. This and the next two fail with FAILED_PRECONDITION if the incarnation is
+    another, or if WorkerInfo.kv_transport is empty.
+    """
+    PullBlocks: _grpc.StreamStreamMultiCallable[_worker_pb2.PullRequest, _worker_pb2.PullResponse]
+    """Offers a peer a prompt's blocks as they are cached. The peer ends the call, which leaves a lease open."""
+    ReleaseLease: _grpc.UnaryUnaryMultiCallable[_worker_pb2.KvSource, _worker_pb2.ReleaseLeaseResponse]
+    """Ends a lease, and its prefill if that is still running or has yet to arrive."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -67,6 +75,14 @@ class WorkerAsyncStub(WorkerStub):
     """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
     with no output. When the call ends, the worker cancels every request that came in on it.
     """
+    DescribeCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeCacheRequest, _worker_pb2.CacheDescription]  # type: ignore[assignment]
+    """For peers: how the cache is laid out. This and the next two fail with FAILED_PRECONDITION if the incarnation is
+    another, or if WorkerInfo.kv_transport is empty.
+    """
+    PullBlocks: _aio.StreamStreamMultiCallable[_worker_pb2.PullRequest, _worker_pb2.PullResponse]  # type: ignore[assignment]
+    """Offers a peer a prompt's blocks as they are cached. The peer ends the call, which leaves a lease open."""
+    ReleaseLease: _aio.UnaryUnaryMultiCallable[_worker_pb2.KvSource, _worker_pb2.ReleaseLeaseResponse]  # type: ignore[assignment]
+    """Ends a lease, and its prefill if that is still running or has yet to arrive."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """One model and its KV cache. It starts to listen once it is loaded and warmed up."""
@@ -114,5 +130,31 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """Carries all the requests of one gateway. The worker sends at most one message an engine step, and none for a step
         with no output. When the call ends, the worker cancels every request that came in on it.
         """
+
+    @_abc_1.abstractmethod
+    def DescribeCache(
+        self,
+        request: _worker_pb2.DescribeCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CacheDescription, _abc.Awaitable[_worker_pb2.CacheDescription]]:
+        """For peers: how the cache is laid out. This and the next two fail with FAILED_PRECONDITION if the incarnation is
+        another, or if WorkerInfo.kv_transport is empty.
+        """
+
+    @_abc_1.abstractmethod
+    def PullBlocks(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PullRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PullResponse], _abc.AsyncIterator[_worker_pb2.PullResponse]]:
+        """Offers a peer a prompt's blocks as they are cached. The peer ends the call, which leaves a lease open."""
+
+    @_abc_1.abstractmethod
+    def ReleaseLease(
+        self,
+        request: _worker_pb2.KvSource,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ReleaseLeaseResponse, _abc.Awaitable[_worker_pb2.ReleaseLeaseResponse]]:
+        """Ends a lease, and its prefill if that is still running or has yet to arrive."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
