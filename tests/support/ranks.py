@@ -23,8 +23,6 @@ from farspan.model_worker.config.worker import WorkerConfig
 from farspan.model_worker.distributed.group import join
 from farspan.model_worker.distributed.rank_info import RankInfo
 from farspan.model_worker.multimodal.item import MediaItem
-from farspan.model_worker.sampling.grammars.library import GrammarLibrary
-from farspan.model_worker.server.service import serve_engine
 from farspan.model_worker.startup.build_engine import start_engine
 from farspan.model_worker.startup.follower import follow
 from farspan.model_worker.startup.load_rank import check_rank, load_rank, rank_backend
@@ -75,7 +73,9 @@ def check_close(result, expected):
 
 
 def _serve(config, address, ranks):
-    """Until a line comes on standard input."""
+    """Until a line comes on standard input. `make gpu-check` runs without the service's dependencies."""
+    from farspan.model_worker.sampling.grammars.library import GrammarLibrary
+    from farspan.model_worker.server.service import serve_engine
 
     async def serve():
         stop = asyncio.Event()

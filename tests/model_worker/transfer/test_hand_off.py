@@ -160,3 +160,18 @@ async def test_waiting_workers_do_not_spin(start):
     assert len(steps) < 10 + 40 * (time.monotonic() - began)
     call.cancel()
     await decode.at_rest()
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+async def test_a_request_that_shares_little_with_a_pull_does_not_wait_for_it(start, tmp_path, is_hybrid):
+    model = (write_config(tmp_path, WINDOWS["window of 50"]), hybrid_engine) if is_hybrid else ()
+    prefill, decode = await start(*model), await start(*model, kv_lease_timeout=60)
+    first, second = split(prefill, request(PROMPT, max_tokens=1))
+    pulling = asyncio.create_task(decode.run(second))
+    await decode.until(lambda it: it.transfers.num_pulls)
+    waiting = asyncio.create_task(decode.run(request(PROMPT[:690], max_tokens=1)))
+    await decode.until(lambda it: it.num_running == 2)
+    await decode.run(request([*PROMPT[:128], 7, 7], max_tokens=1))
+    await prefill.run(first)
+    await asyncio.gather(pulling, waiting)
+    assert sum(decode.computed) == 130 + 60 + 50

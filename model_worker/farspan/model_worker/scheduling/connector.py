@@ -49,6 +49,10 @@ class KVConnector:
         """False while the sequence's next blocks are being looked up or loaded, which this may start."""
         return True
 
+    def is_worth_waiting_for(self, older: Sequence, sequence: Sequence) -> bool:
+        """Whether `sequence` should wait for its next block, which `older` is going to cache."""
+        return True
+
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         """Where its next chunk stops: at `end`, or before a block that need not be computed."""
         return end

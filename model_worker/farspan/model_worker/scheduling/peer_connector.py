@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from farspan.kv_store.block_hash import BLOCK_SIZE, MediaSpan
-from farspan.kv_store.block_pool import BlockPool
+from farspan.kv_store.block_pool import BlockPool, blocks_for
 from farspan.kv_store.tiers.stats import TierStats, TransferStats
 from farspan.model_worker.scheduling.connector import KVConnector
 from farspan.model_worker.scheduling.hybrid_cache_manager import HybridKVCacheManager
@@ -138,6 +138,15 @@ class PeerConnector(KVConnector):
             self._rehash(sequence, sourced)
             return False
         return True
+
+    def is_worth_waiting_for(self, older: Sequence, sequence: Sequence) -> bool:
+        """A pull may take long, so it must save more than a step. A hybrid model's brings only one resume point."""
+        if older not in self._pulls:
+            return True
+        block = num_handed_blocks(older.num_prompt_tokens) - 1
+        if self._spec is None:
+            block = min(block, sequence.num_cached_blocks + blocks_for(self._scheduler.budget.max_tokens))
+        return block < sequence.num_reusable_blocks and older.block_hashes[block] == sequence.block_hashes[block]
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         lease = self.leases.by_sequence.get(sequence)

@@ -139,7 +139,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.num_uncomputed > 1:
                 self.cache.take_cached_blocks(sequence)
-                if any(self.cache.is_computing_for(older, sequence) for older in computing):
+                if any(self._waits_for(older, sequence) for older in computing):
                     continue
                 if self.connector.may_prefill(sequence, len(self.running)) and self._has_media(sequence):
                     prefills.append(sequence)
@@ -148,6 +148,9 @@ class Scheduler:
             if sequence.num_cached_blocks < len(sequence.block_hashes):
                 computing.append(sequence)
         return decodes, prefills
+
+    def _waits_for(self, older: Sequence, sequence: Sequence) -> bool:
+        return self.cache.is_computing_for(older, sequence) and self.connector.is_worth_waiting_for(older, sequence)
 
     def _has_media(self, sequence: Sequence) -> bool:
         start = sequence.num_computed

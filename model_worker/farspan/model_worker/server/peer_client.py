@@ -15,7 +15,7 @@ from cachetools import LRUCache, TTLCache
 
 from farspan import tracing
 from farspan.common import request_context
-from farspan.common.errors import StartupError, one_line
+from farspan.common.errors import one_line
 from farspan.common.request_context import RequestContext
 from farspan.kv_store.block_hash import BLOCK_SIZE, foreign_hashes, hash_blocks, root_hash
 from farspan.model_worker.engine.request import Request
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 _PEERS_KEPT = 256
 _TIMEOUTS_AVOIDED = 3  # a peer that fell silent is not tried again for this many timeouts
-_CALL_ERRORS = (grpc.RpcError, StartupError, TimeoutError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +62,7 @@ class PeerClient:
                     await asyncio.to_thread(self._rename, request, described.info) if described.is_foreign else None
                 )
                 source = _Source(self, message, described.peer, foreign, context)
-        except (TransferError, *_CALL_ERRORS) as error:
+        except Exception as error:  # whatever it is, the request goes on without its peer
             self._connector.post(self._connector.count_failed_pull)
             self.report(message, context, began_ns, PullResult(error=self.explain(message, error)))
         finally:
@@ -83,7 +82,7 @@ class PeerClient:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def release(self, message: KvSource) -> None:
-        with suppress(*_CALL_ERRORS):  # the lease then expires
+        with suppress(Exception):  # the lease then expires
             async with open_channel(message.address) as channel:
                 await WorkerStub(channel).ReleaseLease(message, timeout=self.timeout_s)
 
@@ -202,7 +201,7 @@ class _Link:
                 while isinstance(response := await self._read(call), PullResponse):
                     if response.batches or response.is_last:
                         self._deliver(_decode_offer(response))
-        except _CALL_ERRORS as failure:
+        except Exception as failure:  # whatever it is, the pull must end
             error = self._client.explain(self._source, failure)
         finally:
             self._requests.put_nowait(None)

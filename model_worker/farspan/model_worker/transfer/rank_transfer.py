@@ -1,7 +1,7 @@
 """One rank's side of every transfer.
 
 Peers never touch a page. Blocks are copied to a staging buffer that they may read, and what has been read from theirs
-is checked before it is copied to pages.
+is checked before its pages count as filled.
 """
 
 import threading
@@ -162,8 +162,6 @@ class RankTransfer:
             with self._agent.read(
                 peer.agents[rank], slot * slot_bytes, size + CHECKSUM_BYTES, slot_bytes, is_overdue
             ) as data:
-                if data[size:].numpy().tobytes() != _checksum(group, rank, hashes, data[:size]):
-                    raise TransferError("a block has arrived damaged, or is not the one that was asked for")
                 on_device = data[:size].to(device)
                 with job.lock:
                     if job.is_stopped:
@@ -174,6 +172,9 @@ class RankTransfer:
                         index = rows(move.blocks, parts[move.part].stride)
                         tensor[:, move.heads].index_copy_(0, index, staged[move.staged_index])
                     fence(device)()
+                # After the copy, so that not even a late write by a read that was given up can slip in between.
+                if data[size:].numpy().tobytes() != _checksum(group, rank, hashes, data[:size]):
+                    raise TransferError("a block has arrived damaged, or is not the one that was asked for")
 
 
 def _rows(pages: Sequence[int], device: torch.device, places: range, stride: int) -> Tensor:
