@@ -67,6 +67,13 @@ async def test_a_long_prefix_passes_through_few_slots_and_reaches_the_disk(start
     assert (await holder.at_rest()).num_failed_pulls == 0
 
 
+async def test_workers_that_hold_part_of_each_block_hand_off_through_the_disk(start, tmp_path):
+    lone = await start(kv_transport="off")
+    prefill, decode = [await start(kv_transport="disk", disk=tmp_path, share=0.2) for _ in range(2)]
+    assert (await hand_off(prefill, decode, request(PROMPT))).answers == (await lone.run(request(PROMPT))).answers
+    assert sum(decode.computed) == 63
+
+
 async def test_a_prefix_is_computed_if_that_has_been_quicker(start):
     holder, puller = await start(), await start()
     await holder.run(request(PROMPT))

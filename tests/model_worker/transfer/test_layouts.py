@@ -101,10 +101,11 @@ async def test_two_ranks_and_four_hand_off_both_ways(fleet, groups, start, m3, s
 
 @needs_nixl
 @pytest.mark.slow
-async def test_recurrent_states_move_between_layouts(fleet, groups, start, tmp_path):
+async def test_recurrent_states_and_an_mtp_heads_cache_move_between_layouts(fleet, groups, start, tmp_path):
     folder, address = write_config(tmp_path, RECURRENT["qwen3_5_text"]), fleet.new_address()
-    single = await start(folder, hybrid_engine)
-    with groups[0].serving(folder, address, **_SETTINGS):
+    drafting = {"speculative_config": '{"method": "mtp"}'}
+    single = await start(folder, hybrid_engine, **drafting)
+    with groups[0].serving(folder, address, **_SETTINGS, **drafting):
         two, expected = await fleet.connect(address), await single.run(request(PROMPT[:300]))
         for prefill, decode in ((two, single), (single, two)):
             assert_close(await hand_off(prefill, decode, request(PROMPT[:300])), expected)
