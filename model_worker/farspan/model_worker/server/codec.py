@@ -25,7 +25,7 @@ _FINISH_REASONS = {
 
 def keep_only_prompt(message: worker_pb2.WorkerRequest) -> None:
     """Clear the fields that a prefill-only request ignores."""
-    for name in ("generated_token_ids", "grammar", "forks", "kv_source"):
+    for name in ("generated_token_ids", "grammar", "forks"):
         message.ClearField(name)
     message.sampling.CopyFrom(worker_pb2.WorkerSampling(top_p=1, repetition_penalty=1, max_tokens=1))
 
