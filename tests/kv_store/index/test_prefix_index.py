@@ -58,8 +58,8 @@ class Shared:
         self.server, self.index, self._exits = server, RedisIndex(server.url), exits
         exits.push_async_callback(self.index.close)
 
-    def join(self, name, cache):
-        task = asyncio.create_task(RedisPublisher(self.server.url).run(name, f"{name}:1", cache.ledger))
+    def join(self, name, cache, **role):
+        task = asyncio.create_task(RedisPublisher(self.server.url, **role).run(name, f"{name}:1", cache.ledger))
         self._exits.push_async_callback(self.leave, task)
         return task
 
@@ -256,3 +256,15 @@ async def test_a_burst_of_lookups_shares_a_round_trip_though_some_are_cancelled(
         commands = shared.commands_seen(monitor)
     assert found == [[Match(*[min(5, 1 + number % 8)] * 2), Match()] for number in range(1, 200)]
     assert sum(b'"EVALSHA"' in line and b"workers" not in line for line in commands) == 1
+
+
+async def test_a_gateway_that_knows_no_roles_finds_no_prefill_worker(shared):
+    cache = Cache(4, 4)
+    cache.serve(chain(1, 2))
+    shared.join("decode", Cache(4, 4))
+    prefill = shared.join("prefill", cache, is_prefill_worker=True)
+    await eventually(shared.index.addresses, {"decode:1", "prefill:1"})
+    await shared.shows(chain(1, 2), prefill=Match(2, 2))
+    assert shared.server.client.zrange("farspan:v1:workers", 0, -1) == [b"decode decode:1"]
+    await shared.leave(prefill)
+    assert await shared.index.addresses() == {"decode:1"}

@@ -1,6 +1,7 @@
 """The prefix index and the list of workers, in a Redis that gateways share.
 
 `farspan:v1:workers` is a sorted set of "INCARNATION ADDRESS", scored by when each lease ends on Redis's clock.
+`farspan:v1:prefill-workers` is the same for prefill workers, which a gateway that knows no roles must not find.
 `farspan:v1:blocks:INCARNATION` is a hash from a block's key to a byte of tiers, and expires with the lease. Its field
 "version" counts the worker's writes, so that the worker notices a Redis that was emptied or set back.
 """
@@ -21,6 +22,7 @@ LOOKUP_TIMEOUT_S = 0.5
 _TIMEOUT_S = 2.0
 
 _WORKERS = "farspan:v1:workers"
+_PREFILL_WORKERS = "farspan:v1:prefill-workers"
 _BLOCKS = "farspan:v1:blocks:"
 
 _Counts = list[list[list[int]]]  # by prompt and worker, the fields of a Match
@@ -61,7 +63,13 @@ redis.call('ZREM', KEYS[1], ARGV[1])
 return redis.call('UNLINK', KEYS[2])
 """
 
-_LIST = _NOW + "return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
+_LIST = f"""{_NOW}
+local members = {{}}
+for _, workers in ipairs(KEYS) do
+  for _, member in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do members[#members + 1] = member end
+end
+return members
+"""
 
 _LOOKUP = """
 local counts = {}
@@ -119,7 +127,7 @@ class RedisIndex:
 
     async def addresses(self) -> set[str] | None:
         """The addresses of the workers that hold a lease, or None if Redis does not answer."""
-        if (members := await self._redis.run(_LIST, [_WORKERS], (), _TIMEOUT_S)) is None:
+        if (members := await self._redis.run(_LIST, [_WORKERS, _PREFILL_WORKERS], (), _TIMEOUT_S)) is None:
             return None
         if not members:  # a former primary still answers reads, while the leases are renewed elsewhere
             await self._redis.reconnect()
@@ -132,8 +140,9 @@ class RedisIndex:
 class RedisPublisher:
     """A worker's writer of its lease and its index entries."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, is_prefill_worker: bool = False) -> None:
         self._redis = RedisClient(url)
+        self._workers = _PREFILL_WORKERS if is_prefill_worker else _WORKERS
         self._version = 0
 
     async def run(self, incarnation: str, address: str, ledger: BlockLedger) -> None:
@@ -150,7 +159,7 @@ class RedisPublisher:
                             async with asyncio.timeout(RENEWAL_S):
                                 await has_updates.wait()
         finally:
-            await self._redis.run(_WITHDRAW, [_WORKERS, blocks], [member], LOOKUP_TIMEOUT_S)  # or the lease runs out
+            await self._redis.run(_WITHDRAW, [self._workers, blocks], [member], LOOKUP_TIMEOUT_S)  # or it expires
             await self._redis.close()
 
     async def _send(self, member: str, blocks: str, changes: BlockChanges) -> bool:
@@ -160,7 +169,7 @@ class RedisPublisher:
         """
         version = 0 if changes.reset else self._version
         arguments = (member, round(LEASE_S * 1000), version, changes.keys, changes.tiers, changes.forgotten_keys)
-        while (is_applied := await self._redis.run(_PUBLISH, [_WORKERS, blocks], arguments, _TIMEOUT_S)) is None:
+        while (is_applied := await self._redis.run(_PUBLISH, [self._workers, blocks], arguments, _TIMEOUT_S)) is None:
             await asyncio.sleep(RENEWAL_S)
         self._version = version + 1
         return bool(is_applied)

@@ -166,7 +166,8 @@ async def serve_engine(
     servicer.prepare_transfers(listen_address)
     register = partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
     server = rpc_server.Server(listen_address, "farspan.v1.Worker", register)
-    publisher = RedisPublisher(settings.redis_url) if settings.redis_url else None
+    is_prefill_worker = servicer.info.role == worker_pb2.WORKER_ROLE_PREFILL
+    publisher = RedisPublisher(settings.redis_url, is_prefill_worker) if settings.redis_url else None
     address = publisher and (settings.advertise_address or reachable_address(listen_address, server.port))
 
     servicer.thread.start()
