@@ -48,6 +48,7 @@ class ScriptedWorker:
 
     Every request is answered with `script`, which may be a function of the `WorkerRequest`. The script's end counts as
     a length limit. Token t has logprob -t, and its k-th alternative is token k at minus infinity.
+    A prefill-only request ends at its script's first token. No block is computed or moved.
     """
 
     def __init__(self, vocab_size, max_model_len):
@@ -69,13 +70,14 @@ class ScriptedWorker:
         self.grammars = []
         self.running = {}
         self.num_steps = 0  # those with output
+        self.ledger = None  # what it tells the prefix index
         self._thread = None
 
     def register(self, server):
         """Start a new service and engine, as a restarted process has."""
         servicer = _RecordingServicer(self)
         worker_pb2_grpc.add_WorkerServicer_to_server(servicer, server)
-        self._thread = servicer.thread
+        self._thread, self.ledger = servicer.thread, servicer.ledger
         self._thread.start()
 
     async def stop(self):
@@ -94,6 +96,8 @@ class _RecordingServicer(WorkerServicer):
         self._worker, self._scripted_engine = worker, _ScriptedEngine(worker)
         grammars = SimpleNamespace(get=lambda *source: until(lambda: worker.compiles_grammars))
         super().__init__(self._scripted_engine, grammars, asyncio.Event(), worker.info.vocabulary_id)
+        self.info.MergeFrom(worker.info)
+        self._prefill_ids = set()
 
     async def CompileGrammar(self, request, context):
         self._worker.grammars.append(request)
@@ -108,15 +112,25 @@ class _RecordingServicer(WorkerServicer):
         await super().Watch(request, SimpleNamespace(write=write))
 
     async def Run(self, request_iterator, context):
-        await super().Run(self._recorded(request_iterator), context)
+        async def write(output):
+            if self._prefill_ids.intersection(output.request_ids):
+                assert self._prefill_ids.issuperset(output.request_ids)
+                output = worker_pb2.WorkerOutput(ends=output.ends, wanted_pixels=output.wanted_pixels)
+            await context.write(output)
+
+        filtered = SimpleNamespace(
+            write=write, abort=context.abort, send_initial_metadata=context.send_initial_metadata
+        )
+        await super().Run(self._recorded(request_iterator), filtered)
 
     async def _recorded(self, messages):
         async for message in messages:
             self._worker.num_received_bytes += message.ByteSize()
             for request in (choice for added in message.add for choice in _choices_of(added)):
-                self._worker.requests.append(request)
+                self._worker.requests.append(copy(request))
                 script = self._worker.script(request) if callable(self._worker.script) else self._worker.script
                 self._scripted_engine.scripts[request.prompt_token_ids, request.sampling.seed] = list(script)
+            self._prefill_ids.update(added.id for added in message.add if added.prefill_lease_id)
             yield message
 
 
@@ -289,13 +303,16 @@ class Stack:
 
 @asynccontextmanager
 async def scripted_stack(
-    folder, vocab_size=400, max_model_len=4096, num_workers=1, has_tower=False, **gateway_settings
+    folder, vocab_size=400, max_model_len=4096, num_workers=1, has_tower=False, infos=(), **gateway_settings
 ):
+    """`infos` has fields of `WorkerInfo` for the first workers."""
     async with AsyncExitStack() as exits:
         sockets = exits.enter_context(tempfile.TemporaryDirectory())
         stack = Stack(folder, sockets, [ScriptedWorker(vocab_size, max_model_len) for _ in range(num_workers)])
         for worker in stack.workers.values():
             worker.info.accepts_media = has_tower
+        for worker, fields in zip(stack.workers.values(), infos, strict=False):
+            worker.info.MergeFrom(worker_pb2.WorkerInfo(**fields))
         for name in stack.names:
             await stack.start(name)
             exits.push_async_callback(stack.stop, name)

@@ -32,13 +32,20 @@ TINY_CONFIG = {
 }
 
 _READY = re.compile(r"ready: .* at (https?://\S+)/v1 and gRPC (\S+)")
-_SERVICE = re.compile(r"farspan (gateway|preprocessor|worker|parser)\b(?: --listen=\S*/(worker-\d+))?")
+_SERVICE = re.compile(r"farspan (gateway|preprocessor|worker|parser)\b(?: --listen=\S*/([\w-]+)\.sock)?")
 
 
 def clean_env():
     """Servers run on the CPU even where there is a GPU, unless a flag says otherwise."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("FARSPAN_", "OTEL_"))}
     return kept | {"FARSPAN_DEVICE": "cpu"}
+
+
+def transport_flags(folder):
+    """What workers with roles need to exchange blocks: nothing if NIXL is installed, or else a shared folder."""
+    from farspan.model_worker.transfer import nixl  # it imports torch
+
+    return [] if nixl.installed_package() else [f"--kv-offload-dir={folder}"]
 
 
 def wait_until(condition, timeout_s=60):
@@ -92,7 +99,7 @@ class Server:
         self.http_url, self.grpc_address = wait_until(ready, timeout_s).groups()
 
     def services(self):
-        """The child processes, by the name that they show in ps. Several workers are worker-0, worker-1 and so on."""
+        """The child processes, by the supervisor's names: worker or worker-0 and so on, prefill-worker, parser..."""
         found = {}
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):

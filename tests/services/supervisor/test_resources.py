@@ -50,3 +50,13 @@ def test_workers_that_share_a_gpu_share_its_memory(monkeypatch):
     assert workers("--workers=2", "--tensor-parallel-size=2") == [("4,6", 0.45, 0.5)] * 2
     assert workers("--workers=2", "--device=cuda:1") == [(None, 0.45, 0.5)] * 2
     assert workers("--workers=2", "--device=cpu") == [(None, 0.9, 0.5)] * 2
+    assert workers("--workers=2", "--prefill-workers=1") == workers("--workers=3")
+
+
+def test_prefill_workers_make_the_others_decode_workers_and_the_gateway_knows_them_all():
+    args = parse_command_line(COMMANDS, ["serve", "--prefill-workers=2", "--device=cpu"], {})[1]
+    services = {it.name: [it.command, *it.argv] for it in services_of(args, "unix:{}".format)}
+    settings = {name: parse_command_line(COMMANDS, argv, {})[1] for name, argv in services.items()}
+    roles = {own.listen: own.role for own in settings.values() if own.command == "worker"}
+    assert roles == {"unix:worker": "decode", "unix:prefill-worker-0": "prefill", "unix:prefill-worker-1": "prefill"}
+    assert settings["gateway"].worker_address == tuple(roles)

@@ -21,6 +21,7 @@ class GatewayConfig:
     worker_addresses: tuple[str, ...] = ()  # in addition to those that Redis lists
     redis_url: str | None = field(default=None, repr=False)
     routing_policy: str = "prefix"
+    disaggregation_min_tokens: int = 2048  # a prompt with fewer uncached tokens stays on its decode worker
     worker_timeout_s: float = 10.0  # a service that is silent for this long counts as down
     failover_timeout_s: float = 15.0  # how long a request waits for a lost service to come back
     client_timeout_s: float = 60.0  # how long a client may keep the gateway waiting to send or to read

@@ -26,7 +26,7 @@ from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
 from farspan.services.gateway.http.listener import Listener
 from farspan.services.gateway.http.server import HttpApi
 from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
-from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
+from farspan.services.gateway.telemetry.worker_metrics import role_metric, worker_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -95,10 +95,14 @@ class Gateway:
         """The Prometheus metrics, with vLLM's names under the prefix `farspan:`."""
         static, model_name = self._config.worker_addresses, self.pipeline.model_name
         workers = [
-            (str(static.index(link.address)) if link.address in static else link.address, link.stats)
+            (str(static.index(link.address)) if link.address in static else link.address, link)
             for link in self.pipeline.workers
         ]
-        return [*self._request_metrics.collect(model_name), *worker_metrics(model_name, workers)]
+        return [
+            *self._request_metrics.collect(model_name),
+            *worker_metrics(model_name, [(engine, link.stats) for engine, link in workers]),
+            role_metric(model_name, [(engine, link.info) for engine, link in workers]),
+        ]
 
     async def _publish_readiness(self) -> None:
         was_ready = False

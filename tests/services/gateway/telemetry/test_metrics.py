@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import generate_latest
 
-from farspan.protos.v1.worker_pb2 import TierStats, WorkerStats
+from farspan.protos.v1.worker_pb2 import TierStats, TransferStats, WorkerStats
 from farspan.services.client import RequestError
 from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
 from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
@@ -75,6 +75,22 @@ def test_only_a_worker_that_offloads_has_series_for_its_tiers():
         "resident_misses_total": tiers.num_resident_misses,
     }.items():
         assert samples.by("engine", f"kv_{metric}") == {"1": value}
+
+
+def test_only_a_worker_with_a_transport_has_series_for_its_transfers():
+    moved = TransferStats(**{field.name: field.number for field in TransferStats.DESCRIPTOR.fields})
+    samples = rendered(*worker_metrics("m", [("0", WorkerStats()), ("1", WorkerStats(transfers=moved))]))
+    for metric, value in {
+        "leases": moved.num_leases,
+        "pulls_total": moved.num_pulls,
+        "failed_pulls_total": moved.num_failed_pulls,
+        "pulled_blocks_total": moved.num_pulled_blocks,
+        "pulled_bytes_total": moved.pulled_bytes,
+        "pull_seconds_total": moved.pull_s,
+        "sent_blocks_total": moved.num_sent_blocks,
+        "expired_leases_total": moved.num_expired_leases,
+    }.items():
+        assert samples.by("engine", f"kv_transfer_{metric}") == {"1": value}
 
 
 def test_each_worker_has_its_series_and_a_bucket_includes_its_bound():

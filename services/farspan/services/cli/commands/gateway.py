@@ -41,6 +41,12 @@ FLAGS = (
     REDIS_URL,
     Flag("--routing-policy", "prefix or round-robin", default=_DEFAULTS["routing_policy"]),
     Flag(
+        "--disaggregation-min-tokens",
+        "the fewest uncached prompt tokens for which a prefill worker is used",
+        size,
+        _DEFAULTS["disaggregation_min_tokens"],
+    ),
+    Flag(
         "--worker-timeout",
         "treat a worker, parser or preprocessor as lost after this many seconds of silence",
         seconds,
@@ -90,6 +96,7 @@ def _run(args: Namespace) -> None:
         served_model_name=args.served_model_name,
         redis_url=args.redis_url,
         routing_policy=args.routing_policy,
+        disaggregation_min_tokens=args.disaggregation_min_tokens,
         worker_timeout_s=args.worker_timeout,
         failover_timeout_s=args.failover_timeout,
         client_timeout_s=args.client_timeout,

@@ -27,10 +27,12 @@ from farspan.services.supervisor.supervisor import Supervisor
 _MAX_WORKERS = 256
 
 _WORKERS = Flag("--workers", "copies of the model, which share this machine's cores, memory and GPUs", size, 1)
+_PREFILL_WORKERS = Flag("--prefill-workers", "further copies, which compute long prompts for --workers", size, 0)
 _FLAGS = (
     MODEL,
     REVISION,
     _WORKERS,
+    _PREFILL_WORKERS,
     OTLP_TRACES_ENDPOINT,
     SERVICE_SECRET,
     *SERVICE_SSL_FLAGS,
@@ -40,16 +42,26 @@ _FLAGS = (
 )
 
 
+def _roles_by_name(args: Namespace) -> dict[str, str]:
+    def names(stem: str, count: int) -> list[str]:
+        return [stem] if count == 1 else [f"{stem}-{index}" for index in range(count)]
+
+    roles = dict.fromkeys(names("worker", args.workers), "decode" if args.prefill_workers else "both")
+    return roles | dict.fromkeys(names("prefill-worker", args.prefill_workers), "prefill")
+
+
 def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[Service]:
     def service(command: Command, name: str, **own: Any) -> Service:
         values = vars(args) | {"listen": address_of(name)} | own
         return Service(name, command.name, to_argv(command.flags, values), to_environ(command.flags, values))
 
-    names = ["worker"] if args.workers == 1 else [f"worker-{index}" for index in range(args.workers)]
-    assigned = assign_resources(args.workers, args.device, args.tensor_parallel_size)
-    for name, resources in zip(names, assigned, strict=True):
+    roles = _roles_by_name(args)
+    assigned = assign_resources(len(roles), args.device, args.tensor_parallel_size)
+    for (name, role), resources in zip(roles.items(), assigned, strict=True):
         utilization = args.gpu_memory_utilization * resources.gpu_fraction
-        plain = service(worker.COMMAND, name, memory_share=1 / args.workers, gpu_memory_utilization=utilization)
+        plain = service(
+            worker.COMMAND, name, role=role, memory_share=1 / len(roles), gpu_memory_utilization=utilization
+        )
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(resources.gpus)} if resources.gpus else {}
         yield replace(plain, environ={**plain.environ, **gpus}, cores=resources.cores)
     yield service(preprocessor.COMMAND, "preprocessor")
@@ -57,7 +69,7 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
     yield service(
         gateway.COMMAND,
         "gateway",
-        worker_address=[address_of(name) for name in names],
+        worker_address=[address_of(name) for name in roles],
         preprocessor_address=address_of("preprocessor"),
         parser_address=address_of("parser"),
     )
@@ -65,10 +77,12 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
 
 def _run(args: Namespace) -> None:
     # Refuse what can be refused before anything is downloaded or loaded.
-    worker.config_of(args)
+    worker.config_of(Namespace(**vars(args), role="prefill" if args.prefill_workers else "both"))
     service_tls_of(args)
     if not 1 <= args.workers <= _MAX_WORKERS:
         raise StartupError(f"--workers must be from 1 to {_MAX_WORKERS}, not {args.workers}")
+    if args.prefill_workers > _MAX_WORKERS:
+        raise StartupError(f"--prefill-workers must be from 0 to {_MAX_WORKERS}, not {args.prefill_workers}")
     if args.port == args.grpc_port != 0:
         raise StartupError(f"--port and --grpc-port are both {args.port}")
     for number in (args.port, args.grpc_port):

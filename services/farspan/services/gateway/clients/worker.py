@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -22,7 +23,7 @@ class WorkerLink(Link):
         address: str,
         timeout_s: float,
         on_change: Callable[["WorkerLink"], None],
-        receive: Callable[[pb.WorkerOutput], None],
+        receive: Callable[["WorkerLink", pb.WorkerOutput], None],
         index: MemoryIndex | None,
     ) -> None:
         """If there is an `index`, the worker's cached blocks are recorded in it."""
@@ -31,7 +32,7 @@ class WorkerLink(Link):
         self.stats = pb.WorkerStats()
         self.is_draining = False
         self.outbox = Outbox(pb.WorkerInput)
-        self.choice_ids: set[int] = set()  # this gateway's choices on the worker, kept by the dispatcher
+        self.choice_ids: set[int] = set()  # this gateway's choices and prefills there, kept by the dispatcher
         self._num_foreign_requests = 0
         self._receive = receive
         self._index = index
@@ -55,7 +56,7 @@ class WorkerLink(Link):
             tasks.create_task(self._read_heartbeats(heartbeats))
             self.outbox.clear()
             self._set_up(True)
-            await self.outbox.exchange(self._stub.Run(), self._receive)
+            await self.outbox.exchange(self._stub.Run(), partial(self._receive, self))
         finally:
             heartbeats.cancel()
             self.outbox.clear()

@@ -12,9 +12,9 @@ from farspan.services.gateway.requests.job import Job
 
 class PixelSupply:
     def __init__(
-        self, worker_of: Callable[[Generation], WorkerLink | None], fail: Callable[[Generation, RequestError], None]
+        self, job_of_prefill: Callable[[int], Job | None], fail: Callable[[Generation, RequestError], None]
     ) -> None:
-        self._worker_of, self._fail = worker_of, fail
+        self._job_of_prefill, self._fail = job_of_prefill, fail
         self._jobs: dict[int, Job] = {}  # by each choice's id
         self._tasks: dict[Generation, set[asyncio.Task[None]]] = {}
 
@@ -29,18 +29,18 @@ class PixelSupply:
         for choice in generation.choices:
             self._jobs.pop(choice.id, None)
 
-    def request(self, wanted: ItemPixels) -> None:
-        if job := self._jobs.get(wanted.request_id):
+    def request(self, worker: WorkerLink, wanted: ItemPixels) -> None:
+        if job := self._jobs.get(wanted.request_id) or self._job_of_prefill(wanted.request_id):
             tasks = self._tasks[job.generation]
-            tasks.add(task := asyncio.create_task(self._send(job, wanted.request_id, wanted.index)))
+            tasks.add(task := asyncio.create_task(self._send(worker, job, wanted.request_id, wanted.index)))
             task.add_done_callback(tasks.discard)
 
-    async def _send(self, job: Job, request_id: int, index: int) -> None:
+    async def _send(self, worker: WorkerLink, job: Job, request_id: int, index: int) -> None:
         assert job.pixels is not None
         try:
             pixels = await job.pixels.read(index)
         except RequestError as error:
             self._fail(job.generation, error)
             return
-        if worker := self._worker_of(job.generation):  # one that has taken over ignores what it did not ask for
+        if worker.is_up:  # one that has restarted ignores what it did not ask for
             worker.outbox.next_message(len(pixels)).pixels.add(request_id=request_id, index=index, pixels=pixels)

@@ -40,7 +40,7 @@ class Relay:
         self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
         self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
         self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
-        self._pixels = PixelSupply(self._dispatcher.worker_of, self._fail)
+        self._pixels = PixelSupply(self._dispatcher.disaggregation.job_of, self._fail)
         self._on_change = on_change
         self._on_step = on_step
         self._pacer = Pacer()
@@ -123,10 +123,10 @@ class Relay:
         generation.fail(error)
         self.stop(generation)
 
-    def _on_worker_output(self, output: WorkerOutput) -> None:
+    def _on_worker_output(self, worker: WorkerLink, output: WorkerOutput) -> None:
         now, choices = time.monotonic(), self._choices
         for wanted in output.wanted_pixels:
-            self._pixels.request(wanted)
+            self._pixels.request(worker, wanted)
         for scores in output.prompt_logprobs:
             if (choice := choices.get(scores.request_id)) and choice.generation.echo:
                 choice.generation.echo.add_scores(scores)
@@ -157,6 +157,8 @@ class Relay:
                 choice.worker_outcome = request_end.finish_reason or RequestError.from_failure(request_end.failure)
                 self._dispatcher.choice_ended(choice)
                 ended.append(choice.id)
+            else:
+                self._dispatcher.disaggregation.request_ended(request_end)
 
         if self.parser.is_up:
             request = self.parser.outbox.next_message(16 * len(token_ids))

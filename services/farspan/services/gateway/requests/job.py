@@ -5,9 +5,10 @@ from array import array
 from dataclasses import dataclass, field
 
 from farspan.common.request_context import RequestContext
+from farspan.kv_store.block_hash import MediaSpan, hash_blocks, root_hash
 from farspan.protos.v1.parser_pb2 import ParseFork, ParseRequest, ParseStream
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PromptTarget
-from farspan.protos.v1.worker_pb2 import Fork, WorkerInput
+from farspan.protos.v1.worker_pb2 import Fork, KvSource, WorkerInput, WorkerRequest
 from farspan.services.gateway.clients.base import Outbox
 from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.pixels import PixelSource
@@ -36,10 +37,40 @@ class Job:
         """The choices that still need a worker."""
         return [it for it in self.generation.choices if it.worker_outcome is None and not it.is_parsed]
 
-    def send_to_worker(self, outbox: Outbox[WorkerInput]) -> None:
-        """Send the unfinished choices, as one request and its forks."""
-        prompt, generation, now = self.prompt, self.generation, time.monotonic()
+    def hash_blocks_for(self, model_identity: str) -> bytes:
+        """`block_hashes`, as a worker of another identity has them."""
+        media = [MediaSpan(at, item.run_length, item.digest) for item in self.prompt.media for at in item.run_starts]
+        root = root_hash(model_identity, self.target.cache_salt)
+        return b"".join(hash_blocks(root, memoryview(self.prompt.token_ids).cast("I"), media))
+
+    def add_prompt(
+        self,
+        outbox: Outbox[WorkerInput],
+        request_id: int,
+        block_hashes: bytes,
+        kv_source: KvSource | None,
+        more_bytes: int = 0,
+    ) -> WorkerRequest:
+        """Queue a request with what a prefill needs. The caller adds the rest, which takes about `more_bytes`."""
+        prompt, now = self.prompt, time.monotonic()
         self.first_sent_at = self.first_sent_at or now
+        return outbox.next_message(4 * self.generation.num_prompt_tokens + pixel_bytes(prompt) + more_bytes).add.add(
+            id=request_id,
+            prompt_token_ids=prompt.token_ids,
+            block_hashes=block_hashes,
+            cache_salt=self.target.cache_salt,
+            media=prompt.media,
+            traceparent=self.context.traceparent,
+            client_request_id=self.context.request_id,
+            group=self.group,
+            priority=self.priority,
+            age_s=now - self.first_sent_at,
+            kv_source=kv_source,
+        )
+
+    def send_to_worker(self, outbox: Outbox[WorkerInput], kv_source: KvSource | None = None) -> None:
+        """Send the unfinished choices, as one request and its forks."""
+        prompt, generation = self.prompt, self.generation
         if not (choices := self.unfinished):
             return
         first, *forks = (
@@ -50,24 +81,14 @@ class Job:
             )
             for choice in choices
         )
-        num_tokens = generation.num_prompt_tokens + sum(len(choice.token_ids) for choice in choices)
-        num_bytes = 4 * num_tokens + generation.sampling.ByteSize() + prompt.grammar.ByteSize() + pixel_bytes(prompt)
-        request = outbox.next_message(num_bytes).add.add(
-            id=first.id,
-            prompt_token_ids=prompt.token_ids,
-            generated_token_ids=first.generated_token_ids,
-            block_hashes=self.block_hashes,
-            cache_salt=self.target.cache_salt,
-            sampling=generation.sampling,
-            grammar=prompt.grammar if prompt.HasField("grammar") else None,
-            media=prompt.media,
-            traceparent=self.context.traceparent,
-            client_request_id=self.context.request_id,
-            forks=forks,
-            group=self.group,
-            priority=self.priority,
-            age_s=now - self.first_sent_at,
-        )
+        num_generated = sum(len(choice.token_ids) for choice in choices)
+        num_bytes = 4 * num_generated + generation.sampling.ByteSize() + prompt.grammar.ByteSize()
+        request = self.add_prompt(outbox, first.id, self.block_hashes, kv_source, num_bytes)
+        request.generated_token_ids = first.generated_token_ids
+        request.sampling.CopyFrom(generation.sampling)
+        request.forks.extend(forks)
+        if prompt.HasField("grammar"):
+            request.grammar.CopyFrom(prompt.grammar)
         request.sampling.seed = first.seed
         if choices[0].index:
             request.sampling.ClearField("num_prompt_logprobs")

@@ -86,8 +86,11 @@ class Bans:
     def add(self, job: Job) -> None:
         self._fingerprints[_fingerprint(job)] = None
 
+    def __contains__(self, job: Job) -> bool:
+        return bool(self._fingerprints) and _fingerprint(job) in self._fingerprints
+
     def check(self, job: Job) -> None:
-        if self._fingerprints and _fingerprint(job) in self._fingerprints:
+        if job in self:
             raise _crash_error(f"refused: workers died or hung on an identical request in the last {BAN_S:g} s")
 
 

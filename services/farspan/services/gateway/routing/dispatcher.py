@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 
 import grpc
 from cachetools import LRUCache
@@ -21,15 +19,17 @@ from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.job import Job
+from farspan.services.gateway.routing.backlog import Backlog
 from farspan.services.gateway.routing.crash_guard import Bans, CrashRecord, Quarantine
-from farspan.services.gateway.routing.policy import POLICIES, Candidate, num_shared_blocks
+from farspan.services.gateway.routing.disaggregation import Disaggregation, Survey
+from farspan.services.gateway.routing.policy import POLICIES, Candidate
+from farspan.services.gateway.routing.roles import stream_workers
 from farspan.services.gateway.routing.route_span import RouteSpan
 from farspan.services.gateway.routing.workers import Fleet, vocabularies_match
 
 logger = logging.getLogger(__name__)
 
 NO_WORKER = "no worker is available: they are still starting, or have stopped"
-_MAX_PREFILLS_COMPARED = 32  # on each worker; older ones are soon in the index
 _MAX_HINTS = 65_536
 _DEADLINE_CHECK_S = 0.25
 
@@ -43,6 +43,7 @@ class _Assignment:
     is_sent: bool = False
     numerics_id: str | None = None  # of the worker that gave its latest tokens
     span: RouteSpan | None = None  # until the first token from `worker`
+    survey: Survey | None = None  # from routing until it is sent
     crashes: CrashRecord = field(default_factory=CrashRecord)
 
 
@@ -56,8 +57,8 @@ class Dispatcher:
         self._hinted: LRUCache[int, str] = LRUCache(_MAX_HINTS)  # a hint's hash, and the instance that it last went to
         self._quarantine = Quarantine()
         self._assignments: dict[Generation, _Assignment] = {}
-        # By worker, the requests with no token from it yet, and how many of their tokens it has to compute.
-        self._prefills: defaultdict[WorkerLink, dict[_Assignment, int]] = defaultdict(dict)
+        self._backlog = Backlog()  # a request is in its worker's until that gives it a token
+        self.disaggregation = Disaggregation(config, fleet, self._backlog)
         self._unassigned: dict[_Assignment, float] = {}  # with when a compatible worker was last up
         self._changed = asyncio.Event()
 
@@ -89,11 +90,6 @@ class Dispatcher:
             self._unassigned.pop(assignment, None)
             self._unassign(assignment)
 
-    def worker_of(self, generation: Generation) -> WorkerLink | None:
-        """The worker that is running the request, if any is."""
-        assignment = self._assignments.get(generation)
-        return assignment.worker if assignment and assignment.is_sent else None
-
     def choice_started(self, choice: Choice, num_cached_tokens: int) -> None:
         assignment = self._assignments[choice.generation]
         assignment.crashes.num_consecutive_crashes = 0
@@ -115,21 +111,22 @@ class Dispatcher:
         self._changed.set()
         if worker.is_up:
             return
-        awaiting_first_token = set(self._prefills[worker])
+        awaiting_first_token = set(self._backlog.jobs(worker))
+        self.disaggregation.worker_lost(worker)
         for assignment in [it for it in self._assignments.values() if it.worker is worker]:
             was_running = assignment.is_sent and assignment.job.unfinished
             self._unassign(assignment)
             if not was_running:
                 continue
             assignment.job.generation.num_failovers += 1
-            error = None if worker.is_draining else assignment.crashes.add_crash(awaiting_first_token <= {assignment})
+            was_alone = awaiting_first_token <= {assignment.job}
+            error = None if worker.is_draining else assignment.crashes.add_crash(was_alone)
             if error is None:
                 self._unassigned[assignment] = time.monotonic()
                 continue
             if error.status == grpc.StatusCode.INTERNAL:
                 self._bans.add(assignment.job)
             self._give_up(assignment.job, error)
-        del self._prefills[worker]
         self._quarantine.form_groups([assignment.crashes for assignment in self._unassigned])
 
     async def run(self) -> None:
@@ -180,7 +177,7 @@ class Dispatcher:
         for num_new_tokens in (generation.sampling.max_tokens, longest + 1):
             length = generation.num_prompt_tokens + num_new_tokens
             if fitting := [worker for worker in same_model if worker.info.max_model_len >= length]:
-                return fitting
+                return stream_workers(fitting)
         return []
 
     def _eligible_workers(self, assignment: _Assignment) -> list[WorkerLink]:
@@ -196,10 +193,13 @@ class Dispatcher:
             return None
         span = RouteSpan(job.context.traceparent, self._config.routing_policy, generation.num_failovers)
         matches: dict[WorkerLink, Match] = {}
-        if span.is_recording or (self._policy.reads_index and len(workers) > 1):
-            queried = self._fleet.up
-            found = await self._fleet.index.lookup(job.block_hashes, [worker.info.incarnation for worker in queried])
-            matches, workers = dict(zip(queried, found, strict=True)), self._eligible_workers(assignment)
+        survey, may_pull = None, self.disaggregation.may_help(job)
+        if may_pull or span.is_recording or (self._policy.reads_index and len(workers) > 1):
+            matches = await self._fleet.lookup(job.block_hashes, self._fleet.up)
+            if may_pull:
+                survey = await self.disaggregation.survey(job, workers, matches)
+                matches = {worker: survey.best_match(worker) for worker in matches}
+            workers = self._eligible_workers(assignment)
         if not workers or generation not in self._assignments or not job.unfinished:
             span.end()
             return None
@@ -208,27 +208,25 @@ class Dispatcher:
         worker = assignment.worker = workers[chosen]
         if job.routing_key is not None:
             self._hinted[job.routing_key] = worker.info.incarnation
-        assignment.span = span
+        assignment.span, assignment.survey = span, survey
         span.record_worker(worker, matches)
         worker.choice_ids.update(choice.id for choice in job.unfinished)
         num_held = candidates[chosen].num_held_blocks * BLOCK_SIZE
-        self._prefills[worker][assignment] = generation.num_prompt_tokens - num_held
+        self._backlog.put(worker, job, job.block_hashes, generation.num_prompt_tokens - num_held)
         self._quarantine.enter(worker, assignment.crashes)
         return worker
 
     def _candidate(self, worker: WorkerLink, match: Match, job: Job) -> Candidate:
-        prefills = self._prefills[worker]
-        latest = islice(reversed(prefills), _MAX_PREFILLS_COMPARED)
-        num_in_prefill = max((num_shared_blocks(job.block_hashes, it.job.block_hashes) for it in latest), default=0)
-        num_held = max(match.num_held, num_in_prefill)
-        num_offloaded = min(match.num_offloaded, num_held - num_in_prefill)
-        name, num_queued = worker.info.incarnation, sum(prefills.values())
-        is_hinted = job.routing_key is not None and self._hinted.get(job.routing_key) == name
-        return Candidate(name, num_held, worker.num_requests, num_queued, num_offloaded, is_hinted)
+        is_hinted = job.routing_key is not None and self._hinted.get(job.routing_key) == worker.info.incarnation
+        return self._backlog.candidate(worker, match, job.block_hashes, is_hinted)
 
     def _send(self, assignment: _Assignment, worker: WorkerLink) -> None:
-        assignment.job.send_to_worker(worker.outbox)
-        assignment.is_sent = True
+        job, source = assignment.job, None
+        if assignment.span and assignment.survey:
+            source = self.disaggregation.start(job, worker, assignment.survey)
+            assignment.span.record_source(source)
+        job.send_to_worker(worker.outbox, source)
+        assignment.is_sent, assignment.survey = True, None
 
     def _release_choice(self, assignment: _Assignment, worker: WorkerLink, choice: Choice) -> None:
         if choice.id in worker.choice_ids:
@@ -248,6 +246,7 @@ class Dispatcher:
             return
         assignment.span.end()
         assignment.span = None
-        del self._prefills[worker][assignment]
+        self._backlog.remove(worker, assignment.job)
+        self.disaggregation.stop(assignment.job)
         if self._quarantine.leave(worker, assignment.crashes):
             self._changed.set()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from farspan import tracing
 from farspan.kv_store.index.memory import Match
+from farspan.protos.v1.worker_pb2 import KvSource
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.routing.policy import explain_misses
 
@@ -32,6 +33,11 @@ class RouteSpan:
                     "farspan.worker.requests": worker.num_requests,
                 }
             )
+
+    def record_source(self, source: KvSource | None) -> None:
+        if source:
+            kind = "prefill" if source.lease_id else "cache"
+            self._span.set({"farspan.kv_source.address": source.address, "farspan.kv_source.kind": kind})
 
     def record_cache_hit(self, num_prompt_tokens: int, num_cached_tokens: int) -> None:
         if self.is_recording:

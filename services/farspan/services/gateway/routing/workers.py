@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from farspan.common.errors import StartupError
-from farspan.kv_store.index.memory import MemoryIndex, PrefixIndex
+from farspan.kv_store.index.memory import Match, MemoryIndex, PrefixIndex
 from farspan.kv_store.index.redis import RedisIndex
 from farspan.protos.v1.worker_pb2 import WorkerInfo, WorkerOutput
 from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
+from farspan.services.gateway.routing import roles
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,10 @@ class Fleet:
     """The links to the configured workers and to those in Redis. The latter are dropped once down and unlisted."""
 
     def __init__(
-        self, config: GatewayConfig, on_change: Callable[[WorkerLink], None], receive: Callable[[WorkerOutput], None]
+        self,
+        config: GatewayConfig,
+        on_change: Callable[[WorkerLink], None],
+        receive: Callable[[WorkerLink, WorkerOutput], None],
     ) -> None:
         self._redis = RedisIndex(config.redis_url) if config.redis_url else None
         memory = MemoryIndex()
@@ -65,6 +69,10 @@ class Fleet:
                 listed = latest
             await asyncio.sleep(DISCOVERY_S)
 
+    async def lookup(self, block_hashes: bytes, workers: list[WorkerLink]) -> dict[WorkerLink, Match]:
+        found = await self.index.lookup(block_hashes, [worker.info.incarnation for worker in workers])
+        return dict(zip(workers, found, strict=True))
+
     def set_vocabulary(self, vocabulary_id: str) -> None:
         """Serve only a model that has the preprocessor's vocabulary."""
         if vocabulary_id != self._vocabulary_id:
@@ -76,7 +84,7 @@ class Fleet:
         self._on_change(link)
 
     def _refresh(self) -> None:
-        """Update the lists of workers and the served model, which is the majority's. A tie changes nothing."""
+        """Update the lists of workers and the served model: that of most stream workers. A tie changes nothing."""
         self.up = list({link.info.incarnation: link for link in self._links.values() if link.is_up}.values())
         self.available = [link for link in self.up if not link.is_draining]
         usable = [it for it in self.available if vocabularies_match(it.info.vocabulary_id, self._vocabulary_id)]
@@ -84,20 +92,32 @@ class Fleet:
             logger.warning(
                 "these workers have another tokenizer than the preprocessor, and get no requests: %s", others
             )
-        votes = Counter(link.info.model_identity for link in usable)
+        voters = roles.stream_workers(usable)
+        votes = Counter(link.info.model_identity for link in voters)
         if not votes:
             self.info = None
             return
         self._identity = max(votes, key=lambda identity: (votes[identity], identity == self._identity))
-        infos = [link.info for link in usable if link.info.model_identity == self._identity]
+        infos = [link.info for link in voters if link.info.model_identity == self._identity]
         if len(votes) > 1:
-            idle = ", ".join(link.address for link in usable if link.info.model_identity != self._identity)
+            idle = ", ".join(link.address for link in voters if link.info.model_identity != self._identity)
             logger.warning("these workers have other weights or settings than the rest, and get no requests: %s", idle)
         if len(kinds := sorted({info.arithmetic for info in infos})) > 1:
             logger.warning("the workers' numerics differ, so a reply depends on its worker: %s", "; ".join(kinds))
+        _check_prefill_workers([link for link in usable if link not in voters], infos)
         self.info = WorkerInfo()
         self.info.CopyFrom(min(infos, key=lambda info: info.max_model_len))
         self.info.accepts_media = all(info.accepts_media for info in infos)
+
+
+def _check_prefill_workers(workers: list[WorkerLink], decoders: list[WorkerInfo]) -> None:
+    idle = [link.address for link in workers if not any(roles.can_prefill_for(link.info, it) for it in decoders)]
+    if idle:
+        logger.warning(
+            "these prefill workers get no prompts, since their weights or --kv-transport differ from the decode "
+            "workers', or with a shared folder their layout or numerics: %s",
+            ", ".join(idle),
+        )
 
 
 def vocabularies_match(one: str, other: str) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
-from farspan.protos.v1.worker_pb2 import WorkerStats
+from farspan.protos.v1.worker_pb2 import WORKER_ROLE_DECODE, WORKER_ROLE_PREFILL, WorkerInfo, WorkerStats
 
 _Row = tuple[str, str, Callable[[WorkerStats], float]]
+
+_ROLES = {WORKER_ROLE_PREFILL: "prefill", WORKER_ROLE_DECODE: "decode"}
 
 _GAUGES: tuple[_Row, ...] = (
     ("num_requests_running", "Requests that hold KV blocks.", lambda stats: stats.num_running),
@@ -42,16 +44,32 @@ _TIER_COUNTERS: tuple[_Row, ...] = (
     ("kv_resident_hits", "Selected blocks that were on the device.", lambda stats: stats.tiers.num_resident_hits),
     ("kv_resident_misses", "Selected blocks that had to be fetched.", lambda stats: stats.tiers.num_resident_misses),
 )
+# Only for workers that have a KV transport.
+_TRANSFER_GAUGES: tuple[_Row, ...] = (
+    ("kv_transfer_leases", "Leases that hold blocks for a peer.", lambda stats: stats.transfers.num_leases),
+)
+_TRANSFER_COUNTERS: tuple[_Row, ...] = (
+    ("kv_transfer_pulls", "Requests that had a peer to pull from.", lambda stats: stats.transfers.num_pulls),
+    ("kv_transfer_failed_pulls", "Pulls that were given up.", lambda stats: stats.transfers.num_failed_pulls),
+    ("kv_transfer_pulled_blocks", "Blocks received from peers.", lambda stats: stats.transfers.num_pulled_blocks),
+    ("kv_transfer_pulled_bytes", "Their size, over all ranks.", lambda stats: stats.transfers.pulled_bytes),
+    ("kv_transfer_pull_seconds", "The time spent moving them.", lambda stats: stats.transfers.pull_s),
+    ("kv_transfer_sent_blocks", "Blocks handed to peers.", lambda stats: stats.transfers.num_sent_blocks),
+    ("kv_transfer_expired_leases", "Leases whose peer was silent.", lambda stats: stats.transfers.num_expired_leases),
+)
 
 
 def worker_metrics(model_name: str, workers: Sequence[tuple[str, WorkerStats]]) -> Iterator[Metric]:
     labels = ["model_name", "engine"]
     offloading = [(engine, stats) for engine, stats in workers if stats.HasField("tiers")]
+    transferring = [(engine, stats) for engine, stats in workers if stats.HasField("transfers")]
     for kind, rows, members in (
         (GaugeMetricFamily, _GAUGES, workers),
         (CounterMetricFamily, _COUNTERS, workers),
         (GaugeMetricFamily, _TIER_GAUGES, offloading),
         (CounterMetricFamily, _TIER_COUNTERS, offloading),
+        (GaugeMetricFamily, _TRANSFER_GAUGES, transferring),
+        (CounterMetricFamily, _TRANSFER_COUNTERS, transferring),
     ):
         for name, help_text, read in rows:
             family = kind(f"farspan:{name}", help_text, labels=labels)
@@ -68,3 +86,11 @@ def worker_metrics(model_name: str, workers: Sequence[tuple[str, WorkerStats]]) 
     count = GaugeMetricFamily("farspan:num_workers", "Workers that this gateway can reach.", labels=["model_name"])
     count.add_metric([model_name], len(workers))
     yield count
+
+
+def role_metric(model_name: str, workers: Sequence[tuple[str, WorkerInfo]]) -> Metric:
+    labels = ["model_name", "engine", "role", "cache_layout", "kv_transport"]
+    family = GaugeMetricFamily("farspan:worker_info", "A worker's pool, in labels.", labels=labels)
+    for engine, info in workers:
+        family.add_metric([model_name, engine, _ROLES.get(info.role, "both"), info.cache_layout, info.kv_transport], 1)
+    return family
