@@ -21,7 +21,9 @@ COPY model_worker model_worker
 COPY parser_service parser_service
 COPY protos protos
 COPY services services
-RUN pip install --constraint constraints.txt .
+# NIXL moves KV blocks between workers. An empty EXTRAS leaves it out.
+ARG EXTRAS=[nixl]
+RUN pip install --constraint constraints.txt ".$EXTRAS"
 COPY deploy/write-secrets /usr/local/bin/
 
 # A new volume takes its owner from the folder that it covers.

@@ -2,8 +2,8 @@
 # It needs the NVIDIA Container Toolkit.
 
 services:
-  worker:
-    environment:
+  worker: &worker
+    environment: &environment
       FARSPAN_DEVICE: cuda
       FARSPAN_TENSOR_PARALLEL_SIZE:
       FARSPAN_ENABLE_EXPERT_PARALLEL:
@@ -16,3 +16,10 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  # The worker takes GPUs from the first, so name later ones here.
+  prefill-worker:
+    <<: *worker
+    environment:
+      <<: *environment
+      CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-1}

@@ -39,6 +39,7 @@ services:
       FARSPAN_REDIS_URL_FILE: /run/farspan/redis-url
       FARSPAN_API_KEY:
       FARSPAN_SERVED_MODEL_NAME:
+      FARSPAN_DISAGGREGATION_MIN_TOKENS:
     ports:
       - 127.0.0.1:${FARSPAN_PORT:-8000}:8000
       - 127.0.0.1:${FARSPAN_GRPC_PORT:-50051}:50051
@@ -73,7 +74,7 @@ services:
       test: [CMD, farspan, health, "127.0.0.1:50054"]
 
   # `docker compose up --scale worker=3`. Each registers in Redis, where the gateway finds it.
-  worker:
+  worker: &worker
     <<: *farspan
     command: [worker, "--listen=0.0.0.0:50052"]
     environment:
@@ -89,12 +90,20 @@ services:
       FARSPAN_MAX_NUM_BATCHED_TOKENS:
       FARSPAN_KV_CACHE_MEMORY_BYTES:
       FARSPAN_MEMORY_SHARE:
+      FARSPAN_KV_TRANSPORT:
+      FARSPAN_KV_OFFLOAD_DIR:
     healthcheck:
       <<: *healthcheck
       test: [CMD, farspan, health, "127.0.0.1:50052"]
     stop_grace_period: 40s
     depends_on:
       redis: {condition: service_healthy}
+
+  # `docker compose --profile disaggregated up`. It computes long prompts, and the workers above decode them.
+  prefill-worker:
+    <<: *worker
+    profiles: [disaggregated]
+    command: [worker, --role=prefill, "--listen=0.0.0.0:50052"]
 
   # It holds only hints, so nothing is saved.
   redis:

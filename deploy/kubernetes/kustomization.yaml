@@ -9,7 +9,9 @@ resources:
   - worker.yaml
   - redis.yaml
   - network-policy.yaml
-# components: [tls]  # mutual TLS between the services
+# components:
+#   - disaggregated  # a pool of prefill workers
+#   - tls  # mutual TLS between the services
 images:
   - name: farspan
     newName: registry.example.com/farspan  # where you pushed the image

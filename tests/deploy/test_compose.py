@@ -15,6 +15,7 @@ import redis
 import yaml
 
 from farspan.services.cli.commands import COMMANDS
+from farspan.services.cli.flags import parse_command_line
 from farspan.services.client import Client
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.collector import collecting
@@ -30,7 +31,7 @@ def compose_services(*overrides, **environ):
     require("docker-compose")
     files = [f"--file={name}" for name in ("docker-compose.yml", *overrides)]
     with tempfile.NamedTemporaryFile() as empty:  # in place of a developer's own .env
-        argv = ["docker-compose", "--env-file", empty.name, *files, "config"]
+        argv = ["docker-compose", "--env-file", empty.name, *files, "--profile=disaggregated", "config"]
         text = subprocess.check_output(argv, cwd=ROOT, env={"PATH": os.environ["PATH"], **environ}, text=True)
     return yaml.safe_load(text.replace("$$", "$"))["services"]
 
@@ -42,7 +43,12 @@ def test_what_is_published_checked_and_set():
     for port in (port for own in ports.values() for port in own):
         assert (port["host_ip"] if isinstance(port, dict) else port.split(":")[0]) == "127.0.0.1"
     assert all("healthcheck" in service for name, service in services.items() if name != "secrets")
-    assert services["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    worker, prefill = services["worker"], services["prefill-worker"]
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert prefill.pop("profiles") == ["disaggregated"] and prefill["environment"].pop("CUDA_VISIBLE_DEVICES") == "1"
+    assert parse_command_line(COMMANDS, prefill["command"], {})[1].role == "prefill"
+    prefill["command"].remove("--role=prefill")
+    assert prefill == worker
     known = {flag.variable for command in COMMANDS for flag in command.flags}
     for name in OURS:
         variables = {variable.removesuffix("_FILE") for variable in services[name]["environment"]}

@@ -13,12 +13,13 @@ from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+PREFILL = "disaggregated/prefill-worker"
 
 
-@pytest.mark.parametrize("name", ["gateway", "preprocessor", "parser", "worker"])
+@pytest.mark.parametrize("name", ["gateway", "preprocessor", "parser", "worker", "prefill-worker"])
 def test_a_pods_settings_parse_and_its_ports_agree(tmp_path, name):
     kustomization = yaml.safe_load((DEPLOY / "kubernetes/kustomization.yaml").read_text())
-    texts = [(DEPLOY / "kubernetes" / file).read_text() for file in kustomization["resources"]]
+    texts = [(DEPLOY / "kubernetes" / file).read_text() for file in (*kustomization["resources"], f"{PREFILL}.yaml")]
     objects = [item for text in texts for item in yaml.safe_load_all(text)]
     services = {item["metadata"]["name"]: item["spec"] for item in objects if item["kind"] == "Service"}
     (pod,) = [
@@ -46,11 +47,11 @@ def test_a_pods_settings_parse_and_its_ports_agree(tmp_path, name):
     if name == "gateway":
         assert args.api_key and {args.redis_url.rpartition("@")[2]} == addresses("redis")
         assert {args.preprocessor_address, args.parser_address} == addresses("preprocessor") | addresses("parser")
-    if name in ("gateway", "worker"):
+    if name in ("gateway", "worker", "prefill-worker"):
         assert pod["spec"]["terminationGracePeriodSeconds"] > args.shutdown_timeout
 
 
-@pytest.mark.parametrize("name", ["worker", "multi-node-worker"])
+@pytest.mark.parametrize("name", ["worker", "multi-node-worker", PREFILL])
 def test_a_pod_that_takes_gpus_cannot_serve_on_the_cpu(name):
     stateful_set = next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
     (container,) = stateful_set["spec"]["template"]["spec"]["containers"]
@@ -62,7 +63,7 @@ def pod_of(name):
     return next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
 
 
-@pytest.mark.parametrize("name", ["worker", "multi-node-worker"])
+@pytest.mark.parametrize("name", ["worker", "multi-node-worker", PREFILL])
 @pytest.mark.parametrize(("pod_ip", "address"), [("10.0.0.7", "10.0.0.7:50052"), ("fd00::7", "[fd00::7]:50052")])
 def test_a_worker_advertises_its_pods_address(name, pod_ip, address):
     (container,) = pod_of(name)["spec"]["template"]["spec"]["containers"]
@@ -86,7 +87,7 @@ def patched(item, patches):
     return item
 
 
-@pytest.mark.parametrize("name", ["gateway", "preprocessor", "parser", "worker", "multi-node-worker"])
+@pytest.mark.parametrize("name", ["gateway", "preprocessor", "parser", "worker", "multi-node-worker", PREFILL])
 def test_with_the_tls_component_a_pod_and_its_probes_have_the_certificates(name):
     component = yaml.safe_load((DEPLOY / "kubernetes/tls/kustomization.yaml").read_text())
     environ = dict(line.split("=") for line in component["configMapGenerator"][0]["literals"])
@@ -100,3 +101,11 @@ def test_with_the_tls_component_a_pod_and_its_probes_have_the_certificates(name)
         health = parse_command_line(COMMANDS, probe["exec"]["command"][1:], environ)[1]
         assert "grpc" not in probe and health.service_ssl and health.service_ssl_certfile == files[0]
         assert health.address == args.listen.replace("0.0.0.0", "127.0.0.1")
+
+
+def test_the_disaggregated_component_gives_every_worker_a_role():
+    component = yaml.safe_load((DEPLOY / "kubernetes/disaggregated/kustomization.yaml").read_text())
+    assert [f"disaggregated/{file}" for file in component["resources"]] == [f"{PREFILL}.yaml"]
+    for name, role in {"worker": "decode", "multi-node-worker": "decode", PREFILL: "prefill"}.items():
+        (container,) = patched(pod_of(name), component["patches"])["spec"]["template"]["spec"]["containers"]
+        assert parse_command_line(COMMANDS, container["args"], {})[1].role == role

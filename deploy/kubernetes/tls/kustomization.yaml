@@ -10,7 +10,7 @@ configMapGenerator:
       - FARSPAN_SERVICE_SSL_CA_CERTS=/run/farspan-tls/ca.crt
       - FARSPAN_SERVICE_SSL_SERVER_NAME=farspan  # workers are reached at their pods' addresses
 patches:
-  - target: {kind: Deployment|StatefulSet, name: gateway|preprocessor|parser|worker|multi-node-worker}
+  - target: {kind: Deployment|StatefulSet, name: gateway|preprocessor|parser|worker|multi-node-worker|prefill-worker}
     patch: |-
       - op: add
         path: /spec/template/spec/volumes/-
@@ -19,7 +19,7 @@ patches:
         path: /spec/template/spec/containers/0/volumeMounts/-
         value: {name: tls, mountPath: /run/farspan-tls, readOnly: true}
   # Kubernetes's gRPC probes have no client certificate.
-  - target: {kind: StatefulSet, name: worker}
+  - target: {kind: StatefulSet, name: worker|prefill-worker}
     patch: |-
       - {op: remove, path: /spec/template/spec/containers/0/startupProbe/grpc}
       - op: add
