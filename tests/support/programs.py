@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-PROGRAMS = ("redis-server", "docker-compose", "curl", "grpcurl")
+PROGRAMS = ("redis-server", "docker-compose", "curl", "grpcurl", "ip")
 _OPTIONAL_IN_CI = ("grpcurl",)  # Debian has no package of it
 
 
@@ -18,10 +18,10 @@ def require(program):
 
 
 def report_skipped(terminal):
-    for program in PROGRAMS:
-        if tests := [
-            report for report in terminal.stats.get("skipped", []) if f"needs {program}" in str(report.longrepr)
-        ]:
-            terminal.section(f"{len(tests)} TESTS DID NOT RUN: install {program}", "!", red=True, bold=True)
+    remedies = {program: f"install {program}" for program in PROGRAMS}
+    remedies["network namespaces"] = "they make network namespaces, which needs root"
+    for need, remedy in remedies.items():
+        if tests := [report for report in terminal.stats.get("skipped", []) if f"needs {need}" in str(report.longrepr)]:
+            terminal.section(f"{len(tests)} TESTS DID NOT RUN: {remedy}", "!", red=True, bold=True)
             for path in sorted({report.nodeid.partition("::")[0] for report in tests}):
                 terminal.line(path)
