@@ -45,6 +45,11 @@ class Pools:
     def transfers(self):
         return self.server.worker_stats().transfers
 
+    def num_received(self, name="worker"):
+        """From a shared folder, a worker restores what is there already without a pull."""
+        stats = self.server.worker_stats(name)
+        return max(stats.transfers.num_pulled_blocks, stats.tiers.num_restored_from_disk)
+
     @property
     def metrics(self):
         return Samples.fetch(self.server.http_url)
@@ -86,26 +91,23 @@ def pools(deployment):
 
 
 def test_pools_give_one_workers_bits_and_move_only_the_blocks_that_are_lacking(pools):
-    before = pools.transfers.num_pulled_blocks
+    before = pools.num_received()
     assert pools.ask(cache_salt="chat") == pools.expected and pools.expected[0] != pools.expected[1]
-    wait_until(lambda: pools.transfers.num_pulled_blocks == before + NUM_BLOCKS)
+    wait_until(lambda: pools.num_received() == before + NUM_BLOCKS)
     history = PROMPT + pools.expected[0][0]
     for turn, num_moved in ((history + random_tokens(200, 1), 0), (history + random_tokens(900, 2), 7)):
         assert pools.ask(turn, cache_salt="chat") == pools.ask_one_worker(turn)
-        assert pools.transfers.num_pulled_blocks == before + NUM_BLOCKS + num_moved
+        assert pools.num_received() == before + NUM_BLOCKS + num_moved
     pools.until_nothing_is_held(PREFILL)
-    wait_until(lambda: pools.metrics.total("kv_transfer_pulled_blocks_total") == before + NUM_BLOCKS + 7)
+    wait_until(lambda: pools.metrics.total("kv_transfer_pulled_blocks_total") == pools.transfers.num_pulled_blocks > 0)
     assert pools.transfers.num_failed_pulls == 0
 
 
 def test_a_prefill_worker_pulls_the_history_that_only_the_decode_worker_has(pools):
-    def num_pulled():
-        return [pools.server.worker_stats(name).transfers.num_pulled_blocks for name in (PREFILL, "worker")]
-
     pools.ask(PROMPT[: 16 * 128 + 1], cache_salt="history", prompt_logprobs=0, max_tokens=1)
-    before = num_pulled()
+    before = pools.num_received(PREFILL), pools.num_received()
     assert pools.ask(cache_salt="history") == pools.expected
-    assert num_pulled() == [before[0] + 16, before[1] + NUM_BLOCKS - 16]
+    assert (pools.num_received(PREFILL) - before[0], pools.num_received() - before[1]) == (16, NUM_BLOCKS - 16)
     pools.until_nothing_is_held(PREFILL)
 
 
@@ -144,7 +146,8 @@ def test_a_prefill_worker_that_is_killed_during_a_transfer_costs_only_time(pools
 
 
 def test_nor_does_one_that_is_killed_after_a_transfer_or_before_one_or_is_gone(pools):
-    before, services, first = pools.transfers, pools.server.services(), pools.stream()
+    before, num_received = pools.transfers, pools.num_received()
+    services, first = pools.server.services(), pools.stream()
 
     def until_first_token():
         messages = [next(first)]
@@ -160,7 +163,7 @@ def test_nor_does_one_that_is_killed_after_a_transfer_or_before_one_or_is_gone(p
     services["worker"].send_signal(signal.SIGCONT)
     assert outputs([*begun, *first]) == outputs([header, *second]) == pools.expected
     after = pools.transfers
-    assert after.num_pulled_blocks == before.num_pulled_blocks + NUM_BLOCKS
+    assert pools.num_received() == num_received + NUM_BLOCKS
     assert after.num_failed_pulls == before.num_failed_pulls + 1
 
     (restarted := wait_until(lambda: pools.server.services().get(PREFILL))).send_signal(signal.SIGSTOP)

@@ -100,6 +100,11 @@ class Cluster:
         scores = (choice["logprobs"] for chunk in chunks for choice in chunk["choices"] if choice["logprobs"])
         return (token for it in scores for token in zip(it["token_logprobs"], it["top_logprobs"], strict=True))
 
+    def num_received(self):
+        """Without NIXL, blocks move through a folder, where they may be found without a pull."""
+        metrics, names = self.metrics(), ("kv_transfer_pulled_blocks_total", "kv_offload_disk_restored_blocks_total")
+        return max(sum(metrics.by("engine", name).values()) for name in names)
+
     def until_count(self, name, value):
         wait_until(lambda: self.metrics().total(name) == value)
 
@@ -121,7 +126,7 @@ def test_replies_are_the_same_through_partitions_and_hosts_that_vanish(cluster):
         cluster.until_it_serves(gateway)
     expected = list(cluster.stream("front"))
     assert len(expected) == 16 and list(cluster.stream("edge")) == expected
-    cluster.until_count("kv_transfer_pulled_blocks_total", 2 * NUM_BLOCKS)
+    wait_until(lambda: cluster.num_received() == 2 * NUM_BLOCKS)
 
     # The gateways reach both pools, which cannot reach each other.
     with network.partition("prefill", "rank0"):
@@ -144,7 +149,7 @@ def test_replies_are_the_same_through_partitions_and_hosts_that_vanish(cluster):
     def moves_blocks():
         assert list(cluster.stream("front")) == expected
         time.sleep(1)
-        return cluster.metrics().total("kv_transfer_pulled_blocks_total") > 2 * NUM_BLOCKS
+        return cluster.num_received() > 2 * NUM_BLOCKS
 
     wait_until(moves_blocks)
 
