@@ -32,7 +32,7 @@ async def serving(model):
         prompt = tokenizer.decode(memoryview(request.prompt_token_ids).cast("I").tolist())
         text = CALL if "get_weather" in prompt and "17 C" not in prompt else REPLY
         if "Answer in JSON" in prompt:
-            text = '{"blue": true}'
+            text = f'{{"blue": true, "why": "{REPLY}"}}'
         return [*tokenizer.encode(text, add_special_tokens=False).ids, request.sampling.stop_token_ids[0]]
 
     async with scripted_stack(folder, tokenizer.get_vocab_size(), has_tower=model == SMOLVLM) as stack:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from farspan import tracing
+from farspan.model_worker.server.spans import RequestSpans
 from tests.model_worker.speculation.test_same_reply import Scripted
 from tests.support import invariance
 from tests.support.checkpoints import write_config
@@ -130,6 +132,17 @@ def test_a_prefix_comes_back_from_disk_unless_its_resume_point_is_damaged(folder
         flip(path, -5)
     output = check(engine.generate([REQUESTS[5]]), expected)[5]
     assert (output.num_cached_tokens, output.num_matched_tokens) == (0, 512) and is_at_rest(engine)
+
+
+def test_the_prefill_span_counts_what_was_missed_for_want_of_a_snapshot(tmp_path, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(tracing, "record", lambda name, *rest: name == "prefill" and recorded.append(rest[-1]))
+    engine = hybrid_engine(write_config(tmp_path, RECURRENT["qwen3_5_text"]))
+    for seed in (1, 2, 3):
+        output = engine.generate([seeded(0, random_tokens(130) + random_tokens(200, seed), max_tokens=1)])[0]
+        RequestSpans("", "worker", 330, 0).first_output(output)
+    counts = [(it["farspan.cached_tokens"], it.get("farspan.tokens_without_snapshot")) for it in recorded]
+    assert counts == [(0, None), (0, 128), (128, None)]
 
 
 @pytest.mark.triton
