@@ -8,18 +8,23 @@ setup: .venv/.ready
 
 .venv/.ready: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,nixl]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Only the tests need NIXL, which is a large download.
+.venv/.nixl: .venv/.ready
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[nixl]'
 	touch $@
 
 # make serve ARGS='HuggingFaceTB/SmolLM2-135M-Instruct --port 8080'
 serve: setup
 	exec $(BIN)/farspan serve $(ARGS)
 
-test: setup
+test: .venv/.nixl
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # Leaves out the slow tests, and every one that needs a model from the hub.
-test-quick: setup
+test-quick: .venv/.nixl
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models \
 		$(BIN)/pytest -n 2 --dist worksteal -m 'not (slow or triton)' --ignore tests/system $(ARGS)
 

@@ -24,8 +24,9 @@ FOLDER = {"kv_offload_dir": "kv"}
 @pytest.mark.parametrize(
     ("has_nixl", "settings", "outcome"),
     [
-        (True, {}, "nixl"),
-        (True, {"enable_prefix_caching": False}, "off"),
+        (True, {}, "off"),
+        (True, {"role": "decode"}, "nixl"),
+        (True, {"kv_transport": "nixl"}, "nixl"),
         (True, {"role": "decode", "kv_resident_share": 0.5, **FOLDER}, "disk"),
         (False, FOLDER, "off"),
         (False, {"role": "prefill", **FOLDER}, "disk"),

@@ -13,7 +13,6 @@ from farspan.common.errors import StartupError
 from farspan.rpc.service_tls import set_service_tls
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.commands.common import service_tls_of
-from farspan.services.cli.commands.worker import config_of
 from farspan.services.cli.flags import parse_command_line
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.scripted import Stack, scripted_stack
@@ -92,11 +91,3 @@ async def status_without_a_certificate(address, authority):
 def test_incomplete_settings_never_mean_no_tls(flags, cause):
     with pytest.raises(StartupError, match=cause):
         health({}, "--service-ssl", *flags, "unix:/absent")
-
-
-@pytest.mark.parametrize(
-    ("flags", "transport"), [([], "off"), (["--role=decode"], "auto"), (["--kv-transport=nixl"], "nixl")]
-)
-def test_a_worker_with_tls_sends_no_blocks_in_the_clear_unless_it_is_told_to(flags, transport):
-    environ = {"FARSPAN_SERVICE_SSL_CERTFILE": "own.pem"}
-    assert config_of(parse_command_line(COMMANDS, ["worker", *flags], environ)[1]).kv_transport == transport

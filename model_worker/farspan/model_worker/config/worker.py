@@ -50,7 +50,7 @@ class WorkerConfig:
     tokenizer_revision: str | None = None  # of `tokenizer`
     hf_overrides: str | None = None  # JSON that is merged into config.json
     role: str = "both"
-    kv_transport: str = "auto"  # NIXL if it is installed, or else, with a role, the disk tier's folder
+    kv_transport: str = "auto"  # with a role, NIXL if it is installed, or else the disk tier's folder
     kv_lease_timeout: float = 10.0  # seconds for which either side of a transfer waits for a silent peer
 
     def __post_init__(self) -> None:

@@ -28,7 +28,8 @@ def with_chosen_transport(config: WorkerConfig) -> WorkerConfig:
         obstacles["nixl"] = obstacles["disk"] = "needs prefix caching"
     name, has_role = config.kv_transport, config.role != "both"
     if name == "auto":
-        name = next(it for it in ("nixl", "disk" if has_role else "off", "off") if not obstacles[it])
+        # NIXL's ports are not authenticated, so being installed is not enough to open them.
+        name = next(it for it in obstacles if not obstacles[it]) if has_role else "off"
     if obstacles[name]:
         raise StartupError(f"--kv-transport {name} {obstacles[name]}")
     if has_role and name == "off":

@@ -102,10 +102,7 @@ def config_of(args: Namespace) -> WorkerConfig:
     memory_share = getattr(args, "memory_share", _DEFAULTS.memory_share)
     flags = (MODEL, REVISION, *_ENGINE_FLAGS, TOKENIZER, TOKENIZER_REVISION)
     role = getattr(args, "role", _DEFAULTS.role)
-    config = WorkerConfig(**values_of(flags, args), memory_share=memory_share, role=role)
-    if args.service_ssl_certfile and (role, config.kv_transport) == ("both", "auto"):
-        return replace(config, kv_transport="off")  # NIXL does not encrypt, so it must be asked for
-    return config
+    return WorkerConfig(**values_of(flags, args), memory_share=memory_share, role=role)
 
 
 def _serving_config(args: Namespace) -> ServingConfig:
