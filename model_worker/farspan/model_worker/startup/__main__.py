@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+from farspan.common import logs
 from farspan.common.errors import StartupError
 from farspan.common.supervised import exit_with_parent
 from farspan.model_worker.config.worker import WorkerConfig
@@ -14,7 +15,7 @@ from farspan.model_worker.config.worker import WorkerConfig
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the leader, which then stops its followers
     exit_with_parent()
-    logging.basicConfig(format=f"%(asctime)s rank {os.environ['RANK']}: %(message)s", datefmt="%H:%M:%S")
+    logs.configure(f"rank {os.environ['RANK']}", "warning")  # the leader reports progress
     from farspan.model_worker.startup.follower import run_follower
 
     try:

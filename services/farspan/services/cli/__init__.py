@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if argv is None:
         _hide_secrets(command, args)
     supervised.attach()
-    _configure_process(command.name)
+    _configure_process(command.name, args)
     try:
         command.run(args)
     except StartupError as error:
@@ -37,10 +37,10 @@ def _hide_secrets(command: Command, args: Namespace) -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1 : -len(own)], *public], environ)
 
 
-def _configure_process(name: str) -> None:
+def _configure_process(name: str, args: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the locale lacks
-    logs.configure(supervised.own_name() or name)
+    logs.configure(supervised.own_name() or name, getattr(args, "log_level", "info"), getattr(args, "log_format", None))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's, which multiplies nothing here
     if name not in ("serve", "worker"):  # the cores are the model's

@@ -1,9 +1,10 @@
 """The flags that several commands share."""
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from farspan.common import logs
 from farspan.common.errors import StartupError
 from farspan.rpc.addresses import bracket_ipv6, is_local
 from farspan.services.cli.flags import Command, Flag, port, seconds, switch, token
@@ -45,6 +46,21 @@ SERVICE_SSL_FLAGS = (
 )
 
 
+def _one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text.lower() not in choices:
+            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return convert
+
+
+LOG_FLAGS = (
+    Flag("--log-level", f"the least severe lines to log: {', '.join(logs.LEVELS)}", _one_of(logs.LEVELS), "info"),
+    Flag("--log-format", "text, or json for one object a line", _one_of(logs.FORMATS), "text"),
+)
+
+
 def service_tls_of(args: Namespace) -> "ServiceTls | None":
     if not any(values_of(SERVICE_SSL_FLAGS, args).values()):
         return None
@@ -69,7 +85,9 @@ def service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) 
             run(args)
 
     text = f"Run one service: {_JOBS[name]}."
-    return Command(name, text, (*flags, SERVICE_SECRET, *SERVICE_SSL_FLAGS, OTLP_TRACES_ENDPOINT), run_service)
+    return Command(
+        name, text, (*flags, SERVICE_SECRET, *SERVICE_SSL_FLAGS, OTLP_TRACES_ENDPOINT, *LOG_FLAGS), run_service
+    )
 
 
 def inner_service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], None]) -> Command:

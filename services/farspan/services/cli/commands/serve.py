@@ -9,6 +9,7 @@ from farspan.common.errors import StartupError
 from farspan.rpc.addresses import join_address, require_free
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
 from farspan.services.cli.commands.common import (
+    LOG_FLAGS,
     MODEL,
     OTLP_TRACES_ENDPOINT,
     REVISION,
@@ -34,6 +35,7 @@ _FLAGS = (
     _WORKERS,
     _PREFILL_WORKERS,
     OTLP_TRACES_ENDPOINT,
+    *LOG_FLAGS,
     SERVICE_SECRET,
     *SERVICE_SSL_FLAGS,
     *section("the API and routing", *gateway.FLAGS),
