@@ -27,27 +27,27 @@ def bearer_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-def is_authorized(authorization: str, token: str) -> bool:
-    """Whether an Authorization header carries `token`, compared in constant time."""
+def is_authorized(authorization: str, *tokens: str) -> bool:
+    """Whether an Authorization header carries one of `tokens`, compared in constant time."""
     scheme, _, offered = authorization.partition(" ")
-    digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in (offered.strip(), token)]
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    digest, *known = (hashlib.sha256(text.encode(errors="replace")).digest() for text in (offered.strip(), *tokens))
+    return sum(hmac.compare_digest(digest, it) for it in known) > 0 and scheme.lower() == "bearer"
 
 
 class RequireToken(grpc.aio.ServerInterceptor):
-    """An interceptor that refuses a call without the token before reading it. `what` names the token in the error."""
+    """An interceptor that refuses a call without one of `tokens` before reading it. `what` names them in the error."""
 
-    def __init__(self, token: str, what: str) -> None:
+    def __init__(self, tokens: tuple[str, ...], what: str) -> None:
         async def refuse(requests: object, context: Any) -> None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the {what} is missing or wrong")
 
-        self._token = token
+        self._tokens = tokens
         self._refusal: Any = grpc.stream_stream_rpc_method_handler(refuse)
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         offered = next((str(value) for key, value in details.invocation_metadata if key == "authorization"), "")
-        if details.method.startswith(_OPEN_PREFIX) or is_authorized(offered, self._token):
+        if details.method.startswith(_OPEN_PREFIX) or is_authorized(offered, *self._tokens):
             return await continuation(details)
         return self._refusal

@@ -43,9 +43,9 @@ _SERVER_OPTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class PublicAccess:
-    """The API key, TLS credentials and limits of a public port, which does not use the service secret."""
+    """The API keys, TLS credentials and limits of a public port, which does not use the service secret."""
 
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: grpc.ServerCredentials | None = None
     max_connections: int = 16_384
     client_timeout_s: float = 60.0
@@ -67,7 +67,8 @@ class Server:
     ) -> None:
         require_free(address)
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_disconnect)
-        token, what = (public.api_key, "API key") if public else (auth.service_secret(address), "service secret")
+        secret = auth.service_secret(address)
+        tokens, what = (public.api_keys, "API key") if public else ((secret,) if secret else (), "service secret")
         inner_tls = service_tls(address)
         self._address, self._name, self._register = address, name, register
         self._credentials = public.tls if public else inner_tls.server if inner_tls else None
@@ -76,7 +77,7 @@ class Server:
         self._is_serving = self._is_stopping = False
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
-        self._guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(token, what)] if token else []
+        self._guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(tokens, what)] if tokens else []
         if name in request_guard.PUBLIC_SERVICES:
             self._guards.append(request_guard.DecodeRequests((public or PublicAccess()).client_timeout_s))
         self._servers: list[grpc.aio.Server] = []  # the last one listens; earlier ones keep their connections

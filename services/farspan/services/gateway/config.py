@@ -1,5 +1,6 @@
 """A gateway's settings."""
 
+import re
 from dataclasses import dataclass, field
 
 from farspan.common.errors import StartupError
@@ -32,6 +33,9 @@ class GatewayConfig:
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # None if the key is in ssl_certfile
     keep_alive_s: float = 10.0  # a stream that is idle for this long gets a keep-alive
+    other_api_keys: tuple[str, ...] = field(default=(), repr=False)  # each is as good as api_key
+    other_model_names: tuple[str, ...] = ()  # that requests may use; replies and metrics have served_model_name
+    root_path: str = ""  # such as "/llm"; the HTTP routes are served under it too
 
     def __post_init__(self) -> None:
         if self.routing_policy not in ROUTING_POLICIES:
@@ -44,3 +48,11 @@ class GatewayConfig:
             raise StartupError("--max-num-queued-reqs must be at least 1")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", self.root_path, re.ASCII):
+            raise StartupError(f"--root-path must be a plain path, such as /llm, not {self.root_path!r}")
+        if self.root_path in ("/v1", "/health", "/metrics"):
+            raise StartupError(f"--root-path cannot be {self.root_path}, which the API itself uses")
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return tuple(key for key in (self.api_key, *self.other_api_keys) if key)

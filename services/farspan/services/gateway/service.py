@@ -24,6 +24,7 @@ from farspan.services.gateway.connections import ConnectionLimits
 from farspan.services.gateway.core.pipeline import Pipeline
 from farspan.services.gateway.grpc_api import SERVICE_NAME, InferenceServicer
 from farspan.services.gateway.http.listener import Listener
+from farspan.services.gateway.http.root_path import under_root_path
 from farspan.services.gateway.http.server import HttpApi
 from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
 from farspan.services.gateway.telemetry.worker_metrics import role_metric, worker_metrics
@@ -47,11 +48,12 @@ class Gateway:
         self.pipeline = Pipeline(config, self._request_metrics.record_step, self._request_metrics.record_request)
         register = partial(add_InferenceServicer_to_server, InferenceServicer(self.pipeline, config.keep_alive_s))
         connections = ConnectionLimits.claim()
-        access = server.PublicAccess(config.api_key, credentials, connections.grpc, config.client_timeout_s)
+        access = server.PublicAccess(config.api_keys, credentials, connections.grpc, config.client_timeout_s)
         self._grpc = server.Server(join_address(config.host, config.grpc_port), SERVICE_NAME, register, access)
         server_logger.addFilter(_is_server_error)
         api = HttpApi(self.pipeline, config, self, connections.http_requests)
-        self._http = Listener(api.handle, connections.http, config.client_timeout_s, self._ssl)
+        handle = under_root_path(config.root_path, api.handle)
+        self._http = Listener(handle, connections.http, config.client_timeout_s, self._ssl)
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -124,7 +126,7 @@ def _is_server_error(record: logging.LogRecord) -> bool:
 
 def run_gateway(config: GatewayConfig) -> None:
     """Serve until the process is told to stop."""
-    if not config.api_key and not is_local(join_address(config.host, config.port)):
+    if not config.api_keys and not is_local(join_address(config.host, config.port)):
         logger.warning("there is no --api-key, so anyone who can reach %s can use the model", config.host)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
 

@@ -105,11 +105,11 @@ class Pipeline:
         self._relay.fail_all(unavailable(_SHUTTING_DOWN))
 
     def model_info(self, name: str = "") -> pb.ModelInfo:
-        """Describe the served model. Raises unless `name` is its name or empty."""
+        """Describe the served model. Raises unless `name` is one of its names, or empty."""
         worker, checkpoint = self._worker_info(self._config.failover_timeout_s), self._preprocessor.info
         self._check_name(name)
         return pb.ModelInfo(
-            name=self.model_name,
+            name=name or self.model_name,
             architecture=worker.architecture,
             vocab_size=worker.vocab_size,
             max_model_len=worker.max_model_len,
@@ -255,8 +255,9 @@ class Pipeline:
         self.readiness_changed.set()
 
     def _check_name(self, name: str) -> None:
-        if name and name != self.model_name:
-            message = f"model {name[:200]!r} does not exist; this server has {self.model_name!r}"
+        names = (self.model_name, *self._config.other_model_names)
+        if name and name not in names:
+            message = f"model {name[:200]!r} does not exist; this server has {', '.join(map(repr, names))}"
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, "model", "model_not_found")
 
 

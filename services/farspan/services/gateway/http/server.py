@@ -88,8 +88,8 @@ class HttpApi:
     async def _route(self, http: web.BaseRequest) -> web.StreamResponse:
         if http.method == "OPTIONS" and "Origin" in http.headers:  # a browser's preflight, which carries no key
             return web.Response(status=204)
-        if self._config.api_key and http.path != "/health":
-            _check_key(http, self._config.api_key)
+        if self._config.api_keys and http.path != "/health":
+            _check_key(http, self._config.api_keys)
         route = _MODEL_PREFIX if http.path.startswith(_MODEL_PREFIX) else http.path
         if route not in self._routes:
             known = ", ".join(f"{it[0][0]} {path}" for path, it in self._routes.items() if path != _MODEL_PREFIX)
@@ -113,7 +113,8 @@ class HttpApi:
         return web.Response(body=generate_latest(self._collector), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _models(self, http: web.BaseRequest) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card(self._pipeline.model_info())]})
+        cards = [self._model_card(self._pipeline.model_info(name)) for name in ("", *self._config.other_model_names)]
+        return json_response({"object": "list", "data": cards})
 
     async def _model(self, http: web.BaseRequest) -> web.Response:
         return json_response(self._model_card(self._pipeline.model_info(http.path.removeprefix(_MODEL_PREFIX))))
@@ -140,9 +141,9 @@ async def _send(http: web.BaseRequest, whole: web.Response) -> web.StreamRespons
     return response
 
 
-def _check_key(http: web.BaseRequest, api_key: str) -> None:
+def _check_key(http: web.BaseRequest, api_keys: tuple[str, ...]) -> None:
     offered = http.headers.get("Authorization", ""), f"Bearer {http.headers.get('X-Api-Key', '')}"
-    if not any(auth.is_authorized(it, api_key) for it in offered):
+    if not any(auth.is_authorized(it, *api_keys) for it in offered):
         message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'"
         raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message, reason="invalid_api_key")
 
