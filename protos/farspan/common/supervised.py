@@ -32,6 +32,11 @@ class StatusFiles:
     def restart_flags(self) -> Path:
         return self.path.with_suffix(".flags")
 
+    @property
+    def services(self) -> Path:
+        """A link to the folder of its own services, if it is a supervisor itself."""
+        return self.path.with_suffix(".services")
+
 
 _status: StatusFiles | None = None
 _restart_flags: Sequence[str] = ()
@@ -82,6 +87,12 @@ def leave_error(message: str) -> bool:
         return False
     _status.error.write_text(message, encoding="utf-8", errors="replace")
     return True
+
+
+def link_services(folder: Path) -> None:
+    """Report where this process, a supervisor, keeps its services' files."""
+    if _status and has_folder():
+        _status.services.symlink_to(folder)
 
 
 def beat() -> None:

@@ -36,11 +36,13 @@ def parse_records(path: Path, parse: Callable[[int, Any], T]) -> list[T]:
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """The values of a JSON Lines file, or the items of a JSON array, each with the line on which it starts.
+    """The values of a JSON Lines file, or the items of a JSON array, each with the line on which it starts."""
+    return records_in(read_data_text(path), path)
 
-    Items are decoded one at a time, since `json.loads` would not tell their lines.
-    """
-    text, decoder = without_lone_surrogates(read_data_text(path)), json.JSONDecoder()
+
+def records_in(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """`read_records` for a file's text. Items are decoded singly, since `json.loads` would not tell their lines."""
+    text, decoder = without_lone_surrogates(text), json.JSONDecoder()
     line, start, end = 1, 0, 0
     punctuation = "["  # what may come next: "[" outside an array, "]" before an item, ",]" after one
     while found := _NOT_SPACE.search(text, end):

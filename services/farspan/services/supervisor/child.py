@@ -119,6 +119,12 @@ class Child:
         """Stop without draining: SIGINT, or SIGTERM for a starting service, where SIGINT would print a traceback."""
         self.send_signal(signal.SIGINT if self._last_beat_ns or self._status.heartbeat.exists() else signal.SIGTERM)
 
+    def disown(self) -> None:
+        """Lets go of the process in a fork of ours, whose copy of the pipe would hide our death from it."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        self._process = None
+
     def kill_as_hung(self) -> None:
         self._was_hung = True
         self.reap(0)

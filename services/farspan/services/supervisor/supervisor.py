@@ -48,6 +48,7 @@ class Supervisor:
         parent = tempfile.gettempdir()
         parent = parent if len(os.fsencode(parent)) <= _MAX_TEMP_PATH_BYTES else "/tmp"
         self._folder = Path(tempfile.mkdtemp(prefix="farspan-", dir=parent))  # only its owner can enter
+        supervised.link_services(self._folder)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
