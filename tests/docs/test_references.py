@@ -7,6 +7,7 @@ import pytest
 
 from farspan.services.cli.commands import COMMANDS
 from farspan.services.cli.flags import parse_command_line, switch
+from farspan.services.cli.vllm_flags import VLLM_FLAGS
 from tests.support.pages import PAGES, ROOT, Page, page_named
 
 FOLDERS = ("kernels", "kv_store", "model_worker", "parser_service", "protos", "services", "tests", "benchmarks")
@@ -73,6 +74,9 @@ def test_the_flags_and_variables_in_the_text_exist(page):
     ours = {flag.name for flag in FLAGS} | {f"--no-{flag.name[2:]}" for flag in FLAGS if flag.convert is switch}
     scripts = "".join(text for path, text in sources().items() if path.is_relative_to(ROOT / "benchmarks"))
     foreign = {"--help", "--no-", "--node-rank", "--master-port"}  # argparse's and torchrun's
+    ours |= {alias for flag in FLAGS for alias in flag.aliases}
+    if page.path.name == "vllm.md":
+        foreign |= {*VLLM_FLAGS, "--max_model_len"}
     for span in page.spans:
         if span.startswith(("--", "farspan ")):
             assert not [it for it in FLAG.findall(span) if it not in ours | foreign and f'"{it}"' not in scripts], span

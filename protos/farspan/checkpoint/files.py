@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,19 @@ def resolve_commit(model: str, *, weights: bool, revision: str | None = None) ->
     from farspan.checkpoint import hub
 
     return hub.find_commit(model, revision, weights)
+
+
+def set_download_dir(folder: str) -> str:
+    """Makes `folder` the hub's cache, for this process and those that it starts. Returns its absolute path."""
+    path = os.path.abspath(os.path.expanduser(folder))
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"--download-dir {folder} cannot be made a folder: {error.strerror}") from None
+    os.environ["HF_HUB_CACHE"] = path
+    if constants := sys.modules.get("huggingface_hub.constants"):  # it has already read the variable
+        vars(constants)["HF_HUB_CACHE"] = path
+    return path
 
 
 def check_revision(model: str, revision: str | None, setting: str = "--revision") -> None:

@@ -62,7 +62,7 @@ def test_secrets_reach_a_child_by_its_environment_alone():
     child_argv = to_argv(gateway.flags, vars(args))
     assert "hidden" not in str(child_argv)
     assert parse("gateway", *child_argv, **to_environ(gateway.flags, vars(args))) == args
-    assert without_secrets(gateway.flags, argv) == ["gateway", "--port=1", "--worker-address", "a:1"]
+    assert without_secrets(gateway.flags, argv) == ["gateway", "--port=1", "--worker-address=a:1"]
 
 
 def test_a_secret_may_come_from_a_file_but_not_be_blank(tmp_path, capsys):

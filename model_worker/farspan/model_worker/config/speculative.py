@@ -13,6 +13,7 @@ CPU_DEFAULT = '{"method": "ngram"}'
 
 _DEFAULT_NUM_TOKENS = {"eagle3": 4, "mtp": 3, "ngram": 24}
 _OTHER_NAMES = {"qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}  # vLLM's
+_IGNORED_KEYS = ("attention_backend", "moe_backend", "draft_tensor_parallel_size", "enforce_eager")  # vLLM's tuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
         _refuse(f"is not JSON, nor {OFF}: {error}")
     if not isinstance(values, dict):
         _refuse('must be a JSON object, such as {"method": "ngram"}')
-    values = {key: value for key, value in values.items() if value is not None}
+    values = {key: value for key, value in values.items() if value is not None and key not in _IGNORED_KEYS}
     known = [field.name for field in fields(SpeculativeConfig)]
     if unknown := [key for key in values if key not in known]:
         _refuse(f"has the unknown key {unknown[0]!r}; it takes {', '.join(known)}")

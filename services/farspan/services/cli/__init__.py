@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _hide_secrets(command: Command, args: Namespace) -> None:
     """Re-executes the command with its secrets in the environment, since any user can read a command line."""
     own = sys.argv[1:]
-    public = without_secrets(command.flags, own)
+    public = without_secrets(command.flags, own, command.foreign)
     if public != own and sys.orig_argv[-len(own) :] == own:
         environ = {**os.environ, **to_environ(command.flags, vars(args))}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1 : -len(own)], *public], environ)

@@ -1,19 +1,30 @@
 """Flags as data, so that one table gives the parser, the FARSPAN_* variables and the children's command lines."""
 
 import argparse
+import json
 import math
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
+from farspan.common.errors import StartupError
 from farspan.common.text_files import read_text
+from farspan.services.cli.arguments import FlagNames, ForeignFlag, respell, take_foreign
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)")
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+class Automatic(StrEnum):
+    """An explicit `auto`. Unlike an absent flag, it overrides a variable, and is passed to child processes."""
+
+    AUTO = "auto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +36,13 @@ class Flag:
     is_list: bool = False  # takes one or more values, as a tuple; its variable has them between commas
     is_secret: bool = False  # stays off command lines; FARSPAN_NAME_FILE may name a file that holds it
     heading: str = ""  # what --help lists it under
+    aliases: tuple[str, ...] = ()  # "-tp"
+    is_lines: bool = False  # takes one or more values, as the lines of one string, since a value may have commas
+    is_json: bool = False  # an object, whose keys may also be given one by one: --name.key VALUE
+
+    @property
+    def is_switch(self) -> bool:
+        return self.convert is switch
 
     @property
     def dest(self) -> str:
@@ -34,6 +52,12 @@ class Flag:
     def variable(self) -> str:
         return f"FARSPAN_{self.dest.upper()}"
 
+    def convert_text(self, text: str) -> Any:
+        if not self.is_lines:
+            return self.convert(text)
+        lines = [line for line in re.split(r"\s*[\r\n]\s*", text) if line] or [""]
+        return "\n".join(dict.fromkeys(map(self.convert, lines)))
+
 
 @dataclass(frozen=True, slots=True)
 class Command:
@@ -41,6 +65,7 @@ class Command:
     help: str
     flags: Sequence[Flag]
     run: Callable[[argparse.Namespace], None]
+    foreign: Mapping[str, ForeignFlag] = field(default_factory=dict)  # those that are given go in `ignored_flags`
 
 
 def section(heading: str, *flags: Flag) -> tuple[Flag, ...]:
@@ -92,10 +117,29 @@ def size(text: str) -> int:
     return int(float(match[1]) * unit) if "." in match[1] else int(match[1]) * unit
 
 
+def size_or_auto(text: str) -> int | Automatic:
+    return Automatic.AUTO if text in ("auto", "-1") else size(text)
+
+
+def json_object(text: str) -> str:
+    """`text`, once it is known to be a JSON object."""
+    try:
+        if isinstance(json.loads(text), dict):
+            return text
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+    raise argparse.ArgumentTypeError("it must be a JSON object")
+
+
+def synonyms(**meanings: str) -> Callable[[str], str]:
+    """A converter that replaces other names for a value by ours."""
+    return lambda text: meanings.get(text, text)
+
+
 def parse_command_line(
     commands: Sequence[Command], argv: Sequence[str] | None, environ: Mapping[str, str]
 ) -> tuple[Command, argparse.Namespace]:
-    """The command and its settings. A flag wins over its environment variable, and that over the default."""
+    """The command and its settings. The order of precedence is flag, environment variable, `--config`, default."""
     parser = _OneLineParser(
         prog="farspan",
         description="An inference server for long-context agent models.",
@@ -105,16 +149,34 @@ def parse_command_line(
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for command in commands:
         _add_command(subparsers, command)
-    args = parser.parse_args(argv)
-    if args.command is None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not (named := [command for command in commands if [command.name] == words[:1]]):
+        parser.parse_args(words)
         parser.exit(2, parser.format_help())
-    command = next(command for command in commands if command.name == args.command)
+    (command,) = named
+    names = FlagNames(command.flags, command.foreign)
+    try:
+        own, ignored = take_foreign(names, respell(names, words[1:]))
+        args, strays = parser.parse_known_args([command.name, *own])
+        if strays:
+            has_secret = without_secrets(command.flags, words, command.foreign) != words  # a stray word may be one too
+            raise StartupError("too many arguments" + ("" if has_secret else f": {' '.join(strays)}"))
+        from_file: dict[str, Any] = {}
+        if "--config" in names.own and (path := args.config or _from_environ(names.own["--config"], environ, None)):
+            from farspan.services.cli.config_file import read_config
+
+            from_file, also_ignored = read_config(Path(path).expanduser(), names)
+            ignored += also_ignored
+    except StartupError as error:
+        parser.error(str(error))
+    if command.foreign:
+        args.ignored_flags = tuple(dict.fromkeys(ignored))
     for flag in command.flags:
         if (given := getattr(args, flag.dest)) is not None:
             setattr(args, flag.dest, tuple(given) if flag.is_list else given)
             continue
         try:
-            setattr(args, flag.dest, _from_environ(flag, environ))
+            setattr(args, flag.dest, _from_environ(flag, environ, from_file.get(flag.dest, flag.default)))
         except (ValueError, argparse.ArgumentTypeError) as error:
             parser.error(f"{flag.variable}: {error}")
     return command, args
@@ -141,30 +203,26 @@ def to_environ(flags: Iterable[Flag], values: Mapping[str, Any]) -> dict[str, st
     return {flag.variable: values[flag.dest] for flag in flags if flag.is_secret and values.get(flag.dest)}
 
 
-def without_secrets(flags: Iterable[Flag], argv: Sequence[str]) -> list[str]:
-    """A valid `argv` without its secret flags and their values."""
-    names = {flag.name for flag in flags if flag.is_secret}
-    public, words = [], iter(argv)
-    for word in words:
-        if word == "--":
-            public += [word, *words]
-        elif word in names:
-            next(words)
-        elif word.partition("=")[0] not in names:
-            public.append(word)
-    return public
+def without_secrets(
+    flags: Sequence[Flag], argv: Sequence[str], foreign: Mapping[str, ForeignFlag] | None = None
+) -> list[str]:
+    """A valid `argv`, which starts with the command, without its secret flags. With none, it is unchanged."""
+    words = respell(FlagNames(flags, foreign or {}), argv[1:])
+    secrets = tuple(f"{flag.name}=" for flag in flags if flag.is_secret)
+    public = [word for word in words if not word.startswith(secrets)]
+    return list(argv) if public == words else [argv[0], *public]
 
 
-def _from_environ(flag: Flag, environ: Mapping[str, str]) -> Any:
+def _from_environ(flag: Flag, environ: Mapping[str, str], default: Any) -> Any:
     if text := environ.get(flag.variable, "").strip():  # an .env file with CRLF leaves a return
         if flag.is_list:
             return tuple(flag.convert(item.strip()) for item in text.split(",") if item.strip())
-        return flag.convert(text)
+        return flag.convert_text(text)
     if not flag.is_secret or not (path := environ.get(f"{flag.variable}_FILE", "").strip()):
-        return flag.default
+        return default
     if not (text := read_text(Path(path).expanduser()).strip()):
         raise ValueError(f"{path} is empty")
-    return flag.convert(text)
+    return flag.convert_text(text)
 
 
 def _add_command(subparsers: "argparse._SubParsersAction[_OneLineParser]", command: Command) -> None:
@@ -193,7 +251,8 @@ def _add_flag(parser: argparse._ActionsContainer, flag: Flag) -> None:
     if flag.convert is switch:
         shown = "on" if shown else None
     text = flag.help if shown in (None, ()) else f"{flag.help} (default: {shown})"
-    by_type: dict[object, str] = {size: "N", seconds: "SECONDS"}
+    text += f" (also {', '.join(flag.aliases)})" if flag.aliases else ""
+    by_type: dict[object, str] = {size: "N", size_or_auto: "N", seconds: "SECONDS"}
     metavar = by_type.get(flag.convert) or flag.dest.rpartition("_")[2].upper()
     if not flag.name.startswith("--"):
         parser.add_argument(flag.name, nargs="?", metavar=flag.name.upper(), help=text)
@@ -201,6 +260,8 @@ def _add_flag(parser: argparse._ActionsContainer, flag: Flag) -> None:
         parser.add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
     elif flag.is_list:
         parser.add_argument(flag.name, type=flag.convert, nargs="+", action="extend", metavar=metavar, help=text)
+    elif flag.is_lines:  # `respell` has joined its values
+        parser.add_argument(flag.name, type=flag.convert_text, metavar=f"{metavar}...", help=text)
     else:
         parser.add_argument(flag.name, type=flag.convert, metavar=metavar, help=text)
 

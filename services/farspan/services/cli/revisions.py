@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from farspan.checkpoint.files import check_revision, resolve_commit
+from farspan.checkpoint.files import check_revision, resolve_commit, set_download_dir
 from farspan.common.errors import StartupError
 
 
@@ -10,7 +10,10 @@ def settle_revisions(args: Namespace) -> None:
     """Checks both revision flags, and makes `tokenizer` and `tokenizer_revision` a pair that needs no other flag.
 
     The tokenizer has the model's revision only if it comes from the model's repository and has none of its own.
+    Revisions are looked up in `--download-dir`, so that is set here too.
     """
+    if folder := getattr(args, "download_dir", None):
+        args.download_dir = set_download_dir(folder)
     if args.model:
         check_revision(args.model, args.revision)
     elif args.revision:

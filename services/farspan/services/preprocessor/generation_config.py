@@ -1,8 +1,10 @@
 """A checkpoint's default sampling settings and end-of-sequence tokens."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from farspan.checkpoint.files import read_json
+from farspan.checkpoint.files import is_present, read_json
 from farspan.common.errors import StartupError
 from farspan.protos.v1.inference_pb2 import SamplingParams
 from farspan.rpc.errors import RequestError
@@ -12,9 +14,24 @@ _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "p
 _FIELDS = {name: name for name in _SAME_NAME} | {"max_new_tokens": "max_tokens"}
 
 
-def read_defaults(folder: Path) -> SamplingParams:
-    path = folder / "generation_config.json"
-    config = read_json(path)
+def read_defaults(folder: Path, source: str = "auto", overrides: Mapping[str, Any] | None = None) -> SamplingParams:
+    """The sampling defaults, given the checkpoint, `--generation-config` and `--override-generation-config`."""
+    path = (folder if source == "auto" else Path(source).expanduser()) / "generation_config.json"
+    if source not in ("auto", "vllm") and not is_present(path):
+        raise StartupError(f"--generation-config must be auto, vllm or a folder with {path.name}, not {source!r}")
+    defaults = _sampling_params({} if source == "vllm" else read_json(path), str(path))
+    flag, overrides = "--override-generation-config", overrides or {}
+    if unknown := overrides.keys() - {*_FIELDS, "do_sample"}:
+        raise StartupError(f"{flag} has the unknown key {min(unknown)!r}; it takes {', '.join(_FIELDS)} and do_sample")
+    for key in overrides.keys() & _FIELDS.keys():  # null removes a default
+        defaults.ClearField(_FIELDS[key])  # type: ignore[arg-type]
+    if overrides.get("do_sample") and not defaults.temperature:
+        defaults.ClearField("temperature")
+    defaults.MergeFrom(_sampling_params(dict(overrides), flag))
+    return defaults
+
+
+def _sampling_params(config: dict[str, Any], origin: str) -> SamplingParams:
     if config.get("do_sample") is False:
         config["temperature"] = 0
     defaults = SamplingParams()
@@ -23,11 +40,11 @@ def read_defaults(folder: Path) -> SamplingParams:
             if config.get(key) is not None:
                 setattr(defaults, field, config[key])
         except (TypeError, ValueError):
-            raise StartupError(f"{path}: {key} cannot be {config[key]!r}") from None
+            raise StartupError(f"{origin}: {key} cannot be {config[key]!r}") from None
     try:
         check_ranges(defaults)
     except RequestError as error:
-        raise StartupError(f"{path}: {error}") from None
+        raise StartupError(f"{origin}: {error}") from None
     return defaults
 
 

@@ -10,13 +10,16 @@ from farspan import tracing
 from farspan.checkpoint.files import is_present, read_json
 from farspan.checkpoint.tokenizer_config import TokenizerConfig
 from farspan.common import limits
+from farspan.common.errors import StartupError
 from farspan.kv_store.block_hash import hash_blocks, root_hash
 from farspan.parser_service.engine.dialects import Dialect
+from farspan.protos.v1.inference_pb2 import Conversation, Message
 from farspan.protos.v1.preprocessor_pb2 import PreparedPrompt, PrepareRequest, PromptTarget
-from farspan.rpc.errors import invalid, too_large
+from farspan.rpc.errors import RequestError, invalid, too_large
 from farspan.rpc.overflow import overflow
 from farspan.services.preprocessor.chat.detection import dialect_of_model_type
 from farspan.services.preprocessor.chat.render import adds_generation_prompt, render_conversation
+from farspan.services.preprocessor.chat.template import JsonObject
 from farspan.services.preprocessor.chat.template_set import TemplateSet
 from farspan.services.preprocessor.media import placeholders
 from farspan.services.preprocessor.media.marks import MediaMarks
@@ -47,6 +50,7 @@ class PromptBuilder:
         self._placeholders = processor.placeholders if processor else {}
         self._media_tokens = (*self._placeholders.values(), *(processor.brackets if processor else ()))
         self.templates: TemplateSet | None = None
+        self._default_variables: JsonObject = {}
         if not is_present(folder / "tokenizer.json"):
             return
         config = TokenizerConfig.load(folder)
@@ -67,6 +71,17 @@ class PromptBuilder:
         if dialect:  # a token that the dialect reads, such as harmony's end of a message, does not end the reply
             end_tokens = {it for it in end_tokens if not dialect.keeps_token(it)} | {*dialect.stop_tokens}
         self.eos_ids |= {tokenizer.special_ids[text] for text in end_tokens if text in tokenizer.special_ids}
+
+    def set_default_variables(self, variables: JsonObject) -> None:
+        """Sets `--default-chat-template-kwargs`. Raises `StartupError` if a plain chat fails with them."""
+        if self.templates is None:
+            raise StartupError("--default-chat-template-kwargs needs a tokenizer and a chat template")
+        conversation = Conversation(messages=[Message(role="user", content="Hello")])
+        try:
+            render_conversation(conversation, self.templates, self.dialect, MediaMarks([]), variables)
+        except RequestError as error:
+            raise StartupError(f"--default-chat-template-kwargs: {error}") from None
+        self._default_variables = variables
 
     def media_parts(self, request: PrepareRequest) -> list[MediaPart]:
         """The request's images and videos, once it is known that the model can read them."""
@@ -140,7 +155,7 @@ class PromptBuilder:
         if request.HasField("target") and not has_open_turn:
             raise invalid("add_generation_prompt", "can be false only to tokenize, or with continue_final_message")
         with tracing.span("template", {"farspan.messages": len(conversation.messages)}):
-            prompt = render_conversation(conversation, self.templates, self.dialect, marks)
+            prompt = render_conversation(conversation, self.templates, self.dialect, marks, self._default_variables)
             marker_ids = self._marker_ids[prompt.dialect.name] if prompt.dialect else []
             return prompt.text, chat_rules(request, prompt.dialect, prompt, marker_ids)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -48,6 +48,10 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         revision: str | None = None,
         tokenizer_revision: str | None = None,
         media_size_rule: SizeRule = "vendor",
+        *,
+        generation_config: str = "auto",
+        generation_overrides: Mapping[str, Any] | None = None,
+        default_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         folder = resolve_checkpoint(model, weights=False, revision=revision)
         self._tokenizer_folder = (
@@ -57,10 +61,12 @@ class PreprocessorServicer(preprocessor_pb2_grpc.PreprocessorServicer):
         self._builder = PromptBuilder(
             self._tokenizer_folder, read_eos_ids(folder), chat_template_path, dialect, processor
         )
+        if default_template_kwargs:
+            self._builder.set_default_variables(dict(default_template_kwargs))
         self._fetcher = MediaFetcher(AllowedHosts(allowed_media_domains))
         self._info = pb.PreprocessorInfo(
             model=model,
-            defaults=read_defaults(folder),
+            defaults=read_defaults(folder, generation_config, generation_overrides),
             eos_token_ids=sorted(self._builder.eos_ids),
             has_tokenizer=self._builder.tokenizer is not None,
             dialect=self._builder.dialect.name if self._builder.dialect else "",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from farspan.common import logs
 from farspan.common.errors import StartupError
 from farspan.rpc.addresses import bracket_ipv6, is_local
-from farspan.services.cli.flags import Command, Flag, port, seconds, switch, token
+from farspan.services.cli.flags import Automatic, Command, Flag, port, seconds, switch, token
 
 if TYPE_CHECKING:
     from farspan.rpc.service_tls import ServiceTls
@@ -21,9 +21,10 @@ _JOBS = {
     "gateway": "the HTTP and gRPC API, in front of the other three",
 }
 
-MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MODEL)
+MODEL = Flag("model", "a Hugging Face hub name or a folder", default=DEFAULT_MODEL, aliases=("--model",))
 TOKENIZER = Flag("--tokenizer", "a hub name or folder to take the tokenizer and chat template from, in place of MODEL")
 REVISION = Flag("--revision", "the branch, tag or commit of MODEL on the hub; unset is main")
+DOWNLOAD_DIR = Flag("--download-dir", "the folder for the hub's files, in place of the Hugging Face cache")
 TOKENIZER_REVISION = Flag(
     "--tokenizer-revision", "the tokenizer's revision; unset is MODEL's, or main for another --tokenizer"
 )
@@ -102,8 +103,9 @@ def inner_service(name: str, flags: Iterable[Flag], run: Callable[[Namespace], N
             )
         run(args)
 
-    return service(name, (listen, *flags), run_guarded)
+    return service(name, (listen, *flags, DOWNLOAD_DIR), run_guarded)
 
 
 def values_of(flags: Iterable[Flag], args: Namespace) -> dict[str, Any]:
-    return {flag.dest: getattr(args, flag.dest) for flag in flags}
+    values = {flag.dest: getattr(args, flag.dest) for flag in flags}
+    return {dest: None if value is Automatic.AUTO else value for dest, value in values.items()}

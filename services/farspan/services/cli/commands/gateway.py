@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from farspan.rpc.addresses import bracket_ipv6
@@ -33,8 +33,11 @@ FLAGS = (
     HOST,
     Flag("--port", "the HTTP port", port, 8000),
     GRPC_PORT,
-    Flag("--served-model-name", "what requests call the model, in place of MODEL"),
-    API_KEY,
+    Flag(
+        "--served-model-name", "what requests call the model, in place of MODEL; replies have the first", is_lines=True
+    ),
+    replace(API_KEY, help="the keys, any of which a client sends as a bearer token", is_lines=True),
+    Flag("--root-path", "a reverse proxy's prefix, such as /llm, under which the HTTP routes are served too"),
     Flag("--allowed-origins", "web pages that may call the API, beside loopback's; * is any", _origin, is_list=True),
     Flag("--ssl-certfile", "a PEM certificate chain; it turns TLS on for both ports"),
     Flag("--ssl-keyfile", "the certificate's private key, unless it is in the same file"),
@@ -86,6 +89,9 @@ _ADDRESS_FLAGS = (
 
 def _run(args: Namespace) -> None:
     workers = args.worker_address or (() if args.redis_url else (INNER_ADDRESSES["worker"],))
+    name, *other_names = (args.served_model_name or "").split("\n")
+    key, *other_keys = (args.api_key or "").split("\n")
+    root_path = (args.root_path or "").strip("/")
     config = GatewayConfig(
         worker_addresses=tuple(dict.fromkeys(workers)),
         preprocessor_address=args.preprocessor_address,
@@ -93,7 +99,9 @@ def _run(args: Namespace) -> None:
         host=args.host,
         port=args.port,
         grpc_port=args.grpc_port,
-        served_model_name=args.served_model_name,
+        served_model_name=name or None,
+        other_model_names=tuple(other_names),
+        root_path=root_path and f"/{root_path}",
         redis_url=args.redis_url,
         routing_policy=args.routing_policy,
         disaggregation_min_tokens=args.disaggregation_min_tokens,
@@ -102,7 +110,8 @@ def _run(args: Namespace) -> None:
         client_timeout_s=args.client_timeout,
         shutdown_timeout_s=args.shutdown_timeout,
         max_queued_requests=args.max_num_queued_reqs,
-        api_key=args.api_key,
+        api_key=key or None,
+        other_api_keys=tuple(other_keys),
         allowed_origins=args.allowed_origins or (),
         ssl_certfile=args.ssl_certfile,
         ssl_keyfile=args.ssl_keyfile,

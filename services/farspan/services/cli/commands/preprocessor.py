@@ -1,9 +1,10 @@
 """`farspan preprocessor`."""
 
+import json
 from argparse import ArgumentTypeError, Namespace
 
 from farspan.services.cli.commands.common import MODEL, REVISION, TOKENIZER, TOKENIZER_REVISION, inner_service
-from farspan.services.cli.flags import Flag, dialect
+from farspan.services.cli.flags import Flag, dialect, json_object
 from farspan.services.cli.revisions import settle_revisions
 
 
@@ -26,6 +27,23 @@ def _size_rule(text: str) -> str:
 # `farspan serve` has these too, and passes them on.
 FLAGS = (
     Flag("--chat-template", "a Jinja file to use in place of the checkpoint's chat template"),
+    Flag(
+        "--default-chat-template-kwargs",
+        "JSON of template variables, for requests that do not set them",
+        json_object,
+        is_json=True,
+    ),
+    Flag(
+        "--generation-config",
+        "the source of sampling defaults: auto is MODEL's generation_config.json, vllm is none, or a folder",
+        default="auto",
+    ),
+    Flag(
+        "--override-generation-config",
+        "JSON of sampling defaults, such as temperature, to put over those",
+        json_object,
+        is_json=True,
+    ),
     Flag("--tool-call-parser", "the dialect of reasoning and tool calls; unset finds it from the model", dialect),
     Flag(
         "--allowed-media-domains",
@@ -58,6 +76,9 @@ def _run(args: Namespace) -> None:
         args.revision,
         args.tokenizer_revision,
         args.media_size_rule,
+        generation_config=args.generation_config,
+        generation_overrides=json.loads(args.override_generation_config or "{}"),
+        default_template_kwargs=json.loads(args.default_chat_template_kwargs or "{}"),
     )
     run_preprocessor(servicer, args.listen)
 

@@ -1,5 +1,6 @@
 """`farspan serve`."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from farspan.common.errors import StartupError
 from farspan.rpc.addresses import join_address, require_free
 from farspan.services.cli.commands import gateway, parser, preprocessor, worker
 from farspan.services.cli.commands.common import (
+    DOWNLOAD_DIR,
     LOG_FLAGS,
     MODEL,
     OTLP_TRACES_ENDPOINT,
@@ -21,9 +23,12 @@ from farspan.services.cli.commands.common import (
 )
 from farspan.services.cli.flags import Command, Flag, section, size, to_argv, to_environ
 from farspan.services.cli.revisions import pin_revisions
+from farspan.services.cli.vllm_flags import VLLM_FLAGS
 from farspan.services.supervisor.child import Service
 from farspan.services.supervisor.resources import assign_resources
 from farspan.services.supervisor.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 256
 
@@ -31,7 +36,9 @@ _WORKERS = Flag("--workers", "copies of the model, which share this machine's co
 _PREFILL_WORKERS = Flag("--prefill-workers", "further copies, which compute long prompts for --workers", size, 0)
 _FLAGS = (
     MODEL,
+    Flag("--config", "a YAML file of flags, which the command line and the variables override"),
     REVISION,
+    DOWNLOAD_DIR,
     _WORKERS,
     _PREFILL_WORKERS,
     OTLP_TRACES_ENDPOINT,
@@ -78,6 +85,8 @@ def services_of(args: Namespace, address_of: Callable[[str], str]) -> Iterator[S
 
 
 def _run(args: Namespace) -> None:
+    if ignored := getattr(args, "ignored_flags", ()):
+        logger.info("these flags of vLLM's are not needed here, and have no effect: %s", " ".join(ignored))
     # Refuse what can be refused before anything is downloaded or loaded.
     worker.config_of(Namespace(**vars(args), role="prefill" if args.prefill_workers else "both"))
     service_tls_of(args)
@@ -96,4 +105,4 @@ def _run(args: Namespace) -> None:
         supervisor.run()
 
 
-COMMAND = Command("serve", "Serve a model over HTTP and gRPC.", _FLAGS, _run)
+COMMAND = Command("serve", "Serve a model over HTTP and gRPC.", _FLAGS, _run, VLLM_FLAGS)

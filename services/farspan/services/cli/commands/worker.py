@@ -1,7 +1,7 @@
 """`farspan worker`."""
 
 import gc
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from dataclasses import replace
 
 from farspan.checkpoint.files import resolve_commit
@@ -28,10 +28,18 @@ from farspan.services.cli.commands.common import (
     inner_service,
     values_of,
 )
-from farspan.services.cli.flags import Flag, seconds, size, switch
+from farspan.services.cli.flags import Flag, seconds, size, size_or_auto, switch, synonyms
 from farspan.services.cli.revisions import settle_revisions
 
 _DEFAULTS = WorkerConfig(DEFAULT_MODEL)
+_STORED_FORMATS = ("awq", "gptq", "modelopt", "compressed-tensors", "mxfp4")  # how vLLM's names for them start
+
+
+def _quantization(text: str) -> str:
+    if text.startswith(_STORED_FORMATS):
+        raise ArgumentTypeError(f"leave it out: a checkpoint that is stored as {text} is recognized by its config")
+    return text
+
 
 # The flags that decide which kernels run, and at what shapes. `farspan check` has them too.
 KERNEL_FLAGS = (
@@ -39,27 +47,53 @@ KERNEL_FLAGS = (
     Flag(
         "--cpu-instruction-set", "the CPU kernels' instruction set, such as avx2; unset is the fastest that runs here"
     ),
-    Flag("--dtype", " or ".join(DTYPES), default=_DEFAULTS.dtype),
-    Flag("--quantization", f"{', '.join(QUANTIZATIONS)}: quantizes the weights as they are loaded"),
-    Flag("--kv-cache-dtype", " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype", default=_DEFAULTS.kv_cache_dtype),
-    Flag("--tensor-parallel-size", "the ranks to shard the model across", size, _DEFAULTS.tensor_parallel_size),
+    Flag("--dtype", " or ".join(DTYPES), synonyms(auto="bfloat16", float="float32"), _DEFAULTS.dtype),
+    Flag(
+        "--quantization",
+        f"{', '.join(QUANTIZATIONS)}: quantizes the weights as they are loaded",
+        _quantization,
+        aliases=("-q",),
+    ),
+    Flag(
+        "--kv-cache-dtype",
+        " or ".join(KV_CACHE_DTYPES) + "; auto is --dtype",
+        synonyms(fp8_e4m3="fp8"),
+        _DEFAULTS.kv_cache_dtype,
+    ),
+    Flag(
+        "--tensor-parallel-size",
+        "the ranks to shard the model across",
+        size,
+        _DEFAULTS.tensor_parallel_size,
+        aliases=("-tp",),
+    ),
     Flag(
         "--decode-context-parallel-size",
         "the ranks among which to split KV blocks that each would otherwise hold",
         size,
         _DEFAULTS.decode_context_parallel_size,
+        aliases=("-dcp",),
     ),
     Flag(
-        "--enable-expert-parallel", "shard by expert, not within each expert", switch, _DEFAULTS.enable_expert_parallel
+        "--enable-expert-parallel",
+        "shard by expert, not within each expert",
+        switch,
+        _DEFAULTS.enable_expert_parallel,
+        aliases=("-ep",),
     ),
-    Flag("--hf-overrides", "JSON to merge into the model's config.json, such as a rope_scaling for YaRN"),
+    Flag("--hf-overrides", "JSON to merge into the model's config.json, such as a rope_scaling for YaRN", is_json=True),
     Flag("--language-model-only", "leave out the vision tower", switch, _DEFAULTS.language_model_only),
-    Flag("--speculative-config", "JSON with a method (eagle3 or ngram), or off; unset is ngram on a CPU"),
+    Flag(
+        "--speculative-config",
+        "JSON with a method (eagle3 or ngram), or off; unset is ngram on a CPU",
+        aliases=("-sc",),
+        is_json=True,
+    ),
 )
 # The flags that decide what fits. `farspan plan` has them too.
 MEMORY_FLAGS = (
     *KERNEL_FLAGS,
-    Flag("--max-model-len", "the most tokens in a prompt and its output together", size),
+    Flag("--max-model-len", "the most tokens in a prompt and its output together, or auto", size_or_auto),
     Flag("--kv-cache-memory-bytes", "the size of the KV cache on each rank", size),
     Flag("--kv-offloading-size", "GiB of host memory for evicted KV blocks, over all ranks", float),
     Flag("--kv-offload-dir", "a folder that keeps KV blocks across restarts, and that workers may share"),
@@ -70,7 +104,12 @@ MEMORY_FLAGS = (
 )
 _ENGINE_FLAGS = (
     *MEMORY_FLAGS,
-    Flag("--load-format", " or ".join(LOAD_FORMATS) + " (random weights)", default=_DEFAULTS.load_format),
+    Flag(
+        "--load-format",
+        " or ".join(LOAD_FORMATS) + " (random weights)",
+        synonyms(safetensors="auto", fastsafetensors="auto"),
+        _DEFAULTS.load_format,
+    ),
     Flag("--max-num-seqs", "the most requests in one step", size),
     Flag("--max-num-batched-tokens", "the most tokens in one step", size),
     Flag("--enforce-eager", "do not capture CUDA graphs or CPU graphs", switch, _DEFAULTS.enforce_eager),

@@ -15,6 +15,7 @@ from farspan.rpc.errors import check_limit, invalid, refusal
 from farspan.services.preprocessor.chat.call_arguments import read_arguments
 from farspan.services.preprocessor.chat.call_history import one_call_a_message, with_open_turn, with_short_ids
 from farspan.services.preprocessor.chat.continuation import check_continuable, continue_final_message
+from farspan.services.preprocessor.chat.default_variables import with_defaults
 from farspan.services.preprocessor.chat.instructions import INSTRUCTION_ROLES, paragraphs, place_instructions
 from farspan.services.preprocessor.chat.past_reasoning import with_reasoning
 from farspan.services.preprocessor.chat.template import ChatTemplate, JsonObject, TemplateRefusal
@@ -35,7 +36,11 @@ _ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 
 
 def render_conversation(
-    conversation: Conversation, templates: TemplateSet, dialect: Dialect | None, marks: MediaMarks
+    conversation: Conversation,
+    templates: TemplateSet,
+    dialect: Dialect | None,
+    marks: MediaMarks,
+    defaults: JsonObject | None = None,
 ) -> ChatPrompt:
     if not conversation.messages:
         raise invalid("messages", "must have at least one message")
@@ -50,7 +55,8 @@ def render_conversation(
         raise invalid("tools", "cannot be used: this model's chat template has no place for them")
     if traits.needs_whole_tools:
         listed = [tool | {"function": _whole(tool["function"])} for tool in listed]
-    variables = with_thinking(_variables(conversation, template), conversation, template, traits.thinking, dialect)
+    variables = _variables(conversation, template, defaults or {})
+    variables = with_thinking(variables, conversation, template, traits.thinking, dialect)
     if dialect and dialect.when_thinking and traits.thinking.reads_thinking and variables.get("thinking"):
         dialect = dialect.when_thinking
     messages = [_message(message, index, traits, marks) for index, message in enumerate(conversation.messages)]
@@ -86,8 +92,9 @@ def _shows_tools(conversation: Conversation) -> bool:
     return bool(conversation.tools)
 
 
-def _variables(conversation: Conversation, template: ChatTemplate) -> JsonObject:
+def _variables(conversation: Conversation, template: ChatTemplate, defaults: JsonObject) -> JsonObject:
     variables = json_object(conversation.template_kwargs_json, "chat_template_kwargs")
+    variables = with_defaults(variables, defaults, conversation)
     if reserved := variables.keys() & template.reserved_names:
         raise invalid("chat_template_kwargs", f"cannot set {min(reserved)}")
     return variables
