@@ -42,7 +42,7 @@ class Span:
 
 @contextmanager
 def exporting(service: str, endpoint: str | None) -> Iterator[None]:
-    """Send this process's spans to an OTLP gRPC endpoint, if `endpoint` or the OTEL_* variables name one."""
+    """Send this process's spans to an OTLP endpoint, if `endpoint` or the OTEL_* variables name one."""
     global _exporter
     from farspan.tracing.settings import find_endpoint
 

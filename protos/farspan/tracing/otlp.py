@@ -5,10 +5,12 @@ import os
 import socket
 import threading
 import time
+from urllib.parse import urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -19,7 +21,11 @@ from farspan.tracing import Attributes, Span
 _MAX_QUEUED_SPANS = 16_384  # the SDK's 2,048 overflow when a full batch of requests ends at once
 _FLUSH_TIMEOUT_S = 2.0
 _LOG_INTERVAL_S = 300.0
-_EXPORT_LOGGER = "opentelemetry.exporter.otlp.proto.grpc.exporter"
+_EXPORT_LOGGERS = (
+    "opentelemetry.exporter.otlp.proto.grpc.exporter",
+    "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    "opentelemetry.exporter.otlp.common.http",
+)
 
 
 class _RateLimitFilter(logging.Filter):
@@ -43,12 +49,14 @@ class Exporter:
         queue_size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _MAX_QUEUED_SPANS
         try:
             self._provider = TracerProvider(resource=Resource({**configured, **own}), shutdown_on_exit=False)
-            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), queue_size))
+            exporter = HttpExporter(endpoint) if urlsplit(endpoint).path else GrpcExporter(endpoint)
+            self._provider.add_span_processor(BatchSpanProcessor(exporter, queue_size))
         except Exception as error:
             raise StartupError(f"the OTEL_* variables cannot be used: {one_line(error)}") from None
         self._tracer = self._provider.get_tracer("farspan")
         self._log_filter = _RateLimitFilter()
-        logging.getLogger(_EXPORT_LOGGER).addFilter(self._log_filter)
+        for name in _EXPORT_LOGGERS:
+            logging.getLogger(name).addFilter(self._log_filter)
 
     def start(
         self,
@@ -75,7 +83,8 @@ class Exporter:
         flusher = threading.Thread(target=self._provider.shutdown, name="span-flush", daemon=True)
         flusher.start()
         flusher.join(_FLUSH_TIMEOUT_S)
-        logging.getLogger(_EXPORT_LOGGER).removeFilter(self._log_filter)
+        for name in _EXPORT_LOGGERS:
+            logging.getLogger(name).removeFilter(self._log_filter)
 
 
 class _SdkSpan(Span):

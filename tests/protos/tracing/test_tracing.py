@@ -1,8 +1,11 @@
 import logging
 import os
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from farspan import tracing
 from farspan.common import request_context
@@ -15,6 +18,7 @@ from tests.support.server import wait_until
 
 TRACE, SPAN = "4bf9" * 8, "00f0" * 4
 PARENT = f"00-{TRACE}-{SPAN}-01"
+HTTP = "http/protobuf"
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +67,35 @@ def test_spans_nest_keep_given_times_and_hide_error_messages():
     assert inner.attributes == {"farspan.count": 2}
 
 
-def test_a_collector_that_is_down_is_mentioned_once(monkeypatch, caplog):
+def test_spans_go_over_http(monkeypatch):
+    posts = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            posts.append((self.path, self.headers["X-Team"], ExportTraceServiceRequest.FromString(body)))
+            self.send_response(200)
+            self.end_headers()
+
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=blue")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Collector) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with tracing.exporting("test", f"http://127.0.0.1:{server.server_port}/v1/traces"):
+            tracing.record("sent", PARENT, 1, 2)
+        ((path, team, batch),) = wait_until(lambda: posts)
+    (span,) = batch.resource_spans[0].scope_spans[0].spans
+    assert (path, team, span.name, span.trace_id.hex()) == ("/v1/traces", "blue", "sent", TRACE)
+
+
+@pytest.mark.parametrize("path", ["", "/v1/traces"])
+def test_a_collector_that_is_down_is_mentioned_once(monkeypatch, caplog, path):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.05")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        with tracing.exporting("test", f"127.0.0.1:{deaf.getsockname()[1]}"):
+        with tracing.exporting("test", f"127.0.0.1:{deaf.getsockname()[1]}{path}"):
             tracing.record("lost", PARENT, 1, 2)
             wait_until(lambda: caplog.records)
             tracing.record("lost too", PARENT, 1, 2)
@@ -107,7 +134,13 @@ def test_the_standard_variables_name_the_endpoint_the_service_and_the_sampler(mo
         ("c:4317", {"OTEL_SDK_DISABLED": "true"}, None),
         (None, {"OTEL_EXPORTER_OTLP_ENDPOINT": "d:1", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "e:2"}, "http://e:2"),
         (None, {"OTEL_EXPORTER_OTLP_ENDPOINT": "d:1", "OTEL_TRACES_EXPORTER": "none"}, None),
-        (None, {"OTEL_EXPORTER_OTLP_ENDPOINT": "d:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}, None),
+        (None, {"OTEL_EXPORTER_OTLP_ENDPOINT": "d:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, None),
+        ("https://c/otlp/v1/traces", {}, "https://c/otlp/v1/traces"),
+        ("c:4317", {"OTEL_EXPORTER_OTLP_PROTOCOL": HTTP}, "http://c:4317"),
+        ("c:4318", {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": HTTP}, "http://c:4318/v1/traces"),
+        ("grpc://c:1", {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": HTTP}, "http://c:1"),
+        (None, {"OTEL_EXPORTER_OTLP_ENDPOINT": "d/a/", "OTEL_EXPORTER_OTLP_PROTOCOL": HTTP}, "http://d/a/v1/traces"),
+        (None, {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "d/a", "OTEL_EXPORTER_OTLP_PROTOCOL": HTTP}, "http://d/a"),
     ],
 )
 def test_where_spans_go(monkeypatch, flag, environ, found):

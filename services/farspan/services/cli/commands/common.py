@@ -35,7 +35,7 @@ REDIS_URL = Flag("--redis-url", "a Redis for the prefix index, in which gateways
 SSL = Flag("--ssl", "connect with TLS, as --ssl-ca-certs implies", switch, False)
 SSL_CA_CERTS = Flag("--ssl-ca-certs", "a PEM file of the authorities to trust in place of the system's")
 SHUTDOWN_TIMEOUT = Flag("--shutdown-timeout", "the seconds that open requests get to end after SIGTERM", seconds, 30.0)
-OTLP_TRACES_ENDPOINT = Flag("--otlp-traces-endpoint", "an OpenTelemetry collector's gRPC endpoint, to send traces to")
+OTLP_TRACES_ENDPOINT = Flag("--otlp-traces-endpoint", "where to send traces: HOST:PORT for gRPC, or URL/v1/traces")
 SERVICE_SECRET = Flag(
     "--service-secret", "the token that services require of each other over TCP", token, is_secret=True
 )
