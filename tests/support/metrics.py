@@ -6,7 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Samples:
-    def __init__(self, text):
+    def __init__(self, text, prefix="farspan"):
+        self._prefix = prefix
         self._samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     @classmethod
@@ -18,9 +19,12 @@ class Samples:
     def by(self, label, name):
         return {sample.labels[label]: sample.value for sample in self._named(name)}
 
+    def rows(self, name, *labels):
+        return {tuple(sample.labels[label] for label in labels): sample.value for sample in self._named(name)}
+
     def total(self, name):
         assert self._named(name), f"there is no {name}"
         return sum(sample.value for sample in self._named(name))
 
     def _named(self, name):
-        return [sample for sample in self._samples if sample.name == f"farspan:{name}"]
+        return [sample for sample in self._samples if sample.name == f"{self._prefix}:{name}"]

@@ -7,6 +7,8 @@ from typing import Any
 
 import grpc
 
+from farspan.rpc.errors import OnError, RequestError
+
 _OPEN_PREFIX = "/grpc.health.v1.Health/"  # probes have no credentials
 
 _service_secret: str | None = None
@@ -37,10 +39,13 @@ def is_authorized(authorization: str, *tokens: str) -> bool:
 class RequireToken(grpc.aio.ServerInterceptor):
     """An interceptor that refuses a call without one of `tokens` before reading it. `what` names them in the error."""
 
-    def __init__(self, tokens: tuple[str, ...], what: str) -> None:
-        async def refuse(requests: object, context: Any) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the {what} is missing or wrong")
+    def __init__(self, tokens: tuple[str, ...], what: str, on_error: OnError) -> None:
+        self._error = RequestError(grpc.StatusCode.UNAUTHENTICATED, f"the {what} is missing or wrong")
 
+        async def refuse(requests: object, context: Any) -> None:
+            await context.abort(self._error.status, self._error.message)
+
+        self._on_error = on_error
         self._tokens = tokens
         self._refusal: Any = grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -50,4 +55,5 @@ class RequireToken(grpc.aio.ServerInterceptor):
         offered = next((str(value) for key, value in details.invocation_metadata if key == "authorization"), "")
         if details.method.startswith(_OPEN_PREFIX) or is_authorized(offered, *self._tokens):
             return await continuation(details)
+        self._on_error(details.method, self._error)
         return self._refusal

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -58,6 +58,10 @@ class RequestError(Exception):
         return RequestError(self.status, message, param, self.reason)
 
 
+OnError = Callable[[str, RequestError], None]
+"""Is told of a call that ends in an error. It takes the gRPC method's path, which may be one that a client made up."""
+
+
 def invalid(param: str, problem: str) -> RequestError:
     """The error for a bad field, worded as `invalid("top_p", "must be at most 1")`."""
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param)
@@ -100,7 +104,9 @@ def _clear_traceback(aborted: BaseException, task: object) -> None:
 
 
 @asynccontextmanager
-async def report_errors(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
+async def report_errors(
+    context: "grpc.aio.ServicerContext[Any, Any]", on_error: Callable[[RequestError], None] = lambda error: None
+) -> AsyncIterator[None]:
     """Wraps a handler's body: a RequestError becomes its status, and anything else is logged and becomes INTERNAL.
 
     Inside, the request that the caller's metadata names is current, for spans and logs.
@@ -110,10 +116,14 @@ async def report_errors(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncI
         with bound(request):
             yield
     except RequestError as error:
+        with bound(request):
+            on_error(error)
         await abort(context, error)
     except (grpc.aio.AbortError, grpc.aio.InternalError):
         raise  # the call is already over
     except Exception:
+        internal = RequestError(grpc.StatusCode.INTERNAL, "internal error; the server's log has the details")
         with bound(request):
             logger.exception("a call failed")
-        await context.abort(grpc.StatusCode.INTERNAL, "internal error; the server's log has the details")
+            on_error(internal)
+        await context.abort(internal.status, internal.message)

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from farspan.common import limits
-from farspan.rpc.errors import RequestError, abort, check_limit, invalid, too_large
+from farspan.rpc.errors import OnError, RequestError, abort, check_limit, invalid, too_large
 from farspan.rpc.uploads import Uploads
 
 PUBLIC_SERVICES = ("farspan.v1.Inference", "farspan.v1.Parser")
@@ -36,14 +36,17 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 class DecodeRequests(grpc.aio.ServerInterceptor):
     """An interceptor that refuses a message that is damaged, or that has too many fields to decode."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, on_error: OnError) -> None:
         """`timeout_s` is for the message of a call that takes one."""
         self._uploads = Uploads(timeout_s)
+        self._on_error = on_error
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        if (handler := await continuation(details)) is None or handler.request_deserializer is None:
+        if (handler := await continuation(details)) is None:
+            self._on_error(details.method, RequestError(grpc.StatusCode.UNIMPLEMENTED, "there is no such method"))
+        if handler is None or handler.request_deserializer is None:
             return handler
         kind = "_".join("stream" if it else "unary" for it in (handler.request_streaming, handler.response_streaming))
         behaviour, message_type = getattr(handler, kind), handler.request_deserializer.__self__
@@ -61,6 +64,7 @@ class DecodeRequests(grpc.aio.ServerInterceptor):
                 async for response in behaviour(decoded, context):
                     await context.write(response)
             except RequestError as error:
+                self._on_error(details.method, error)
                 await abort(context, error)
 
         # Every call is read as a stream, since gRPC would leave one that has no message unanswered.

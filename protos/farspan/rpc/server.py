@@ -17,6 +17,7 @@ from farspan.common import limits, supervised
 from farspan.common.errors import StartupError
 from farspan.rpc import auth, request_guard
 from farspan.rpc.addresses import require_free
+from farspan.rpc.errors import OnError
 from farspan.rpc.service_tls import service_tls
 from farspan.rpc.signals import stop_on_signals
 
@@ -49,6 +50,7 @@ class PublicAccess:
     tls: grpc.ServerCredentials | None = None
     max_connections: int = 16_384
     client_timeout_s: float = 60.0
+    on_refusal: OnError = field(default=lambda method, error: None, repr=False)  # of a call that reaches no servicer
 
     @property
     def options(self) -> list[tuple[str, int]]:
@@ -77,9 +79,12 @@ class Server:
         self._is_serving = self._is_stopping = False
         self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
-        self._guards: list[grpc.aio.ServerInterceptor] = [auth.RequireToken(tokens, what)] if tokens else []
+        access = public or PublicAccess()
+        self._guards: list[grpc.aio.ServerInterceptor] = (
+            [auth.RequireToken(tokens, what, access.on_refusal)] if tokens else []
+        )
         if name in request_guard.PUBLIC_SERVICES:
-            self._guards.append(request_guard.DecodeRequests((public or PublicAccess()).client_timeout_s))
+            self._guards.append(request_guard.DecodeRequests(access.client_timeout_s, access.on_refusal))
         self._servers: list[grpc.aio.Server] = []  # the last one listens; earlier ones keep their connections
         self.port = self._listen()
 
@@ -101,6 +106,10 @@ class Server:
     async def start(self, serving: bool = True) -> None:
         await self.set_serving(serving)
         await self._servers[-1].start()
+        is_unix = self._address.startswith("unix:")
+        self._announce(
+            "listening on " + (self._address if is_unix else f"{self._address.rpartition(':')[0]}:{self.port}")
+        )
         if supervised.own_name():
             supervised.beat()
             self._heartbeat = asyncio.create_task(self._beat())
@@ -118,6 +127,12 @@ class Server:
         await asyncio.gather(*(server.stop(grace_s) for server in self._servers))
         if self._heartbeat:
             self._heartbeat.cancel()
+        self._announce("stopped")
+
+    def _announce(self, event: str) -> None:
+        """The gateway speaks for itself, and for the services behind it when one supervisor runs them all."""
+        if not self._is_gateway:
+            logger.log(logging.DEBUG if supervised.own_name() else logging.INFO, "%s", event)
 
     async def _beat(self) -> None:
         while True:
@@ -149,7 +164,6 @@ async def serve(
         stop_on_signals(stop := asyncio.Event())
     server = Server(address, name, register)
     await server.start()
-    logger.debug("%s is listening on %s", name, address)
     try:
         await stop.wait()
     finally:

@@ -135,6 +135,7 @@ async def test_no_request_is_the_servers_fault(server, target, kind):
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
     print(kind, dict(statuses))
     answer = await post(target.session, TEXT, {"prompt": "q"})
-    assert not faults and not server.log[log_start:], "\n".join([*faults[:20], server.log[log_start:][:8000]])
+    logged = [line for line in server.log[log_start:].splitlines() if " gateway: refused " not in line]
+    assert not faults and not logged, "\n".join([*faults[:20], *logged[:100]])
     assert answer.status == 200 and server.services() == processes
     assert statuses.keys() >= ({200, 400} if kind.startswith("http") else {"OK", "INVALID_ARGUMENT"})

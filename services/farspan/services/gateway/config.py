@@ -18,6 +18,8 @@ class GatewayConfig:
     host: str = "127.0.0.1"
     port: int = 0  # HTTP; 0 takes a free one
     grpc_port: int = 0
+    metrics_port: int | None = None  # serves /metrics with no key
+    metrics_prefix: str = "farspan"  # another one adds the totals under it
     served_model_name: str | None = None
     worker_addresses: tuple[str, ...] = ()  # in addition to those that Redis lists
     redis_url: str | None = field(default=None, repr=False)

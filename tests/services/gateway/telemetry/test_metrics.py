@@ -1,15 +1,18 @@
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 from prometheus_client import generate_latest
 
+from farspan.common.errors import StartupError
 from farspan.protos.v1.worker_pb2 import TierStats, TransferStats, WorkerStats
 from farspan.services.client import RequestError
+from farspan.services.gateway.service import Gateway
 from farspan.services.gateway.telemetry.request_metrics import RequestMetrics
-from farspan.services.gateway.telemetry.worker_metrics import worker_metrics
+from farspan.services.gateway.telemetry.worker_metrics import WorkerTotals, worker_metrics
 from tests.support.byte_tokenizer import END
 from tests.support.metrics import Samples
-from tests.support.scripted import FAIL, HANG, until
+from tests.support.scripted import FAIL, HANG, scripted_stack, until
 
 
 async def scrape(stack):
@@ -18,8 +21,8 @@ async def scrape(stack):
         return Samples(await response.text())
 
 
-def rendered(*metrics):
-    return Samples(generate_latest(SimpleNamespace(collect=lambda: metrics)).decode())
+def rendered(*metrics, prefix="farspan"):
+    return Samples(generate_latest(SimpleNamespace(collect=lambda: metrics)).decode(), prefix)
 
 
 async def test_counts_follow_the_requests(stack):
@@ -49,6 +52,64 @@ async def test_counts_follow_the_requests(stack):
         assert samples.total(f"{name}_seconds_count") == 2
     seconds = [samples.total(f"{name}_seconds_sum") for name in ("time_to_first_token", "request_decode_time")]
     assert samples.total("e2e_request_latency_seconds_sum") == pytest.approx(sum(seconds))
+
+
+async def test_a_prompt_is_counted_at_its_first_token_and_the_reply_at_its_end(stack):
+    stack.worker.script, stack.worker.num_cached_tokens = [*b"abc", HANG], 2
+    stream = stack.client.generate_stream("123456", n=2)
+    while not (await anext(stream)).choices:
+        pass
+    samples = await scrape(stack)
+    assert samples.total("time_to_first_token_seconds_count") == 1
+    assert (samples.total("prompt_tokens_total"), samples.total("prefix_cache_hits_total")) == (6, 2)
+    buckets = samples.by("le", "request_prompt_tokens_bucket")
+    assert (buckets["5.0"], buckets["10.0"], samples.total("request_generation_tokens_count")) == (0, 1, 0)
+    await stream.aclose()
+    await until(lambda: not stack.worker.running)
+    before = await scrape(stack)
+    assert (before.total("time_to_first_token_seconds_count"), before.total("prompt_tokens_total")) == (1, 6)
+
+    stack.worker.script = [*b"abc", END]
+    await stack.client.generate("1", n=2)
+    after = await scrape(stack)
+    names = ("generation_tokens_count", "generation_tokens_sum", "max_num_generation_tokens_sum")
+    assert [after.total(f"request_{name}") - before.total(f"request_{name}") for name in names] == [2, 8, 4]
+
+
+async def test_the_metrics_port_has_vllms_names_and_needs_no_key(folder):
+    settings = {"api_key": "key", "metrics_port": 0, "metrics_prefix": "vllm"}
+    async with scripted_stack(folder, num_workers=2, **settings) as stack, aiohttp.ClientSession() as scraper:
+        stack.worker.script = [*b"a", END]
+        url = stack.gateway.metrics_url
+        async with stack.http.post("/v1/completions", json={"prompt": "12"}, headers={"X-Api-Key": "key"}) as response:
+            assert response.status == 200
+        async with stack.http.get("/metrics") as keyed, scraper.get(url.replace("metrics", "v1/models")) as other:
+            assert (keyed.status, other.status) == (401, 404)
+        async with scraper.get(url) as response:
+            text = await response.text()
+        with pytest.raises(StartupError, match="Address already in use"):
+            await Gateway(stack.config(metrics_port=response.url.port)).__aenter__()
+    ours, theirs = Samples(text), Samples(text, "vllm")
+    for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cache_config_info"):
+        assert list(theirs.by("engine", name)) == ["all"] and ours.by("engine", name).keys() == {"0", "1"}
+    for name in ("prompt_tokens_total", "request_prompt_tokens_sum"):
+        assert ours.total(name) == theirs.total(name) == 2
+
+
+def test_totals_weigh_each_cache_by_its_size_and_counters_never_fall():
+    totals = WorkerTotals()
+
+    def seen(**workers):
+        return rendered(*totals.collect("m", "vllm", workers), prefix="vllm")
+
+    small = WorkerStats(num_running=2, num_waiting=3, num_blocks=2, num_free_blocks=0, num_preemptions=4)
+    large = WorkerStats(num_running=1, num_waiting=1, num_blocks=6, num_free_blocks=6, num_preemptions=1)
+    samples = seen(a=small, b=large)
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    assert [samples.total(name) for name in gauges] == [3, 4, 0.25]
+    assert samples.rows("cache_config_info", "block_size", "num_gpu_blocks") == {("128", "8"): 1}
+    fleets = [{"b": large}, {}, {"a": WorkerStats()}, {"a": small}, {"restarted": large}]
+    assert [seen(**fleet).total("num_preemptions_total") for fleet in fleets] == [5, 5, 5, 5, 6]
 
 
 async def test_metrics_outlive_the_workers(stack):

@@ -1,7 +1,7 @@
 """`farspan gateway`."""
 
 import re
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from dataclasses import fields, replace
 from typing import Any
 
@@ -26,6 +26,12 @@ def _origin(text: str) -> str:
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/]+", origin):
         raise ValueError("must be * or an origin, such as https://example.com:8443")
     return origin
+
+
+def _metrics_prefix(text: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*:?", text):
+        raise ArgumentTypeError(f"{text!r} is not a name of letters, digits and underscores, such as vllm")
+    return text.removesuffix(":")
 
 
 # `farspan serve` has these too, and passes them on.
@@ -74,6 +80,8 @@ FLAGS = (
         _DEFAULTS["max_queued_requests"],
     ),
     SHUTDOWN_TIMEOUT,
+    Flag("--metrics-port", "a further port that serves only /metrics, with no key and no TLS", port),
+    Flag("--metrics-prefix", "vllm adds the totals under vLLM's names", _metrics_prefix, _DEFAULTS["metrics_prefix"]),
 )
 _ADDRESS_FLAGS = (
     Flag(
@@ -99,6 +107,8 @@ def _run(args: Namespace) -> None:
         host=args.host,
         port=args.port,
         grpc_port=args.grpc_port,
+        metrics_port=args.metrics_port,
+        metrics_prefix=args.metrics_prefix,
         served_model_name=name or None,
         other_model_names=tuple(other_names),
         root_path=root_path and f"/{root_path}",

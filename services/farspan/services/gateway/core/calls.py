@@ -22,11 +22,12 @@ Drop = Callable[[RequestError], object]
 class Call:
     """One request, from its arrival until the last byte of its reply has been sent."""
 
-    __slots__ = ("_calls", "_drop", "behind_since", "deadline", "error")
+    __slots__ = ("_calls", "_drop", "behind_since", "deadline", "error", "sent_error")
 
     def __init__(self, calls: "Calls") -> None:
         self._calls = calls
         self.error: RequestError | None = None  # why it was dropped
+        self.sent_error: RequestError | None = None  # what an HTTP client was answered with
 
     @property
     def is_dropped(self) -> bool:

@@ -23,7 +23,7 @@ from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.admission import Quota
 from farspan.services.gateway.core.calls import Calls
-from farspan.services.gateway.core.relay import WRONG_PARSER, OnStep, Relay
+from farspan.services.gateway.core.relay import WRONG_PARSER, OnFirstToken, OnStep, Relay
 from farspan.services.gateway.requests.batch import Batch, start_batch
 from farspan.services.gateway.requests.generation import Generation
 from farspan.services.gateway.requests.job import Job, pixel_bytes
@@ -39,12 +39,18 @@ _WRONG_WORKERS = "the workers have another tokenizer than the preprocessor; give
 
 
 class Pipeline:
-    def __init__(self, config: GatewayConfig, on_step: OnStep, on_finish: Callable[[Generation], None]) -> None:
+    def __init__(
+        self,
+        config: GatewayConfig,
+        on_step: OnStep,
+        on_first_token: OnFirstToken,
+        on_finish: Callable[[Generation], None],
+    ) -> None:
         self._config = config
         self._on_finish = on_finish
         self.readiness_changed = asyncio.Event()
         self._preprocessor = PreprocessorLink(config, self._on_change)
-        self._relay = Relay(config, self._on_change, on_step)
+        self._relay = Relay(config, self._on_change, on_step, on_first_token)
         self._text_services = (self._preprocessor, self._relay.parser)
         self._is_draining = self._is_closed = self._was_mismatched = False
         self._choice_ids = count(1)

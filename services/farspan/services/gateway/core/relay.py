@@ -27,6 +27,7 @@ MAX_RETRIES_WITHOUT_PROGRESS = 5
 WRONG_PARSER = "the parser has another tokenizer than the preprocessor; give every service the same model"
 
 OnStep = Callable[[int, list[float]], None]  # takes a worker step's token count and inter-token latencies
+OnFirstToken = Callable[[Generation, int], None]  # takes the count of cached prompt tokens too
 
 
 class Relay:
@@ -36,13 +37,15 @@ class Relay:
     its tokens, so that a restarted parser can be sent them all again.
     """
 
-    def __init__(self, config: GatewayConfig, on_change: Callable[[], None], on_step: OnStep) -> None:
+    def __init__(
+        self, config: GatewayConfig, on_change: Callable[[], None], on_step: OnStep, on_first_token: OnFirstToken
+    ) -> None:
         self.fleet = Fleet(config, self._on_worker_change, self._on_worker_output)
         self.parser = ParserLink(config, self._on_parser_change, self._on_parse_response)
         self._dispatcher = Dispatcher(config, self.fleet, self._give_up)
         self._pixels = PixelSupply(self._dispatcher.disaggregation.job_of, self._fail)
         self._on_change = on_change
-        self._on_step = on_step
+        self._on_step, self._on_first_token = on_step, on_first_token
         self._pacer = Pacer()
         self._failover_timeout_s = config.failover_timeout_s
         self._parser_deadline: asyncio.TimerHandle | None = None
@@ -132,7 +135,10 @@ class Relay:
                 choice.generation.echo.add_scores(scores)
         for start in output.starts:
             if choice := choices.get(start.request_id):
+                is_first = choice.generation.first_token_at is None
                 choice.generation.record_start(choice, start, now)
+                if is_first:
+                    self._on_first_token(choice.generation, start.num_cached_tokens)
                 self._dispatcher.choice_started(choice, start.num_cached_tokens)
         choice_ids, counts, token_ids = output.request_ids[:], output.token_counts[:], output.token_ids[:]
         end, gaps_s = 0, []

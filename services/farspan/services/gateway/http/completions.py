@@ -105,7 +105,9 @@ class Completions:
             if not response.prepared or client_left(http, error):
                 raise
             span.fail(error)
-            events = encoder.fail(public_error(error))
+            call = sending.this_call()
+            call.sent_error = public_error(error)
+            events = encoder.fail(call.sent_error)
         with suppress(ConnectionError):  # the client has left
             await sending.finish(http, response, events)
         return response

@@ -18,7 +18,22 @@ _BACKLOG = 1024
 _RETRY_S = 0.1
 _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)  # localhost has an IPv6 address even where IPv6 is off
 
-Connection = RequestHandler
+
+class Connection(RequestHandler):
+    """aiohttp's handler of one connection. It reports the requests that aiohttp cannot parse, and refuses by itself."""
+
+    __slots__ = ("_on_malformed",)
+
+    def __init__(self, listener: web.Server, on_malformed: Callable[[], None]) -> None:
+        super().__init__(listener, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]
+        self._on_malformed = on_malformed
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, *args: Any, **kwargs: Any
+    ) -> web.StreamResponse:
+        if status == 400:
+            self._on_malformed()
+        return super().handle_error(request, status, *args, **kwargs)
 
 
 class Listener(web.Server):
@@ -30,12 +45,14 @@ class Listener(web.Server):
         max_connections: int,
         timeout_s: float,
         ssl: SSLContext | None,
+        on_malformed: Callable[[], None] = lambda: None,
     ) -> None:
         """`timeout_s` is for a connection's first request to begin."""
-        super().__init__(self._serve, handler_cancellation=True, access_log=None)  # a disconnect stops the generation
+        super().__init__(self._serve, handler_cancellation=True)  # a disconnect stops the generation
         self._handle, self._max_connections, self._timeout_s, self._ssl = handle, max_connections, timeout_s, ssl
-        self._sockets: dict[Connection, socket.socket] = {}
-        self._idle: dict[Connection, asyncio.TimerHandle | None] = {}  # longest first
+        self._on_malformed = on_malformed
+        self._sockets: dict[RequestHandler, socket.socket] = {}
+        self._idle: dict[RequestHandler, asyncio.TimerHandle | None] = {}  # longest first
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self.port = 0
@@ -65,7 +82,7 @@ class Listener(web.Server):
         self.pre_shutdown()
         await self.shutdown(grace_s)
 
-    def connection_lost(self, handler: Connection, exc: BaseException | None = None) -> None:
+    def connection_lost(self, handler: RequestHandler, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
         self._forget(handler)
 
@@ -89,19 +106,19 @@ class Listener(web.Server):
                 continue
             if len(self._sockets) >= self._max_connections and self._idle:
                 self._close(next(iter(self._idle)))
-            connection = self()
+            connection = Connection(self, self._on_malformed)
             self._sockets[connection] = accepted
             self._idle[connection] = loop.call_later(self._timeout_s, self._close, connection)
             self._spawn(self._connect(connection, accepted))
             await asyncio.sleep(0)  # lets a closed connection's descriptor go
 
-    async def _connect(self, connection: Connection, accepted: socket.socket) -> None:
+    async def _connect(self, connection: RequestHandler, accepted: socket.socket) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, ssl=self._ssl)
         except OSError:  # the handshake failed
             self._forget(connection)
 
-    def _close(self, connection: Connection) -> None:
+    def _close(self, connection: RequestHandler) -> None:
         if connection.transport:
             connection.transport.abort()
         else:
@@ -109,11 +126,11 @@ class Listener(web.Server):
                 self._sockets[connection].shutdown(socket.SHUT_RDWR)  # which fails its handshake
         self._forget(connection)
 
-    def _forget(self, connection: Connection) -> None:
+    def _forget(self, connection: RequestHandler) -> None:
         self._sockets.pop(connection, None)
         self._end_idling(connection)
 
-    def _end_idling(self, connection: Connection) -> None:
+    def _end_idling(self, connection: RequestHandler) -> None:
         if timer := self._idle.pop(connection, None):
             timer.cancel()
 

@@ -8,7 +8,6 @@ from importlib.metadata import version
 
 import grpc
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
 from farspan.common import request_context
@@ -26,11 +25,13 @@ from farspan.services.gateway.http.body import SMALL_BYTES, BodyReader
 from farspan.services.gateway.http.completions import Completions, client_left
 from farspan.services.gateway.http.cors import cors_headers
 from farspan.services.gateway.http.errors import http_status, json_response, public_error
+from farspan.services.gateway.http.metrics import metrics_response
 from farspan.services.gateway.http.openai import errors as openai_errors
 from farspan.services.gateway.http.openai.requests import read_chat, read_text
 from farspan.services.gateway.http.protocol import Json
 from farspan.services.gateway.http.responses.requests import read_response
 from farspan.services.gateway.http.tokenizer import TokenizerRoutes
+from farspan.services.gateway.telemetry.request_errors import OTHER_ROUTE, RequestErrors
 from farspan.services.gateway.telemetry.request_span import caller_context
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
@@ -40,8 +41,11 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class HttpApi:
-    def __init__(self, pipeline: Pipeline, config: GatewayConfig, collector: Collector, max_requests: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, config: GatewayConfig, collector: Collector, errors: RequestErrors, max_requests: int
+    ) -> None:
         self._pipeline, self._config, self._collector = pipeline, config, collector
+        self._errors = errors
         self._started_at, self._version = int(time.time()), version("farspan")
         self._connections = Quota(Limit(max_requests, "HTTP requests (ulimit -n)"), pipeline.calls)
         bodies = BodyReader(pipeline)
@@ -65,6 +69,7 @@ class HttpApi:
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         with request_context.bound(caller_context(http.headers)), self._pipeline.calls.open(), ExitStack() as holds:
+            holds.callback(self._record_error, http)
             try:
                 if http.path != "/health":
                     holds.enter_context(self._connections.hold(1))
@@ -80,6 +85,18 @@ class HttpApi:
                 response.headers.update(self._common_headers(http))
                 return await _send(http, response)
         return response
+
+    def record_malformed(self) -> None:
+        """Record a request that never reached `handle`, since it is not HTTP."""
+        error = RequestError(grpc.StatusCode.INVALID_ARGUMENT, "", reason="malformed_http")
+        self._errors.record(OTHER_ROUTE, "400", error)
+
+    def _record_error(self, http: web.BaseRequest) -> None:
+        call = sending.this_call()
+        error, call.sent_error = call.sent_error or call.error, None  # its traceback may hold the request
+        if error and http.path != "/health":  # a probe's 503 is its answer
+            route = _MODEL_PREFIX if http.path.startswith(_MODEL_PREFIX) else http.path
+            self._errors.record(route if route in self._routes else OTHER_ROUTE, str(http_status(error)), error)
 
     def _common_headers(self, http: web.BaseRequest) -> dict[str, str]:
         cors = cors_headers(http.headers, self._config.allowed_origins)
@@ -110,7 +127,7 @@ class HttpApi:
         return json_response({"version": self._version})
 
     async def _metrics(self, http: web.BaseRequest) -> web.Response:
-        return web.Response(body=generate_latest(self._collector), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return metrics_response(self._collector)
 
     async def _models(self, http: web.BaseRequest) -> web.Response:
         cards = [self._model_card(self._pipeline.model_info(name)) for name in ("", *self._config.other_model_names)]
@@ -149,5 +166,6 @@ def _check_key(http: web.BaseRequest, api_keys: tuple[str, ...]) -> None:
 
 
 def _error_response(http: web.BaseRequest, error: RequestError) -> web.Response:
+    sending.this_call().sent_error = error
     is_anthropic = http.path.startswith("/v1/messages") or "Anthropic-Version" in http.headers
     return json_response((anthropic_errors if is_anthropic else openai_errors).error_body(error), http_status(error))

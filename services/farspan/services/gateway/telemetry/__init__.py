@@ -1,1 +1,1 @@
-"""The gateway's metrics and the root span of a request's trace."""
+"""The gateway's metrics, its log of errors, and the root span of a request's trace."""

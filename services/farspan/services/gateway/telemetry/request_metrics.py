@@ -1,4 +1,4 @@
-"""Prometheus counters and latency histograms of this gateway's requests."""
+"""Prometheus counters and histograms of this gateway's requests."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -13,6 +13,7 @@ from farspan.services.gateway.requests.generation import Generation
 _TOKEN_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 # A million tokens of prefill on a CPU take many minutes.
 _REQUEST_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
+_LENGTH_BOUNDS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 1_000_000, 2_000_000)
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
@@ -23,13 +24,17 @@ _COUNTERS = {
     "request_failovers": "Times that a request was resumed after losing its worker.",
 }
 _HISTOGRAMS = {
-    "time_to_first_token": ("From a request's arrival to its first token.", _REQUEST_BOUNDS_S),
-    "inter_token_latency": ("Between two steps that gave a stream tokens.", _TOKEN_BOUNDS_S),
-    "e2e_request_latency": ("From a request's arrival to its last token.", _REQUEST_BOUNDS_S),
-    "request_queue_time": ("A request's wait at the worker.", _REQUEST_BOUNDS_S),
-    "request_prefill_time": ("From leaving the queue to the first token.", _REQUEST_BOUNDS_S),
-    "request_decode_time": ("From a request's first token to its last.", _REQUEST_BOUNDS_S),
-    "request_time_per_output_token": ("A request's mean time for each token after the first.", _TOKEN_BOUNDS_S),
+    "time_to_first_token_seconds": ("From a request's arrival to its first token.", _REQUEST_BOUNDS_S),
+    "inter_token_latency_seconds": ("Between two steps that gave a stream tokens.", _TOKEN_BOUNDS_S),
+    "e2e_request_latency_seconds": ("From a request's arrival to its last token.", _REQUEST_BOUNDS_S),
+    "request_queue_time_seconds": ("A request's wait at the worker.", _REQUEST_BOUNDS_S),
+    "request_prefill_time_seconds": ("From leaving the queue to the first token.", _REQUEST_BOUNDS_S),
+    "request_decode_time_seconds": ("From a request's first token to its last.", _REQUEST_BOUNDS_S),
+    "request_time_per_output_token_seconds": ("A request's mean time for each token after the first.", _TOKEN_BOUNDS_S),
+    "request_inference_time_seconds": ("From leaving the queue to the last token.", _REQUEST_BOUNDS_S),
+    "request_prompt_tokens": ("A prompt's length.", _LENGTH_BOUNDS),
+    "request_generation_tokens": ("A choice's length.", _LENGTH_BOUNDS),
+    "request_max_num_generation_tokens": ("The length of a request's longest choice.", _LENGTH_BOUNDS),
 }
 
 
@@ -57,14 +62,26 @@ class RequestMetrics:
 
     def __init__(self) -> None:
         self._counts = dict.fromkeys(_COUNTERS, 0)
-        self._times = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
+        self._histograms = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
         self._finish_reasons = Counter({"stop": 0, "length": 0, "abort": 0})
         self._failures: Counter[str] = Counter()
 
     def record_step(self, num_tokens: int, gaps_s: list[float]) -> None:
         """Record a worker's step. `gaps_s` has the time since each choice's previous tokens."""
         self._counts["generation_tokens"] += num_tokens
-        self._times["inter_token_latency"].observe(*gaps_s)
+        self._histograms["inter_token_latency_seconds"].observe(*gaps_s)
+
+    def record_first_token(self, generation: Generation, num_cached_tokens: int) -> None:
+        """Record a request's prompt and its wait, which a long reply would otherwise hide for minutes."""
+        assert generation.first_token_at is not None
+        for name in ("prompt_tokens", "prefix_cache_queries"):
+            self._counts[name] += generation.num_prompt_tokens
+        for name in ("prompt_tokens_cached", "prefix_cache_hits"):
+            self._counts[name] += num_cached_tokens
+        self._histograms["request_prompt_tokens"].observe(generation.num_prompt_tokens)
+        self._histograms["time_to_first_token_seconds"].observe(generation.first_token_at - generation.arrived_at)
+        self._histograms["request_queue_time_seconds"].observe(generation.queue_s)
+        self._histograms["request_prefill_time_seconds"].observe(generation.prefill_s)
 
     def record_request(self, generation: Generation) -> None:
         """Record an accepted request that has completed, failed or been cancelled."""
@@ -75,27 +92,24 @@ class RequestMetrics:
             for choice in generation.choices:
                 reason = choice.finish_reason
                 self._finish_reasons["length" if reason == FINISH_REASON_LENGTH else "stop" if reason else "abort"] += 1
-        first_at, last_at, usage = generation.first_token_at, generation.last_token_at, generation.usage()
+        first_at, last_at = generation.first_token_at, generation.last_token_at
         if first_at is None or last_at is None:
             return
-        for name in ("prompt_tokens", "prefix_cache_queries"):
-            self._counts[name] += usage.prompt_tokens
-        for name in ("prompt_tokens_cached", "prefix_cache_hits"):
-            self._counts[name] += usage.cached_tokens
-        self._times["time_to_first_token"].observe(first_at - generation.arrived_at)
-        self._times["request_queue_time"].observe(generation.queue_s)
-        self._times["request_prefill_time"].observe(generation.prefill_s)
+        lengths = [choice.num_sent_tokens for choice in generation.choices]
+        self._histograms["request_generation_tokens"].observe(*lengths)
+        self._histograms["request_max_num_generation_tokens"].observe(max(lengths))
         if generation.is_over:
-            self._times["e2e_request_latency"].observe(last_at - generation.arrived_at)
-            self._times["request_decode_time"].observe(last_at - first_at)
-            if (num_gaps := max(choice.num_sent_tokens for choice in generation.choices) - 1) > 0:
-                self._times["request_time_per_output_token"].observe((last_at - first_at) / num_gaps)
+            self._histograms["e2e_request_latency_seconds"].observe(last_at - generation.arrived_at)
+            self._histograms["request_decode_time_seconds"].observe(last_at - first_at)
+            self._histograms["request_inference_time_seconds"].observe(generation.prefill_s + last_at - first_at)
+            if (num_gaps := max(lengths) - 1) > 0:
+                self._histograms["request_time_per_output_token_seconds"].observe((last_at - first_at) / num_gaps)
 
-    def collect(self, model_name: str) -> Iterator[Metric]:
+    def collect(self, model_name: str, prefix: str = "farspan") -> Iterator[Metric]:
         labels = {"model_name": model_name, "engine": "all"}  # a request may visit several workers
 
         def counter(name: str, help_text: str, key: list[str], rows: Iterable[tuple[list[str], int]]) -> Metric:
-            family = CounterMetricFamily(f"farspan:{name}", help_text, labels=[*labels, *key])
+            family = CounterMetricFamily(f"{prefix}:{name}", help_text, labels=[*labels, *key])
             for more, count in rows:
                 family.add_metric([*labels.values(), *more], count)
             return family
@@ -107,6 +121,6 @@ class RequestMetrics:
         failures = [([status], count) for status, count in self._failures.items()]
         yield counter("request_failure", "Accepted requests that failed.", ["status"], failures)
         for name, (help_text, _) in _HISTOGRAMS.items():
-            family = HistogramMetricFamily(f"farspan:{name}_seconds", help_text, labels=list(labels))
-            family.add_metric(list(labels.values()), self._times[name].buckets(), self._times[name].sum)
+            family = HistogramMetricFamily(f"{prefix}:{name}", help_text, labels=list(labels))
+            family.add_metric(list(labels.values()), self._histograms[name].buckets(), self._histograms[name].sum)
             yield family

@@ -1,6 +1,7 @@
-"""Prometheus metrics from the workers' heartbeats, with one series for each worker."""
+"""Prometheus metrics from the workers' heartbeats, with one series for each worker or one for all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -9,6 +10,7 @@ from farspan.protos.v1.worker_pb2 import WORKER_ROLE_DECODE, WORKER_ROLE_PREFILL
 
 _Row = tuple[str, str, Callable[[WorkerStats], float]]
 
+_MAX_REMEMBERED_WORKERS = 4096
 _ROLES = {WORKER_ROLE_PREFILL: "prefill", WORKER_ROLE_DECODE: "decode"}
 
 _GAUGES: tuple[_Row, ...] = (
@@ -77,11 +79,7 @@ def worker_metrics(model_name: str, workers: Sequence[tuple[str, WorkerStats]]) 
                 family.add_metric([model_name, engine], read(stats))
             yield family
 
-    cache_labels = [*labels, "block_size", "num_gpu_blocks"]
-    caches = GaugeMetricFamily("farspan:cache_config_info", "The KV cache's size, in labels.", labels=cache_labels)
-    for engine, stats in workers:
-        caches.add_metric([model_name, engine, str(BLOCK_SIZE), str(stats.num_blocks)], 1)
-    yield caches
+    yield _cache_metric(model_name, "farspan", workers)
 
     count = GaugeMetricFamily("farspan:num_workers", "Workers that this gateway can reach.", labels=["model_name"])
     count.add_metric([model_name], len(workers))
@@ -94,3 +92,46 @@ def role_metric(model_name: str, workers: Sequence[tuple[str, WorkerInfo]]) -> M
     for engine, info in workers:
         family.add_metric([model_name, engine, _ROLES.get(info.role, "both"), info.cache_layout, info.kv_transport], 1)
     return family
+
+
+def _cache_metric(model_name: str, prefix: str, workers: Sequence[tuple[str, WorkerStats]]) -> Metric:
+    labels = ["model_name", "engine", "block_size", "num_gpu_blocks"]
+    family = GaugeMetricFamily(f"{prefix}:cache_config_info", "The KV cache's size, in labels.", labels=labels)
+    for engine, stats in workers:
+        family.add_metric([model_name, engine, str(BLOCK_SIZE), str(stats.num_blocks)], 1)
+    return family
+
+
+class WorkerTotals:
+    """The series that vLLM has too, each as one total. A router reads a name's first series, and a dashboard their sum.
+
+    A counter keeps what a lost worker had added, since Prometheus would take a fall for a restart from zero.
+    """
+
+    def __init__(self) -> None:
+        self._counts = [0.0] * len(_COUNTERS)
+        self._last_seen: dict[object, list[float]] = {}  # longest ago first
+
+    def collect(self, model_name: str, prefix: str, by_incarnation: Mapping[Any, WorkerStats]) -> Iterator[Metric]:
+        for incarnation, stats in by_incarnation.items():
+            self._add(incarnation, [read(stats) for _, _, read in _COUNTERS])
+        fields = ("num_running", "num_waiting", "num_blocks", "num_free_blocks")
+        total = WorkerStats()
+        for name in fields:
+            setattr(total, name, sum(getattr(stats, name) for stats in by_incarnation.values()))
+        for kind, rows, values in (
+            (GaugeMetricFamily, _GAUGES, [read(total) for _, _, read in _GAUGES]),
+            (CounterMetricFamily, _COUNTERS, self._counts),
+        ):
+            for (name, help_text, _), value in zip(rows, values, strict=True):
+                family = kind(f"{prefix}:{name}", help_text, labels=["model_name", "engine"])
+                family.add_metric([model_name, "all"], value)
+                yield family
+        yield _cache_metric(model_name, prefix, [("all", total)])
+
+    def _add(self, incarnation: object, counts: list[float]) -> None:
+        before = self._last_seen.pop(incarnation, [0.0] * len(counts))
+        self._last_seen[incarnation] = latest = list(map(max, before, counts))
+        self._counts = [total + new - old for total, new, old in zip(self._counts, latest, before, strict=True)]
+        if len(self._last_seen) > _MAX_REMEMBERED_WORKERS:
+            del self._last_seen[next(iter(self._last_seen))]
