@@ -57,7 +57,7 @@ class ScriptedWorker:
         self.script = [HANG]
         self.tokens_per_step = 1
         self.num_drafts_per_step = 0
-        self.num_cached_tokens = 0
+        self.num_cached_tokens = self.num_matched_tokens = 0
         self.state = worker_pb2.WORKER_STATE_SERVING  # what its heartbeats say
         self.is_silent = False  # it sends no heartbeats
         self.is_paused = False
@@ -235,6 +235,7 @@ class _ScriptedEngine:
             logprobs=[] if params.num_logprobs is None else _logprobs(token_ids, params.num_logprobs),
             finish_reason=reason,
             num_cached_tokens=worker.num_cached_tokens,
+            num_matched_tokens=worker.num_matched_tokens,
             num_draft_tokens=running.speculation.num_draft_tokens,
             num_accepted_tokens=running.speculation.num_accepted_tokens,
             timings=running.timings,

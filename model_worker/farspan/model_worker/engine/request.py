@@ -27,6 +27,7 @@ class EngineInfo:
     cache_layout: str = ""
     kv_transport: str = ""
     role: str = "both"
+    prefix_caching_disabled: bool = False
 
 
 @dataclass(frozen=True, slots=True)

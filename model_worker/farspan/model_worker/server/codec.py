@@ -92,6 +92,7 @@ def encode_output(message: worker_pb2.WorkerOutput, wire_id: int, output: Output
     if output.token_ids:
         if previous is None:
             start = message.starts.add(request_id=wire_id, num_cached_tokens=output.num_cached_tokens)
+            start.num_matched_tokens = output.num_matched_tokens
             if timings := output.timings:
                 start.queue_s = max(0, timings.scheduled_ns - timings.arrived_ns) / 1e9
                 start.prefill_s = max(0, timings.first_token_ns - timings.scheduled_ns) / 1e9

@@ -157,6 +157,7 @@ def _start(config: WorkerConfig, loaded: LoadedRank, ranks: Ranks | None, overla
         vocab_size=model.spec.vocab_size,
         max_model_len=capacity.max_model_len,
         accepts_media=media is not None,
+        prefix_caching_disabled=not config.enable_prefix_caching,
         arithmetic=describe_arithmetic(ops),
         weights_identity=loaded.weights_identity,
         cache_layout=describe_layout(config),

@@ -115,6 +115,7 @@ class WorkerInfo(_message.Message):
     WEIGHTS_IDENTITY_FIELD_NUMBER: _builtins.int
     CACHE_LAYOUT_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHING_DISABLED_FIELD_NUMBER: _builtins.int
     model_identity: _builtins.str
     """A digest of the weights, dtype and quantization: the root of every chain of block hashes."""
     vocab_size: _builtins.int
@@ -156,6 +157,8 @@ class WorkerInfo(_message.Message):
     WorkerRequest.kv_source. Both sides of a transfer need equal values here and in weights_identity. "disk", and a
     source without a lease_id, also need equal values in model_identity and arithmetic.
     """
+    prefix_caching_disabled: _builtins.bool
+    """It was started with --no-enable-prefix-caching."""
     def __init__(
         self,
         *,
@@ -174,10 +177,11 @@ class WorkerInfo(_message.Message):
         weights_identity: _builtins.str = ...,
         cache_layout: _builtins.str = ...,
         kv_transport: _builtins.str = ...,
+        prefix_caching_disabled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "cache_layout", b"cache_layout", "contract_version", b"contract_version", "dtype", b"dtype", "incarnation", b"incarnation", "kv_transport", b"kv_transport", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "role", b"role", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id", "weights_identity", b"weights_identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_media", b"accepts_media", "architecture", b"architecture", "arithmetic", b"arithmetic", "backend", b"backend", "cache_layout", b"cache_layout", "contract_version", b"contract_version", "dtype", b"dtype", "incarnation", b"incarnation", "kv_transport", b"kv_transport", "max_model_len", b"max_model_len", "model_identity", b"model_identity", "prefix_caching_disabled", b"prefix_caching_disabled", "role", b"role", "vocab_size", b"vocab_size", "vocabulary_id", b"vocabulary_id", "weights_identity", b"weights_identity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -983,6 +987,7 @@ class RequestStart(_message.Message):
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUE_S_FIELD_NUMBER: _builtins.int
     PREFILL_S_FIELD_NUMBER: _builtins.int
+    NUM_MATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """WorkerRequest.id."""
     num_cached_tokens: _builtins.int
@@ -991,6 +996,8 @@ class RequestStart(_message.Message):
     """Seconds from its arrival at the engine until it was first scheduled."""
     prefill_s: _builtins.float
     """Seconds from then until its first token."""
+    num_matched_tokens: _builtins.int
+    """For a hybrid model: the prompt tokens that the cache would have supplied, given a resume point at their end."""
     def __init__(
         self,
         *,
@@ -998,10 +1005,11 @@ class RequestStart(_message.Message):
         num_cached_tokens: _builtins.int = ...,
         queue_s: _builtins.float = ...,
         prefill_s: _builtins.float = ...,
+        num_matched_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "num_matched_tokens", b"num_matched_tokens", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

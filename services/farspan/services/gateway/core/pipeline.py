@@ -24,6 +24,7 @@ from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.core.admission import Quota
 from farspan.services.gateway.core.calls import Calls
 from farspan.services.gateway.core.relay import WRONG_PARSER, OnFirstToken, OnStep, Relay
+from farspan.services.gateway.history.recent import RecentRequests
 from farspan.services.gateway.requests.batch import Batch, start_batch
 from farspan.services.gateway.requests.generation import Generation
 from farspan.services.gateway.requests.job import Job, pixel_bytes
@@ -51,6 +52,7 @@ class Pipeline:
         self.readiness_changed = asyncio.Event()
         self._preprocessor = PreprocessorLink(config, self._on_change)
         self._relay = Relay(config, self._on_change, on_step, on_first_token)
+        self.fleet, self.recent = self._relay.fleet, RecentRequests()
         self._text_services = (self._preprocessor, self._relay.parser)
         self._is_draining = self._is_closed = self._was_mismatched = False
         self._choice_ids = count(1)
@@ -155,7 +157,10 @@ class Pipeline:
             job = await self._prepare(request, worker, holds, group)
             holds.callback(job.generation.choices.clear)  # breaks a reference cycle, to free them at once
             holds.callback(self._relay.stop, job.generation)
+            prepared_at = time.monotonic()
             await self._relay.start(job)
+            conversation = request.conversation if isinstance(request, pb.ChatRequest) else None
+            holds.callback(self.recent.add(job, conversation, prepared_at))
             if self._is_closed:
                 raise unavailable(_SHUTTING_DOWN)
         except BaseException:

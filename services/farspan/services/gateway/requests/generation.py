@@ -19,6 +19,7 @@ from farspan.protos.v1.worker_pb2 import RequestStart, WorkerSampling
 from farspan.rpc.errors import RequestError
 from farspan.services.api.deltas import join_output
 from farspan.services.gateway.requests.logprobs import Row, add_logprob, tokens_per_message
+from farspan.services.gateway.requests.placement import Placement
 from farspan.services.gateway.requests.prompt_echo import PromptEcho
 
 # A delta keeps alive the parser's whole message, with every other stream's part: 35 KB at 256 streams.
@@ -81,6 +82,8 @@ class Generation:
         self.error: RequestError | None = None
         self.first_token_at: float | None = None
         self.queue_s = self.prefill_s = 0.0  # on the worker that gave the first token
+        self.placement = Placement()
+        self.num_first_cached_tokens = self.num_matched_tokens = 0  # as in the first RequestStart
         self.num_failovers = 0
         self.is_over = False  # the last message has been read
         self._reason_after_calls = FINISH_REASON_STOP if self.forces_tool else FINISH_REASON_TOOL_CALLS
@@ -114,6 +117,7 @@ class Generation:
             choice.num_cached_tokens = start.num_cached_tokens
         if self.first_token_at is None:
             self.first_token_at, self.queue_s, self.prefill_s = now, start.queue_s, start.prefill_s
+            self.num_first_cached_tokens, self.num_matched_tokens = start.num_cached_tokens, start.num_matched_tokens
 
     def accept(self, choice: Choice, delta: ParseDelta) -> None:
         """Buffer a parsed delta. A choice's first and last wake the reader; after the others, `wake` must follow."""

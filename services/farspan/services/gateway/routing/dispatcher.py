@@ -19,6 +19,7 @@ from farspan.services.gateway.clients.worker import WorkerLink
 from farspan.services.gateway.config import GatewayConfig
 from farspan.services.gateway.requests.generation import Choice, Generation
 from farspan.services.gateway.requests.job import Job
+from farspan.services.gateway.requests.placement import Placement
 from farspan.services.gateway.routing.backlog import Backlog
 from farspan.services.gateway.routing.crash_guard import Bans, CrashRecord, Quarantine
 from farspan.services.gateway.routing.disaggregation import Disaggregation, Survey
@@ -210,6 +211,8 @@ class Dispatcher:
             self._hinted[job.routing_key] = worker.info.incarnation
         assignment.span, assignment.survey = span, survey
         span.record_worker(worker, matches)
+        if generation.first_token_at is None:
+            generation.placement = _placement(worker, matches)
         worker.choice_ids.update(choice.id for choice in job.unfinished)
         num_held = candidates[chosen].num_held_blocks * BLOCK_SIZE
         self._backlog.put(worker, job, job.block_hashes, generation.num_prompt_tokens - num_held)
@@ -250,3 +253,13 @@ class Dispatcher:
         self.disaggregation.stop(assignment.job)
         if self._quarantine.leave(worker, assignment.crashes):
             self._changed.set()
+
+
+def _placement(worker: WorkerLink, matches: dict[WorkerLink, Match]) -> Placement:
+    return Placement(
+        worker.address,
+        worker.info.incarnation,
+        not worker.info.prefix_caching_disabled,
+        max((match.num_held for other, match in matches.items() if other is not worker), default=0),
+        max((match.num_known for match in matches.values()), default=0),
+    )

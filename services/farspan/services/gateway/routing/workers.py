@@ -40,6 +40,11 @@ class Fleet:
         self.available: list[WorkerLink] = []  # those that take requests
         self.info: WorkerInfo | None = None  # what every worker of the served model can do, if one is available
 
+    @property
+    def known(self) -> list[WorkerLink]:
+        """Every worker, up or not."""
+        return list(self._links.values())
+
     async def run(self) -> None:
         """Keep a link to each worker until cancelled."""
         async with asyncio.TaskGroup() as group:
