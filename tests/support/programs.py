@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-PROGRAMS = ("redis-server", "docker-compose", "curl", "grpcurl", "ip")
+PROGRAMS = ("redis-server", "docker-compose", "curl", "grpcurl", "ip", "chromium")
 _OPTIONAL_IN_CI = ("grpcurl",)  # Debian has no package of it
 
 

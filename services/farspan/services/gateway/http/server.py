@@ -33,6 +33,8 @@ from farspan.services.gateway.http.responses.requests import read_response
 from farspan.services.gateway.http.tokenizer import TokenizerRoutes
 from farspan.services.gateway.telemetry.request_errors import OTHER_ROUTE, RequestErrors
 from farspan.services.gateway.telemetry.request_span import caller_context
+from farspan.services.gateway.web.data import PageData
+from farspan.services.gateway.web.files import static_response
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 _MODEL_PREFIX = "/v1/models/"
@@ -50,7 +52,7 @@ class HttpApi:
         self._connections = Quota(Limit(max_requests, "HTTP requests (ulimit -n)"), pipeline.calls)
         bodies = BodyReader(pipeline)
         complete = Completions(pipeline, bodies, config.keep_alive_s, self._common_headers).handle
-        tokenizer = TokenizerRoutes(pipeline, bodies)
+        tokenizer, page = TokenizerRoutes(pipeline, bodies), PageData(pipeline)
         self._routes: dict[str, tuple[tuple[str, ...], Handler]] = {
             "/v1/chat/completions": (_POST, partial(complete, "chat", read_chat)),
             "/v1/completions": (_POST, partial(complete, "text_completion", read_text)),
@@ -65,6 +67,8 @@ class HttpApi:
             "/version": (_GET, self._show_version),
             "/health": (_GET, self._health),
             "/metrics": (_GET, self._metrics),
+            "/web/state": (_GET, page.state),
+            "/web/requests": (_GET, page.requests),
         }
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -105,6 +109,8 @@ class HttpApi:
     async def _route(self, http: web.BaseRequest) -> web.StreamResponse:
         if http.method == "OPTIONS" and "Origin" in http.headers:  # a browser's preflight, which carries no key
             return web.Response(status=204)
+        if http.method in _GET and (file := static_response(http.path)) is not None:
+            return file
         if self._config.api_keys and http.path != "/health":
             _check_key(http, self._config.api_keys)
         route = _MODEL_PREFIX if http.path.startswith(_MODEL_PREFIX) else http.path
