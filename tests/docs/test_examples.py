@@ -53,7 +53,9 @@ def aimed_at(stack, text):
 
 
 def python_examples(pages):
-    return [(page, it.text) for page in pages for it in page.blocks if it.language == "python" and not it.is_nested]
+    """All but those of `LLM`, which start a server of their own. The offline tests run that page's."""
+    blocks = [(page, it) for page in pages for it in page.blocks if it.language == "python" and not it.is_nested]
+    return [(page, it.text) for page, it in blocks if "LLM(" not in it.text]
 
 
 @pytest.mark.parametrize("model", [DEFAULT_MODEL, SMOLVLM])

@@ -90,7 +90,7 @@ def test_bench_and_chat_commands(server):
     assert "Paris" in run(*chat, input=QUESTION[0]["content"])
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"What is the capital of France?\nAnd of Italy?\n\x04")
-    conversation = run(*chat, stdin=terminal)
+    conversation = run(*chat, stdin=terminal, stderr=subprocess.DEVNULL)
     os.close(keyboard), os.close(terminal)
     assert "Paris" in conversation and "Rome" in conversation
 

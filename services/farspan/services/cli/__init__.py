@@ -43,6 +43,6 @@ def _configure_process(name: str, args: Namespace) -> None:
     logs.configure(supervised.own_name() or name, getattr(args, "log_level", "info"), getattr(args, "log_format", None))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's, which multiplies nothing here
-    if name not in ("serve", "worker"):  # the cores are the model's
+    if name not in ("serve", "run-batch", "worker"):  # the cores are the model's
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # so that the weights' bar has the terminal

@@ -11,11 +11,13 @@ import grpc
 
 from farspan.common.text_files import decode_text
 from farspan.protos.v1.common_pb2 import FINISH_REASON_LENGTH
+from farspan.services.cli.chat_http import HttpChatClient
 from farspan.services.client import Client, RequestError
 
 Json = dict[str, Any]
+ChatClient = Client | HttpChatClient
 
-_HELP = """Ctrl-C cuts a reply short, /clear starts over, Ctrl-D leaves.
+_HELP = """Alt-Enter starts a new line, Ctrl-C cuts a reply short, /clear starts over, Ctrl-D leaves.
 /attach FILE adds an image or a video to your next message."""
 
 
@@ -28,7 +30,7 @@ def run_chat(
 ) -> None:
     """Runs a chat, or sends one message. `access` has the client's settings, and `options` each request's."""
     history = [_turn("system", system_prompt)] if system_prompt else []
-    with Client(address, **access) as client:
+    with closing(_client_for(address, access)) as client:
         try:
             attached = [_attachment(path) for path in paths]
             model = client.model_info().name
@@ -45,13 +47,21 @@ def run_chat(
             sys.exit(f"farspan: no server is ready at {address}: {error}" if unreachable else f"farspan: {error}")
 
 
-def _converse(client: Client, opening: list[Json], attached: list[Json], options: Json) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  # gives input() editing and history
-    history = opening
+def _client_for(address: str, access: Json) -> ChatClient:
+    """The client for a URL, or for a gRPC port's `HOST:PORT`."""
+    scheme, _, rest = address.rpartition("://")
+    if scheme in ("http", "https"):
+        return HttpChatClient(address, access.get("api_key"), access.get("ca_certs"))
+    return Client(rest.rstrip("/"), **(access | {"tls": True} if scheme == "grpcs" else access))
+
+
+def _converse(client: ChatClient, opening: list[Json], attached: list[Json], options: Json) -> None:
+    from farspan.services.cli.chat_input import message_reader
+
+    read_message, history = message_reader(), opening
     while True:
         try:
-            text = input("> ")
+            text = read_message()
         except EOFError:
             return print()
         except KeyboardInterrupt:  # it may have been meant for a reply that had just ended
@@ -103,7 +113,7 @@ def _attachment(path: str) -> Json:
     return {"type": kind, "data": data}
 
 
-def _print_reply(client: Client, messages: list[Json], options: Json) -> Json:
+def _print_reply(client: ChatClient, messages: list[Json], options: Json) -> Json:
     """Streams a reply, and returns it as a turn. Reasoning goes to stderr, so that a pipe gets only the answer."""
     pieces: list[str] = []
     thoughts, was_cut = [], False

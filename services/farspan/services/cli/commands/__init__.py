@@ -9,6 +9,7 @@ from farspan.services.cli.commands import (
     parser,
     plan,
     preprocessor,
+    run_batch,
     serve,
     train_draft,
     worker,
@@ -20,6 +21,7 @@ __all__ = ["COMMANDS", "DEFAULT_MODEL"]
 COMMANDS = (
     serve.COMMAND,
     chat.COMMAND,
+    run_batch.COMMAND,
     bench.COMMAND,
     plan.COMMAND,
     check.COMMAND,

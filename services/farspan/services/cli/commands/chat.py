@@ -1,12 +1,32 @@
 """`farspan chat`."""
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from contextlib import suppress
+from urllib.parse import urlsplit
 
+from farspan.common.errors import StartupError
 from farspan.rpc.addresses import join_address
 from farspan.services.cli.commands.common import API_KEY, GRPC_PORT, HOST, SSL, SSL_CA_CERTS
 from farspan.services.cli.flags import Command, Flag, size
 
+
+def _url(text: str) -> str:
+    with suppress(ValueError):
+        url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        if url.username is not None:
+            raise ArgumentTypeError("it may not hold a user or a password; use --api-key")
+        if (
+            url.scheme in ("http", "https", "grpc", "grpcs")
+            and url.hostname
+            and url.port != 0
+            and " " not in text.strip()
+        ):
+            return url.geturl()
+    raise ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000/v1 or grpc://127.0.0.1:50051")
+
+
 _FLAGS = (
+    Flag("--url", "the server's http(s):// or grpc(s):// URL, in place of --host and --grpc-port", _url),
     HOST,
     GRPC_PORT,
     API_KEY,
@@ -27,7 +47,10 @@ def _run(args: Namespace) -> None:
 
     options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "thinking_mode")}
     access = {"api_key": args.api_key, "tls": args.ssl, "ca_certs": args.ssl_ca_certs}
-    run_chat(join_address(args.host, args.grpc_port), access, args.system_prompt, args.quick, args.attach, options)
+    address = args.url or join_address(args.host, args.grpc_port)
+    if address.startswith("http://") and (args.ssl or args.ssl_ca_certs):
+        raise StartupError("--ssl and --ssl-ca-certs need a --url that begins with https://")
+    run_chat(address, access, args.system_prompt, args.quick, args.attach, options)
 
 
 COMMAND = Command("chat", "Talk to a running server.", _FLAGS, _run)
