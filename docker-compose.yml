@@ -1,4 +1,4 @@
-# `docker compose up` serves the API at 127.0.0.1:8000 and :50051, and traces at http://127.0.0.1:16686.
+# `docker compose up` serves the API at 127.0.0.1:8000 and :50051, a dashboard at :3000 and traces at :16686.
 # See docs/deployment.md. A variable with no value here is taken from your shell or from .env, if it is set there.
 
 x-farspan: &farspan
@@ -20,6 +20,8 @@ x-environment: &environment
   FARSPAN_TOKENIZER_REVISION:
   FARSPAN_SERVICE_SECRET_FILE: /run/farspan/service-secret
   FARSPAN_OTLP_TRACES_ENDPOINT: http://jaeger:4317
+  FARSPAN_LOG_LEVEL:
+  FARSPAN_LOG_FORMAT:
   HF_TOKEN:
 
 x-healthcheck: &healthcheck
@@ -31,13 +33,14 @@ x-healthcheck: &healthcheck
 services:
   gateway:
     <<: *farspan
-    command: [gateway, --host=0.0.0.0, --port=8000, --grpc-port=50051]
+    command: [gateway, --host=0.0.0.0, --port=8000, --grpc-port=50051, --metrics-port=9400]
     environment:
       <<: *environment
       FARSPAN_PREPROCESSOR_ADDRESS: preprocessor:50053
       FARSPAN_PARSER_ADDRESS: parser:50054
       FARSPAN_REDIS_URL_FILE: /run/farspan/redis-url
       FARSPAN_API_KEY:
+      FARSPAN_METRICS_PREFIX:
       FARSPAN_SERVED_MODEL_NAME:
       FARSPAN_DISAGGREGATION_MIN_TOKENS:
     ports:
@@ -135,6 +138,45 @@ services:
       timeout: 5s
       retries: 3
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    cap_drop: [ALL]
+    volumes:
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+      interval: 10s
+      timeout: 5s
+      retries: 3
+
+  # It opens on the dashboard. Anyone who reaches it may look, and nobody can log in.
+  grafana:
+    image: grafana/grafana:12.3.1
+    restart: unless-stopped
+    cap_drop: [ALL]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/farspan.json
+    volumes:
+      - ./deploy/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/monitoring/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 1m
+
   # Makes this deployment's secrets on its first start, and exits.
   secrets:
     build: .
@@ -146,4 +188,5 @@ services:
 
 volumes:
   cache:  # models and compiled kernels
+  metrics:
   secrets:

@@ -10,6 +10,7 @@ spec:
   template:
     metadata:
       labels: {app: farspan, component: gateway}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9400"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false  # their variables could pass for flags
@@ -27,6 +28,7 @@ spec:
             - --host=0.0.0.0  # on an IPv6 cluster, "--host=::"
             - --port=8000
             - --grpc-port=50051
+            - --metrics-port=9400  # it takes no key, so the Service leaves it out
             - --preprocessor-address=preprocessor:50053
             - --parser-address=parser:50054
           envFrom:
@@ -34,6 +36,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9400}
           readinessProbe:
             httpGet: {port: 8000, path: /health}  # with TLS, add `scheme: HTTPS`
             periodSeconds: 5

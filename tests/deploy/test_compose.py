@@ -39,7 +39,7 @@ def compose_services(*overrides, **environ):
 def test_what_is_published_checked_and_set():
     services = compose_services("docker-compose.gpu.yml")
     ports = {name: service["ports"] for name, service in services.items() if "ports" in service}
-    assert ports.keys() == {"gateway", "jaeger"}
+    assert ports.keys() == {"gateway", "grafana", "jaeger", "prometheus"}
     for port in (port for own in ports.values() for port in own):
         assert (port["host_ip"] if isinstance(port, dict) else port.split(":")[0]) == "127.0.0.1"
     assert all("healthcheck" in service for name, service in services.items() if name != "secrets")
@@ -151,7 +151,7 @@ def test_the_compose_files_own_commands_serve_and_scale(tmp_path, exits):
     wait_until(lambda: {span.service for span in collector.spans} == {f"farspan-{name}" for name in OURS})
 
     up("worker", **{"50052": ("worker", second_worker_port)})
-    wait_until(lambda: Samples.fetch(f"http://127.0.0.1:{ports['8000'][1]}").total("num_workers") == 2, 300)
+    wait_until(lambda: Samples.fetch(f"http://127.0.0.1:{ports['9400'][1]}").total("num_workers") == 2, 300)
     first_worker.process.terminate()
     assert first_worker.process.wait(60) == 0 and ask() == answer
     told = "".join(container.log.read_text() for container in containers) + str(collector.batches)

@@ -45,6 +45,7 @@ def test_a_pods_settings_parse_and_its_ports_agree(tmp_path, name):
     probes = [probe for key, probe in container.items() if key.endswith("Probe")]
     assert probes and {way["port"] for probe in probes for way in probe.values() if isinstance(way, dict)} <= ports
     if name == "gateway":
+        assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(args.metrics_port)
         assert args.api_key and {args.redis_url.rpartition("@")[2]} == addresses("redis")
         assert {args.preprocessor_address, args.parser_address} == addresses("preprocessor") | addresses("parser")
     if name in ("gateway", "worker", "prefill-worker"):
