@@ -66,7 +66,7 @@ def test_a_rehearsal_runs_the_engines_cuda_paths_and_leaves_result_files(tmp_pat
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
     ranks, table = (json.loads((tmp_path / f"{it}-rehearsal.json").read_text()) for it in ("ranks", "bench-offload"))
     assert (ranks["outcome"], ranks["card"], ranks["commit"]) == ("passed", "Simulated GPU", "abc")
-    assert ranks["tests"] == {"passed": 3, "failed": 0, "skipped": 1} and len(table["rows"]) == 3
+    assert ranks["tests"] == {"passed": 4, "failed": 0, "skipped": 1} and len(table["rows"]) == 3
 
 
 _FAULTS = """

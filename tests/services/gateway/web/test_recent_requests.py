@@ -48,7 +48,9 @@ async def test_each_cause_on_one_worker(stack):
     assert await causes(stack, PROMPT * 2, cached=512) == [("appended", 512, 4)]
     assert await causes(stack, PROMPT[:383] + "!" + PROMPT, cached=256) == [("changed", 256, 5)]
     assert await causes(stack, PROMPT[:384] + "!" + PROMPT, cached=384) == [("changed", 384, 5)]
-    assert await causes(stack, PROMPT, cache_salt="another") == [("other_salt", 0, 7)]
+    assert await causes(stack, PROMPT, cache_salt="another") == [
+        ("new", 0, None)
+    ]  # a match would tell one tenant of another's prompt
     assert await causes(stack, PROMPT[:128]) == [("short", 0, None)]
     assert await causes(stack, PROMPT[:256], cached=128) == [("last_block", 128, None)]
     assert await causes(stack, PROMPT, prompt_logprobs=0) == [("prompt_logprobs", 0, None)]

@@ -7,7 +7,6 @@ from itertools import islice
 
 from xxhash import xxh3_64_intdigest as digest
 
-from farspan.kv_store.block_hash import BLOCK_SIZE
 from farspan.kv_store.index.memory import keys_of
 from farspan.protos.v1.inference_pb2 import Conversation
 from farspan.services.gateway.requests.job import Job
@@ -21,7 +20,6 @@ _ROLE_NUMBERS = {role: number for number, role in enumerate(_ROLES)}
 @dataclass(slots=True)
 class Fingerprint:
     blocks: "array[int]"  # the start of each block's hash
-    opening: int  # of the first block's tokens, without the salt
     salt: int
     thread: int | None = None  # of the first message after the instructions, which a conversation's turns share
     preamble: int | None = None  # of all that comes before that message
@@ -33,7 +31,7 @@ class Fingerprint:
     @classmethod
     def of(cls, job: Job, conversation: Conversation | None) -> "Fingerprint":
         blocks = array("Q", keys_of(job.block_hashes) if job.block_hashes else b"")
-        made = cls(blocks, digest(job.prompt.token_ids[: 4 * BLOCK_SIZE]), hash(job.target.cache_salt))
+        made = cls(blocks, hash(job.target.cache_salt))
         if conversation is None:
             return made
         made.tools = hash(tuple(digest(tool.SerializeToString()) for tool in conversation.tools))

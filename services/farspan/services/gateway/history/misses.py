@@ -57,7 +57,7 @@ def _causes(record: Record, earlier: Sequence[Record]) -> list[Miss]:
     start = max(record.num_cached_tokens, *(miss.end for miss in causes))
     if start >= reach(num_reusable):
         return [*causes, Miss("last_block", length)]
-    return [*causes, _why_new(record, earlier, closest, num_shared, start)]
+    return [*causes, _why_new(record, closest, num_shared, start)]
 
 
 def _closest(record: Record, earlier: Sequence[Record]) -> tuple[Record | None, int]:
@@ -78,12 +78,8 @@ def _why_gone(record: Record, other: Record) -> str:
     return "restarted" if record.placement.address == other.placement.address else "other_worker"
 
 
-def _why_new(record: Record, earlier: Sequence[Record], closest: Record | None, num_shared: int, start: int) -> Miss:
+def _why_new(record: Record, closest: Record | None, num_shared: int, start: int) -> Miss:
     ours, length = record.fingerprint, record.num_prompt_tokens
-    if not start:
-        for other in earlier:
-            if other.fingerprint.opening == ours.opening and other.fingerprint.salt != ours.salt:
-                return Miss("other_salt", length, other.number)
     if closest is None or not closest.fingerprint.blocks:
         return Miss("new", length)
     if num_shared == len(closest.fingerprint.blocks):

@@ -15,7 +15,6 @@ const CAUSES = {
     `Differs from #${other}${parts.length ? `: ${parts[0]}` : ""}`,
     `The first difference is between tokens ${count(start)} and ${count(start + 128)}, so the rest was computed.`
       + (parts.length ? ` What differs: ${parts.join("; ")}.` : "")),
-  other_salt: ({ other }) => avoidable("Another cache_salt", `#${other} began alike, but salts keep caches apart.`),
   evicted: () => avoidable("Evicted", "They were computed before. A larger cache, or offloading, would keep them."),
   restarted: ({ other }) => avoidable("Worker restarted", `The worker has restarted since it computed #${other}.`),
   other_worker: () => avoidable("Routed to another worker", "They were computed on a worker other than this one."),
