@@ -11,6 +11,7 @@ import pytest
 from farspan.kv_store.block_hash import root_hash
 from farspan.kv_store.block_pool import BlockPool
 from farspan.model_worker.scheduling.budget import StepBudget
+from farspan.model_worker.scheduling.connector import KVConnector
 from farspan.model_worker.scheduling.kv_cache_manager import KVCacheManager
 from farspan.model_worker.scheduling.scheduler import Scheduler
 from farspan.model_worker.scheduling.sequence import Sequence
@@ -35,8 +36,14 @@ def continuation(tokens, count):
     return output
 
 
+class StrictConnector(KVConnector):
+    def chunk_end(self, sequence, end):
+        assert sequence.row >= 0, "a connector forgets a sequence when it is preempted"
+        return end
+
+
 def cache_of(num_pages, caching=True, stride=1):
-    return KVCacheManager(BlockPool(num_pages + -num_pages % stride, stride), caching)
+    return KVCacheManager(BlockPool(num_pages + -num_pages % stride, stride), caching, StrictConnector())
 
 
 class FakeWorker:

@@ -56,6 +56,8 @@ class Scheduler:
         granted = dict.fromkeys(decodes, 1) | self.budget.allocate_tokens(prefills, len(decodes))
         ends = {}
         for sequence in [sequence for sequence in self.running if sequence in granted]:
+            if sequence.row < 0:  # an earlier one has just preempted it
+                continue
             end = self.connector.chunk_end(sequence, sequence.num_computed + granted[sequence])
             if self._allocate(sequence, end):
                 ends[sequence] = end
