@@ -86,7 +86,11 @@ def test_a_failure_names_its_prompt_or_takes_its_place(llm):
         llm.generate(prompts, [{}])
 
 
-def test_ctrl_c_cancels_a_call_and_the_model_stays(llm):
+@pytest.mark.timeout(120)
+def test_ctrl_c_cancels_a_call_and_the_model_stays(llm, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def interrupt():
         wait_until(lambda: any(thread.name == "farspan-request" for thread in threading.enumerate()))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
