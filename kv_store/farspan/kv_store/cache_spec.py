@@ -1,7 +1,7 @@
 """What one layer keeps in the KV cache."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from farspan.kv_store.block_hash import BLOCK_SIZE
@@ -39,13 +39,20 @@ class BoundedSpec:
         """What a decode holds: the page that it writes, and those from which it could resume at its last block edge."""
         return blocks_for(self.lookback) + 1
 
-    def first_block(self, num_tokens: int) -> int:
-        """The first block whose page the token after `num_tokens` reads."""
-        return max(0, num_tokens - self.lookback) // BLOCK_SIZE
-
     def blocks_to_resume(self, num_blocks: int) -> range:
         """Those whose pages a sequence needs in order to go on after `num_blocks` blocks."""
-        return range(self.first_block(num_blocks * BLOCK_SIZE), num_blocks)
+        return range(max(0, num_blocks * BLOCK_SIZE - self.lookback) // BLOCK_SIZE, num_blocks)
+
+    def last_resume_point(self, start: int, stop: int, has_page: Callable[[int], bool]) -> range | None:
+        """The blocks that a sequence with `start` blocks lacks to go on as late as it can, up to `stop`.
+
+        They end at that point, and `has_page` is true of each. None if there is no such point.
+        """
+        for point in range(stop, start, -1):
+            needed = range(max(start, self.blocks_to_resume(point).start), point)  # it holds any earlier ones
+            if all(map(has_page, reversed(needed))):
+                return needed
+        return None
 
     def pages_in_flight(self, max_step_tokens: int) -> int:
         """The further pages that a prefill holds while two of its steps overlap."""

@@ -65,15 +65,14 @@ class HybridKVCacheManager(KVCacheManager):
         if stop <= start:
             return
         sequence.note_match(stop)
-        for point in range(stop, start, -1):
-            needed = range(max(start, self.spec.first_block(point * BLOCK_SIZE)), point)  # it holds any earlier ones
-            if all(self.bounded_pool.has(hashes[block]) for block in reversed(needed)):
-                super()._take_blocks(sequence, point)
-                sequence.bounded_pages += [NO_PAGE] * (needed.start - start)
-                pages = (self.bounded_pool.acquire(hashes[block]) for block in needed)
-                sequence.bounded_pages += [page for page in pages if page is not None]
-                self._release_before(sequence, self.spec.first_block(point * BLOCK_SIZE))
-                return
+        needed = self.spec.last_resume_point(start, stop, lambda block: self.bounded_pool.has(hashes[block]))
+        if needed is None:
+            return
+        super()._take_blocks(sequence, needed.stop)
+        sequence.bounded_pages += [NO_PAGE] * (needed.start - start)
+        pages = (self.bounded_pool.acquire(hashes[block]) for block in needed)
+        sequence.bounded_pages += [page for page in pages if page is not None]
+        self._release_before(sequence, self.spec.blocks_to_resume(needed.stop).start)
 
     def allocate(self, sequence: Sequence, num_tokens: int) -> int:
         num_tokens, pages = super().allocate(sequence, num_tokens), sequence.bounded_pages
@@ -98,7 +97,7 @@ class HybridKVCacheManager(KVCacheManager):
             if point in sequence.resume_points:
                 self._cache_resume_point(sequence, point)
         last_point = self._last_point(sequence, num_tokens // BLOCK_SIZE)
-        self._release_before(sequence, self.spec.first_block(last_point * BLOCK_SIZE))
+        self._release_before(sequence, self.spec.blocks_to_resume(last_point).start)
 
     def free(self, sequence: Sequence) -> None:
         self._cache_resume_point(sequence, self._last_point(sequence, sequence.num_cached_blocks))

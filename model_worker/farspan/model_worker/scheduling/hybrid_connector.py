@@ -146,12 +146,9 @@ class HybridConnector(KVConnector):
         stop = next((block for block in range(start, num_blocks) if not full.has(block)), num_blocks)
         if stop > start and self._tiers:
             sequence.note_match(stop)
-        for point in range(stop, start, -1):
-            blocks, needed = range(start, point), range(max(start, self._spec.blocks_to_resume(point).start), point)
-            if all(map(bounded.has, reversed(needed))):
-                break
-        else:
+        if (needed := self._spec.last_resume_point(start, stop, bounded.has)) is None:
             return False
+        blocks = range(start, needed.stop)
         count, rate = len(blocks) * BLOCK_SIZE, self._budget.cost_per_second
         cost = self._budget.cost(start * BLOCK_SIZE, count) + sequence.encoder_cost(count)
         if not (full.fits(blocks) and bounded.fits(needed)):
