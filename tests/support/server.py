@@ -130,3 +130,10 @@ def serve(model, *flags, command=FARSPAN, env=None, cwd=None, wait=True):
         finally:
             process.send_signal(signal.SIGINT)  # SIGTERM would wait for a failed test's open requests
             process.wait(60)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

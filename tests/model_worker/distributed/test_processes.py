@@ -17,7 +17,7 @@ from farspan.protos.v1 import worker_pb2, worker_pb2_grpc
 from farspan.services.cli.commands import DEFAULT_MODEL
 from farspan.services.client import Client
 from tests.support.checkpoints import CONFIGS, write_config
-from tests.support.server import FARSPAN, clean_env, serve, wait_until
+from tests.support.server import FARSPAN, clean_env, has_ended, serve, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -53,13 +53,6 @@ def wait_until_serving(process, tmp_path):
     with grpc.insecure_channel(f"unix:{tmp_path}/socket") as channel:
         request = worker_pb2.GetWorkerInfoRequest()
         return worker_pb2_grpc.WorkerStub(channel).GetInfo(request, timeout=60, wait_for_ready=True)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def free_port():

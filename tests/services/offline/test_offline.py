@@ -19,7 +19,7 @@ from farspan.services.offline.batch import run_batch
 from farspan.services.offline.concurrency import as_completed
 from tests.support.byte_tokenizer import write_byte_tokenizer
 from tests.support.pages import page_named
-from tests.support.server import TINY_CONFIG, clean_env, wait_until
+from tests.support.server import TINY_CONFIG, clean_env, has_ended, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -44,12 +44,6 @@ def ids(reply):
 
 
 def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     return all(map(has_ended, processes))
 
 

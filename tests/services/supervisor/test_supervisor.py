@@ -15,7 +15,7 @@ from farspan.services.client import Client, RequestError
 from farspan.services.supervisor.child import Child, Service, next_delay_s
 from farspan.services.supervisor.supervisor import Supervisor
 from tests.support.byte_tokenizer import END, write_byte_tokenizer
-from tests.support.server import FARSPAN, TINY_CONFIG, clean_env, serve, wait_until
+from tests.support.server import FARSPAN, TINY_CONFIG, clean_env, has_ended, serve, wait_until
 
 ROOT = Path(__file__).parents[3]
 DUMMY = ("--load-format=dummy", "--kv-cache-memory-bytes=16M")
@@ -27,13 +27,6 @@ pytestmark = pytest.mark.slow
 def config_only(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG))
     return tmp_path
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def started_services(server):
@@ -55,7 +48,7 @@ def test_ctrl_c_ends_open_streams_and_leaves_nothing(config_only):
         with pytest.raises(RequestError, match="shutting down"):
             list(stream)
         assert server.process.wait(60) == 0
-        assert all(map(is_gone, services.values())) and not sockets.exists()
+        assert all(map(has_ended, services.values())) and not sockets.exists()
         assert "Traceback" not in server.log
 
 
@@ -64,7 +57,7 @@ def test_a_supervisor_that_ends_during_start_up_leaves_nothing(config_only, numb
     with serve(config_only, *DUMMY, wait=False) as server:
         services, sockets = started_services(server)
         server.process.send_signal(number)
-        wait_until(lambda: all(map(is_gone, services.values())) and not sockets.exists())
+        wait_until(lambda: all(map(has_ended, services.values())) and not sockets.exists())
         assert "Traceback" not in server.log
 
 
@@ -73,7 +66,7 @@ def test_a_service_that_dies_before_it_has_served_takes_the_server_down_by_name(
         services, _ = started_services(server)
         services["worker"].kill()
         assert server.process.wait(60) == 1
-        assert "farspan: the worker was killed" in server.log and all(map(is_gone, services.values()))
+        assert "farspan: the worker was killed" in server.log and all(map(has_ended, services.values()))
 
 
 def test_the_services_outlast_a_cleaner_that_removes_their_folder(config_only):
@@ -85,7 +78,7 @@ def test_the_services_outlast_a_cleaner_that_removes_their_folder(config_only):
         wait_until(lambda: server.log.count(f"and gRPC {server.grpc_address}") == 2)
         with Client(server.grpc_address) as client:
             assert client.generate([1], max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
-        assert sockets.stat().st_mode & 0o777 == 0o700 and not any(map(is_gone, services.values()))
+        assert sockets.stat().st_mode & 0o777 == 0o700 and not any(map(has_ended, services.values()))
 
 
 def test_a_folder_that_takes_the_name_of_the_removed_one_is_not_used(tmp_path):
@@ -129,7 +122,7 @@ def test_a_frozen_service_is_replaced_and_a_restart_that_fails_is_tried_again(tm
             first.suspend()
             moved = model.rename(tmp_path / "moved")
             assert "parser has been unhealthy" in process.stderr.readline()
-            assert "(SIGKILL); restarting parser in 0.25 s" in process.stderr.readline() and is_gone(first)
+            assert "(SIGKILL); restarting parser in 0.25 s" in process.stderr.readline() and has_ended(first)
             assert f"no such folder: {model}; restarting parser in 0.5 s" in process.stderr.readline()
             moved.rename(model)
             wait_until(heartbeat.exists)
